@@ -1,0 +1,161 @@
+"""What goes into the engine and what comes out. Plain dataclasses, so they cross a process boundary as they are."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from spillgate.engine.errors import RequestError
+from spillgate.kernels.limits import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_STOP_TOKENS
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SamplingParams:
+    """How to pick tokens and when to stop. The defaults are neutral; a model's own are in `EngineInfo`."""
+
+    max_tokens: int = 16  # 0 scores the prompt and generates nothing
+    min_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 and -1 are off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    logprobs: int | None = None  # how many alternatives to report beside each generated token
+    prompt_logprobs: int | None = None  # the same for the prompt
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Request:
+    id: str  # unique among unfinished requests
+    prompt: list[int]
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    n: int = 1  # how many choices to sample; they share the prompt's pages
+    priority: int = 0  # lower runs first
+    cache_salt: str | None = None  # only requests with the same salt share cached pages
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """One token's score, taken before penalties, bias, temperature and filters. May be -inf."""
+
+    logprob: float
+    rank: int  # 1 is the likeliest token
+    top_ids: list[int]  # likeliest first
+    top_logprobs: list[float]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Prefill:
+    """How a choice's prompt was processed."""
+
+    scheduled_at: float  # time.monotonic() when it left the queue
+    cached_tokens: int
+    logprobs: list[TokenLogprobs] | None = None  # for prompt[1:]; only choice 0 carries them
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Output:
+    """What one step added to one choice of a request."""
+
+    request_id: str
+    index: int
+    token_ids: list[int]  # a stop token is included
+    logprobs: list[TokenLogprobs] | None = None
+    prefill: Prefill | None = None  # on a choice's first output, unless that is an error
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class EngineStats:
+    """Gauges, then totals since start-up."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0  # 0 to 1; idle cached pages count as free
+    prefix_query_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    preemptions: int = 0
+    replayed_steps: int = 0
+    eager_steps: int = 0
+    step_tokens: int = 0
+    padding_tokens: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class EngineInfo:
+    """What the engine settled on at start-up."""
+
+    architecture: str
+    backend: str
+    dtype: str
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    num_blocks: int
+    memory: dict[str, int]  # bytes, by what they hold
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, int | float]  # the model's values for SamplingParams fields
+
+    def check(self, request: Request) -> None:
+        """Raise RequestError unless the engine can run `request`."""
+        sampling, length = request.sampling, len(request.prompt)
+        if not length:
+            raise RequestError("prompt", "prompt must hold at least one token")
+        if length + max(sampling.max_tokens, 0) > self.max_model_len:
+            raise RequestError(
+                "prompt" if length >= self.max_model_len else "max_tokens",
+                f"This model's maximum context length is {self.max_model_len} tokens, but the request needs "
+                f"{length + sampling.max_tokens}: {length} in the prompt and {sampling.max_tokens} for the reply.",
+            )
+        _check_range("n", request.n, 1, math.inf)
+        _check_sampling(sampling)
+        self._check_ids("prompt", (min(request.prompt), max(request.prompt)))
+        self._check_ids("logit_bias", sampling.logit_bias)
+        self._check_ids("stop_token_ids", sampling.stop_token_ids)
+
+    def _check_ids(self, param: str, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(param, f"{param} holds token id {token}, outside 0 to {self.vocab_size - 1}")
+
+
+def _check_sampling(sampling: SamplingParams) -> None:
+    ranges = {
+        "max_tokens": (0, math.inf),
+        "min_tokens": (0, sampling.max_tokens),
+        "temperature": (0, 2),
+        "top_k": (-1, math.inf),
+        "top_p": (0, 1),
+        "min_p": (0, 1),
+        "presence_penalty": (-2, 2),
+        "frequency_penalty": (-2, 2),
+        "repetition_penalty": (1e-6, 1e6),
+        "seed": (-(2**63), 2**63 - 1),
+        "logprobs": (0, MAX_LOGPROBS),
+        "prompt_logprobs": (0, MAX_LOGPROBS),
+    }
+    for param, (low, high) in ranges.items():
+        if (value := getattr(sampling, param)) is not None:
+            _check_range(param, value, low, high)
+    for bias in sampling.logit_bias.values():
+        _check_range("logit_bias", bias, -100, 100)
+    for param, limit in ("logit_bias", MAX_LOGIT_BIASES), ("stop_token_ids", MAX_STOP_TOKENS):
+        if len(getattr(sampling, param)) > limit:
+            raise RequestError(param, f"{param} may hold at most {limit} tokens")
+
+
+def _check_range(param: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # also true of NaN
+        allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise RequestError(param, f"{param} must be {allowed}, not {value}")

@@ -1,0 +1,65 @@
+"""The engine's settings. Each field is also a command-line flag and a config-file key, with this help text."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from spillgate.engine.errors import StartupError
+
+T = TypeVar("T")
+
+
+def setting(default: T, description: str, *, unit: Literal["tokens", "bytes"] | None = None) -> T:
+    """A config field. With a unit, its flag also takes forms such as 8k or 4GiB."""
+    return field(default=default, metadata={"help": description, "unit": unit})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """A setting left at None is derived from the model and the machine."""
+
+    model: str = field(metadata={"help": "a Hugging Face model id, or a folder"})
+    revision: str | None = setting(None, "the model's branch, tag or commit")
+    download_dir: str | None = setting(None, "where downloads go (default: the Hugging Face cache)")
+    trust_remote_code: bool = setting(False, "let the model's own code define its config and tokenizer")
+    load_format: Literal["auto", "safetensors", "dummy"] = setting("auto", "dummy uses random weights")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = setting(
+        "auto", "the type of weights and KV; auto keeps both in 16 bits"
+    )
+    generation_config: Literal["auto", "vllm"] = setting(
+        "auto", "auto takes sampling defaults from generation_config.json; vllm uses neutral ones"
+    )
+    override_generation_config: dict[str, Any] | None = setting(None, "JSON laid over generation_config.json")
+    seed: int = setting(0, "seeds dummy weights, and requests that bring no seed")
+
+    device: Literal["auto", "cpu"] = setting("auto", "where the model runs")
+    attention_backend: Literal["auto", "reference"] = setting("auto", "the kernels; reference is plain torch, and slow")
+    enforce_eager: bool = setting(False, "launch kernels one by one instead of replaying recorded steps")
+    tensor_parallel_size: int = setting(1, "only 1 is supported")
+
+    max_model_len: int | None = setting(
+        None, "the longest prompt plus reply (default, auto or -1: the model's, lowered to what fits)", unit="tokens"
+    )
+    max_num_seqs: int | None = setting(None, "how many choices run at once")
+    max_num_batched_tokens: int | None = setting(None, "the token budget of one step", unit="tokens")
+
+    block_size: int = setting(16, "tokens in a KV page: a power of two")
+    enable_prefix_caching: bool = setting(True, "reuse the KV of prompts that begin alike")
+    gpu_memory_utilization: float | None = setting(
+        None, "on a CPU, the share of memory available after loading that the KV pool may fill (default: 0.5)"
+    )
+    kv_cache_memory_bytes: int | None = setting(None, "the KV pool's size, instead of a share of memory", unit="bytes")
+    num_gpu_blocks_override: int | None = setting(None, "the KV pool's size in pages, on any device")
+
+    def __post_init__(self) -> None:
+        sizes = "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "num_gpu_blocks_override"
+        for name in sizes:
+            self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "positive")
+        length, share = self.max_model_len, self.gpu_memory_utilization
+        self._require("max_model_len", length is None or length == -1 or length > 0, "positive, or -1")
+        self._require("gpu_memory_utilization", share is None or 0 < share <= 1, "above 0 and at most 1")
+        self._require("block_size", self.block_size > 0 and self.block_size.bit_count() == 1, "a power of two")
+        self._require("tensor_parallel_size", self.tensor_parallel_size == 1, "1")
+
+    def _require(self, name: str, holds: bool, what: str) -> None:
+        if not holds:
+            raise StartupError(f"--{name.replace('_', '-')} must be {what}, not {getattr(self, name)}")
