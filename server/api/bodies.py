@@ -1,0 +1,203 @@
+"""Request bodies. Types are checked here; the ranges of sampling fields are the engine's to check."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, Field, StrictInt, ValidationError, WrapValidator, model_validator
+from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+
+from spillgate.engine.errors import RequestError
+from spillgate.kernels.limits import MAX_LOGPROBS
+
+MAX_CHOICES = 4096  # prompts times n
+MAX_REPEATED_VALUES = 2**22  # a prompt's tokens and scores, repeated in each further choice
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+# Fields of other servers that would change the answer, each with the values at which it would not.
+UNSUPPORTED: dict[str, list[Any]] = {
+    "allowed_token_ids": [],
+    "audio": [],
+    "bad_words": [[]],
+    "best_of": [1],
+    "chat_template": [],
+    "ebnf": [],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "guided_choice": [],
+    "guided_grammar": [],
+    "guided_json": [],
+    "guided_regex": [],
+    "include_reasoning": [True],
+    "json_schema": [],
+    "kv_transfer_params": [{}],
+    "logits_processors": [[]],
+    "lora_path": [],
+    "modalities": [["text"]],
+    "prompt_embeds": [],
+    "regex": [],
+    "response_format": [{"type": "text"}],
+    "stop_regex": [[]],
+    "structural_tag": [],
+    "structured_outputs": [{}],
+    "suffix": [""],
+    "thinking_token_budget": [],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "truncation_side": ["left"],
+    "use_beam_search": [False],
+    "web_search_options": [],
+}
+
+
+def _must_be(description: str) -> WrapValidator:
+    """One plain message, in place of one for each member of a union or each key of a mapping."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"must be {description}") from None
+
+    return WrapValidator(validate)
+
+
+T = TypeVar("T")
+List = Annotated[list[T], Field(fail_fast=True)]  # a million bad items make one error, not a million
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]  # what the channel to the engine can carry
+LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+
+
+class Body(BaseModel):
+    """Null means unset, and unknown keys are ignored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(Body):
+    """The fields that chat and completions share. A sampling field left at None takes the model's default."""
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    max_tokens: Annotated[Int64, Field(ge=0)] | None = None
+    max_completion_tokens: Annotated[Int64, Field(ge=0)] | None = None
+    min_tokens: Int64 = 0
+    temperature: float | None = None
+    top_k: Int64 | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Annotated[dict[int, float] | None, _must_be("an object that maps token ids to numbers")] = None
+    seed: Int64 | None = None
+
+    stop: Annotated[
+        StopString | Annotated[List[StopString], Field(max_length=MAX_STOP_STRINGS)],
+        _must_be(f"a string or a list of up to {MAX_STOP_STRINGS}, each of up to {MAX_STOP_LENGTH} characters"),
+    ] = []
+    stop_token_ids: List[int] = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    prompt_logprobs: LogprobCount | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    priority: Int64 = 0
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    request_id: Annotated[str, Field(max_length=256)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, given: Any) -> Any:
+        for name, harmless in UNSUPPORTED.items() if isinstance(given, dict) else ():
+            if given.get(name) not in (None, *harmless):
+                raise RequestError(name, f"{name} is not supported")
+        return given
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> "GenerationBody":
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs", "prompt_logprobs cannot be combined with stream")
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens", "truncate_prompt_tokens must be positive, or -1")
+        return self
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[
+        str | List[StrictInt] | List[str] | List[List[StrictInt]],
+        _must_be("a string, a list of token ids, or a list of either"),
+    ]
+    echo: bool = False
+    logprobs: LogprobCount | None = None
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: Annotated[str | dict[str, Any], _must_be("a JSON string or an object")] = ""
+
+
+class ToolCall(Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        str | List[TextPart] | None, _must_be("a string or a list of text parts; other parts are not supported")
+    ] = None
+    name: str | None = None
+    tool_calls: List[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    @model_validator(mode="after")
+    def _check_content(self) -> "Message":
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message must have content")
+        return self
+
+
+class ChatBody(GenerationBody):
+    messages: Annotated[List[Message], Field(min_length=1)]
+    logprobs: bool = False
+    top_logprobs: LogprobCount = 0
+    echo: Literal[False] = False
+
+    add_special_tokens: bool = False  # the template writes its own
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    documents: List[dict[str, Any]] | None = None
+
+    @model_validator(mode="after")
+    def _check_chat_combinations(self) -> "ChatBody":
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError("continue_final_message", "continue_final_message rules out add_generation_prompt")
+        return self

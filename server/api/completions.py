@@ -1,0 +1,116 @@
+"""/v1/completions: one prompt or several, as text or token ids."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import ClassVar, cast
+
+from starlette.responses import Response
+
+from spillgate.engine.api import Request, TokenLogprobs
+from spillgate.engine.errors import RequestError
+from spillgate.server.api.bodies import MAX_CHOICES, MAX_REPEATED_VALUES, CompletionBody
+from spillgate.server.api.logprobs import LogprobWriter
+from spillgate.server.api.prepare import engine_request, text_rules
+from spillgate.server.api.replies import Json, openai_response
+from spillgate.server.generation import Delta, Generation
+from spillgate.server.service import Service
+from spillgate.server.text.detokenizer import decode_pieces
+
+DEFAULT_MAX_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Echo:
+    """A prompt as it is shown before its reply."""
+
+    text: str
+    offsets: list[int]
+
+
+async def respond(service: Service, body: CompletionBody, model: str) -> Response:
+    arrived_at = time.monotonic()
+    requests, echoes = await asyncio.to_thread(_prepare, service, body)
+    generation = Generation(service, requests, text_rules(body), arrived_at)
+    return openai_response(generation, body, model, CompletionFormat(service, body, generation, echoes))
+
+
+def _prepare(service: Service, body: CompletionBody) -> tuple[list[Request], list[Echo]]:
+    is_single = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
+    prompts = cast(list[str | list[int]], [body.prompt] if is_single else body.prompt)
+    if len(prompts) * body.n > MAX_CHOICES:
+        raise RequestError("prompt", f"The number of prompts times n may be at most {MAX_CHOICES}.")
+    counts = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
+    requests = [
+        engine_request(
+            service,
+            body,
+            prompt,
+            prompt_param="prompt",
+            default_max_tokens=DEFAULT_MAX_TOKENS,
+            logprobs=body.logprobs,
+            prompt_logprobs=max(counts, default=None),
+            may_be_empty=body.echo,
+        )
+        for prompt in prompts
+    ]
+    if body.echo or body.return_token_ids or counts:  # cheap to compute, but the reply could fill the memory
+        values = sum(len(request.prompt) for request in requests) * (1 + max(counts, default=0))
+        if values * (body.n - 1) > MAX_REPEATED_VALUES:
+            raise RequestError("n", "n is too large for a reply that repeats these prompts in every choice.")
+    echoes = [_echo(service, body, *pair) for pair in zip(prompts, requests, strict=True)] if body.echo else []
+    return requests, echoes
+
+
+def _echo(service: Service, body: CompletionBody, given: str | list[int], request: Request) -> Echo:
+    pieces = decode_pieces(service.tokenizer, request.prompt, skip_special_tokens=body.skip_special_tokens)
+    text = given if isinstance(given, str) and not body.truncate_prompt_tokens else "".join(pieces)
+    return Echo(text, list(accumulate(map(len, pieces[:-1]), initial=0)))
+
+
+class CompletionFormat:
+    id_prefix: ClassVar[str] = "cmpl"
+    whole_object: ClassVar[str] = "text_completion"
+    chunk_object: ClassVar[str] = "text_completion"
+
+    def __init__(self, service: Service, body: CompletionBody, generation: Generation, echoes: list[Echo]) -> None:
+        self._body, self._generation, self._echoes = body, generation, echoes
+        self._logprobs = LogprobWriter(service.tokenizer, tokens_as_ids=body.return_tokens_as_token_ids)
+
+    def whole(self, choices: list[Delta]) -> Json:
+        return {"choices": [self._choice(choice) for choice in choices]}
+
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        yield {"choices": [self._choice(delta)]}
+
+    def _choice(self, delta: Delta) -> Json:
+        body, prompt = self._body, self._generation.requests[delta.prompt].prompt
+        choice: Json = {
+            "index": delta.index,
+            "text": self._echoes[delta.prompt].text + delta.text if body.echo and delta.is_first else delta.text,
+            "logprobs": None if body.logprobs is None else self._scores(delta, prompt, body.logprobs),
+            "finish_reason": delta.finish_reason,
+        }
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_reason
+        if body.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+            if delta.is_first:
+                choice["prompt_token_ids"] = prompt
+        if body.prompt_logprobs is not None:
+            scores = self._generation.prompt_scores[delta.prompt]
+            choice["prompt_logprobs"] = self._logprobs.for_prompt(prompt, scores, body.prompt_logprobs)
+        return choice
+
+    def _scores(self, delta: Delta, prompt: list[int], count: int) -> Json:
+        tokens, offsets = delta.token_ids, delta.text_offsets
+        scores: list[TokenLogprobs | None] = [*delta.logprobs]
+        if self._body.echo:
+            echo = self._echoes[delta.prompt]
+            offsets = [len(echo.text) + offset for offset in offsets]
+            if delta.is_first:
+                tokens, offsets = prompt + tokens, echo.offsets + offsets
+                scores = [None, *self._generation.prompt_scores[delta.prompt], *scores]
+        return self._logprobs.for_completion(tokens, scores, offsets, count)

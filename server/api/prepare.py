@@ -1,0 +1,94 @@
+"""From a request body to the engine's requests. Tokenizing is slow, so routes call this on a worker thread."""
+
+from typing import Any
+from uuid import uuid4
+
+from spillgate.engine.api import Request, SamplingParams
+from spillgate.engine.errors import RequestError
+from spillgate.server.api.bodies import GenerationBody
+from spillgate.server.generation import TextRules
+from spillgate.server.service import Service
+
+_SAMPLING_FIELDS = (
+    "min_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "logit_bias",
+    "seed",
+    "ignore_eos",
+)
+_LONG_TEXT = 2**19  # characters
+
+
+def text_rules(body: GenerationBody) -> TextRules:
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    return TextRules(
+        stop=tuple(stop for stop in stops if stop),
+        include_stop_str_in_output=body.include_stop_str_in_output,
+        skip_special_tokens=body.skip_special_tokens,
+    )
+
+
+def engine_request(
+    service: Service,
+    body: GenerationBody,
+    prompt: str | list[int],
+    *,
+    prompt_param: str,
+    default_max_tokens: int,
+    logprobs: int | None,
+    prompt_logprobs: int | None,
+    may_be_empty: bool = False,
+) -> Request:
+    """A request that the engine will accept. Each sampling field is the body's, else the model's, else neutral."""
+    info = service.info
+    asked = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    limit_param = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    try:
+        if asked == 0 and not may_be_empty and prompt_logprobs is None:
+            raise RequestError("max_tokens", f"{limit_param} must be at least 1")
+        tokens = _encode(service, body, prompt) if isinstance(prompt, str) else prompt
+        if keep := body.truncate_prompt_tokens:
+            room = info.max_model_len - (1 if asked is None else asked)
+            tokens = tokens[-(keep if keep > 0 else max(room, 1)) :]
+
+        values: dict[str, Any] = {"max_tokens": default_max_tokens, **info.sampling_defaults}
+        values |= {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
+        fitting = max(min(values["max_tokens"], info.max_model_len - len(tokens)), body.min_tokens, 1)
+        values["max_tokens"] = fitting if asked is None else asked
+        sampling = SamplingParams(
+            **values, stop_token_ids=tuple(body.stop_token_ids), logprobs=logprobs, prompt_logprobs=prompt_logprobs
+        )
+        request = Request(
+            id=uuid4().hex,  # the client's own id may repeat
+            prompt=tokens,
+            sampling=sampling,
+            n=body.n,
+            priority=body.priority,
+            cache_salt=body.cache_salt,
+        )
+        info.check(request)
+    except RequestError as error:
+        error.param = {"prompt": prompt_param, "max_tokens": limit_param}.get(error.param, error.param)
+        raise
+    return request
+
+
+def _encode(service: Service, body: GenerationBody, text: str) -> list[int]:
+    # Tokenizing takes a hundred times a text's size in memory. So try ever longer ends of a huge one: as soon as
+    # one overflows the context by far, the rest cannot matter.
+    limit, size = service.info.max_model_len, _LONG_TEXT
+    while size < len(text):
+        tokens = service.tokenizer.encode(text[-size:], body.add_special_tokens)
+        if len(tokens) > 2 * limit:
+            if body.truncate_prompt_tokens:
+                return tokens
+            message = f"This model's maximum context length is {limit} tokens, but the prompt has over {len(tokens)}."
+            raise RequestError("prompt", message)
+        size *= 2
+    return service.tokenizer.encode(text, body.add_special_tokens)

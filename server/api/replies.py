@@ -1,0 +1,118 @@
+"""Send a generation to its client, whole or as server-sent events, and cancel it if the client leaves."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, ClassVar, Protocol
+from uuid import uuid4
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from spillgate.server.api.bodies import GenerationBody
+from spillgate.server.api.errors import as_api_error
+from spillgate.server.generation import Delta, Generation, GenerationFailed, Usage
+
+Json = dict[str, Any]
+
+_encode = msgspec.json.Encoder().encode
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold events back
+]
+
+
+class GenerationResponse(Response):
+    """Runs `generation` for as long as `write` takes and the client stays."""
+
+    def __init__(self, generation: Generation, write: Callable[[Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._generation, self._write = generation, write
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._generation:
+            watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
+            try:
+                await self._write(send)
+            finally:
+                watcher.cancel()
+
+    async def _cancel_on_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._generation.cancel()
+
+
+def whole_response(generation: Generation, build: Callable[[list[Delta]], Json]) -> Response:
+    async def write(send: Send) -> None:
+        choices = await generation.collect()
+        content = await asyncio.to_thread(lambda: _encode(build(choices)))  # a long prompt's scores take a while
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": content})
+
+    return GenerationResponse(generation, write)
+
+
+def event_response(generation: Generation, events: AsyncIterator[bytes]) -> Response:
+    async def write(send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        async for data in events:
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+    return GenerationResponse(generation, write)
+
+
+class Format(Protocol):
+    """What differs between chat and completions, inside the envelope that they share."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def whole(self, choices: list[Delta]) -> Json: ...
+
+    def chunks(self, delta: Delta) -> Iterator[Json]: ...
+
+
+def openai_response(generation: Generation, body: GenerationBody, model: str, form: Format) -> Response:
+    envelope = {
+        "id": f"{form.id_prefix}-{body.request_id or uuid4().hex}",
+        "object": form.chunk_object if body.stream else form.whole_object,
+        "created": int(time.time()),
+        "model": model,
+    }
+    if body.stream:
+        return event_response(generation, _chunks(generation, body, envelope, form))
+    return whole_response(generation, lambda choices: envelope | form.whole(choices) | _usage(generation.usage))
+
+
+async def _chunks(generation: Generation, body: GenerationBody, envelope: Json, form: Format) -> AsyncIterator[bytes]:
+    options = body.stream_options
+    always_usage = options.include_usage and options.continuous_usage_stats
+    try:
+        async for deltas in generation.stream():
+            shared = envelope | _usage(generation.usage) if always_usage else envelope
+            yield b"".join([_event(shared | chunk) for delta in deltas for chunk in form.chunks(delta)])
+        if options.include_usage:
+            yield _event(envelope | {"choices": []} | _usage(generation.usage))
+    except GenerationFailed as failure:
+        yield _event(as_api_error(failure).body())
+    yield b"data: [DONE]\n\n"
+
+
+def _event(data: Json) -> bytes:
+    return b"data: %b\n\n" % _encode(data)
+
+
+def _usage(usage: Usage) -> Json:
+    counts = {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+    return {"usage": counts}

@@ -1,0 +1,1 @@
+"""`spillgate bench`: a load client for any OpenAI-compatible server."""

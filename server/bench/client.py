@@ -1,0 +1,92 @@
+"""Send streamed requests and note when each token arrives."""
+
+import asyncio
+import json
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+
+@dataclass
+class Trace:
+    """One request as its client saw it."""
+
+    token_times: list[float] = field(default_factory=list)  # seconds after it was sent, one for each chunk
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadClient:
+    http: httpx.AsyncClient
+    chat: bool
+    fields: dict[str, Any]  # sent with every request
+    timeout: float
+
+    async def run(self, prompts: list[str], output_tokens: int, concurrency: int) -> list[Trace]:
+        remaining = iter(prompts)
+
+        async def client() -> list[Trace]:
+            return [await self.send(prompt, output_tokens) for prompt in remaining]
+
+        return [trace for traces in await asyncio.gather(*(client() for _ in range(concurrency))) for trace in traces]
+
+    async def send(self, prompt: str, output_tokens: int) -> Trace:
+        body = {"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}
+        fixed = {"max_tokens": output_tokens, "stream": True, "stream_options": {"include_usage": True}}
+        trace = Trace()
+        try:
+            async with asyncio.timeout(self.timeout):
+                trace.error = await self._stream(body | self.fields | fixed, trace)
+        except TimeoutError:
+            trace.error = f"not finished after {self.timeout:g} s"
+        except httpx.HTTPError as error:
+            trace.error = f"{type(error).__name__}: {error}"
+        except (ValueError, LookupError, TypeError, AttributeError):
+            trace.error = "an event is not in OpenAI's format"
+        return trace
+
+    async def _stream(self, body: dict[str, Any], trace: Trace) -> str | None:
+        """Fill in `trace`, and return what went wrong, if anything did."""
+        sent_at, finished = time.perf_counter(), False
+        async with self.http.stream("POST", "chat/completions" if self.chat else "completions", json=body) as reply:
+            if reply.status_code != 200:
+                await reply.aread()
+                return describe_refusal(reply)
+            async for line in reply.aiter_lines():
+                if not line.startswith("data:") or (data := line[5:].strip()) == "[DONE]":
+                    continue
+                chunk = json.loads(data)
+                if chunk.get("error"):
+                    return f"error in the stream: {_message(chunk)}"
+                for choice in chunk.get("choices") or []:
+                    finished = finished or bool(choice.get("finish_reason"))
+                    if _holds_token(choice) or (finished and not trace.token_times):
+                        trace.token_times.append(time.perf_counter() - sent_at)
+                if usage := chunk.get("usage"):
+                    trace.prompt_tokens, trace.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+        if not finished:
+            return "the stream ended without a finish_reason"
+        return None if trace.prompt_tokens else "the stream reported no usage"
+
+
+def describe_refusal(reply: httpx.Response) -> str:
+    try:
+        return f"HTTP {reply.status_code}: {_message(reply.json())}"
+    except (ValueError, LookupError, TypeError):
+        return f"HTTP {reply.status_code}: {reply.reason_phrase}"
+
+
+def _message(body: dict[str, Any]) -> str:
+    return str(body["error"]["message"] if isinstance(body["error"], dict) else body["error"])
+
+
+def _holds_token(choice: dict[str, Any]) -> bool:
+    """Servers open and close streams with empty chunks. An empty one in between is part of a character."""
+    delta = choice.get("delta") or {}
+    if choice.get("text") or any(delta.get(key) for key in ("content", "reasoning", "reasoning_content")):
+        return True
+    return not delta.get("role") and not choice.get("finish_reason")

@@ -1,0 +1,108 @@
+"""The command line of `spillgate bench`."""
+
+import dataclasses
+import json
+import random
+import time
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import httpx
+import uvloop
+from rich.console import Console
+
+from spillgate.engine.config import setting
+from spillgate.engine.errors import StartupError
+from spillgate.server import flags
+from spillgate.server.bench.client import LoadClient, describe_refusal
+from spillgate.server.bench.report import Result, print_table, summarize
+from spillgate.server.bench.workloads import WORKLOADS, Workload
+from spillgate.server.settings import suggestion
+
+_OVERRIDES = "concurrency", "requests", "prompt_tokens", "output_tokens"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchConfig:
+    """Put a load on an OpenAI-compatible server, and report its throughput and latency."""
+
+    workload: tuple[str, ...] = setting(tuple(WORKLOADS), f"any of {', '.join(WORKLOADS)} (default: all)")
+    url: str = setting("http://127.0.0.1:8000", "the server, with or without /v1")
+    model: str | None = setting(None, "the model to ask for (default: the first that the server lists)")
+    api_key: str | None = setting(None, "sent as a bearer token")
+    endpoint: Literal["completions", "chat"] = setting("completions", "the route to call")
+    concurrency: int | None = setting(None, "clients at once, instead of the workload's")
+    requests: int | None = setting(None, "requests in all, instead of the workload's")
+    prompt_tokens: int | None = setting(None, "a prompt's length, instead of the workload's", unit="tokens")
+    output_tokens: int | None = setting(None, "a reply's length, instead of the workload's", unit="tokens")
+    extra_body: dict[str, Any] | None = setting(None, 'more request fields, such as {"temperature": 0}')
+    seed: int | None = setting(None, "repeat the same prompts, which a prefix cache may then hold")
+    timeout: float = setting(600, "seconds after which a request counts as failed")
+    json: bool = setting(False, "print JSON instead of a table")
+
+    def __post_init__(self) -> None:
+        for name in self.workload:
+            if name not in WORKLOADS:
+                hint = suggestion(name, WORKLOADS) or f"; there are {', '.join(WORKLOADS)}"
+                raise StartupError(f"unknown workload {name}{hint}")
+        for name in *_OVERRIDES, "timeout":
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise StartupError(f"--{name.replace('_', '-')} must be positive, not {value}")
+
+    def load(self, name: str) -> Workload:
+        overrides = {field: value for field in _OVERRIDES if (value := getattr(self, field))}
+        load = dataclasses.replace(WORKLOADS[name], **overrides)
+        return dataclasses.replace(load, requests=self.requests or max(load.requests, load.concurrency))
+
+
+def main(argv: list[str]) -> int:
+    config = flags.parse(BenchConfig, argv, command="bench")
+    results = uvloop.run(_measure(config))
+    if config.json:
+        print(json.dumps([dataclasses.asdict(result) for result in results], indent=2))
+    else:
+        print_table(results)
+    return int(any(result.failures for result in results))
+
+
+async def _measure(config: BenchConfig) -> list[Result]:
+    rng, results = random.Random(config.seed), []
+    async with _connect(config) as http:
+        fields = {"model": config.model or await _first_model(http), "ignore_eos": True, **(config.extra_body or {})}
+        client = LoadClient(http=http, chat=config.endpoint == "chat", fields=fields, timeout=config.timeout)
+        if error := (await client.send("Hello", 4)).error:
+            raise StartupError(f"the warm-up request to {http.base_url} failed: {error}")
+        for name in config.workload:
+            load = config.load(name)
+            prompts = load.prompts(rng)
+            with Console(stderr=True).status(f"Running {name}", refresh_per_second=2):
+                started = time.perf_counter()
+                traces = await client.run(prompts, load.output_tokens, load.concurrency)
+                results.append(summarize(name, load, traces, time.perf_counter() - started))
+    return results
+
+
+def _connect(config: BenchConfig) -> httpx.AsyncClient:
+    url = config.url if "://" in config.url else f"http://{config.url}"
+    try:
+        return httpx.AsyncClient(
+            base_url=url.rstrip("/").removesuffix("/v1") + "/v1",
+            headers={"Authorization": f"Bearer {config.api_key}"} if config.api_key else None,
+            timeout=config.timeout,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+            trust_env=False,  # a proxy would be measured too
+        )
+    except httpx.InvalidURL as error:
+        raise StartupError(f"--url {config.url} is not valid: {error}") from error
+
+
+async def _first_model(http: httpx.AsyncClient) -> str:
+    try:
+        reply = await http.get("models")
+        if reply.status_code != 200:
+            raise StartupError(f"{reply.url} answered {describe_refusal(reply)}")
+        return str(reply.json()["data"][0]["id"])
+    except httpx.HTTPError as error:
+        raise StartupError(f"cannot reach {http.base_url}: {str(error) or type(error).__name__}") from error
+    except (ValueError, LookupError, TypeError) as error:
+        raise StartupError(f"{http.base_url}models lists no model; name one with --model") from error

@@ -1,0 +1,33 @@
+"""The `spillgate` command. A subcommand's modules are imported only when it runs."""
+
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+from spillgate.engine.errors import StartupError
+from spillgate.server import logs
+from spillgate.server.flags import Parser
+
+COMMANDS = {
+    "serve": ("spillgate.server.launch", "serve a model over the OpenAI API"),
+    "bench": ("spillgate.server.bench.command", "put a load on an OpenAI-compatible server and time it"),
+}
+
+
+def main() -> int:
+    parser = Parser(prog="spillgate", description="A small, fast, OpenAI-compatible LLM inference server.")
+    parser.add_argument("--version", action="version", version=version("spillgate"))
+    commands = parser.add_subparsers(dest="command", title="commands")
+    for name, (_, description) in COMMANDS.items():
+        commands.add_parser(name, help=description)
+    logs.configure()
+    try:
+        if (command := parser.parse_args(sys.argv[1:2]).command) is None:
+            parser.print_help()
+            return 2
+        return int(import_module(COMMANDS[command][0]).main(sys.argv[2:]))
+    except StartupError as error:
+        print(f"spillgate: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,200 @@
+"""One call's work in the engine, as a stream of text. It knows nothing of any wire format."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from spillgate.engine.api import Output, Request, TokenLogprobs
+from spillgate.server.metrics import ChoiceMeter
+from spillgate.server.service import Service
+from spillgate.server.text.detokenizer import Detokenizer, StopScanner
+
+
+class GenerationFailed(Exception):
+    """The engine could not finish this request."""
+
+
+class EngineGone(GenerationFailed):
+    """The engine can finish no request."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextRules:
+    stop: tuple[str, ...] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice gained. Its text may lag behind its tokens."""
+
+    index: int  # the prompt's position times n, plus the sample's
+    prompt: int  # the prompt's position
+    is_first: bool
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    text_offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's whole text
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None  # the stop string or stop token that the request named
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        self.text_offsets += later.text_offsets
+        self.logprobs += later.logprobs
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Generation:
+    """Runs inside a `with` block, and leaving the block frees whatever is unfinished.
+
+    Outputs are decoded as they arrive, not as they are read, so a slow client cannot delay a stop string.
+    """
+
+    def __init__(self, service: Service, requests: list[Request], rules: TextRules, arrived_at: float) -> None:
+        self.requests = requests
+        self.prompt_scores: dict[int, list[TokenLogprobs]] = {}  # by position; if asked for, set before any delta
+        self.usage = Usage(sum(len(request.prompt) for request in requests))
+        self._engine, self._metrics = service.engine, service.metrics
+        self._running = {
+            (request.id, sample): _Choice(service, request, rules, arrived_at, position, sample)
+            for position, request in enumerate(requests)
+            for sample in range(request.n)
+        }
+        self._longest = 0
+        self._early: dict[int, list[Output]] = {}
+        self._unread: list[Delta] = []
+        self._failure: GenerationFailed | None = None
+        self._changed = asyncio.Event()
+
+    def __enter__(self) -> "Generation":
+        self._engine.add(self.requests, self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+        for request in self.requests:
+            self._engine.release(request.id)
+
+    async def stream(self) -> AsyncIterator[list[Delta]]:
+        """Each item is all that has arrived since the last. Raises GenerationFailed."""
+        while self._running or self._unread:
+            await self._changed.wait()
+            self._changed.clear()
+            if self._unread:
+                deltas, self._unread = self._unread, []
+                yield deltas
+        if self._failure:
+            raise self._failure
+
+    async def collect(self) -> list[Delta]:
+        """Each choice whole, in order."""
+        choices: dict[int, Delta] = {}
+        async for deltas in self.stream():
+            for delta in deltas:
+                if delta.is_first:
+                    choices[delta.index] = delta
+                else:
+                    choices[delta.index].extend(delta)
+        return [choices[index] for index in sorted(choices)]
+
+    def cancel(self) -> None:
+        self._fail(GenerationFailed("The request was cancelled."), "abort")
+
+    def on_engine_gone(self, reason: str) -> None:
+        self._fail(EngineGone(reason), "error")
+
+    def on_output(self, output: Output) -> None:
+        choice = self._running.get((output.request_id, output.index))
+        if choice is None:  # it was already on its way when the choice was aborted
+            return
+        if output.finish_reason == "error":
+            self._fail(GenerationFailed(output.error or "The engine failed."), "error")
+        elif output.index == 0 and output.prefill:
+            self.prompt_scores[choice.prompt] = output.prefill.logprobs or []
+            self.usage.cached_tokens += output.prefill.cached_tokens
+            self._metrics.prompt_tokens.inc(len(choice.request.prompt))
+            self._advance(choice, output)
+            for early in self._early.pop(choice.prompt, []):
+                self.on_output(early)
+        elif choice.request.sampling.prompt_logprobs is None or choice.prompt in self.prompt_scores:
+            self._advance(choice, output)
+        else:  # every choice shows the prompt's scores, which only choice 0 brings
+            self._early.setdefault(choice.prompt, []).append(output)
+
+    def _advance(self, choice: "_Choice", output: Output) -> None:
+        delta = choice.advance(output)
+        self.usage.completion_tokens += len(delta.token_ids)
+        self._unread.append(delta)
+        self._changed.set()
+        if delta.finish_reason:
+            del self._running[output.request_id, output.index]
+            if not output.finish_reason:  # a stop string, which the engine cannot see
+                self._engine.abort(output.request_id, output.index)
+            self._longest = max(self._longest, choice.tokens)
+            if not self._running:
+                self._metrics.longest_reply.observe(self._longest)
+
+    def _fail(self, failure: GenerationFailed, reason: str) -> None:
+        if not self._running:
+            return
+        for request_id in {request_id for request_id, _ in self._running}:
+            self._engine.abort(request_id)
+        for choice in self._running.values():
+            choice.meter.record_end(reason, choice.tokens)
+        self._running.clear()
+        self._failure = failure
+        self._changed.set()
+
+
+class _Choice:
+    def __init__(
+        self, service: Service, request: Request, rules: TextRules, arrived_at: float, prompt: int, sample: int
+    ) -> None:
+        self.request, self.prompt = request, prompt
+        self.meter = ChoiceMeter(service.metrics, request, arrived_at)
+        self.tokens = 0
+        self._index = prompt * request.n + sample
+        self._characters = 0
+        self._detokenizer = Detokenizer(service.tokenizer, skip_special_tokens=rules.skip_special_tokens)
+        self._scanner = StopScanner(rules.stop, keep_stop=rules.include_stop_str_in_output)
+
+    def advance(self, output: Output) -> Delta:
+        """Decode `output`, as far as a stop string. Tokens after one are dropped, and not counted."""
+        sampling, scanner = self.request.sampling, self._scanner
+        delta = Delta(self._index, self.prompt, is_first=output.prefill is not None)
+        last = self.tokens + len(output.token_ids)
+        for token in output.token_ids:
+            self.tokens += 1
+            delta.token_ids.append(token)
+            delta.text_offsets.append(self._characters)
+            is_stop_token = output.finish_reason == "stop" and self.tokens == last
+            piece = "" if is_stop_token else self._detokenizer.push(token)
+            self._characters += len(piece)
+            delta.text += scanner.push(piece, may_stop=self.tokens > sampling.min_tokens)
+            if scanner.found:
+                break
+        if output.logprobs:
+            delta.logprobs = output.logprobs[: len(delta.token_ids)]
+
+        if scanner.found:
+            delta.finish_reason, delta.stop_reason = "stop", scanner.found
+        elif output.finish_reason:
+            delta.text += scanner.flush() + self._detokenizer.flush()
+            delta.finish_reason = output.finish_reason
+            if output.finish_reason == "stop" and output.token_ids[-1] in sampling.stop_token_ids:
+                delta.stop_reason = output.token_ids[-1]
+
+        self.meter.record_output(len(delta.token_ids), output.prefill)
+        if delta.finish_reason:
+            self.meter.record_end(delta.finish_reason, self.tokens)
+        return delta

@@ -1,0 +1,55 @@
+"""Everything that crosses between the two processes: typed msgpack over one ZeroMQ socket pair."""
+
+from typing import TypeVar
+
+import msgspec
+import zmq
+
+from spillgate.engine.api import EngineInfo, EngineStats, Output, Request
+
+Socket = TypeVar("Socket", bound=zmq.Socket)  # type: ignore[type-arg]
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Add(Message):
+    requests: list[Request]
+
+
+class Abort(Message):
+    request_id: str
+    index: int | None  # None is every choice
+
+
+class Shutdown(Message):
+    pass
+
+
+class Ready(Message):
+    info: EngineInfo
+
+
+class StartupFailed(Message):
+    reason: str
+
+
+class Step(Message):
+    outputs: list[Output]
+    stats: EngineStats
+
+
+Command = Add | Abort | Shutdown
+
+encode = msgspec.msgpack.Encoder().encode
+decode_command = msgspec.msgpack.Decoder(Command).decode
+decode_greeting = msgspec.msgpack.Decoder(Ready | StartupFailed).decode
+decode_step = msgspec.msgpack.Decoder(Step).decode
+
+
+def open_socket(context: zmq.Context[Socket]) -> Socket:
+    socket = context.socket(zmq.PAIR)
+    socket.set_hwm(0)  # no limit, so that neither side ever waits for the other
+    socket.linger = 0
+    return socket

@@ -1,0 +1,57 @@
+"""Start and end the engine's process. This runs before the frontend's imports, so it keeps its own light."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import Future
+
+from spillgate.engine.config import EngineConfig
+
+_MAX_TEMP_DIR_BYTES = 70  # a Unix socket's whole path must fit in about 100
+
+
+class EngineProcess:
+    """The child's stdin carries its config and then stays open: it reaches its end when we die, however we die."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        fits = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_DIR_BYTES
+        self._folder = tempfile.mkdtemp(prefix="spillgate-", dir=None if fits else "/tmp")  # only this user may enter
+        self.address = f"ipc://{self._folder}/engine"
+        self.exit_code: Future[int] = Future()
+        self.exit_code.set_running_or_notify_cancel()
+
+        # Terminals and service managers signal both processes, but the frontend decides when the engine stops.
+        # The child inherits this mask, so it is deaf from its first instruction. -P keeps the working directory
+        # off its import path.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        try:
+            command = [sys.executable, "-P", "-m", "spillgate.server.ipc.worker", self._folder, self.address]
+            self._child = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+            threading.Thread(target=lambda: self.exit_code.set_result(self._child.wait()), daemon=True).start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+        everything = dataclasses.asdict(config)
+        settings = {field.name: everything[field.name] for field in dataclasses.fields(EngineConfig)}
+        assert self._child.stdin
+        with contextlib.suppress(BrokenPipeError):  # `exit_code` reports it
+            self._child.stdin.write(json.dumps(settings, default=str).encode() + b"\n")
+
+    def remove_socket_file(self) -> None:
+        """A connection outlives its file. Removed early, it is not left behind even if both processes are killed."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def __enter__(self) -> "EngineProcess":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._child.kill()
+        self.exit_code.result()
+        self.remove_socket_file()

@@ -1,0 +1,34 @@
+"""`spillgate serve`: claim the port, start the engine's process, then become the frontend."""
+
+import errno
+import signal
+import socket
+
+from spillgate.engine.errors import StartupError
+from spillgate.server import flags
+from spillgate.server.config import IGNORED_FLAGS, ServerConfig
+from spillgate.server.ipc.process import EngineProcess
+
+
+def main(argv: list[str]) -> int:
+    config = flags.parse(ServerConfig, argv, command="serve", ignored=IGNORED_FLAGS)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes both signals over
+    try:
+        with _listen(config.host, config.port) as listener, EngineProcess(config) as engine:
+            # Imported only now, so that the two processes load their libraries side by side.
+            from spillgate.server import frontend
+
+            return frontend.run(config, listener, engine)
+    except KeyboardInterrupt:
+        return 0
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except (OSError, TypeError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise StartupError(f"port {port} is already in use on {host}; pick another with --port") from error
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(f"cannot listen on {host} port {port}: {cause}") from error

@@ -1,0 +1,132 @@
+"""Prometheus metrics. Those named vllm:* keep vLLM's labels and bucket edges, so its boards and alerts carry over."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from spillgate.engine.api import EngineInfo, EngineStats, Prefill, Request
+from spillgate.server.config import ServerConfig
+
+# The name, its field in EngineStats, and its help. A name that ends in _total is a counter.
+ENGINE_METRICS = [
+    ("vllm:num_requests_running", "running", "Choices in the running batch."),
+    ("vllm:num_requests_waiting", "waiting", "Choices waiting to run."),
+    ("vllm:kv_cache_usage_perc", "kv_usage", "Share of KV pages in use, from 0 to 1."),
+    ("vllm:prefix_cache_queries_total", "prefix_query_tokens", "Tokens looked up in the prefix cache."),
+    ("vllm:prefix_cache_hits_total", "prefix_hit_tokens", "Tokens found in the prefix cache."),
+    ("vllm:num_preemptions_total", "preemptions", "Times that a choice gave up its pages."),
+    ("spillgate:replayed_steps_total", "replayed_steps", "Steps replayed from a recording."),
+    ("spillgate:eager_steps_total", "eager_steps", "Steps launched kernel by kernel."),
+    ("spillgate:step_tokens_total", "step_tokens", "Tokens run through the model."),
+    ("spillgate:padding_tokens_total", "padding_tokens", "Rows added to fill a step's bucket."),
+]
+
+# fmt: off
+_FIRST_TOKEN_EDGES = [
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560,
+]
+_TOKEN_GAP_EDGES = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80]
+_PHASE_EDGES = [0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680]
+# fmt: on
+
+
+class Metrics:
+    def __init__(self, config: ServerConfig, info: EngineInfo, stats: Callable[[], EngineStats]) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        labels = {"model_name": config.model_names[0], "engine": "0"}
+        self._registry = registry = prometheus.CollectorRegistry()
+        registry.register(_EngineCollector(config, info, stats, labels))
+
+        def counter(name: str, text: str) -> prometheus.Counter:
+            return prometheus.Counter(f"vllm:{name}", text, labels, registry=registry).labels(**labels)
+
+        def histogram(name: str, text: str, edges: list[float]) -> prometheus.Histogram:
+            return prometheus.Histogram(f"vllm:{name}", text, labels, registry=registry, buckets=edges).labels(**labels)
+
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
+        self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        ended = prometheus.Counter(
+            "vllm:request_success", "Choices that ended.", [*labels, "finished_reason"], registry=registry
+        )
+        self.ended = {why: ended.labels(**labels, finished_reason=why) for why in ("stop", "length", "abort", "error")}
+
+        self.first_token = histogram("time_to_first_token_seconds", "Arrival to first token.", _FIRST_TOKEN_EDGES)
+        self.token_gap = histogram("inter_token_latency_seconds", "Time between outputs.", _TOKEN_GAP_EDGES)
+        self.mean_gap = histogram("request_time_per_output_token_seconds", "A choice's mean gap.", _TOKEN_GAP_EDGES)
+        self.end_to_end = histogram("e2e_request_latency_seconds", "Arrival to last token.", _PHASE_EDGES)
+        self.queue = histogram("request_queue_time_seconds", "Arrival to first step.", _PHASE_EDGES)
+        self.prefill = histogram("request_prefill_time_seconds", "First step to first token.", _PHASE_EDGES)
+        self.decode = histogram("request_decode_time_seconds", "First token to last token.", _PHASE_EDGES)
+
+        sizes: list[float] = [m * 10**e for e in range(10) for m in (1, 2, 5) if m * 10**e <= info.max_model_len]
+        self.prompt_length = histogram("request_prompt_tokens", "Tokens in a choice's prompt.", sizes)
+        self.reply_length = histogram("request_generation_tokens", "Tokens that a choice generated.", sizes)
+        self.longest_reply = histogram("request_max_num_generation_tokens", "A request's longest choice.", sizes)
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self._registry)
+
+
+class ChoiceMeter:
+    """Times one choice from its arrival to its end."""
+
+    def __init__(self, metrics: Metrics, request: Request, arrived_at: float) -> None:
+        self._metrics, self._prompt_length, self._arrived_at = metrics, len(request.prompt), arrived_at
+        self._first_at = self._last_at = arrived_at
+
+    def record_output(self, tokens: int, prefill: Prefill | None) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        metrics.generation_tokens.inc(tokens)
+        if prefill:
+            self._first_at = now
+            metrics.first_token.observe(now - self._arrived_at)
+            metrics.queue.observe(prefill.scheduled_at - self._arrived_at)
+            metrics.prefill.observe(now - prefill.scheduled_at)
+        else:
+            metrics.token_gap.observe(now - self._last_at)
+        self._last_at = now
+
+    def record_end(self, reason: str, tokens: int) -> None:
+        metrics = self._metrics
+        metrics.ended[reason].inc()
+        if reason in ("stop", "length"):  # a choice that was cut short says nothing about latency
+            metrics.end_to_end.observe(self._last_at - self._arrived_at)
+            metrics.decode.observe(self._last_at - self._first_at)
+            metrics.prompt_length.observe(self._prompt_length)
+            metrics.reply_length.observe(tokens)
+            if tokens > 1:
+                metrics.mean_gap.observe((self._last_at - self._first_at) / (tokens - 1))
+
+
+class _EngineCollector(Collector):
+    """Reads the engine's latest figures at scrape time, so that a step costs nothing here."""
+
+    def __init__(
+        self, config: ServerConfig, info: EngineInfo, stats: Callable[[], EngineStats], labels: dict[str, str]
+    ) -> None:
+        self._config, self._info, self._stats, self._labels = config, info, stats, labels
+
+    def collect(self) -> Iterator[Metric]:
+        names, values, stats = list(self._labels), list(self._labels.values()), self._stats()
+        for name, field, text in ENGINE_METRICS:
+            family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text, labels=names)
+            family.add_metric(values, getattr(stats, field))
+            yield family
+
+        memory = GaugeMetricFamily("spillgate:memory_bytes", "Memory set aside at start-up.", labels=[*names, "part"])
+        for part, size in self._info.memory.items():
+            memory.add_metric([*values, part], size)
+        yield memory
+
+        cache = {
+            "engine": self._labels["engine"],
+            "block_size": str(self._info.block_size),
+            "num_gpu_blocks": str(self._info.num_blocks),
+            "enable_prefix_caching": str(self._config.enable_prefix_caching),
+        }
+        cache_info = GaugeMetricFamily("vllm:cache_config_info", "The KV pool's settings.", labels=list(cache))
+        cache_info.add_metric(list(cache.values()), 1)
+        yield cache_info

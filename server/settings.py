@@ -1,0 +1,108 @@
+"""A config dataclass seen as named settings, each of which reads its value from text."""
+
+import dataclasses
+import difflib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import msgspec
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_QUANTITY = re.compile(r"(-?\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    kind: Any  # the field's type, less None
+    default: Any
+    help: str
+    unit: str | None
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def takes_several(self) -> bool:
+        return get_origin(self.kind) in (tuple, list)
+
+    @property
+    def takes_json(self) -> bool:
+        return get_origin(self.kind) is dict or dataclasses.is_dataclass(self.kind)
+
+    @property
+    def choices(self) -> list[str]:
+        kind = get_args(self.kind)[0] if self.takes_several else self.kind
+        return [str(choice) for choice in get_args(kind)] if get_origin(kind) is Literal else []
+
+    def read(self, given: Any) -> Any:
+        """The value that `given` stands for: text, a list of texts, or a mapping. Raises ValueError with the cause."""
+        try:
+            return msgspec.convert(self._interpret(given), self.kind | None, strict=False)
+        except ValueError as error:
+            found = f": {error}" if self.takes_json else f", not {given!r}"
+            raise ValueError(f"{self.flag} must be {self._expectation()}{found}") from error
+
+    def _interpret(self, given: Any) -> Any:
+        if not isinstance(given, str):
+            return given
+        if self.takes_several:
+            return [given]
+        if self.takes_json:
+            return json.loads(given)
+        if self.kind is bool:
+            return _BOOLEANS.get(given.lower(), given)
+        if self.unit:
+            return self.default if given == "auto" else _quantity(given)
+        return self.kind(given) if self.kind in (int, float) else given
+
+    def _expectation(self) -> str:
+        if self.choices:
+            return f"one of {', '.join(self.choices)}"
+        if self.unit:
+            return f"a number of {self.unit}, such as {'4GiB' if self.unit == 'bytes' else '8192 or 8K'}"
+        if self.takes_json:
+            return "a JSON object"
+        return {bool: "true or false", int: "a whole number", float: "a number"}.get(self.kind, "text")
+
+
+def settings_of(config: type) -> dict[str, Setting]:
+    hints = get_type_hints(config)
+    return {
+        field.name: Setting(
+            field.name,
+            _without_none(hints[field.name]),
+            field.default,
+            field.metadata["help"],
+            field.metadata.get("unit"),
+        )
+        for field in dataclasses.fields(config)
+    }
+
+
+def suggestion(typo: str, known: Iterable[str]) -> str:
+    """A clause that names the nearest of `known`, if any is near."""
+    nearest = difflib.get_close_matches(typo, list(known), n=1, cutoff=0.7)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def _without_none(hint: Any) -> Any:
+    kinds = [kind for kind in get_args(hint) if kind is not NoneType]
+    return kinds[0] if get_origin(hint) in (Union, UnionType) and len(kinds) == 1 else hint
+
+
+def _quantity(text: str) -> int:
+    """As in vLLM, 1k is 1000 and 1K is 1024. Spelled out, 1KB is 1000 and 1KiB is 1024."""
+    if not (match := _QUANTITY.fullmatch(text.strip().replace("_", ""))):
+        return int(text)
+    number, prefix, binary, byte = match.groups("")
+    if not prefix:
+        return int(number)
+    base = 1024 if binary or (prefix.isupper() and not byte) else 1000
+    return int(Decimal(number) * base ** ("kmgt".index(prefix.lower()) + 1))

@@ -1,0 +1,133 @@
+"""Load a model's tokenizer and chat template, without transformers (and so without torch) where that is exact."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from spillgate.engine import hub
+from spillgate.engine.errors import StartupError
+from spillgate.server.config import ServerConfig
+from spillgate.server.text.template import ChatTemplate
+from spillgate.server.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+_OLDER_VOCABULARIES = ["*.model", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt"]
+_FILES_FOR_TRANSFORMERS = [*_FILES, *_OLDER_VOCABULARIES, "merges.txt", "added_tokens.json", "config.json"]
+
+
+def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | None]:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
+    name = config.tokenizer or config.model
+    folder = hub.fetch(name, _FILES, config)
+    settings = _read_settings(folder)
+    special_tokens = _special_tokens(settings)
+    backend = _read_backend(folder / "tokenizer.json")
+    has_own_code = config.trust_remote_code and "auto_map" in settings
+    if backend and not has_own_code and _is_self_contained(backend, settings):
+        tokenizer = _from_backend(backend)
+    else:
+        tokenizer, special_tokens = _from_transformers(name, config)
+
+    source = _given_template(config.chat_template) if config.chat_template else _own_template(folder, settings)
+    if source is None:
+        logger.warning("%s has no chat template: only /v1/completions works. Pass one with --chat-template.", name)
+        return tokenizer, None
+    return tokenizer, ChatTemplate(source, special_tokens | (config.default_chat_template_kwargs or {}))
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    def read(name: str) -> dict[str, Any]:
+        return hub.read_json(folder / name) if (folder / name).exists() else {}
+
+    settings = read("tokenizer_config.json")
+    is_old_layout = "added_tokens_decoder" not in settings
+    return settings | read("special_tokens_map.json") if is_old_layout else settings
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """bos_token, eos_token and their kin, which templates use by name."""
+    named = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
+    return {name: value for name, value in named.items() if name.endswith("_token") and isinstance(value, str)}
+
+
+def _read_backend(path: Path) -> tokenizers.Tokenizer | None:
+    try:
+        return tokenizers.Tokenizer.from_file(str(path)) if path.exists() else None
+    except Exception as error:  # the library raises nothing more specific
+        raise StartupError(f"cannot read {path}: {error}") from error
+
+
+def _is_self_contained(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> bool:
+    """Whether tokenizer.json says it all. transformers adds tokens that it lacks, and rebuilds old Llama ones."""
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    declared = {token["content"] for token in settings.get("added_tokens_decoder", {}).values()}
+    prepends_space = backend.normalizer is not None and backend.normalizer.normalize_str("a") == "▁a"
+    return declared | set(_special_tokens(settings).values()) <= added and not prepends_space
+
+
+def _from_backend(backend: tokenizers.Tokenizer) -> Tokenizer:
+    backend.no_truncation()
+    backend.no_padding()
+    added = backend.get_added_tokens_decoder()
+
+    def encode(text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL and skips the offsets.
+        return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    return Tokenizer(
+        encode=encode,
+        piece_of=backend.id_to_token,
+        join=backend.decoder.decode if backend.decoder else " ".join,
+        added_tokens={token_id: token.content for token_id, token in added.items()},
+        special_ids=frozenset(token_id for token_id, token in added.items() if token.special),
+    )
+
+
+def _from_transformers(name: str, config: ServerConfig) -> tuple[Tokenizer, dict[str, str]]:
+    folder = hub.fetch(name, _FILES_FOR_TRANSFORMERS + ["*.py"] * config.trust_remote_code, config)
+    if not any(any(folder.glob(pattern)) for pattern in ["tokenizer*.json", *_OLDER_VOCABULARIES]):
+        raise StartupError(f"{name} holds no tokenizer; check the name, or take one from elsewhere with --tokenizer")
+
+    from transformers import AutoTokenizer
+
+    try:
+        loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
+    except Exception as error:  # each tokenizer class fails in its own way
+        raise StartupError(f"cannot load the tokenizer of {name}: {' '.join(str(error).split())}") from error
+    special_tokens = _special_tokens(loaded.special_tokens_map)
+    if hasattr(loaded, "backend_tokenizer"):
+        return _from_backend(loaded.backend_tokenizer), special_tokens
+    size = len(loaded)
+    tokenizer = Tokenizer(
+        encode=lambda text, add_special_tokens: loaded.encode(text, add_special_tokens=add_special_tokens),
+        piece_of=lambda token: loaded.convert_ids_to_tokens(token) if token < size else None,
+        join=loaded.convert_tokens_to_string,
+        added_tokens={token_id: token.content for token_id, token in loaded.added_tokens_decoder.items()},
+        special_ids=frozenset(loaded.all_special_ids),
+    )
+    return tokenizer, special_tokens
+
+
+def _own_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return _read_text(path)
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}
+    return source.get("default") if isinstance(source, dict) else source
+
+
+def _given_template(given: str) -> str:
+    return given if "{{" in given or "{%" in given else _read_text(Path(given).expanduser())
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read the chat template {path}: {getattr(error, 'strerror', error)}") from error
