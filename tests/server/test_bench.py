@@ -1,0 +1,79 @@
+import asyncio
+import json
+import socket
+
+import httpx
+import pytest
+
+from serving import run_spillgate
+from spillgate.server.bench.client import LoadClient, Trace
+from spillgate.server.bench.report import summarize
+from spillgate.server.bench.workloads import WORKLOADS
+
+TOKEN = {"choices": [{"delta": {"content": "a"}}]}
+FINISH = {"choices": [{"delta": {}, "finish_reason": "length"}]}
+USAGE = {"choices": [], "usage": {"prompt_tokens": 3, "completion_tokens": 2}}
+
+
+def trace_of(*events, status=200):
+    async def answer(request):
+        if not events:
+            await asyncio.Event().wait()
+        return httpx.Response(status, text="".join(f"data: {json.dumps(event)}\n\n" for event in events))
+
+    http = httpx.AsyncClient(base_url="http://localhost/v1", transport=httpx.MockTransport(answer))
+    return asyncio.run(LoadClient(http=http, chat=True, fields={}, timeout=60 if events else 0.01).send("a", 2))
+
+
+def test_opening_and_closing_chunks_are_not_tokens():
+    trace = trace_of({"choices": [{"delta": {"role": "assistant", "content": ""}}]}, TOKEN, TOKEN, FINISH, USAGE)
+    assert (len(trace.token_times), trace.prompt_tokens, trace.output_tokens, trace.error) == (2, 3, 2, None)
+
+
+@pytest.mark.parametrize(
+    ("events", "status", "cause"),
+    [
+        ([TOKEN, {"error": {"message": "died"}}], 200, "error in the stream: died"),
+        ([TOKEN], 200, "without a finish_reason"),
+        ([TOKEN, FINISH], 200, "no usage"),
+        ([[1]], 200, "not in OpenAI's format"),
+        ([TOKEN], 503, "HTTP 503"),
+        ([], 200, "not finished after"),
+    ],
+)
+def test_what_counts_as_a_failure(events, status, cause):
+    assert cause in trace_of(*events, status=status).error
+
+
+def test_figures_leave_failures_out():
+    traces = [Trace([0.1, 0.2, 0.5], 10, 3), Trace([0.3, 0.4], 10, 2), Trace([9, 19], 10, 2, "broken")]
+    result = summarize("single", WORKLOADS["single"], traces, seconds=2)
+    assert (result.output_tokens_per_second, result.prompt_tokens_per_second) == (2.5, 10)
+    assert (result.first_token_ms["p50"], result.first_token_ms["p99"]) == (100, 300)
+    assert (result.inter_token_ms["p50"], result.inter_token_ms["p99"]) == (100, 300)
+    assert (result.succeeded, result.failures) == (2, {"broken": 1})
+
+
+@pytest.mark.parametrize("endpoint", ["completions", "chat"])
+def test_against_a_server(server, endpoint):
+    before = server.metric("vllm:generation_tokens_total")
+    flags = ["--endpoint", endpoint, "--requests", 5, "--prompt-tokens", 8, "--output-tokens", 6]
+    result = run_spillgate("bench", "single", "batch", "--url", f"{server.url}/v1", "--json", *flags)
+    assert result.returncode == 0, result.stderr
+    assert [(row["workload"], row["succeeded"]) for row in json.loads(result.stdout)] == [("single", 5), ("batch", 5)]
+    assert server.metric("vllm:generation_tokens_total") - before == 4 + 2 * 5 * 6  # with the warm-up
+
+
+def test_failures_are_shown_and_fail_the_command(server):
+    result = run_spillgate("bench", "single", "--url", server.url, "--output-tokens", "40k")
+    assert result.returncode == 1
+    assert "0/3" in result.stdout
+    assert "maximum context length" in result.stdout
+
+
+def test_no_server():
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        result = run_spillgate("bench", "--url", f"127.0.0.1:{silent.getsockname()[1]}")
+    assert result.returncode == 1
+    assert result.stderr.startswith("spillgate: error: cannot reach http://127.0.0.1")

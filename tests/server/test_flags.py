@@ -1,0 +1,168 @@
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import pytest
+
+from spillgate.engine.config import setting
+from spillgate.engine.errors import StartupError
+from spillgate.server import flags
+from spillgate.server.bench.command import BenchConfig
+from spillgate.server.config import IGNORED_FLAGS, ServerConfig
+from spillgate.server.settings import settings_of
+
+
+def parse(*argv, config=ServerConfig):
+    return flags.parse(config, list(map(str, argv)), command="serve", ignored=IGNORED_FLAGS)
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def read(content, *argv):
+        path = tmp_path / "serve.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return parse("--config", path, *argv)
+
+    return read
+
+
+def test_a_vllm_command_line():
+    config = parse(
+        *("org/my_model", "--max_model_len=8K", "-tp", 1, "--no-enable-prefix-caching", "--trust_remote_code"),
+        *("--served-model-name", "a_1", "b", "--gpu-memory-utilization", "0.9", "--dtype", "half"),
+        *("--override-generation-config", '{"top_k": 5}'),
+    )
+    assert config == ServerConfig(
+        model="org/my_model",
+        max_model_len=8192,
+        enable_prefix_caching=False,
+        trust_remote_code=True,
+        served_model_name=("a_1", "b"),
+        gpu_memory_utilization=0.9,
+        dtype="half",
+        override_generation_config={"top_k": 5},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("4096", 4096), ("8k", 8000), ("8K", 8192), ("1.5M", 1572864), ("4GiB", 4 << 30), ("4 GB", 4 * 10**9)],
+)
+def test_units(text, value):
+    assert parse("m", "--kv-cache-memory-bytes", text).kv_cache_memory_bytes == value
+
+
+@pytest.mark.parametrize(("text", "value"), [("auto", None), ("-1", -1)])
+def test_a_context_length_left_to_the_engine(text, value):
+    assert parse("--model", "m", "--max-model-len", text).max_model_len == value
+
+
+def test_a_new_field_is_a_flag(capsys):
+    @dataclass(frozen=True)
+    class Draft:
+        method: str
+        tokens: int = 3
+
+    @dataclass(frozen=True, kw_only=True)
+    class Extended(ServerConfig):
+        bits: Literal[4, 8] | None = setting(None, "50% smaller")
+        draft: Draft | None = setting(None, "a drafter")
+        peers: tuple[int, ...] = setting((), "ports")
+
+    config = parse("m", "--bits", 4, "--draft", '{"method": "ngram"}', "--peers", 1, 2, config=Extended)
+    assert (config.bits, config.draft, config.peers) == (4, Draft("ngram"), (1, 2))
+    with pytest.raises(SystemExit):
+        parse("--help", config=Extended)
+    assert re.search(r"--bits \{4,8\}\s+50% smaller", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ([], "name a model"),
+        (["a", "--model", "b"], "given twice"),
+        (["m", "--max-model-length=5"], "--max-model-length; did you mean --max-model-len?"),
+        (["m", "--port", "http"], "--port must be a whole number, not 'http'"),
+        (["m", "--port", "70000"], "--port must be between 0 and 65535"),
+        (["m", "--port"], "--port: expected one argument"),
+        (["m", "--dtype", "int8"], "--dtype must be one of auto, bfloat16"),
+        (["m", "--max-model-len", "lots"], "a number of tokens"),
+        (["m", "--default-chat-template-kwargs", "[1]"], "must be a JSON object"),
+        (["m", "--api-key", ""], "--api-key must not be empty"),
+        (["m", "--config", "/no/such.yaml"], "cannot read /no/such.yaml"),
+    ],
+)
+def test_mistakes_are_named(argv, message):
+    with pytest.raises(StartupError, match=re.escape(message)):
+        parse(*argv)
+
+
+def test_a_retired_vllm_flag_warns(caplog):
+    assert parse("--disable-log-requests", "m", "--swap-space", 4) == ServerConfig(model="m")
+    assert "--swap-space is ignored" in caplog.text
+
+
+def test_flags_beat_the_file(from_file):
+    config = from_file("model: a\nport: 1\nseed: 2\nenforce-eager: true\n", "b", "--port", 3, "--no-enforce-eager")
+    assert config == ServerConfig(model="b", port=3, seed=2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_people_write_it(from_file, encoding):
+    lines = [
+        "model: no",
+        "revision: 0123456",
+        'port: "8080"',
+        "max_model_len: 8k",
+        "enable-prefix-caching: False",
+        "tokenizer:",
+        "served-model-name: [é, 3.10]",
+        "api-key: 123",
+        "default-chat-template-kwargs:",
+        "  enable_thinking: false",
+    ]
+    assert from_file("\r\n".join(lines).encode(encoding)) == ServerConfig(
+        model="no",
+        revision="0123456",
+        port=8080,
+        max_model_len=8000,
+        enable_prefix_caching=False,
+        served_model_name=("é", "3.10"),
+        api_key=("123",),
+        default_chat_template_kwargs={"enable_thinking": False},
+    )
+
+
+def test_an_empty_file_and_a_negated_key(from_file):
+    assert from_file("# nothing yet\n", "m") == ServerConfig(model="m")
+    assert not from_file("no-enable-prefix-caching: true", "m").enable_prefix_caching
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("port: 1\nmax-num-seq: 4", "line 2: unknown key 'max-num-seq'; did you mean max-num-seqs?"),
+        ("block-size: 16\nblock_size: 32", "line 2: block_size is set twice"),
+        ("enforce-eager: maybe", "line 1: --enforce-eager must be true or false"),
+        ("port: [1, 2]", "--port must be a whole number"),
+        ("port: 1\n\thost: x", "line 2: not valid YAML"),
+        ("port=1", "must hold lines of the form"),
+        ("host: é".encode("latin-1"), "UTF-8"),
+    ],
+)
+def test_mistakes_in_a_file_are_named(from_file, content, message):
+    with pytest.raises(StartupError, match=re.escape(message)):
+        from_file(content, "m")
+
+
+def test_the_key_may_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "outer")
+    assert parse("m").accepted_keys == ("outer",)
+    assert parse("m", "--api-key", "a", "b").accepted_keys == ("a", "b")
+
+
+@pytest.mark.parametrize(("config", "page"), [(ServerConfig, "configuration.md"), (BenchConfig, "bench.md")])
+def test_every_flag_is_documented(config, page):
+    documented = set(re.findall(r"--[a-z-]+", (Path(__file__).parents[2] / "docs" / page).read_text()))
+    assert {setting.flag for setting in settings_of(config).values()} <= documented

@@ -1,0 +1,203 @@
+"""The tokenizer, the chat template and the detokenizer, held to transformers."""
+
+import json
+import random
+
+import pytest
+from tokenizers import normalizers
+from transformers import AutoTokenizer
+
+from serving import save_byte_fallback_tokenizer, save_byte_level_tokenizer
+from spillgate.engine.errors import RequestError, StartupError
+from spillgate.server.config import ServerConfig
+from spillgate.server.text.detokenizer import Detokenizer, StopScanner, decode_pieces
+from spillgate.server.text.loading import load_text_tools
+
+TEXTS = ["Hello world", " the cat\n\n  dog\t", "Grüße, 世界 🦊", "<|start|>a<|end|> b</s> c<think>d", "\0\x7f\xad"]
+CHAT = [
+    {"role": "system", "content": "Be <brief> & kind, é."},
+    {"role": "user", "content": " Hi "},
+    {"role": "assistant", "content": "Hello, the "},
+]
+
+
+def load(folder, **settings):
+    return load_text_tools(ServerConfig(model=str(folder), **settings))
+
+
+def render(template, messages=CHAT, *, continuing=False, **variables):
+    return template.render(messages, variables, add_generation_prompt=not continuing, continue_final_message=continuing)
+
+
+def save_old_llama_tokenizer(folder):
+    tokenizer = save_byte_fallback_tokenizer(folder, tokenizer_class="LlamaTokenizer", legacy=False)
+    tokenizer.pre_tokenizer = None
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def save_without_tokenizer_json(folder):
+    save_byte_level_tokenizer(folder, tokenizer_class="GPT2Tokenizer").model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+
+
+def save_with_a_token_only_in_the_config(folder):
+    size = save_byte_level_tokenizer(folder).get_vocab_size()
+    save_byte_level_tokenizer(folder, added_tokens_decoder={size: {"content": "</s>", "special": True}})
+
+
+def save_with_baked_in_truncation(folder):
+    tokenizer = save_byte_level_tokenizer(folder)
+    tokenizer.enable_truncation(3)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        save_byte_level_tokenizer,
+        save_byte_fallback_tokenizer,
+        save_old_llama_tokenizer,
+        save_without_tokenizer_json,
+        save_with_a_token_only_in_the_config,
+        save_with_baked_in_truncation,
+    ],
+)
+def test_encoding_and_decoding_equal_transformers(tmp_path, save):
+    save(tmp_path)
+    (ours, _), theirs = load(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for text in TEXTS:
+        for special in True, False:
+            tokens = ours.encode(text, special)
+            assert tokens == theirs.encode(text, add_special_tokens=special)
+            assert "".join(decode_pieces(ours, tokens, skip_special_tokens=True)) == theirs.decode(
+                tokens, skip_special_tokens=True
+            )
+
+
+def test_a_published_model_equals_transformers():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    (ours, template), theirs = load(name), AutoTokenizer.from_pretrained(name)
+    prompt = render(template, [*CHAT, {"role": "user", "content": "".join(TEXTS)}])
+    assert prompt == theirs.apply_chat_template(
+        [*CHAT, {"role": "user", "content": "".join(TEXTS)}], add_generation_prompt=True, tokenize=False
+    )
+    assert ours.encode(prompt, True) == theirs.encode(prompt)
+    tokens = random.Random(0).choices(range(len(theirs)), k=20_000)
+    assert "".join(decode_pieces(ours, tokens, skip_special_tokens=False)) == theirs.decode(tokens)
+
+
+def test_a_tokenizers_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    save_byte_level_tokenizer(tmp_path, auto_map={"AutoTokenizer": ["letters.Letters", None]})
+    (tmp_path / "letters.py").write_text(
+        "from transformers import PreTrainedTokenizer\n"
+        "class Letters(PreTrainedTokenizer):\n"
+        "    vocab_size = 128\n"
+        "    def get_vocab(self): return {chr(i): i for i in range(128)}\n"
+        "    def _tokenize(self, text): return list(text)\n"
+        "    def _convert_token_to_id(self, token): return ord(token[0])\n"
+        "    def _convert_id_to_token(self, index): return chr(index)\n"
+        "    def convert_tokens_to_string(self, tokens): return ''.join(tokens)\n"
+    )
+    assert load(tmp_path)[0].encode("ab", False) != [97, 98]
+    trusted, _ = load(tmp_path, trust_remote_code=True)
+    assert trusted.encode("ab", False) == [97, 98]
+    assert [trusted.token_bytes(token) for token in (97, 5000)] == [b"a", b""]
+
+
+@pytest.mark.parametrize("save", [save_byte_level_tokenizer, save_byte_fallback_tokenizer])
+def test_a_character_is_held_until_it_is_whole(tmp_path, save):
+    save(tmp_path)
+    tokenizer, _ = load(tmp_path)
+    fox = tokenizer.encode("🦊", False)[-4:]
+    assert [tokenizer.token_bytes(token) for token in fox] == [b"\xf0", b"\x9f", b"\xa6", b"\x8a"]
+    (cat,) = tokenizer.encode("the cat", False)[1:]
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=True)
+    pieces = [detokenizer.push(token) for token in [cat, *fox, 2, 10_000, fox[0], cat, fox[0]]]
+    assert pieces == [" cat", "", "", "", "🦊", "", "", "", "\ufffd cat", ""]
+    assert detokenizer.flush() == "\ufffd"
+
+
+def test_stop_strings_are_found_however_the_text_is_cut():
+    rng = random.Random(0)
+
+    def word(longest):
+        return "".join(rng.choices("abc", k=rng.randint(1, longest)))
+
+    for _ in range(2000):
+        stop, pieces = word(4), [word(3) for _ in range(6)]
+        scanner, seen, shown = StopScanner([stop, "zz"], keep_stop=False), "", ""
+        for piece in pieces:
+            seen, shown = seen + piece, shown + scanner.push(piece, may_stop=True)
+            if scanner.found:
+                break
+            assert stop.startswith(seen[len(shown) :]), "only the start of a stop string is held back"
+        assert shown + scanner.flush() == "".join(pieces).partition(stop)[0]
+        assert bool(scanner.found) == (stop in "".join(pieces))
+
+
+TEMPLATES = {
+    "tokens": "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}{{ pad_token }}",
+    "blocks": "{% for m in messages %}\n {% if loop.first %}{% continue %}{% endif %}\n{{ m.content }}\n{% endfor %}",
+    "trim": "{% for m in messages %}[{{ m.content | trim }}]{% endfor %}{{ add_generation_prompt }}",
+    "json": "{{ messages[0] | tojson }}{{ messages[1] | tojson(indent=2) }}{{ tools }}{{ messages[2].content }}",
+    "date": "{{ strftime_now('%Y') }}{{ flavour }}{{ messages[-1].content }}",
+    "generation": "{% for m in messages %}{% generation %}\n<{{ m.content }}>{% endgeneration %}\n{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("continuing", [False, True])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_templates_equal_transformers(tmp_path, name, continuing):
+    pad = {"content": "<|pad|>", "__type": "AddedToken"}
+    save_byte_level_tokenizer(tmp_path, chat_template=TEMPLATES[name], pad_token=pad)
+    expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        CHAT, tokenize=False, add_generation_prompt=not continuing, continue_final_message=continuing, flavour="mint"
+    )
+    assert render(load(tmp_path)[1], continuing=continuing, flavour="mint") == expected
+
+
+def test_where_a_template_comes_from(tmp_path):
+    save_byte_level_tokenizer(tmp_path, chat_template=None)
+    assert load(tmp_path)[1] is None
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"}]
+    save_byte_level_tokenizer(tmp_path, chat_template=named)
+    assert render(load(tmp_path)[1]) == "named"
+    (tmp_path / "chat_template.jinja").write_text("beside")
+    assert render(load(tmp_path)[1]) == "beside"
+    (tmp_path / "mine.jinja").write_text("file", encoding="utf-8-sig")
+    assert render(load(tmp_path, chat_template=str(tmp_path / "mine.jinja"))[1]) == "file"
+    settings = {"chat_template": "{{ a }}{{ b }}", "default_chat_template_kwargs": {"a": 1, "b": 2}}
+    _, inline = load("elsewhere", tokenizer=str(tmp_path), **settings)
+    assert render(inline, b=3) == "13"
+
+
+def test_developer_is_system_unless_the_template_knows_it(tmp_path):
+    save_byte_level_tokenizer(tmp_path)
+    turn = [{"role": "developer", "content": ""}]
+    assert render(load(tmp_path, chat_template="{{ messages[0].role }}")[1], turn) == "system"
+    assert render(load(tmp_path, chat_template="{{ messages[0].role == 'developer' }}")[1], turn) == "True"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"), ("{{ messages.pop() }}", "unsafe")],
+)
+def test_a_template_that_fails_refuses_the_request(tmp_path, source, message):
+    save_byte_level_tokenizer(tmp_path, chat_template=source)
+    with pytest.raises(RequestError, match=message):
+        render(load(tmp_path)[1])
+
+
+def test_start_up_mistakes_are_named(tmp_path):
+    with pytest.raises(StartupError, match="holds no tokenizer"):
+        load(tmp_path)
+    save_byte_level_tokenizer(tmp_path)
+    with pytest.raises(StartupError, match=r"cannot read the chat template missing\.jinja"):
+        load(tmp_path, chat_template="missing.jinja")
+    with pytest.raises(StartupError, match="not valid Jinja, at line 1"):
+        load(tmp_path, chat_template="{% if %}")
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0"})[:-1])
+    with pytest.raises(StartupError, match=r"cannot read .*tokenizer\.json"):
+        load(tmp_path)
