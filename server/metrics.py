@@ -22,6 +22,7 @@ ENGINE_METRICS = [
     ("spillgate:eager_steps_total", "eager_steps", "Steps launched kernel by kernel."),
     ("spillgate:step_tokens_total", "step_tokens", "Tokens run through the model."),
     ("spillgate:padding_tokens_total", "padding_tokens", "Rows added to fill a step's bucket."),
+    ("spillgate:peak_borrowed_bytes", "peak_borrowed_bytes", "The most that eager work has borrowed from the arena."),
 ]
 
 # fmt: off

@@ -12,7 +12,10 @@ def print_summary(config: ServerConfig, info: EngineInfo, port: int) -> None:
     table.add_column(style="bold")
     table.add_column(overflow="fold")
     table.add_row("Model", f"{config.model} ({info.architecture}, {info.dtype})")
-    table.add_row("Back end", info.backend)
+    table.add_row("Back end", f"{info.backend} on {info.device}")
+    if info.failed_backends:
+        table.add_row("Passed over", f"{', '.join(info.failed_backends)} (failed the start-up check)", style="red")
+    table.add_row("Replay", f"{info.graphs} recordings, made in {info.capture_seconds:.1f} s" if info.graphs else "off")
     table.add_row("Context", f"{info.max_model_len:,} tokens")
     table.add_row("Step", f"up to {info.max_num_seqs:,} choices and {info.max_num_batched_tokens:,} tokens")
     table.add_row("KV pool", f"{info.num_blocks * info.block_size:,} tokens, in pages of {info.block_size}")

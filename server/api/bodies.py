@@ -10,6 +10,7 @@ from spillgate.kernels.limits import MAX_LOGPROBS
 
 MAX_CHOICES = 4096  # prompts times n
 MAX_REPEATED_VALUES = 2**22  # a prompt's tokens and scores, repeated in each further choice
+MAX_MESSAGES = 2**14
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
@@ -182,7 +183,7 @@ class Message(Body):
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[List[Message], Field(min_length=1)]
+    messages: Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
     echo: Literal[False] = False

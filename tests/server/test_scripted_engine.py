@@ -17,7 +17,9 @@ from spillgate.server.text.loading import load_text_tools
 
 INFO = EngineInfo(
     architecture="Scripted",
+    device="cpu",
     backend="none",
+    failed_backends=(),
     dtype="float32",
     vocab_size=384,
     max_model_len=100,
@@ -26,6 +28,8 @@ INFO = EngineInfo(
     block_size=16,
     num_blocks=8,
     memory={},
+    graphs=0,
+    capture_seconds=0,
     eos_token_ids=(2,),
     sampling_defaults={},
 )
