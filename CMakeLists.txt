@@ -1,2 +1,30 @@
 cmake_minimum_required(VERSION 3.18)
 project(spillgate LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP REQUIRED)
+
+# One source, one module for each instruction set. Separate modules keep the linker from picking, say, the AVX-512
+# copy of an inline function for a CPU without it.
+function(add_kernels isa)
+  set(src kernels/cpu/csrc)
+  nanobind_add_module(_${isa} NOMINSIZE ${src}/module.cpp ${src}/linear.cpp ${src}/rowwise.cpp ${src}/attention.cpp
+                      ${src}/sampling.cpp)
+  target_compile_definitions(_${isa} PRIVATE ISA=${isa} MODULE=_${isa})
+  # Only the multiply-adds that we write are fused, so a sum does not depend on which tile computed it.
+  target_compile_options(_${isa} PRIVATE -O3 -Wall -ffp-contract=off -fno-math-errno ${ARGN})
+  target_link_libraries(_${isa} PRIVATE OpenMP::OpenMP_CXX)
+  install(TARGETS _${isa} LIBRARY DESTINATION spillgate/kernels/cpu)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -DUSE_NEON)
+endif()

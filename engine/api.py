@@ -31,6 +31,31 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives to report beside each generated token
     prompt_logprobs: int | None = None  # the same for the prompt
 
+    def check(self) -> None:
+        """Raise RequestError if a value is out of range."""
+        ranges = {
+            "max_tokens": (0, math.inf),
+            "min_tokens": (0, self.max_tokens),
+            "temperature": (0, 2),
+            "top_k": (-1, math.inf),
+            "top_p": (0, 1),
+            "min_p": (0, 1),
+            "presence_penalty": (-2, 2),
+            "frequency_penalty": (-2, 2),
+            "repetition_penalty": (1e-6, 1e6),
+            "seed": (-(2**63), 2**63 - 1),
+            "logprobs": (0, MAX_LOGPROBS),
+            "prompt_logprobs": (0, MAX_LOGPROBS),
+        }
+        for param, (low, high) in ranges.items():
+            if (value := getattr(self, param)) is not None:
+                _check_range(param, value, low, high)
+        for bias in self.logit_bias.values():
+            _check_range("logit_bias", bias, -100, 100)
+        for param, limit in ("logit_bias", MAX_LOGIT_BIASES), ("stop_token_ids", MAX_STOP_TOKENS):
+            if len(getattr(self, param)) > limit:
+                raise RequestError(param, f"{param} may hold at most {limit} tokens")
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Request:
@@ -88,6 +113,7 @@ class EngineStats:
     eager_steps: int = 0
     step_tokens: int = 0
     padding_tokens: int = 0
+    peak_borrowed_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -95,7 +121,9 @@ class EngineInfo:
     """What the engine settled on at start-up."""
 
     architecture: str
+    device: str
     backend: str
+    failed_backends: tuple[str, ...]  # those that were passed over because their start-up check failed
     dtype: str
     vocab_size: int
     max_model_len: int
@@ -104,6 +132,8 @@ class EngineInfo:
     block_size: int
     num_blocks: int
     memory: dict[str, int]  # bytes, by what they hold
+    graphs: int
+    capture_seconds: float
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, int | float]  # the model's values for SamplingParams fields
 
@@ -119,7 +149,7 @@ class EngineInfo:
                 f"{length + sampling.max_tokens}: {length} in the prompt and {sampling.max_tokens} for the reply.",
             )
         _check_range("n", request.n, 1, math.inf)
-        _check_sampling(sampling)
+        sampling.check()
         self._check_ids("prompt", (min(request.prompt), max(request.prompt)))
         self._check_ids("logit_bias", sampling.logit_bias)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
@@ -128,31 +158,6 @@ class EngineInfo:
         for token in ids:
             if not 0 <= token < self.vocab_size:
                 raise RequestError(param, f"{param} holds token id {token}, outside 0 to {self.vocab_size - 1}")
-
-
-def _check_sampling(sampling: SamplingParams) -> None:
-    ranges = {
-        "max_tokens": (0, math.inf),
-        "min_tokens": (0, sampling.max_tokens),
-        "temperature": (0, 2),
-        "top_k": (-1, math.inf),
-        "top_p": (0, 1),
-        "min_p": (0, 1),
-        "presence_penalty": (-2, 2),
-        "frequency_penalty": (-2, 2),
-        "repetition_penalty": (1e-6, 1e6),
-        "seed": (-(2**63), 2**63 - 1),
-        "logprobs": (0, MAX_LOGPROBS),
-        "prompt_logprobs": (0, MAX_LOGPROBS),
-    }
-    for param, (low, high) in ranges.items():
-        if (value := getattr(sampling, param)) is not None:
-            _check_range(param, value, low, high)
-    for bias in sampling.logit_bias.values():
-        _check_range("logit_bias", bias, -100, 100)
-    for param, limit in ("logit_bias", MAX_LOGIT_BIASES), ("stop_token_ids", MAX_STOP_TOKENS):
-        if len(getattr(sampling, param)) > limit:
-            raise RequestError(param, f"{param} may hold at most {limit} tokens")
 
 
 def _check_range(param: str, value: float, low: float, high: float) -> None:

@@ -20,7 +20,7 @@ class EngineConfig:
     model: str = field(metadata={"help": "a Hugging Face model id, or a folder"})
     revision: str | None = setting(None, "the model's branch, tag or commit")
     download_dir: str | None = setting(None, "where downloads go (default: the Hugging Face cache)")
-    trust_remote_code: bool = setting(False, "let the model's own code define its config and tokenizer")
+    trust_remote_code: bool = setting(False, "let the model's own code define its tokenizer")
     load_format: Literal["auto", "safetensors", "dummy"] = setting("auto", "dummy uses random weights")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = setting(
         "auto", "the type of weights and KV; auto keeps both in 16 bits"
@@ -31,8 +31,10 @@ class EngineConfig:
     override_generation_config: dict[str, Any] | None = setting(None, "JSON laid over generation_config.json")
     seed: int = setting(0, "seeds dummy weights, and requests that bring no seed")
 
-    device: Literal["auto", "cpu"] = setting("auto", "where the model runs")
-    attention_backend: Literal["auto", "reference"] = setting("auto", "the kernels; reference is plain torch, and slow")
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "where the model runs; auto takes a GPU if there is one")
+    attention_backend: Literal["auto", "flashinfer", "triton", "reference"] = setting(
+        "auto", "the kernels; auto takes the fastest that pass their start-up check, and reference is slow"
+    )
     enforce_eager: bool = setting(False, "launch kernels one by one instead of replaying recorded steps")
     tensor_parallel_size: int = setting(1, "only 1 is supported")
 
@@ -45,7 +47,9 @@ class EngineConfig:
     block_size: int = setting(16, "tokens in a KV page: a power of two")
     enable_prefix_caching: bool = setting(True, "reuse the KV of prompts that begin alike")
     gpu_memory_utilization: float | None = setting(
-        None, "on a CPU, the share of memory available after loading that the KV pool may fill (default: 0.5)"
+        None,
+        "the share of the GPU's memory to use in all (default: 0.92); on a CPU, the share of the memory left after "
+        "loading that KV may fill (default: 0.5)",
     )
     kv_cache_memory_bytes: int | None = setting(None, "the KV pool's size, instead of a share of memory", unit="bytes")
     num_gpu_blocks_override: int | None = setting(None, "the KV pool's size in pages, on any device")

@@ -1,0 +1,97 @@
+"""Picks the kernels: the best back end that agrees with the reference, on this device and this model's shapes."""
+
+import importlib
+import logging
+from functools import partial
+
+import torch
+
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.devices.base import Device
+from spillgate.engine.errors import StartupError
+from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.runner.graphs import frozen_garbage, record
+from spillgate.kernels.checks import CHECKS, Shapes, check
+from spillgate.kernels.interface import Kernels, UnavailableError
+from spillgate.kernels.reference import ReferenceKernels
+
+logger = logging.getLogger(__name__)
+
+# Imported only when tried. Each of these modules has `load(device, shapes) -> Kernels`.
+_MODULES = {
+    "cpu": "spillgate.kernels.cpu.backend",
+    "flashinfer": "spillgate.kernels.cuda.flashinfer_backend",
+    "triton": "spillgate.kernels.cuda.triton_backend",
+}
+
+
+def load_backend(name: str, device: Device, shapes: Shapes) -> Kernels:
+    """Raises UnavailableError."""
+    if name == "reference":
+        return ReferenceKernels()
+    try:
+        module = importlib.import_module(_MODULES[name])
+    except ModuleNotFoundError as error:
+        raise UnavailableError(f"{error.name} is not installed; it comes with Spillgate's `cuda` extra") from error
+    kernels: Kernels = module.load(device.torch_device, shapes)
+    return kernels
+
+
+def run_check(name: str, kernels: Kernels, device: Device, shapes: Shapes) -> float:
+    return check(name, kernels, shapes, device.torch_device, partial(record, device))
+
+
+def choose_backend(config: EngineConfig, device: Device, shapes: Shapes) -> tuple[Kernels, tuple[str, ...]]:
+    """The kernels, and the names of better ones that failed. A back end that the user named has no fallback."""
+    named = config.attention_backend != "auto"
+    failed = []
+    for name in [config.attention_backend] if named else device.tuning.backends:
+        try:
+            kernels = load_backend(name, device, shapes)
+            with frozen_garbage():
+                for case in () if name == "reference" else CHECKS:
+                    run_check(case, kernels, device, shapes)
+        except UnavailableError as error:
+            if named:
+                raise StartupError(f"the {name} back end cannot be used: {error}") from error
+            logger.warning("Passing over the %s back end: %s", name, error)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a JIT compiler or a driver can raise anything
+            cause = f"the {name} back end failed its check ({type(error).__name__}: {summarize(error)})"
+            if named or not _responds(device):
+                raise StartupError(f"{cause}; choose another with --attention-backend") from error
+            logger.error("FALLING BACK TO SLOWER KERNELS: %s. Please report it with `spillgate doctor`'s table.", cause)
+            failed.append(name)
+        else:
+            return kernels, tuple(failed)
+    raise AssertionError("every device lists the reference, which cannot fail")
+
+
+def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int) -> Shapes:
+    return Shapes(
+        dtype=dtype,
+        inputs=spec.hidden_size,
+        outputs=min(spec.intermediate_size, 1024),  # more would only cost time
+        heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        head_size=spec.head_size,
+        vocab_size=spec.vocab_size,
+        page_size=page_size,
+        qk_norm=spec.qk_norm,
+    )
+
+
+def summarize(error: Exception) -> str:
+    """A compiler's pages of output, as one line."""
+    text = " ".join(str(error).split())
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
+
+
+def _responds(device: Device) -> bool:
+    """A kernel that faults takes the process's whole CUDA context with it."""
+    try:
+        device.available_memory()
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,130 @@
+"""The engine: a scheduler and a runner, stepped by whoever owns the loop."""
+
+import os
+import random
+from collections.abc import Iterable
+from hashlib import sha256
+from itertools import count
+from typing import Self
+
+from spillgate.engine.api import EngineStats, Output, Request, SamplingParams
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.devices import open_device
+from spillgate.engine.errors import RequestError
+from spillgate.engine.runner.runner import MAX_STEPS_IN_FLIGHT
+from spillgate.engine.sequence import Sequence
+from spillgate.engine.startup import start
+
+
+class Engine:
+    """Loads the model at once, or raises StartupError. Use it from one thread."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._device = open_device(config.device)
+        try:
+            self.info, self._scheduler, self._runner = start(config, self._device)
+        except BaseException:
+            self.close()
+            raise
+        self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
+        self._order = count()
+        self._seeds = random.Random(config.seed)
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything to do."""
+        return bool(self._requests or self._runner.steps_in_flight)
+
+    def add(self, request: Request) -> None:
+        """Queue a request, or raise RequestError."""
+        self.info.check(request)
+        if request.id in self._requests:
+            raise RequestError("id", f"a request with the id {request.id!r} is still unfinished")
+        seed = self._seeds.getrandbits(64) if request.sampling.seed is None else request.sampling.seed
+        # With the prefix cache off, a salt that nobody else has still lets the request's own choices share.
+        salt = (request.cache_salt or "").encode(errors="surrogatepass")
+        salt = salt if self._config.enable_prefix_caching else os.urandom(16)
+        choices = self._requests[request.id] = {}
+        for index in range(request.n):
+            choices[index] = Sequence(
+                request,
+                index,
+                order=next(self._order),
+                seed=_choice_seed(seed, index),
+                salt=salt,
+                eos_tokens=self.info.eos_token_ids,
+            )
+            self._scheduler.add(choices[index])
+
+    def abort(self, request_id: str, index: int | None = None) -> None:
+        """Drop one choice of a request, or all. Nothing more is heard of them. Finished ones are ignored."""
+        choices = self._requests.get(request_id, {})
+        for each in list(choices) if index is None else choices.keys() & {index}:
+            self._scheduler.finish(choices[each])
+            self._forget(request_id, each)
+
+    def step(self) -> list[Output]:
+        """Launch the next step, then wait for the one before it and return what that produced."""
+        while self._runner.steps_in_flight < MAX_STEPS_IN_FLIGHT and (plan := self._scheduler.plan()):
+            self._runner.launch(plan)
+        outputs = self._scheduler.complete(self._runner.collect()) if self._runner.steps_in_flight else []
+        for output in outputs:
+            if output.finish_reason:
+                self._forget(output.request_id, output.index)
+        return outputs
+
+    def generate(self, prompts: Iterable[list[int]], sampling: SamplingParams | None = None) -> list[list[int]]:
+        """Run prompts to their ends on an idle engine, and return the tokens generated for each."""
+        if self._requests:
+            raise RuntimeError("generate would swallow the outputs of unfinished requests")
+        sampling = sampling or SamplingParams(**self.info.sampling_defaults)  # type: ignore[arg-type]
+        replies: dict[str, list[int]] = {}
+        try:
+            for number, prompt in enumerate(prompts):
+                replies[str(number)] = []
+                self.add(Request(id=str(number), prompt=prompt, sampling=sampling))
+            while self.busy:
+                for output in self.step():
+                    if output.error:
+                        raise RuntimeError(output.error)
+                    replies[output.request_id] += output.token_ids
+        finally:
+            for request_id in replies:
+                self.abort(request_id)
+        return list(replies.values())
+
+    def stats(self) -> EngineStats:
+        scheduler, runner = self._scheduler, self._runner
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            kv_usage=scheduler.cache.usage,
+            prefix_query_tokens=scheduler.prefix_query_tokens,
+            prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            preemptions=scheduler.preemptions,
+            replayed_steps=runner.replayed_steps,
+            eager_steps=runner.eager_steps,
+            step_tokens=runner.step_tokens,
+            padding_tokens=runner.padding_tokens,
+            peak_borrowed_bytes=runner.graphs.peak_borrowed,
+        )
+
+    def close(self) -> None:
+        self._device.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _forget(self, request_id: str, index: int) -> None:
+        del self._requests[request_id][index]
+        if not self._requests[request_id]:
+            del self._requests[request_id]
+
+
+def _choice_seed(seed: int, index: int) -> int:
+    """Choice 0 keeps the request's seed. The others are hashed, so that they repeat no nearby seed's answer."""
+    return int.from_bytes(sha256(f"{seed}:{index}".encode()).digest()[:8]) if index else seed

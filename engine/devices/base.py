@@ -1,0 +1,63 @@
+"""What the runner asks of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from spillgate.kernels.interface import Replay
+
+Wait = Callable[[], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """The defaults that suit a device."""
+
+    backends: tuple[str, ...]  # best first
+    sequences: int
+    step_tokens: int
+    prefill_beside_streams: int
+    has_bfloat16: bool = True
+    largest_recording: int | None = None  # longer steps run eagerly
+    padding_is_free: bool = False
+    # Bytes kept free for what libraries allocate outside the arena. If any do, the worst step is rehearsed first.
+    reserve: int = 0
+
+
+class Device(ABC):
+    name: str
+    torch_device: torch.device
+    tuning: Tuning
+
+    @abstractmethod
+    def allocate(self, size: int) -> Tensor:
+        """`size` zeroed bytes on the device."""
+
+    @abstractmethod
+    def allocate_staging(self, size: int) -> Tensor:
+        """`size` bytes on the host, which the device can copy to and from without blocking."""
+
+    @abstractmethod
+    def available_memory(self) -> int: ...
+
+    @abstractmethod
+    def allowed_memory(self, share: float | None) -> int:
+        """How much more --gpu-memory-utilization lets this process take."""
+
+    @abstractmethod
+    def submit(self, job: Callable[[], None]) -> Wait:
+        """Run `job`'s kernels and copies after those of earlier jobs. Waiting raises what the job raised."""
+
+    @abstractmethod
+    def current_stream(self) -> Hashable:
+        """Names the queue that the caller's kernels go to."""
+
+    @abstractmethod
+    def capture(self, launch: Replay) -> Replay:
+        """The cheapest way to repeat `launch`, which may be run once in the making."""
+
+    @abstractmethod
+    def close(self) -> None: ...

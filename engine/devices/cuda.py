@@ -1,0 +1,92 @@
+"""An NVIDIA GPU. Every call into torch.cuda that the engine makes is here."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from spillgate.engine.devices.base import Device, Tuning, Wait
+from spillgate.engine.errors import StartupError
+from spillgate.kernels.interface import Replay
+
+
+class CudaDevice(Device):
+    """Jobs run in the caller's thread, as their kernels only join the current stream."""
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            cause = "this torch was built without CUDA" if torch.version.cuda is None else "no GPU is visible"
+            raise StartupError(
+                f"cannot use CUDA: {cause}. With Docker, pass --gpus all; for the CPU, pass --device cpu"
+            )
+        self.torch_device = torch.device("cuda", torch.cuda.current_device())
+        card = torch.cuda.get_device_properties(self.torch_device)
+        self.name = f"{card.name} (sm_{card.major}{card.minor})"
+        step_tokens = 8192 if card.total_memory >= 70 << 30 and card.major >= 9 else 2048
+        self.tuning = Tuning(
+            backends=("flashinfer", "triton", "reference"),
+            sequences=256,
+            step_tokens=step_tokens,
+            prefill_beside_streams=step_tokens,
+            has_bfloat16=card.major >= 8,
+            largest_recording=512,
+            reserve=256 << 20,
+        )
+        self._capture_stream = torch.cuda.Stream()
+        self._free_at_start, self._total = torch.cuda.mem_get_info()
+
+    def allocate(self, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.uint8, device=self.torch_device)
+
+    def allocate_staging(self, size: int) -> Tensor:
+        # torch's pinned allocator does not reuse a freed block until the copies that read it have run.
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def available_memory(self) -> int:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    def allowed_memory(self, share: float | None) -> int:
+        return int(self._total * (share or 0.92)) - (self._free_at_start - self.available_memory())
+
+    def submit(self, job: Callable[[], None]) -> Wait:
+        failure = None
+        try:
+            job()
+        except torch.OutOfMemoryError as error:
+            failure = str(error)  # not the error itself, whose frames hold tensors
+        done = torch.cuda.Event(blocking=True)  # a waiting engine leaves its core to the frontend
+        done.record()
+
+        def wait() -> None:
+            done.synchronize()
+            if failure:
+                raise torch.OutOfMemoryError(failure)
+
+        return wait
+
+    def current_stream(self) -> Hashable:
+        return int(torch.cuda.current_stream().cuda_stream)
+
+    def capture(self, launch: Replay) -> Replay:
+        # A first run on the same stream compiles the kernels and makes cuBLAS's workspace, which capture forbids.
+        self._capture_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._capture_stream):
+            launch()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._capture_stream):  # waits for the whole device first
+            launch()
+        return _Graph(graph, launch)
+
+    def close(self) -> None:
+        torch.cuda.synchronize()
+
+
+class _Graph:
+    def __init__(self, graph: torch.cuda.CUDAGraph, launch: Replay) -> None:
+        self._graph = graph
+        self._launch = launch  # holds the tensors whose addresses are in the graph
+
+    def __call__(self) -> None:
+        self._graph.replay()

@@ -1,0 +1,1 @@
+"""The paged KV cache: its bookkeeping (plain integers) and its memory."""

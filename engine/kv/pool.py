@@ -1,0 +1,54 @@
+"""Who holds which page. The free list is the prefix cache: a page keeps its key until it is handed out again."""
+
+from collections import OrderedDict
+
+
+class PagePool:
+    """A page is held (by one sequence or more), idle (unheld, but findable by its key) or spare."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._key_of: dict[int, bytes] = {}
+        self._page_of: dict[bytes, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        # A stack: pages that were used before go out before pages whose memory was never touched.
+        self._spare = list(reversed(range(size)))
+
+    @property
+    def available(self) -> int:
+        return len(self._spare) + len(self._idle)
+
+    def find(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
+
+    def is_held(self, page: int) -> bool:
+        return self._holders[page] > 0
+
+    def allocate(self) -> int:
+        if self._spare:
+            page = self._spare.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def hold(self, page: int) -> None:
+        self._idle.pop(page, None)
+        self._holders[page] += 1
+
+    def release(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page]:
+            return
+        if page in self._key_of:
+            self._idle[page] = None
+        else:
+            self._spare.append(page)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Make a held page findable. Nothing may write to it afterwards. A second copy of a key stays private."""
+        if key not in self._page_of:
+            self._page_of[key] = page
+            self._key_of[page] = key

@@ -1,0 +1,82 @@
+"""Where weights come from: safetensors files, or a random generator."""
+
+import logging
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from spillgate.engine import hub
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_INDEX = "model.safetensors.index.json"
+
+
+class Checkpoint(Protocol):
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    def report_unread(self) -> None: ...
+
+
+def open_checkpoint(folder: Path, config: EngineConfig, device: torch.device) -> Checkpoint:
+    """Downloads the weights if need be. `folder` already holds the model's JSON files."""
+    if config.load_format == "dummy":
+        return RandomCheckpoint(config.seed, device)
+    files = ["model.safetensors"]
+    if (folder / _INDEX).exists():
+        files = sorted(set(hub.read_json(folder / _INDEX).get("weight_map", {}).values()))
+    if not all((folder / file).exists() for file in files):
+        folder = hub.fetch(config.model, files, config, progress=True)
+    return SafetensorsCheckpoint([folder / file for file in files])
+
+
+class SafetensorsCheckpoint:
+    def __init__(self, paths: list[Path]) -> None:
+        self._path_of: dict[str, Path] = {}
+        for path in paths:
+            if not path.exists():
+                raise StartupError(f"{path} is missing; weights must be safetensors, as pickled ones are never loaded")
+            try:
+                with safe_open(path, "pt") as file:
+                    self._path_of |= dict.fromkeys(file.keys(), path)
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"{path} is truncated or damaged ({error}); delete it and get it again") from error
+        self._unread = set(self._path_of)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self._path_of:
+            raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
+        # Mapped anew for each tensor, so that the file's pages leave our resident set as we go.
+        with safe_open(self._path_of[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise StartupError(f"{name} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}")
+        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            raise StartupError(f"{name} is stored as {tensor.dtype}; quantized checkpoints are not supported")
+        self._unread.discard(name)
+        return tensor
+
+    def report_unread(self) -> None:
+        # Checkpoints often carry a copy of a tied head, and old ones their RoPE tables.
+        if unread := sorted(name for name in self._unread if name != "lm_head.weight" and "rotary_emb" not in name):
+            logger.warning("config.json has no place for %d stored tensors, such as %s", len(unread), unread[0])
+
+
+class RandomCheckpoint:
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._device = device
+        self._generator = torch.Generator(device).manual_seed(seed % 2**63)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        return (
+            tensor.fill_(1) if name.endswith("norm.weight") else tensor.uniform_(-0.03, 0.03, generator=self._generator)
+        )
+
+    def report_unread(self) -> None:
+        pass

@@ -1,0 +1,119 @@
+"""What the decoder needs to know about a model, read from its config.json. A family is one row of FAMILIES."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from spillgate.engine.errors import StartupError
+from spillgate.engine.hub import read_json
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    architecture: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    norm_eps: float
+    rope_frequencies: Tensor
+    rope_scale: float
+    context_length: int
+    tied_embeddings: bool
+    stored_dtype: torch.dtype | None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    window: int | None = None  # some layers attend to only this many tokens
+
+    @property
+    def attention_scale(self) -> float:
+        return float(self.head_size**-0.5)
+
+
+def _attention_bias(config: Any) -> dict[str, bool]:
+    return {"qkv_bias": config.attention_bias, "output_bias": config.attention_bias}
+
+
+def _qwen_window(config: Any) -> int | None:
+    return config.sliding_window if "sliding_attention" in config.layer_types else None
+
+
+# What sets each family apart, given its transformers config.
+FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "LlamaForCausalLM": lambda config: {**_attention_bias(config), "mlp_bias": config.mlp_bias},
+    "MistralForCausalLM": lambda config: {"window": config.sliding_window},
+    "Qwen2ForCausalLM": lambda config: {"qkv_bias": True, "window": _qwen_window(config)},
+    "Qwen3ForCausalLM": lambda config: {**_attention_bias(config), "qk_norm": True, "window": _qwen_window(config)},
+}
+
+# The other kinds change their frequencies as a sequence grows, which cached keys cannot follow.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def load_spec(folder: Path) -> ModelSpec:
+    path = folder / "config.json"
+    raw = read_json(path)
+    architecture = str((raw.get("architectures") or [f"{raw.get('model_type', '').capitalize()}ForCausalLM"])[0])
+    _require_one_of("architecture", architecture, tuple(FAMILIES))
+    if scheme := raw.get("quantization_config"):
+        raise StartupError(
+            f"quantized checkpoints ({scheme.get('quant_method')}) are not supported; use 16-bit weights"
+        )
+    try:
+        return _describe(architecture, AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    except StartupError:
+        raise
+    except Exception as error:  # transformers' validators raise many types
+        raise StartupError(f"{path} does not describe a {architecture}: {' '.join(str(error).split())}") from error
+
+
+def _describe(architecture: str, config: Any) -> ModelSpec:
+    rope = config.rope_parameters
+    _require_one_of("activation", config.hidden_act, ("silu", "swish"))
+    _require_one_of("RoPE type", rope["rope_type"], ROPE_TYPES)
+    _require_one_of("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise ValueError("num_key_value_heads must divide num_attention_heads")
+
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if rope["rope_type"] == "default":
+        frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2) / head_size), 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    context_length = config.max_position_embeddings
+    if rope["rope_type"] == "yarn" and rope.get("factor"):  # users add YaRN to a config and leave the old length
+        context_length = max(context_length, int(rope["original_max_position_embeddings"] * rope["factor"]))
+
+    return ModelSpec(
+        architecture=architecture,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        layers=config.num_hidden_layers,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=head_size,
+        norm_eps=config.rms_norm_eps,
+        rope_frequencies=frequencies,
+        rope_scale=float(scale),
+        context_length=context_length,
+        tied_embeddings=config.tie_word_embeddings,
+        stored_dtype=config.dtype,
+        **FAMILIES[architecture](config),
+    )
+
+
+def _require_one_of(what: str, value: object, supported: tuple[object, ...]) -> None:
+    if value not in supported:
+        raise StartupError(f"the {what} {value} is not supported; these are: {', '.join(map(str, supported))}")

@@ -1,0 +1,42 @@
+"""What the scheduler tells the runner to do in one step, and what it hears back."""
+
+from array import array
+from typing import NamedTuple
+
+from spillgate.engine.api import SamplingParams, TokenLogprobs
+
+
+class Arrival(NamedTuple):
+    """All that a slot must hold before its sequence first runs there."""
+
+    tokens: "array[int]"  # the prompt, and after a preemption what was generated too
+    prompt_length: int
+    sampling: SamplingParams
+    seed: int
+    stop_tokens: frozenset[int]
+
+
+class Work(NamedTuple):
+    """Compute one sequence's positions `start` to `start + length - 1`."""
+
+    slot: int
+    start: int
+    length: int
+    pages: "list[array[int]]"  # for each cache group, those that cover positions 0 to start + length - 1
+    samples: int  # how many of the last rows yield a token
+    logprobs: int | None  # alternatives to report for each of those
+    scored: range  # positions whose row scores the prompt token after it
+    prompt_logprobs: int | None
+    arrival: Arrival | None
+
+
+Plan = list[Work]
+
+
+class Outcome(NamedTuple):
+    """The result of one Work."""
+
+    tokens: list[int]
+    logprobs: list[TokenLogprobs]
+    prompt_logprobs: list[TokenLogprobs]
+    error: str | None = None  # if set, the KV that this work wrote is not to be trusted either

@@ -1,0 +1,135 @@
+"""A plan as the kernels read it: one int32 buffer, so that a step needs one upload, always to the same addresses."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from spillgate.engine.plan import Arrival, Plan
+from spillgate.kernels.interface import Batch, Rows
+from spillgate.kernels.slots import HEADER, HEADER_WORDS
+
+_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would pick the same token
+
+
+@dataclass(frozen=True)
+class Capacity:
+    tokens: int
+    sequences: int
+    context: int
+    page_size: int
+    groups: int
+
+
+@dataclass(frozen=True)
+class HostBatch:
+    """What the host keeps of an encoded plan. The arrays are its own, not views of the staging buffer."""
+
+    words: int  # how much of the buffer must be uploaded
+    samples: int
+    row_starts: NDArray[np.int32]
+    lengths: NDArray[np.int32]
+    page_starts: list[NDArray[np.int32]]  # for each cache group
+
+    @property
+    def tokens(self) -> int:
+        return int(self.row_starts[-1])
+
+
+class InputLayout:
+    def __init__(self, capacity: Capacity) -> None:
+        tokens, sequences, groups = capacity.tokens, capacity.sequences, capacity.groups
+        sizes = {
+            "live_tokens": 1,
+            "live_samples": 1,
+            **dict.fromkeys(["slots", "positions", "sequences"], tokens),
+            **dict.fromkeys(["sample_rows", "sample_slots", "sample_positions"], sequences),
+            "row_starts": sequences + 1,
+            **{f"page_starts_{group}": sequences + 1 for group in range(groups)},
+            # Last, as it is by far the largest and only its used part is uploaded.
+            "pages": groups * sequences * -(-capacity.context // capacity.page_size),
+        }
+        starts = accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)  # 16-byte aligned
+        self.fields = {name: slice(at, at + size) for (name, size), at in zip(sizes.items(), starts, strict=False)}
+        self.words = self.fields["pages"].stop
+
+    def encode(self, plan: Plan, buffer: NDArray[np.int32]) -> HostBatch:
+        """Write `plan` into a host buffer."""
+
+        def put(name: str, values: Any) -> None:
+            buffer[self.fields[name]][: len(values)] = values
+
+        slots, starts, lengths = np.array([work[:3] for work in plan], np.int32).T
+        row_starts = np.concatenate([[0], lengths]).cumsum(dtype=np.int32)
+        sequences = np.repeat(np.arange(len(plan)), lengths)
+        positions = np.arange(len(sequences)) + (starts - row_starts[:-1])[sequences]
+        ends = row_starts[1:].tolist()
+        sampled = [row for work, end in zip(plan, ends, strict=True) for row in range(end - work.samples, end)]
+        put("live_tokens", [len(sequences)])
+        put("live_samples", [len(sampled)])
+        put("slots", slots[sequences])
+        put("positions", positions)
+        put("sequences", sequences)
+        put("row_starts", row_starts)
+        put("sample_rows", sampled)
+        put("sample_slots", slots[sequences[sampled]])
+        put("sample_positions", positions[sampled])
+
+        groups = range(len(plan[0].pages))
+        tables = [work.pages[group] for group in groups for work in plan]
+        table_starts = np.cumsum([0, *map(len, tables)], dtype=np.int32)
+        page_starts = [table_starts[group * len(plan) :][: len(plan) + 1] for group in groups]
+        for group in groups:
+            put(f"page_starts_{group}", page_starts[group])
+        put("pages", np.frombuffer(b"".join(tables), np.int32))
+        words = self.fields["pages"].start + int(table_starts[-1])
+        return HostBatch(words, len(sampled), row_starts, starts + lengths, page_starts)
+
+
+class Inputs:
+    """Views of the device's copy of the buffer."""
+
+    def __init__(self, layout: InputLayout, buffer: Tensor) -> None:
+        self.buffer = buffer
+        self._fields = {name: buffer[part] for name, part in layout.fields.items()}
+        self.pages = self._fields["pages"]
+
+    def batch(self, rows: int) -> Batch:
+        fields = self._fields
+        tokens = Rows(fields["live_tokens"], fields["slots"], fields["positions"])
+        return Batch(tokens[:rows], fields["sequences"][:rows], fields["row_starts"])
+
+    def samples(self, rows: int) -> tuple[Tensor, Rows]:
+        """Which of the batch's rows yield a token, and what those stand for."""
+        fields = self._fields
+        samples = Rows(fields["live_samples"], fields["sample_slots"], fields["sample_positions"])
+        return fields["sample_rows"][:rows], samples[:rows]
+
+    def page_starts(self, group: int) -> Tensor:
+        return self._fields[f"page_starts_{group}"]
+
+
+def encode_slot(arrival: Arrival) -> NDArray[np.int32]:
+    """The start of a sequence's row in the slot table."""
+    sampling = arrival.sampling
+    row = np.zeros(HEADER_WORDS + len(arrival.tokens), np.int32)
+    row[HEADER_WORDS:] = arrival.tokens
+    header = row[:HEADER_WORDS].view(HEADER)[0]
+    for name in "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty":
+        header[name] = getattr(sampling, name)
+    for name in "logprobs", "prompt_logprobs":
+        header[name] = -1 if getattr(sampling, name) is None else getattr(sampling, name)
+    header["temperature"] = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0
+    header["top_k"] = sampling.top_k if 0 < sampling.top_k < 2**31 else 0
+    header["seed_high"], header["seed_low"] = divmod(arrival.seed % 2**64, 2**32)
+    header["prompt_length"] = arrival.prompt_length
+    header["bias_count"] = biases = len(sampling.logit_bias)
+    header["bias_tokens"][:biases] = list(sampling.logit_bias)
+    header["bias_values"][:biases] = list(sampling.logit_bias.values())
+    header["ban_before"] = arrival.prompt_length + sampling.min_tokens
+    header["ban_count"] = bans = len(arrival.stop_tokens)
+    header["ban_tokens"][:bans] = list(arrival.stop_tokens)
+    return row

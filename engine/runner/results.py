@@ -1,0 +1,63 @@
+"""What a step leaves for the host."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from spillgate.engine.api import TokenLogprobs
+from spillgate.engine.arena import Arena
+from spillgate.engine.plan import Outcome, Plan
+from spillgate.engine.runner.inputs import Capacity
+from spillgate.kernels.slots import NO_TOKEN, SCORE, SCORE_WORDS
+
+
+@dataclass(frozen=True)
+class Results:
+    tokens: Tensor  # these two have a row for each sampled row
+    scores: Tensor
+    prompt_scores: Tensor  # and this one for each row of the batch
+
+    @classmethod
+    def take(cls, arena: Arena, capacity: Capacity) -> Self:
+        return cls(
+            arena.take(capacity.sequences, dtype=torch.int32),
+            arena.take(capacity.sequences, SCORE_WORDS, dtype=torch.int32),
+            arena.take(capacity.tokens, SCORE_WORDS, dtype=torch.int32),
+        )
+
+    def copy_to(self, host: "Results", plan: Plan) -> None:
+        """Start downloading the parts that `plan` asked for."""
+        host.tokens.copy_(self.tokens, non_blocking=True)
+        if any(work.logprobs is not None for work in plan):
+            host.scores.copy_(self.scores, non_blocking=True)
+        if any(work.scored for work in plan):
+            host.prompt_scores.copy_(self.prompt_scores, non_blocking=True)
+
+    def decode(self, plan: Plan) -> list[Outcome]:
+        all_tokens = self.tokens.tolist()
+        outcomes = []
+        sample = row = 0
+        for work in plan:
+            tokens = all_tokens[sample : sample + work.samples]
+            logprobs = _read_scores(self.scores, sample, work.samples, work.logprobs)
+            first_scored = row + work.scored.start - work.start
+            prompt_logprobs = _read_scores(self.prompt_scores, first_scored, len(work.scored), work.prompt_logprobs)
+            error = "the model's logits held a NaN, or left no token to pick" if NO_TOKEN in tokens else None
+            outcomes.append(Outcome(tokens, logprobs, prompt_logprobs, error))
+            sample += work.samples
+            row += work.length
+        return outcomes
+
+
+def _read_scores(scores: Tensor, first: int, count: int, alternatives: int | None) -> list[TokenLogprobs]:
+    if alternatives is None:
+        return []
+    records = scores.numpy()[first : first + count].view(SCORE)[:, 0]
+    columns = (
+        records["logprob"],
+        records["rank"],
+        *(records[top][:, :alternatives] for top in ("top_ids", "top_logprobs")),
+    )
+    return list(map(TokenLogprobs, *(column.tolist() for column in columns)))

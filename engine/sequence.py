@@ -1,0 +1,116 @@
+"""One choice of one request: its tokens, how far they are computed, and when it stops."""
+
+import time
+from array import array
+
+from spillgate.engine.api import FinishReason, Output, Prefill, Request, TokenLogprobs
+from spillgate.engine.kv.cache import KVCache, Lease
+from spillgate.engine.plan import Arrival, Outcome, Work
+
+
+class Sequence:
+    def __init__(
+        self, request: Request, index: int, *, order: int, seed: int, salt: bytes, eos_tokens: tuple[int, ...]
+    ) -> None:
+        sampling = request.sampling
+        self.request, self.index = request, index
+        self.rank = (request.priority, order)  # lower is more urgent
+        self.tokens = array("i", request.prompt)  # only those that the host has seen
+        self.lease = Lease(self.tokens, salt, request.priority)
+        self.slot = -1
+        self.planned = 0  # tokens whose KV is computed, or will be by a step in flight
+        self.steps_in_flight = 0
+        self.done = False
+        self._seed = seed
+        self._stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else eos_tokens)
+        self._prompt_length = len(request.prompt)
+        self._unread = 0  # tokens that steps in flight will have sampled
+        self._end = self._prompt_length + max(sampling.max_tokens, 1) - 1  # the last token is never fed back
+        self._prompt_scores: list[TokenLogprobs] | None = None if sampling.prompt_logprobs is None or index else []
+        self._arriving = False
+        self._first_admission: tuple[float, int] | None = None
+
+    @property
+    def needed(self) -> int:
+        """How many tokens must have KV before the next one can be sampled."""
+        return min(len(self.tokens) + self._unread, self._end)
+
+    @property
+    def gap(self) -> int:
+        return self.needed - self.planned
+
+    @property
+    def is_streaming(self) -> bool:
+        return len(self.tokens) + self._unread > self._prompt_length
+
+    @property
+    def reusable(self) -> int:
+        """How many leading tokens may come from the cache: those whose logits nobody wants."""
+        return self._unscored.start if self._unscored else len(self.tokens) - 1
+
+    @property
+    def _unscored(self) -> range:
+        return range(0) if self._prompt_scores is None else range(len(self._prompt_scores), self._prompt_length - 1)
+
+    def seat(self, slot: int, cached: int) -> bool:
+        """Begin running in `slot`. Returns whether this is the first time."""
+        self.slot, self.planned, self._arriving = slot, cached, True
+        first = self._first_admission is None
+        if first:
+            self._first_admission = time.monotonic(), cached
+        return first
+
+    def advance(self, length: int, cache: KVCache) -> Work:
+        """Plan the next `length` tokens."""
+        sampling, start, unscored = self.request.sampling, self.planned, self._unscored
+        arrival = None
+        if self._arriving:
+            arrival = Arrival(self.tokens[:], self._prompt_length, sampling, self._seed, self._stop_tokens)
+            self._arriving = False
+        samples = int(length == self.gap)
+        self.planned += length
+        self._unread += samples
+        self.steps_in_flight += 1
+        return Work(
+            self.slot,
+            start,
+            length,
+            cache.tables(self.lease, start + length),
+            samples,
+            sampling.logprobs,
+            range(max(start, unscored.start), min(start + length, unscored.stop)),
+            sampling.prompt_logprobs,
+            arrival,
+        )
+
+    def absorb(self, work: Work, outcome: Outcome) -> Output | None:
+        """Take in a step's result, and say what the client should hear of it."""
+        self._unread -= work.samples
+        if self._prompt_scores is not None:
+            self._prompt_scores += outcome.prompt_logprobs
+        if not outcome.tokens:
+            return None
+
+        sampling, before = self.request.sampling, len(self.tokens)
+        limit = self._prompt_length + sampling.max_tokens
+        reason: FinishReason | None = None
+        for token in outcome.tokens[: limit - before]:
+            self.tokens.append(token)
+            if token in self._stop_tokens:
+                reason = "stop"
+                break
+        prefill = None
+        if before == self._prompt_length and self._first_admission:
+            scheduled_at, cached = self._first_admission
+            prefill = Prefill(scheduled_at=scheduled_at, cached_tokens=cached, logprobs=self._prompt_scores)
+        return Output(
+            request_id=self.request.id,
+            index=self.index,
+            token_ids=self.tokens[before:].tolist(),
+            logprobs=None if sampling.logprobs is None else outcome.logprobs[: len(self.tokens) - before],
+            prefill=prefill,
+            finish_reason=reason or ("length" if len(self.tokens) == limit else None),
+        )
+
+    def failure(self, message: str) -> Output:
+        return Output(request_id=self.request.id, index=self.index, token_ids=[], finish_reason="error", error=message)

@@ -1,0 +1,78 @@
+"""Derives the settings that the user left open, and decides where the memory goes."""
+
+import logging
+
+import torch
+
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.devices.base import Tuning
+from spillgate.engine.errors import StartupError
+from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.scheduler import StepLimits
+
+logger = logging.getLogger(__name__)
+
+SHRINK_STEPS = "lower --max-num-seqs, --max-num-batched-tokens or --max-model-len"
+_MOST_PAGES = 2**18  # a tiny model's pages are so small that their bookkeeping would outweigh them
+
+
+def choose_dtype(config: EngineConfig, spec: ModelSpec, tuning: Tuning) -> torch.dtype:
+    if config.dtype == "auto":
+        return torch.float16 if spec.stored_dtype == torch.float16 or not tuning.has_bfloat16 else torch.bfloat16
+    dtype: torch.dtype = getattr(torch, config.dtype)
+    return dtype
+
+
+def choose_limits(config: EngineConfig, tuning: Tuning) -> StepLimits:
+    tokens = config.max_num_batched_tokens or max(tuning.step_tokens, config.max_num_seqs or 0)
+    beside_streams = config.max_num_batched_tokens or min(tokens, tuning.prefill_beside_streams)
+    return StepLimits(min(config.max_num_seqs or tuning.sequences, tokens), tokens, beside_streams)
+
+
+def wanted_context(config: EngineConfig, spec: ModelSpec) -> int:
+    # Within one window, sliding attention is full attention.
+    longest = min(spec.context_length, spec.window or spec.context_length)
+    reason = "its sliding window" if longest < spec.context_length else "its config.json"
+    asked = _asked_context(config)
+    if asked and asked > longest:
+        raise StartupError(f"--max-model-len {asked} is more than the model's {longest} tokens, set by {reason}")
+    if not asked and longest < spec.context_length:
+        logger.warning("The context is limited to %d tokens, the model's sliding window", longest)
+    return asked or longest
+
+
+def count_pages(config: EngineConfig, page_bytes: int, *, allowed: int, available: int) -> int:
+    """The KV pool's size. It takes the bytes `allowed` by the memory share, unless a flag asks for other."""
+    if config.num_gpu_blocks_override:
+        pages, flag = config.num_gpu_blocks_override, "--num-gpu-blocks-override"
+    elif config.kv_cache_memory_bytes:
+        pages, flag = config.kv_cache_memory_bytes // page_bytes, "--kv-cache-memory-bytes"
+    else:
+        pages, flag = min(min(allowed, available) // page_bytes, _MOST_PAGES), "--gpu-memory-utilization"
+    if pages < 1 or available <= 0:
+        raise StartupError(f"there is no room for one KV page of {size(page_bytes)}; raise {flag}, or {SHRINK_STEPS}")
+    if pages * page_bytes > available:
+        raise StartupError(f"{flag} asks for {size(pages * page_bytes)} of KV, but only {size(available)} is available")
+    return pages
+
+
+def fit_context(config: EngineConfig, wanted: int, pool_tokens: int) -> int:
+    if wanted <= pool_tokens:
+        return wanted
+    if _asked_context(config):
+        raise StartupError(
+            f"--max-model-len {wanted} does not fit in a KV pool of {pool_tokens} tokens; lower it, or enlarge the "
+            "pool with --gpu-memory-utilization or --kv-cache-memory-bytes"
+        )
+    logger.warning(
+        "The context is lowered from %d to %d tokens, which is all that the KV pool holds", wanted, pool_tokens
+    )
+    return pool_tokens
+
+
+def size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.2f} MiB"
+
+
+def _asked_context(config: EngineConfig) -> int | None:
+    return None if config.max_model_len == -1 else config.max_model_len

@@ -1,0 +1,134 @@
+"""Builds the engine's parts from a config, in the order that memory must be claimed."""
+
+import gc
+import time
+from pathlib import Path
+
+import torch
+
+from spillgate.engine import hub, sizing
+from spillgate.engine.api import EngineInfo
+from spillgate.engine.arena import Arena, measure
+from spillgate.engine.backends import choose_backend, model_shapes
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.devices.base import Device
+from spillgate.engine.errors import StartupError
+from spillgate.engine.kv.cache import KVCache
+from spillgate.engine.kv.pool import PagePool
+from spillgate.engine.models.checkpoint import open_checkpoint
+from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.generation import load_generation_defaults
+from spillgate.engine.models.spec import load_spec
+from spillgate.engine.models.weights import Weights
+from spillgate.engine.runner.inputs import Capacity
+from spillgate.engine.runner.runner import Runner
+from spillgate.engine.runner.stages import Stages, measure_stages
+from spillgate.engine.scheduler import Scheduler
+
+
+def start(config: EngineConfig, device: Device) -> tuple[EngineInfo, Scheduler, Runner]:
+    try:
+        return _Startup(config, device).run()
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"the device ran out of memory at start-up; lower --gpu-memory-utilization, or {sizing.SHRINK_STEPS}"
+        ) from error
+
+
+class _Startup:
+    def __init__(self, config: EngineConfig, device: Device) -> None:
+        self.config, self.device = config, device
+        self.memory: dict[str, int] = {}
+        self.capture_seconds = 0.0
+
+        # All that can be refused from the small files is refused before the weights are downloaded.
+        folder = hub.fetch(config.model, ["config.json", "generation_config.json", "*.safetensors.index.json"], config)
+        self.spec = spec = load_spec(folder)
+        self.defaults = load_generation_defaults(folder, config, spec.vocab_size)
+        self.context = sizing.wanted_context(config, spec)
+        self.limits = limits = sizing.choose_limits(config, device.tuning)
+        self.dtype = sizing.choose_dtype(config, spec, device.tuning)
+        self.kernels, self.failed = choose_backend(config, device, model_shapes(spec, self.dtype, config.block_size))
+        self.model = self._load_model(folder)
+
+        self.groups = self.model.cache_groups(config.block_size)
+        self.page_bytes = sum(group.nbytes for group in self.groups)
+        # Buffers grow with the context, so they are sized for no more of it than memory could hold.
+        bound = min(self.context, max(1, device.available_memory() // self.page_bytes) * config.block_size)
+        self.capacity = Capacity(limits.tokens, limits.sequences, bound, config.block_size, len(self.groups))
+        self.memory["buffers"], self.memory["arena"] = measure_stages(self.model, self.capacity, self.kernels)
+
+    def run(self) -> tuple[EngineInfo, Scheduler, Runner]:
+        config = self.config
+        pages = self._count_pages()
+        context = sizing.fit_context(config, self.context, pages * config.block_size)
+        self.memory["kv_cache"] = pages * self.page_bytes
+        runner = self._build_runner(pages)
+        self._record(runner)
+        if self.device.tuning.reserve:
+            runner.rehearse()
+        info = EngineInfo(
+            architecture=self.spec.architecture,
+            device=self.device.name,
+            backend=self.kernels.name,
+            failed_backends=self.failed,
+            dtype=str(self.dtype).removeprefix("torch."),
+            vocab_size=self.spec.vocab_size,
+            max_model_len=context,
+            max_num_seqs=self.limits.sequences,
+            max_num_batched_tokens=self.limits.tokens,
+            block_size=config.block_size,
+            num_blocks=pages,
+            memory=self.memory,
+            graphs=len(runner.graphs),
+            capture_seconds=self.capture_seconds,
+            eos_token_ids=self.defaults.eos_token_ids,
+            sampling_defaults=self.defaults.sampling,
+        )
+        return info, Scheduler(KVCache(config.block_size, [PagePool(pages) for _ in self.groups]), self.limits), runner
+
+    def _load_model(self, folder: Path) -> Decoder:
+        needed = measure(lambda blob: Decoder(self.spec, Weights(blob, self.kernels, self.dtype, None)))
+        if needed > (available := self.device.available_memory()):
+            raise StartupError(
+                f"the weights need {sizing.size(needed)}, but only {sizing.size(available)} is available"
+            )
+        checkpoint = open_checkpoint(folder, self.config, self.device.torch_device)
+        model = Decoder(self.spec, Weights(Arena(self.device.allocate(needed)), self.kernels, self.dtype, checkpoint))
+        checkpoint.report_unread()
+        self.memory["weights"] = needed
+        return model
+
+    def _count_pages(self) -> int:
+        device, share = self.device, self.config.gpu_memory_utilization
+        if reserve := device.tuning.reserve:
+            # Graphs hold the pool's address, so what they and the libraries take is measured on a one-page runner.
+            before = device.available_memory()
+            trial = self._build_runner(pages=1)
+            trial.rehearse()
+            warm = device.available_memory()
+            self._record(trial)
+            allowed, available = device.allowed_memory(share), device.available_memory()
+            self.memory["libraries"] = max(0, before - warm - self.memory["buffers"] - self.memory["arena"])
+            self.memory |= {"graphs": max(0, warm - available), "reserve": reserve}
+            del trial
+            gc.collect()
+            device.available_memory()  # hands the trial's memory back
+            set_aside = reserve
+        else:
+            allowed, available = device.allowed_memory(share), device.available_memory()
+            set_aside = self.memory["buffers"] + self.memory["arena"]
+        return sizing.count_pages(
+            self.config, self.page_bytes, allowed=allowed - set_aside, available=available - set_aside
+        )
+
+    def _build_runner(self, pages: int) -> Runner:
+        pools = [self.device.allocate(pages * group.nbytes) for group in self.groups]
+        stages = Stages(self.model, self.capacity, Arena(self.device.allocate(self.memory["buffers"])), pools)
+        return Runner(self.device, self.kernels, stages, self.device.allocate(self.memory["arena"]))
+
+    def _record(self, runner: Runner) -> None:
+        if not self.config.enforce_eager:
+            began = time.perf_counter()
+            runner.record()
+            self.capture_seconds += time.perf_counter() - began

@@ -1,0 +1,100 @@
+"""The C++ kernels, for the best instruction set that this CPU has."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spillgate.kernels.checks import Shapes
+from spillgate.kernels.interface import Batch, Kernels, Matrix, Norm, PagedKV, Replay, Rotary, Rows, UnavailableError
+from spillgate.kernels.slots import HEADER, SCORE
+from spillgate.kernels.tracing import Call, trace
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, best first."""
+    try:
+        return list(_native("portable").runnable())
+    except ImportError as error:
+        raise UnavailableError(f"the C++ kernels are not built ({error}); install the package with pip") from error
+
+
+def _native(instruction_set: str) -> ModuleType:
+    # torch is already loaded, so the module binds to torch's OpenMP runtime rather than starting a second one.
+    module = importlib.import_module(f"spillgate.kernels.cpu._{instruction_set}")
+    if (HEADER.itemsize, SCORE.itemsize) != module.RECORD_SIZES:
+        raise ImportError("the compiled kernels do not match this source")
+    return module
+
+
+class CpuKernels(Kernels):
+    def __init__(self, instruction_set: str | None = None) -> None:
+        instruction_set = instruction_set or instruction_sets()[0]
+        self._native = _native(instruction_set)
+        self._threads = torch.get_num_threads()
+        self.name = f"cpu-{instruction_set}"
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def packed_shape(self, outputs: int, inputs: int) -> tuple[int, ...]:
+        return -(-outputs // self._native.PANEL), inputs, self._native.PANEL
+
+    def pack(self, matrix: Matrix, weight: Tensor) -> None:
+        self._run("pack", matrix, weight.to(matrix.data.dtype).contiguous())
+
+    def record(self, step: Callable[[Kernels], None]) -> Replay:
+        return _Program(self._native, trace(self, step), self._threads)
+
+    def embed(self, out: Tensor, table: Matrix, slot_table: Tensor, rows: Rows) -> None:
+        self._run("embed", out, table, slot_table, rows)
+
+    def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
+        self._run("gather", out, x, index, live)
+
+    def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
+        self._run("linear", out, x, weight, bias, live)
+
+    def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
+        self._run("add_norm", out, residual, update, norm, live)
+
+    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:
+        self._run("gated_silu", out, gate_up, live)
+
+    def rotate_and_store(
+        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary, kv: PagedKV, batch: Batch
+    ) -> None:
+        self._run("rotate_and_store", qkv, q_norm, k_norm, rotary, kv, batch)
+
+    def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
+        self._run("attend", out, queries, kv, batch, scale, scratch)
+
+    def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
+        self._run("sample", tokens, logits, slot_table, rows, scratch)
+
+    def score(self, scores: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
+        self._run("score", scores, logits, slot_table, rows, scratch)
+
+    def _run(self, kernel: str, *args: Any) -> None:
+        _Program(self._native, [Call(kernel, args)], self._threads)()
+
+
+class _Program:
+    """Runs its calls in one parallel region, without the GIL."""
+
+    def __init__(self, native: ModuleType, calls: Sequence[Call], threads: int) -> None:
+        self._calls = calls  # the native program only borrows their tensors
+        self._threads = threads
+        self._program = native.Program()
+        for call in calls:
+            getattr(self._program, call.kernel)(*(arg.data if isinstance(arg, Matrix) else arg for arg in call.args))
+
+    def __call__(self) -> None:
+        self._program.run(self._threads)
+
+
+def load(device: torch.device, shapes: Shapes) -> Kernels:
+    return CpuKernels()

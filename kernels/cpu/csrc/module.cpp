@@ -1,0 +1,98 @@
+// The Python module. Tensors are read through their Python attributes, so nothing links to libtorch.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "slots.h"
+#include "tile.h"
+
+namespace nb = nanobind;
+
+namespace ISA {
+namespace {
+
+Type type_of(nb::handle tensor) {
+  const std::string name = nb::repr(tensor.attr("dtype")).c_str();
+  if (name == "torch.float32") return Type::f32;
+  if (name == "torch.int32") return Type::i32;
+  if (name == "torch.bfloat16") return Type::bf16;
+  REQUIRE(name == "torch.float16");
+  return Type::f16;
+}
+
+template <class T, int Axes>
+void unwrap(nb::handle from, Tensor<T, Axes>& to) {
+  const nb::object shape = from.attr("shape"), stride = from.attr("stride")();
+  REQUIRE(nb::len(shape) == Axes && nb::cast<bool>(from.attr("is_cpu")));
+  to.data = reinterpret_cast<T*>(nb::cast<uintptr_t>(from.attr("data_ptr")()));
+  to.type = type_of(from);
+  for (int axis = 0; axis < Axes; ++axis)
+    to.shape[axis] = nb::cast<long>(shape[axis]), to.stride[axis] = nb::cast<long>(stride[axis]);
+  REQUIRE(to.stride[Axes - 1] == 1);
+  REQUIRE(std::is_void_v<T> || to.type == (std::is_floating_point_v<T> ? Type::f32 : Type::i32));
+}
+
+#define FIELD(name) unwrap(from.attr(#name), to.name)
+void unwrap(nb::handle, Unused&) {}
+void unwrap(nb::handle from, float& to) { to = nb::cast<float>(from); }
+void unwrap(nb::handle from, Rows& to) { FIELD(live), FIELD(slots), FIELD(positions); }
+void unwrap(nb::handle from, Batch& to) { FIELD(rows), FIELD(sequences), FIELD(row_starts); }
+void unwrap(nb::handle from, PagedKV& to) { FIELD(keys), FIELD(values), FIELD(page_starts), FIELD(pages); }
+void unwrap(nb::handle from, Norm& to) { FIELD(weight), FIELD(eps); }
+void unwrap(nb::handle from, Rotary& to) { FIELD(frequencies), FIELD(scale); }
+
+template <class T>
+void unwrap(nb::handle from, std::optional<T>& to) {
+  if (!from.is_none()) unwrap(from, to.emplace());
+}
+
+// A method that appends the op that `make` builds from the method's arguments.
+template <class... Args>
+auto appender(Op (*make)(Args...)) {
+  return [make](Program& program, nb::args given) {
+    REQUIRE(given.size() == sizeof...(Args));
+    std::tuple<Args...> args;
+    size_t index = 0;
+    std::apply([&](Args&... each) { (unwrap(given[index++], each), ...); }, args);
+    program.add(std::apply(make, args));
+  };
+}
+
+// The modules that this CPU can run, best first.
+std::vector<std::string> runnable() {
+  std::vector<std::string> names;
+#if defined(__x86_64__)
+#define HAS __builtin_cpu_supports
+  if (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl")) names.push_back("avx512");
+  if (HAS("avx2") && HAS("fma")) names.push_back("avx2");
+#elif defined(__aarch64__)
+  names.push_back("neon");
+#endif
+  names.push_back("portable");
+  return names;
+}
+
+}  // namespace
+}  // namespace ISA
+
+#define DEFINE_MODULE(name, variable) NB_MODULE(name, variable)  // expands MODULE before it is pasted
+
+DEFINE_MODULE(MODULE, module) {
+  using namespace ISA;
+  module.attr("PANEL") = kPanel;
+  module.attr("RECORD_SIZES") = nb::make_tuple(sizeof(Slot), sizeof(Score));
+  module.def("runnable", runnable);
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
+      .def("pack", appender(pack))
+      .def("embed", appender(embed))
+      .def("gather", appender(gather))
+      .def("linear", appender(linear))
+      .def("add_norm", appender(add_norm))
+      .def("gated_silu", appender(gated_silu))
+      .def("rotate_and_store", appender(rotate_and_store))
+      .def("attend", appender(attend))
+      .def("sample", appender(sample))
+      .def("score", appender(score));
+}

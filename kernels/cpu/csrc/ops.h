@@ -1,0 +1,119 @@
+// The kernels of ../../interface.py. Each function checks its arguments and returns the op that does the work.
+#pragma once
+
+#include <optional>
+#include <stdexcept>
+
+#include "program.h"
+#include "simd.h"
+
+namespace ISA {
+
+enum class Type { f32, bf16, f16, i32 };
+
+// A borrowed tensor whose last axis is contiguous. Python keeps it alive for as long as the program.
+template <class T, int Axes>
+struct Tensor {
+  T* data;
+  Type type;
+  long shape[Axes], stride[Axes];
+
+  T* operator[](long row) const { return data + row * stride[0]; }
+};
+
+using Floats = Tensor<float, 2>;
+using Heads = Tensor<float, 3>;
+using FloatList = Tensor<float, 1>;
+using IntList = Tensor<int32_t, 1>;
+using Table = Tensor<int32_t, 2>;
+using Panels = Tensor<void, 3>;  // [panels, inputs, kPanel]
+
+struct Rows {
+  IntList live, slots, positions;
+};
+
+struct Batch {
+  Rows rows;
+  IntList sequences, row_starts;
+};
+
+struct PagedKV {
+  Tensor<void, 4> keys, values;
+  IntList page_starts, pages;
+};
+
+struct Norm {
+  FloatList weight;
+  float eps;
+};
+
+struct Rotary {
+  FloatList frequencies;
+  float scale;
+};
+
+// The scratch tensor that GPU kernels need. Ours have `scratch()`.
+struct Unused {};
+
+#define REQUIRE(holds) ((holds) ? void() : throw std::invalid_argument("kernel arguments must satisfy " #holds))
+
+inline long live_rows(const IntList& live, long capacity) { return std::min<long>(*live.data, capacity); }
+
+// An op with one task for each live row.
+template <class Task>
+Op for_rows(IntList live, long capacity, Task task) {
+  return {[=] { return live_rows(live, capacity); }, task};
+}
+
+// Calls `make` with a value of the C++ type that `type` names.
+template <class Make>
+Op for_type(Type type, Make make) {
+  REQUIRE(type != Type::i32);
+  return type == Type::bf16 ? make(bf16{}) : type == Type::f16 ? make(f16{}) : make(float{});
+}
+
+// This thread's working memory, aligned to a cache line. It is the caller's until its task ends.
+inline float* scratch(long floats) {
+  struct alignas(64) Line {
+    float values[16];
+  };
+  thread_local std::vector<Line> lines;
+  if (long(lines.size()) * 16 < floats) lines.resize(ceil_div(floats, 16));
+  return reinterpret_cast<float*>(lines.data());
+}
+
+// Finds the rows of one sequence in a layer's cache.
+template <class T>
+class CacheRows {
+ public:
+  CacheRows(const Tensor<void, 4>& cache, const PagedKV& kv, int sequence, long head)
+      : base_(static_cast<T*>(cache.data) + head * cache.stride[1]),
+        pages_(kv.pages[*kv.page_starts[sequence]]),
+        page_stride_(cache.stride[0]),
+        row_stride_(cache.stride[2]),
+        shift_(std::countr_zero<uint64_t>(cache.shape[2])) {}
+
+  T* operator[](long position) const {
+    return base_ + pages_[position >> shift_] * page_stride_ + (position & ((1L << shift_) - 1)) * row_stride_;
+  }
+
+ private:
+  T* base_;
+  const int32_t* pages_;
+  long page_stride_, row_stride_;
+  int shift_;
+};
+
+Op pack(Panels out, Tensor<void, 2> weight);
+Op embed(Floats out, Panels table, Table slot_table, Rows rows);
+Op linear(Floats out, Floats x, Panels weight, std::optional<FloatList> bias, IntList live);
+Op gather(Floats out, Floats x, IntList index, IntList live);
+Op add_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm, IntList live);
+Op gated_silu(Floats out, Floats gate_up, IntList live);
+Op rotate_and_store(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, Rotary rotary, PagedKV kv,
+                    Batch batch);
+Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused);
+Op sample(IntList tokens, Floats logits, Table slot_table, Rows rows, Unused);
+Op score(Table scores, Floats logits, Table slot_table, Rows rows, Unused);
+
+}  // namespace ISA

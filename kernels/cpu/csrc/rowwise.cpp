@@ -1,0 +1,88 @@
+// The kernels between the matrix products, each one pass over a row.
+#include "ops.h"
+
+namespace ISA {
+namespace {
+
+void normalize(float* out, const float* x, long size, const Norm& norm) {
+  Vec squares = {};
+  for (long i = 0; i < size; i += kLanes) {
+    const Vec value = load(x + i, size - i);
+    squares = fma(value, value, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_of(squares) / size + norm.eps);
+  for (long i = 0; i < size; ++i) out[i] = x[i] * scale * norm.weight.data[i];
+}
+
+void rotate(float* head, long half, const float* cos, const float* sin) {
+  for (long i = 0; i < half; ++i) {
+    const float first = head[i], second = head[half + i];
+    head[i] = first * cos[i] - second * sin[i];
+    head[half + i] = second * cos[i] + first * sin[i];
+  }
+}
+
+template <class T>
+void narrow(T* out, const float* x, long size) {
+  for (long i = 0; i < size; i += kLanes) store(out + i, load(x + i, size - i), size - i);
+}
+
+}  // namespace
+
+Op gather(Floats out, Floats x, IntList index, IntList live) {
+  REQUIRE(out.shape[0] == index.shape[0] && out.shape[1] == x.shape[1]);
+  return for_rows(live, out.shape[0], [=](long row) { std::copy_n(x[*index[row]], x.shape[1], out[row]); });
+}
+
+Op add_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm, IntList live) {
+  const long size = norm.weight.shape[0];
+  for (const Floats& each : {residual, update.value_or(out), out})
+    REQUIRE(each.shape[0] == out.shape[0] && each.shape[1] == size);
+  return for_rows(live, out.shape[0], [=](long row) {
+    if (update) std::transform(residual[row], residual[row] + size, (*update)[row], residual[row], std::plus());
+    normalize(out[row], residual[row], size, norm);
+  });
+}
+
+Op gated_silu(Floats out, Floats gate_up, IntList live) {
+  const long size = out.shape[1];
+  REQUIRE(gate_up.shape[0] == out.shape[0] && gate_up.shape[1] == 2 * size);
+  return for_rows(live, out.shape[0], [=](long row) {
+    float* to = out[row];
+    const float* from = gate_up[row];
+    for (long i = 0; i < size; i += kLanes) {
+      const Vec gate = load(from + i, size - i), up = load(from + size + i, size - i);
+      const Vec decay = exp_nonpositive(-max(gate, -gate));  // never overflows
+      store(to + i, (gate < 0 ? gate * decay : gate) / (1 + decay) * up, size - i);
+    }
+  });
+}
+
+Op rotate_and_store(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, Rotary rotary, PagedKV kv,
+                    Batch batch) {
+  const long size = qkv.shape[2], half = size / 2, kv_heads = kv.keys.shape[1], q_heads = qkv.shape[1] - 2 * kv_heads;
+  REQUIRE(q_heads > 0 && kv.keys.shape[3] == size && rotary.frequencies.shape[0] * 2 == size);
+  REQUIRE(qkv.shape[0] == batch.sequences.shape[0] && std::has_single_bit<uint64_t>(kv.keys.shape[2]));
+  for (const auto& norm : {q_norm, k_norm}) REQUIRE(!norm || norm->weight.shape[0] == size);
+  return for_type(kv.keys.type, [&]<class T>(T) {
+    return for_rows(batch.rows.live, qkv.shape[0], [=](long row) {
+      const int position = *batch.rows.positions[row], sequence = *batch.sequences[row];
+      float *cos = scratch(size), *sin = cos + half;
+      for (long i = 0; i < half; ++i) {
+        const float angle = position * rotary.frequencies.data[i];
+        cos[i] = std::cos(angle) * rotary.scale, sin[i] = std::sin(angle) * rotary.scale;
+      }
+      const auto head = [&](long index) { return qkv[row] + index * qkv.stride[1]; };
+      for (long h = 0; h < q_heads + kv_heads; ++h) {
+        if (const auto& norm = h < q_heads ? q_norm : k_norm) normalize(head(h), head(h), size, *norm);
+        rotate(head(h), half, cos, sin);
+      }
+      for (long h = 0; h < kv_heads; ++h) {
+        narrow(CacheRows<T>(kv.keys, kv, sequence, h)[position], head(q_heads + h), size);
+        narrow(CacheRows<T>(kv.values, kv, sequence, h)[position], head(q_heads + kv_heads + h), size);
+      }
+    });
+  });
+}
+
+}  // namespace ISA

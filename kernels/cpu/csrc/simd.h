@@ -1,0 +1,214 @@
+// A thin vector type over the compiler's vector extensions. All that differs between instruction sets is here.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(USE_NEON)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
+
+namespace ISA {
+
+// kAccumulators is how many registers a matrix tile may keep sums in.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kAccumulators = 24;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kAccumulators = 12;
+#elif defined(USE_NEON)
+constexpr int kLanes = 4, kAccumulators = 16;
+#else
+constexpr int kLanes = 4, kAccumulators = 8;
+#endif
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+typedef float Vec __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
+
+enum class bf16 : uint16_t {};
+enum class f16 : uint16_t {};
+
+constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
+constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
+
+template <class T>
+INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+INLINE Ints lane_numbers() {
+  return
+      []<int... I>(std::integer_sequence<int, I...>) { return Ints{I...}; }(std::make_integer_sequence<int, kLanes>{});
+}
+
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(USE_NEON)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Loads widen to float32, and stores round to nearest even.
+
+INLINE Vec load(const float* from) { return read<Vec>(from); }
+INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+
+INLINE Bits zero_extend(const void* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Bits)_mm256_cvtepu16_epi32(read<__m128i>(from));  // GCC would split the generic form in two
+#else
+  return __builtin_convertvector(read<Shorts>(from), Bits);
+#endif
+}
+
+INLINE void store_low_halves(void* to, Bits x) {
+  const Shorts halves = __builtin_convertvector(x, Shorts);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+INLINE Vec load(const bf16* from) { return (Vec)(zero_extend(from) << 16); }
+
+INLINE void store(bf16* to, Vec x) {
+  const Bits bits = (Bits)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  store_low_halves(to, x == x ? rounded : Bits{} + 0x7FC0);
+}
+
+INLINE Vec load(const f16* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xFFFF, read<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(USE_NEON)
+  return vcvt_f32_f16(read<float16x4_t>(from));
+#else
+  // Shifted into place, a half is the right float but for its exponent's bias; that holds for subnormals too.
+  const Bits half = zero_extend(from), magnitude = (half & 0x7FFF) << 13;
+  const Bits widened = magnitude < 0x0F800000 ? (Bits)((Vec)magnitude * 0x1p112f) : magnitude | 0x7F800000;
+  return (Vec)(widened | (half & 0x8000) << 16);
+#endif
+}
+
+INLINE void store(f16* to, Vec x) {
+#if defined(__AVX512F__)
+  const auto halves = _mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  const auto halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(USE_NEON)
+  const auto halves = vcvt_f16_f32(x);
+#else
+  const Bits magnitude = (Bits)x & 0x7FFFFFFF;
+  const Bits subnormal = (Bits)((Vec)magnitude + 0.5f) - 0x3F000000;  // the addition rounds to units of 2^-24
+  const Bits normal = (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  const Bits beyond = x == x ? Bits{} + 0x7C00 : Bits{} + 0x7E00;
+  const Bits half = magnitude < 113u << 23 ? subnormal : magnitude < 143u << 23 ? normal : beyond;
+  const Shorts halves = __builtin_convertvector(half | ((Bits)x >> 16 & 0x8000), Shorts);
+#endif
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// The same for the end of a row, where only `count` elements are left. Missing lanes read as zero.
+
+template <class T>
+INLINE Vec load(const T* from, long count) {
+  if (count >= kLanes) [[likely]]
+    return load(from);
+  T padded[kLanes] = {};
+  for (long i = 0; i < count; ++i) padded[i] = from[i];
+  return load(padded);
+}
+
+template <class T>
+INLINE void store(T* to, Vec x, long count) {
+  if (count >= kLanes) [[likely]]
+    return store(to, x);
+  T padded[kLanes];
+  store(padded, x);
+  for (long i = 0; i < count; ++i) to[i] = padded[i];
+}
+
+// Lane i of the result is lane Pick(i) of a followed by b.
+template <auto Pick>
+INLINE Vec shuffle(Vec a, Vec b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Pick(I)...);
+#else
+    return __builtin_shuffle(a, b, Ints{Pick(I)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int Span>
+constexpr int partner(int i) {
+  return i ^ Span;
+}
+template <int Span>
+constexpr int upper_blocks(int i) {
+  return i & Span ? kLanes + i - Span : i;
+}
+template <int Span>
+constexpr int lower_blocks(int i) {
+  return i & Span ? kLanes + i : i + Span;
+}
+
+template <int Span = kLanes / 2>
+INLINE float sum_of(Vec x) {
+  if constexpr (Span == 0) return x[0];
+  else return sum_of<Span / 2>(x + shuffle<partner<Span>>(x, x));
+}
+
+template <int Span = kLanes / 2>
+INLINE float max_of(Vec x) {
+  if constexpr (Span == 0) return x[0];
+  else return max_of<Span / 2>(max(x, shuffle<partner<Span>>(x, x)));
+}
+
+// Swaps the off-diagonal blocks of each size in turn.
+template <int Span = kLanes / 2>
+INLINE void transpose(Vec (&rows)[kLanes]) {
+  UNROLLED for (int i = 0; i < kLanes; ++i) {
+    if (i & Span) continue;
+    const Vec a = rows[i], b = rows[i | Span];
+    rows[i] = shuffle<upper_blocks<Span>>(a, b);
+    rows[i | Span] = shuffle<lower_blocks<Span>>(a, b);
+  }
+  if constexpr (Span > 1) transpose<Span / 2>(rows);
+}
+
+// e^x for x <= 0, within two ulps. It is exactly 1 at 0, exactly 0 below -80 (so no subnormal slows a later
+// product), and NaN for NaN.
+INLINE Vec exp_nonpositive(Vec x) {
+  constexpr float kRound = 0x1.8p23f;  // adding it leaves an integer in the low mantissa bits
+  const Vec shifted = fma(x, splat(1.44269504f), splat(kRound)), n = shifted - kRound;
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2, in two parts
+  Vec series = splat(1.f / 5040);
+  UNROLLED for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series =
+      fma(series, r, splat(term));
+  const Vec power = (Vec)(((Bits)shifted + 127) << 23);
+  return x < -80.f ? Vec{} : series * power;
+}
+
+}  // namespace ISA

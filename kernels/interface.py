@@ -1,0 +1,179 @@
+"""The one interface that every back end implements, and the records that its kernels take.
+
+Kernels write into buffers that they are given and return nothing. A recorded step is replayed on fewer rows than
+its buffers hold, so every kernel takes the live row count as a tensor. Rows past it are padding: they hold garbage,
+their outputs are undefined, and they never reach the KV cache or the slot table. Index tensors are int32.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from spillgate.kernels.tracing import trace
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight of `outputs` rows, in the layout that its back end's `pack` chose."""
+
+    data: Tensor
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Which token of which sequence each row of a buffer stands for."""
+
+    live: Tensor  # [1]: how many leading rows are real; may exceed the buffer
+    slots: Tensor  # [rows]: the sequence's row of the slot table
+    positions: Tensor  # [rows]
+
+    def __getitem__(self, rows: slice) -> Self:
+        return type(self)(self.live, self.slots[rows], self.positions[rows])
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's tokens. Each sequence has one run of rows, at consecutive positions."""
+
+    rows: Rows
+    sequences: Tensor  # [rows]: the row's sequence, counted within this batch
+    row_starts: Tensor  # [sequences + 1]: where each run begins
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """One layer's cache. Sequence i of the batch owns pages[page_starts[i] : page_starts[i + 1]]."""
+
+    keys: Tensor  # [pages, kv heads, page size, head size]; only the first axis may have gaps
+    values: Tensor
+    page_starts: Tensor
+    pages: Tensor
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """The host's knowledge of the next `attend` calls on one cache group. The arrays cover live sequences only."""
+
+    rows: int  # in the buffers, padding included
+    recorded: bool  # whether the calls are, or are about to be, part of a recording
+    heads: int
+    scale: float
+    kv: PagedKV  # any layer of the group
+    row_starts: NDArray[np.int32]
+    page_starts: NDArray[np.int32]
+    lengths: NDArray[np.int32]  # of each context, this step's tokens included; it ends in the sequence's last page
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalization."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """RoPE that pairs each channel in a head's first half with its twin in the second."""
+
+    frequencies: Tensor  # float32 [head size / 2]
+    scale: float  # multiplies the rotated head
+
+
+Replay = Callable[[], None]
+
+
+class UnavailableError(Exception):
+    """A back end is not installed, or does not cover this device or model. That is no fault in it."""
+
+
+class Kernels(ABC):
+    """A back end. Its abstract methods are the kernels: the only things that a recorded step may do."""
+
+    name: str
+    capturable = False  # whether its kernels never wait for the device, as a CUDA Graph demands
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type of activations, norm weights and biases for a model whose matrices and KV are `dtype`."""
+        return dtype
+
+    def packed_shape(self, outputs: int, inputs: int) -> tuple[int, ...]:
+        return outputs, inputs
+
+    def pack(self, matrix: Matrix, weight: Tensor) -> None:
+        """Fill `matrix` from a host tensor of shape [outputs, inputs]."""
+        matrix.data.copy_(weight)
+
+    def attention_scratch(self, rows: int, heads: int, head_size: int) -> int:
+        """The bytes that `attend` needs. Like `sampling_scratch`, it never shrinks as `rows` grows."""
+        return 0
+
+    def sampling_scratch(self, rows: int, vocab_size: int) -> int:
+        """The bytes that `sample` and `score` each need."""
+        return 0
+
+    def prepare_attention(self, plan: AttentionPlan) -> None:  # noqa: B027
+        """Called once a step's inputs are on their way to the device, before it is run, recorded or replayed."""
+
+    def record(self, step: Callable[["Kernels"], None]) -> Replay:
+        """Note the kernels that `step` launches, without running them. The result launches them on the same buffers."""
+        calls = trace(self, step)
+
+        def replay() -> None:
+            for call in calls:
+                call.launch(self)
+
+        return replay
+
+    @abstractmethod
+    def embed(self, out: Tensor, table: Matrix, slot_table: Tensor, rows: Rows) -> None:
+        """out[i] = the row of `table` for the token that row i stands for."""
+
+    @abstractmethod
+    def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
+        """out[i] = x[index[i]]."""
+
+    @abstractmethod
+    def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
+        """out = x @ weight.T + bias."""
+
+    @abstractmethod
+    def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
+        """residual += update, then out = norm(residual). `out` may be `update`."""
+
+    @abstractmethod
+    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:
+        """out = silu(first half of a row) * its second half."""
+
+    @abstractmethod
+    def rotate_and_store(
+        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary, kv: PagedKV, batch: Batch
+    ) -> None:
+        """Norm and rotate queries in place, and put the normed, rotated keys and the values in the cache.
+
+        `qkv` is [rows, query heads + 2 * kv heads, head size]. Its key heads are undefined afterwards.
+        """
+
+    @abstractmethod
+    def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
+        """Causal attention over the cache. Both tensors are [rows, query heads, head size]; `queries` may have gaps."""
+
+    @abstractmethod
+    def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
+        """Pick each row's next token, and append it to its sequence in the slot table. `logits` is left as it is.
+
+        The order is bias, bans, penalties, temperature, min-p, top-k, top-p; ties at a cut are all kept. The pick is
+        the argmax of logit + Gumbel noise, and the noise is a hash of (seed, position, token) that every back end
+        shares. A row with no valid pick reports NO_TOKEN and appends token 0.
+        """
+
+    @abstractmethod
+    def score(self, scores: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
+        """Write a SCORE record for the token that follows each row, if its slot asks for one."""

@@ -1,0 +1,153 @@
+"""Every kernel in plain torch and float32: slow, and the definition that the other back ends are held to."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from spillgate.kernels.interface import Batch, Kernels, Matrix, Norm, PagedKV, Rotary, Rows
+from spillgate.kernels.slots import HEADER, HEADER_WORDS, NO_TOKEN, SCORE
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def embed(self, out: Tensor, table: Matrix, slot_table: Tensor, rows: Rows) -> None:
+        live = slice(int(rows.live))
+        out[live] = table.data[slot_table[rows.slots[live], HEADER_WORDS + rows.positions[live]]]
+
+    def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
+        out[: int(live)] = x[index[: int(live)]]
+
+    def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
+        product = x[: int(live)].float() @ weight.data.float().T
+        out[: int(live)] = product if bias is None else product + bias
+
+    def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
+        count = int(live)
+        if update is not None:
+            residual[:count] += update[:count]
+        out[:count] = _normalize(residual[:count], norm)
+
+    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:
+        gate, up = gate_up[: int(live)].float().chunk(2, dim=-1)
+        out[: int(live)] = functional.silu(gate) * up
+
+    def rotate_and_store(
+        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary, kv: PagedKV, batch: Batch
+    ) -> None:
+        live = slice(int(batch.rows.live))
+        _, kv_heads, page_size, _ = kv.keys.shape
+        queries, keys, values = qkv[live].split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        positions = batch.rows.positions[live]
+        queries.copy_(_rotate(_normalize(queries, q_norm), positions, rotary))
+        pages = kv.pages[kv.page_starts[batch.sequences[live]] + positions // page_size]
+        rotated = _rotate(_normalize(keys, k_norm), positions, rotary)
+        kv.keys[pages, :, positions % page_size] = rotated.to(kv.keys.dtype)
+        kv.values[pages, :, positions % page_size] = values.to(kv.values.dtype)
+
+    def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
+        group = queries.shape[1] // kv.keys.shape[1]
+        for sequence in batch.sequences[: int(batch.rows.live)].unique().tolist():
+            run = slice(*batch.row_starts[sequence : sequence + 2].tolist())
+            pages = kv.pages[slice(*kv.page_starts[sequence : sequence + 2].tolist())]
+            positions = batch.rows.positions[run]
+            length = int(positions[-1]) + 1
+            keys, values = (
+                part[pages].transpose(0, 1).flatten(1, 2)[:, :length].float().repeat_interleave(group, dim=0)
+                for part in (kv.keys, kv.values)
+            )
+            scores = torch.einsum("qhd,hkd->hqk", queries[run].float(), keys) * scale
+            future = torch.arange(length, device=out.device) > positions[:, None]
+            out[run] = torch.einsum("hqk,hkd->qhd", scores.masked_fill(future, -math.inf).softmax(-1), values)
+
+    def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
+        for row, slot, position, header in _each_row(slot_table, rows):
+            history = slot_table[slot, HEADER_WORDS:][: position + 1].cpu().long()
+            token = _pick(_adjust(logits[row].float().cpu().clone(), history, header), position + 1, header)
+            tokens[row] = token
+            slot_table[slot, HEADER_WORDS + position + 1] = max(token, 0)
+
+    def score(self, scores: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
+        for row, slot, position, header in _each_row(slot_table, rows):
+            wanted = header["prompt_logprobs" if position + 1 < header["prompt_length"] else "logprobs"]
+            if wanted < 0:
+                continue
+            raw = logits[row].float().cpu()
+            token = int(slot_table[slot, HEADER_WORDS + position + 1])
+            logprobs = raw.log_softmax(-1)
+            top = raw.argsort(descending=True, stable=True)[:wanted]
+            record = np.zeros(1, SCORE)
+            record["logprob"], record["rank"] = float(logprobs[token]), int((raw > raw[token]).sum()) + 1
+            record["top_ids"][0, : len(top)], record["top_logprobs"][0, : len(top)] = top, logprobs[top]
+            scores[row] = torch.from_numpy(record.view(np.int32))
+
+
+def gumbel_noise(seed_low: int, seed_high: int, position: int, count: int) -> Tensor:
+    """The noise of tokens 0 to count - 1 for the token at `position`."""
+    first = _mix(seed_low ^ _mix(position))
+    second = _mix(seed_high ^ _mix(first ^ 0x9E3779B9))
+    bits = _mix(_mix(torch.arange(count) ^ first) ^ second)
+    # Winners have tiny draws, where float32 is finest, so the tail keeps all 32 bits.
+    uniform = ((bits.float() + 0.5) * 2**-32).clamp(max=1 - 2**-24)
+    return -torch.log(-torch.log1p(-uniform))
+
+
+def _mix(x: Any) -> Any:
+    """A bijection on 32 bits in which every input bit moves every output bit (the lowbias32 constants)."""
+    x = ((x ^ (x >> 16)) * 0x7FEB352D) & 0xFFFFFFFF
+    x = ((x ^ (x >> 15)) * 0x846CA68B) & 0xFFFFFFFF
+    return x ^ (x >> 16)
+
+
+def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    x = x.float()
+    return x if norm is None else x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _rotate(heads: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+    angles = positions[:, None, None].float() * rotary.frequencies
+    cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def _each_row(slot_table: Tensor, rows: Rows) -> Iterator[tuple[int, int, int, Any]]:
+    live = slice(int(rows.live))
+    for row, (slot, position) in enumerate(zip(rows.slots[live].tolist(), rows.positions[live].tolist(), strict=True)):
+        yield row, slot, position, slot_table[slot, :HEADER_WORDS].cpu().numpy().view(HEADER)[0]
+
+
+def _adjust(logits: Tensor, history: Tensor, header: Any) -> Tensor:
+    biases = slice(header["bias_count"])
+    logits[header["bias_tokens"][biases].tolist()] += torch.tensor(header["bias_values"][biases])
+    if len(history) < header["ban_before"]:
+        logits[header["ban_tokens"][: header["ban_count"]].tolist()] = -math.inf
+    repetition, seen = float(header["repetition_penalty"]), logits[history]
+    logits[history] = torch.where(seen > 0, seen / repetition, seen * repetition)
+    counts = history[header["prompt_length"] :].bincount(minlength=len(logits))
+    return logits - (counts * float(header["frequency_penalty"]) + (counts > 0) * float(header["presence_penalty"]))
+
+
+def _pick(logits: Tensor, position: int, header: Any) -> int:
+    if not logits.max().isfinite():
+        return NO_TOKEN
+    if header["temperature"] == 0:
+        return int(logits.argmax())
+    scaled = (logits - logits.max()) / float(header["temperature"])
+    keep = scaled.exp() >= float(header["min_p"])
+    ranked, order = logits.sort(descending=True)
+    if 0 < header["top_k"] < len(logits):
+        keep &= logits >= ranked[header["top_k"] - 1]
+    if header["top_p"] < 1:
+        mass = (scaled.exp() * keep)[order].double().cumsum(0)
+        keep &= logits >= ranked[torch.searchsorted(mass, mass[-1] * float(header["top_p"]))]
+    noise = gumbel_noise(int(header["seed_low"]), int(header["seed_high"]), position, len(logits))
+    return int((scaled + noise).masked_fill(~keep, -math.inf).argmax())

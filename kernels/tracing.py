@@ -1,0 +1,60 @@
+"""Turn a step into the list of kernels that it launches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+K = TypeVar("K")
+
+
+class RecordingError(RuntimeError):
+    """A step did something that a replay would not repeat."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One launch. It keeps its tensors alive."""
+
+    kernel: str
+    args: tuple[Any, ...]
+
+    def launch(self, kernels: object) -> None:
+        getattr(kernels, self.kernel)(*self.args)
+
+
+def trace(kernels: K, step: Callable[[K], None]) -> list[Call]:
+    """Nothing is computed, so the step's tensors may be on the meta device."""
+    tracer = _Tracer(kernels)
+    with _ViewsOnly():  # type: ignore[no-untyped-call]
+        step(cast(K, tracer))
+    return tracer.calls
+
+
+class _Tracer:
+    def __init__(self, kernels: object) -> None:
+        self.calls: list[Call] = []
+        self._kernels = kernels
+        self._names = {name for base in type(kernels).__mro__ for name in getattr(base, "__abstractmethods__", ())}
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._names:
+            return lambda *args: self.calls.append(Call(name, args))
+        return getattr(self._kernels, name)
+
+
+class _ViewsOnly(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A composite op such as reshape counts as a view even when it copies; its parts tell the truth.
+        with self:
+            parts = op.decompose(*args, **kwargs or {})
+        if parts is not NotImplemented:
+            return parts
+        if not op.is_view or op.name() == "aten::lift_fresh":
+            raise RecordingError(f"{op.name()} is not a kernel or a view, so a replay would skip it")
+        return op(*args, **kwargs or {})

@@ -1,0 +1,72 @@
+"""One suite holds every back end to the reference."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from backends import BACKENDS, NATIVE, open_backend
+from spillgate.engine.backends import run_check
+from spillgate.kernels.checks import CHECKS, MismatchError, Shapes
+
+USUAL = Shapes(
+    dtype=torch.bfloat16, inputs=128, outputs=256, heads=4, kv_heads=2, head_size=64, vocab_size=1024, page_size=16
+)
+# Nothing here is a multiple of a vector, a panel or a tile.
+RAGGED = Shapes(
+    dtype=torch.float32,
+    inputs=75,
+    outputs=141,
+    heads=6,
+    kv_heads=2,
+    head_size=20,
+    vocab_size=333,
+    page_size=4,
+    qk_norm=False,
+    runs=((63, 2), (0, 37), (128, 1)),
+)
+SHAPES = {"bf16": USUAL, "fp16": replace(USUAL, dtype=torch.float16), "ragged": RAGGED}
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def holds(backend, name, shapes):
+    kernels, device = open_backend(backend, shapes)
+    run_check(name, kernels, device, shapes)
+
+
+@pytest.mark.parametrize("shapes", SHAPES)
+@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_kernel(backend, name, shapes):
+    holds(backend, name, SHAPES[shapes])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("backend", NATIVE)
+def test_linear_with_every_tile_height_and_several_passes(backend, dtype):
+    for rows in [*range(1, 27), 97, 200]:
+        holds(backend, "linear", replace(RAGGED, dtype=dtype, inputs=1100, runs=((0, rows),)))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "page_size", "runs"),
+    [
+        (2, 2, 128, 32, ((0, 130),)),
+        (7, 1, 64, 16, ((1100, 1), (3, 1), (700, 3))),
+        (3, 1, 80, 1, ((64, 1), (63, 1), (0, 1))),
+        (4, 1, 256, 128, ((250, 20),)),
+    ],
+    ids=["prefill", "long-decode", "block-edges", "wide"],
+)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_attention_shapes(backend, heads, kv_heads, head_size, page_size, runs):
+    shapes = replace(USUAL, heads=heads, kv_heads=kv_heads, head_size=head_size, page_size=page_size, runs=runs)
+    holds(backend, "attend", shapes)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_kernel_that_does_nothing_fails_its_check(name):
+    kernels, device = open_backend(NATIVE[0], USUAL)
+    setattr(kernels, "record" if name == "replay" else name, lambda *_: lambda: None)
+    with pytest.raises(MismatchError, match=name):
+        run_check(name, kernels, device, USUAL)

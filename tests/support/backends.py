@@ -1,0 +1,27 @@
+"""Every back end that a test can ask for by name."""
+
+import pytest
+
+from spillgate.engine.backends import load_backend
+from spillgate.engine.devices import open_device
+from spillgate.kernels.cpu.backend import CpuKernels, instruction_sets
+from spillgate.kernels.interface import UnavailableError
+
+try:
+    NATIVE = [f"cpu-{name}" for name in instruction_sets()]
+except UnavailableError:
+    NATIVE = ["cpu-portable"]
+
+BACKENDS = [*NATIVE]
+
+
+def open_backend(name, shapes):
+    """The kernels, and the device that they run on."""
+    if name.startswith("cpu-"):
+        return CpuKernels(name.removeprefix("cpu-")), open_device("cpu")
+    backend, _, device_name = name.partition("-")
+    device = open_device(device_name or "cpu")
+    try:
+        return load_backend(backend, device, shapes), device
+    except UnavailableError as error:
+        pytest.skip(str(error))

@@ -1,0 +1,51 @@
+"""Tiny random models, and what transformers makes of them."""
+
+import torch
+import transformers
+
+FAMILIES = {
+    "llama": transformers.LlamaConfig,
+    "mistral": transformers.MistralConfig,
+    "qwen2": transformers.Qwen2Config,
+    "qwen3": transformers.Qwen3Config,
+}
+VOCAB = 211
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def save_tiny_model(folder, family="llama", shard_size="1GB", **overrides):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(FAMILIES[family](**SHAPE | overrides)).eval()
+    # Fresh norms are all ones and fresh biases all zeros, which would hide a kernel that ignored them.
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(mean=float("norm" in name), std=0.15)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return model
+
+
+def random_prompt(seed, length):
+    return torch.randint(3, VOCAB, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+@torch.no_grad()
+def logprobs_of(model, tokens):
+    """Row i scores the token after tokens[i]."""
+    return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+
+def greedy_tokens(model, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(logprobs_of(model, tokens)[-1].argmax()))
+    return tokens[len(prompt) :]
