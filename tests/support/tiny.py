@@ -49,3 +49,18 @@ def greedy_tokens(model, prompt, count):
     for _ in range(count):
         tokens.append(int(logprobs_of(model, tokens)[-1].argmax()))
     return tokens[len(prompt) :]
+
+
+def run(engine, *requests):
+    """Each choice's outputs, by (request id, index)."""
+    outputs = {}
+    for request in requests:
+        engine.add(request)
+    while engine.busy:
+        for output in engine.step():
+            outputs.setdefault((output.request_id, output.index), []).append(output)
+    return outputs
+
+
+def tokens_in(outputs):
+    return [token for output in outputs for token in output.token_ids]

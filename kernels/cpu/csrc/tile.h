@@ -54,8 +54,9 @@ struct Product {
 template <int Rows, int Width, bool Prefetch, class W>
 void tile(const Product<W>& p) {
   Vec sums[Rows][2 * Width];
-  UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int c = 0; c < 2 * Width; ++c) sums[r][c] =
-      load(p.start + r * p.start_stride + c * kLanes);
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    UNROLLED for (int c = 0; c < 2 * Width; ++c) sums[r][c] = load(p.start + r * p.start_stride + c * kLanes);
+  }
   const char* ahead = p.ahead;
   const W* weights = p.panels;
   for (const float *inputs = p.x, *end = p.x + p.depth; inputs != end;
@@ -71,8 +72,9 @@ void tile(const Product<W>& p) {
       }
     }
   }
-  UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int c = 0; c < 2 * Width; ++c)
-      store(p.out + r * p.out_stride + c * kLanes, sums[r][c]);
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    UNROLLED for (int c = 0; c < 2 * Width; ++c) store(p.out + r * p.out_stride + c * kLanes, sums[r][c]);
+  }
 }
 
 // How many panels a tile of this height takes at once: a short one needs more to keep the multipliers busy.

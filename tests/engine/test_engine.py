@@ -1,0 +1,182 @@
+"""The engine as a library, on a tiny model."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from spillgate.engine import Request, RequestError, SamplingParams, StartupError
+from spillgate.engine.runner.stages import Stages
+from spillgate.kernels.cpu.backend import CpuKernels
+from tiny import VOCAB, greedy_tokens, logprobs_of, random_prompt, run, tokens_in
+
+GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+SAMPLED = SamplingParams(
+    seed=-5,
+    top_k=50,
+    top_p=0.9,
+    repetition_penalty=1.2,
+    frequency_penalty=0.5,
+    max_tokens=30,
+    ignore_eos=True,
+    logprobs=2,
+)
+PROMPTS = [random_prompt(seed, length) for seed, length in enumerate([40, 3, 17, 64, 1, 29])]
+
+
+def scored_replies(engine, prompts):
+    requests = [Request(id=str(n), prompt=prompt, sampling=SAMPLED) for n, prompt in enumerate(prompts)]
+    outputs = run(engine, *requests)
+    return [[(each.token_ids, each.logprobs) for each in outputs[request.id, 0]] for request in requests]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"enforce_eager": True}, {"max_num_batched_tokens": 5}, {"num_gpu_blocks_override": 26, "block_size": 4}],
+    ids=["replayed", "eager", "chunked", "preempted"],
+)
+def test_an_answer_is_the_same_to_the_bit_however_it_is_scheduled(start, dtype, settings):
+    alone = start(dtype=dtype, enforce_eager=True, max_num_batched_tokens=128)
+    engine = start(dtype=dtype, **settings)
+    assert scored_replies(engine, PROMPTS) == [scored_replies(alone, [prompt])[0] for prompt in PROMPTS]
+    stats = engine.stats()
+    assert (stats.replayed_steps == 0) == (stats.eager_steps > 0) == ("enforce_eager" in settings)
+    assert (stats.preemptions > 0) == ("block_size" in settings)
+    assert (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
+
+
+def test_the_reference_back_end_samples_the_same_tokens(start):
+    assert start(attention_backend="reference").generate(PROMPTS, SAMPLED) == start().generate(PROMPTS, SAMPLED)
+
+
+def test_logprobs_are_those_of_transformers_before_any_adjustment(start, llama):
+    prompt = random_prompt(9, 70)
+    engine = start()
+    engine.generate([prompt])  # a cached prompt must be scored all the same
+    sampling = replace(SAMPLED, temperature=0.5, logit_bias={7: 3}, max_tokens=5, prompt_logprobs=3)
+    outputs = run(engine, Request(id="", prompt=prompt, sampling=sampling))["", 0]
+    tokens, scores = prompt + tokens_in(outputs), outputs[0].prefill.logprobs + [each.logprobs[0] for each in outputs]
+    assert [len(score.top_ids) for score in scores] == [3] * 69 + [2] * 5
+    for score, token, row in zip(scores, tokens[1:], logprobs_of(llama[1], tokens[:-1]), strict=True):
+        top = row.topk(len(score.top_ids))
+        assert (score.rank, score.top_ids) == ((row >= row[token]).sum(), top.indices.tolist())
+        assert [score.logprob, *score.top_logprobs] == pytest.approx(
+            [float(row[token]), *top.values.tolist()], abs=1e-4
+        )
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_choices_differ_and_share_their_prompt(start, caching):
+    engine = start(enable_prefix_caching=caching)
+    request = Request(id="", prompt=random_prompt(0, 65), sampling=replace(SAMPLED, max_tokens=8), n=4)
+    first = run(engine, request)
+    assert len({tuple(tokens_in(outputs)) for outputs in first.values()}) == 4
+    assert engine.stats().step_tokens == 64 + 4 * 8
+    again = run(engine, request)
+    assert {key: tokens_in(each) for key, each in again.items()} == {
+        key: tokens_in(each) for key, each in first.items()
+    }
+    assert again["", 0][0].prefill.cached_tokens == (64 if caching else 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "length", "reason"),
+    [
+        ({}, 1, "stop"),
+        ({"ignore_eos": True}, 6, "length"),
+        ({"min_tokens": 3}, 4, "stop"),
+        ({"ignore_eos": True, "stop_token_ids": (2,)}, 1, "stop"),
+        ({"max_tokens": 0}, 0, "length"),
+    ],
+    ids=str,
+)
+def test_how_a_choice_ends(start, settings, length, reason):
+    sampling = SamplingParams(**{"logit_bias": {2: 100}, "max_tokens": 6} | settings)
+    outputs = run(start(), Request(id="", prompt=[5], sampling=sampling))["", 0]
+    assert (len(tokens_in(outputs)), outputs[-1].finish_reason) == (length, reason)
+
+
+def test_an_abort_frees_its_pages_within_a_step_and_disturbs_nobody(start, llama):
+    engine = start()
+    engine.add(Request(id="gone", prompt=PROMPTS[0], sampling=GREEDY, n=2))
+    for _ in range(4):
+        engine.step()
+    engine.abort("gone")
+    engine.abort("unknown")
+    assert engine.step() == []
+    assert (engine.busy, engine.stats().kv_usage) == (False, 0)
+    assert engine.generate([PROMPTS[0]], GREEDY) == [greedy_tokens(llama[1], PROMPTS[0], 20)]
+
+
+@pytest.mark.parametrize(
+    ("param", "changes"),
+    [
+        ("prompt", {"prompt": []}),
+        ("prompt", {"prompt": [VOCAB]}),
+        ("prompt", {"prompt": [5] * 600}),
+        ("max_tokens", {"prompt": [5] * 500}),
+        ("n", {"n": 0}),
+        ("temperature", {"sampling": SamplingParams(temperature=float("nan"))}),
+        ("logit_bias", {"sampling": SamplingParams(logit_bias={-1: 1})}),
+        ("stop_token_ids", {"sampling": SamplingParams(stop_token_ids=(VOCAB,))}),
+        ("min_tokens", {"sampling": SamplingParams(min_tokens=17)}),
+    ],
+)
+def test_a_bad_request_names_its_field(start, param, changes):
+    engine = start(enforce_eager=True)
+    with pytest.raises(RequestError) as refusal:
+        engine.add(Request(**{"id": "", "prompt": [5]} | changes))
+    assert (refusal.value.param, engine.busy) == (param, False)
+
+
+def test_nan_logits_fail_one_request(start, llama, tmp_path):
+    model = type(llama[1]).from_pretrained(llama[0])
+    with torch.no_grad():
+        model.model.embed_tokens.weight[0] = torch.nan
+    model.save_pretrained(tmp_path)
+    engine, sampling = start(tmp_path), replace(GREEDY, logit_bias={0: -100}, logprobs=2)
+    outputs = run(engine, *(Request(id=str(n), prompt=[n] * 20, sampling=sampling) for n in (0, 5)))
+    assert [output.finish_reason for output in outputs["0", 0]] == ["error"]
+    assert [tokens_in(outputs["5", 0])] == start().generate([[5] * 20], sampling)
+
+
+def test_running_out_of_memory_fails_that_step_and_not_the_engine(start, llama, monkeypatch):
+    engine = start()
+
+    def fail(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Stages, "score_prompt", fail)
+    outputs = run(engine, Request(id="", prompt=PROMPTS[0], sampling=replace(GREEDY, prompt_logprobs=0)))["", 0]
+    assert [output.error for output in outputs] == ["the device ran out of memory"]
+    assert engine.generate([PROMPTS[0]], GREEDY) == [greedy_tokens(llama[1], PROMPTS[0], 20)]
+
+
+def test_a_context_that_does_not_fit_is_lowered_unless_it_was_asked_for(start, caplog):
+    engine = start(kv_cache_memory_bytes=4 * 16 * 512)
+    assert (engine.info.num_blocks, engine.info.max_model_len) == (4, 64)
+    assert "lowered from 512 to 64" in caplog.text
+    assert len(engine.generate([PROMPTS[0]], replace(GREEDY, max_tokens=24))[0]) == 24
+    with pytest.raises(StartupError, match="--max-model-len 65 does not fit in a KV pool of 64"):
+        start(num_gpu_blocks_override=4, max_model_len=65)
+
+
+@pytest.mark.parametrize("size", [100, 2**50])
+def test_an_impossible_pool_names_its_flag(start, size):
+    with pytest.raises(StartupError, match="--kv-cache-memory-bytes"):
+        start(kv_cache_memory_bytes=size)
+
+
+def test_a_back_end_that_fails_its_check_is_passed_over_loudly(start, llama, monkeypatch, caplog):
+    monkeypatch.setattr(CpuKernels, "gated_silu", lambda self, out, *_: out.zero_())
+    engine = start()
+    assert (engine.info.backend, engine.info.failed_backends) == ("reference", ("cpu",))
+    assert [record.levelname for record in caplog.records if "gated_silu" in record.message] == ["ERROR"]
+    assert engine.generate([PROMPTS[1]], GREEDY) == [greedy_tokens(llama[1], PROMPTS[1], 20)]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_cuda_without_a_gpu_says_what_to_pass(start):
+    with pytest.raises(StartupError, match="--gpus"):
+        start(device="cuda")

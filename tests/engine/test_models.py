@@ -1,0 +1,128 @@
+"""Each family against transformers, and what start-up makes of a model's files."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from spillgate.engine import Request, SamplingParams, StartupError
+from tiny import greedy_tokens, logprobs_of, random_prompt, run, save_tiny_model
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+MODELS = {
+    "llama": {},
+    "llama-biased-tied": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama-llama3": {
+        "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | SCALED
+    },
+    "llama-yarn": {"rope_parameters": {"rope_type": "yarn"} | SCALED},
+    "llama-linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
+    "mistral": {"sliding_window": None, "head_dim": 24},
+    "qwen2": {"num_key_value_heads": 1, "shard_size": "100KB"},
+    "qwen3": {"head_dim": 32},
+}
+
+
+def prompt_errors(engine, model, prompt):
+    request = Request(id="", prompt=prompt, sampling=SamplingParams(max_tokens=0, prompt_logprobs=0))
+    scores = torch.tensor([score.logprob for score in run(engine, request)["", 0][0].prefill.logprobs])
+    return (scores - logprobs_of(model, prompt)[range(len(prompt) - 1), prompt[1:]]).abs()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_equals_transformers(start, tmp_path, name):
+    model = save_tiny_model(tmp_path, name.partition("-")[0], **MODELS[name])
+    engine = start(tmp_path)
+    prompts = [random_prompt(length, length) for length in (1, 16, 45, 130)]
+    assert engine.info.backend.startswith("cpu-")
+    assert engine.generate(prompts, GREEDY) == [greedy_tokens(model, prompt, 12) for prompt in prompts]
+    assert prompt_errors(engine, model, prompts[-1]).max() < 1e-4
+
+
+@pytest.mark.parametrize(("dtype", "name", "error"), [("auto", "bfloat16", 0.03), ("half", "float16", 0.004)])
+def test_sixteen_bits_stay_close(start, llama, dtype, name, error):
+    engine = start(dtype=dtype)
+    assert engine.info.dtype == name
+    assert engine.info.memory["kv_cache"] * 2 == start().info.memory["kv_cache"]
+    assert 0 < prompt_errors(engine, llama[1], random_prompt(0, 100)).mean() < error
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    return shutil.copytree(llama[0], tmp_path / "a model")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_dummy_weights_need_only_a_config(start, folder):
+    (folder / "model.safetensors").unlink()
+    replies = [start(folder, load_format="dummy", seed=seed).generate([[5, 6]], GREEDY) for seed in (0, 0, 1)]
+    assert replies[0] == replies[1] != replies[2]
+
+
+def test_generation_config_gives_defaults_and_eos(start, folder):
+    edit(folder / "generation_config.json", eos_token_id=[2, 9], top_k=3, max_new_tokens=7, temperature=None)
+    info = start(folder, override_generation_config={"top_p": 0.5}).info
+    assert (info.eos_token_ids, info.sampling_defaults) == ((2, 9), {"top_k": 3, "top_p": 0.5, "max_tokens": 7})
+    info = start(folder, generation_config="vllm").info
+    assert (info.eos_token_ids, info.sampling_defaults) == ((2, 9), {})
+
+
+def test_a_sliding_window_limits_the_context_and_says_so(start, tmp_path, caplog):
+    save_tiny_model(tmp_path, "mistral", sliding_window=48)
+    assert start(tmp_path).info.max_model_len == 48
+    assert "sliding window" in caplog.text
+    with pytest.raises(StartupError, match="sliding window"):
+        start(tmp_path, max_model_len=49)
+
+
+def test_tensors_that_the_config_ignores_are_reported(start, folder, caplog):
+    edit(folder / "config.json", num_hidden_layers=1)
+    start(folder)
+    assert "model.layers.1." in caplog.text
+
+
+def truncate(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def store_as_int8(folder):
+    path = folder / "model.safetensors"
+    save_file({name: tensor.to(torch.int8) for name, tensor in load_file(path).items()}, path)
+
+
+def with_config(**changes):
+    return lambda folder: edit(folder / "config.json", **changes)
+
+
+DAMAGE = {
+    "truncated or damaged": truncate,
+    "stored as torch.int8": store_as_int8,
+    "pickled ones are never loaded": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
+    "is not a folder": shutil.rmtree,
+    "cannot read .*config.json": lambda folder: (folder / "config.json").unlink(),
+    "not valid JSON": lambda folder: (folder / "config.json").write_text("{"),
+    "architecture GPT2LMHeadModel is not supported": with_config(architectures=["GPT2LMHeadModel"]),
+    r"quantized checkpoints \(awq\)": with_config(quantization_config={"quant_method": "awq"}),
+    "activation gelu": with_config(hidden_act="gelu"),
+    "RoPE type dynamic": with_config(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}),
+    "does not describe a LlamaForCausalLM": with_config(hidden_size="wide"),
+    "has no tensor model.layers.2": with_config(num_hidden_layers=3),
+    r"has shape \[88, 64\]": with_config(intermediate_size=96),
+    "the weights need": with_config(vocab_size=2**36),
+    "top_p must be between": lambda folder: edit(folder / "generation_config.json", top_p=7),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_bad_model_is_refused_in_one_line(start, folder, message):
+    DAMAGE[message](folder)
+    with pytest.raises(StartupError, match=message) as refusal:
+        start(folder)
+    assert "\n" not in str(refusal.value)

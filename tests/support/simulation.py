@@ -1,0 +1,142 @@
+"""The real scheduler and cache, driving a model made of integers.
+
+A token's "KV" is a hash of everything up to it, and the next token follows from that hash. Every step reads its whole
+context back through its page table, so a page that is stale, shared wrongly or not yet written cannot go unseen.
+"""
+
+from collections import defaultdict, deque
+from itertools import accumulate, count
+
+from spillgate.engine.api import Request, SamplingParams, TokenLogprobs
+from spillgate.engine.kv.cache import KVCache
+from spillgate.engine.kv.pool import PagePool
+from spillgate.engine.plan import Outcome
+from spillgate.engine.scheduler import Scheduler, StepLimits
+from spillgate.engine.sequence import Sequence
+
+VOCAB, EOS = 6, 0
+
+
+def states(tokens, salt):
+    return list(accumulate(tokens, lambda state, token: hash((state, token)), initial=salt))[1:]
+
+
+def next_token(state, seed):
+    return hash((state, seed)) % VOCAB
+
+
+def right_answer(sequence, seed):
+    request, tokens = sequence.request, list(sequence.request.prompt)
+    for _ in range(request.sampling.max_tokens):
+        tokens.append(next_token(states(tokens, salt_of(seed))[-1], seed))
+        if tokens[-1] == EOS and not request.sampling.ignore_eos:
+            break
+    return tokens[len(request.prompt) :]
+
+
+def salt_of(seed):
+    """The salt is folded into the seed, since that is what reaches a runner."""
+    return seed % 2
+
+
+class Simulation:
+    def __init__(self, pages=64, page_size=4, groups=1, sequences=8, tokens=16, beside_streams=None):
+        self.pools = [PagePool(pages + group) for group in range(groups)]  # unequal, so that the groups drift apart
+        self.cache = KVCache(page_size, self.pools)
+        self.limits = StepLimits(sequences, tokens, beside_streams or tokens)
+        self.scheduler = Scheduler(self.cache, self.limits)
+        self.memory = [{} for _ in range(groups)]  # page -> offset -> state
+        self.slots = {}
+        self.in_flight = deque()
+        self.plans = []
+        self.sequences, self.seeds = {}, {}
+        self.outputs = defaultdict(list)
+        self.aborted = set()
+        self._order = count()
+
+    def add(self, prompt, max_tokens=4, priority=0, salt=0, ignore_eos=True, score=False):
+        order = next(self._order)
+        sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos, prompt_logprobs=0 if score else None)
+        request = Request(id=str(order), prompt=list(prompt), sampling=sampling, priority=priority)
+        seed = self.seeds[request.id] = 2 * order + salt
+        sequence = Sequence(request, 0, order=order, seed=seed, salt=bytes([salt]), eos_tokens=(EOS,))
+        self.sequences[request.id] = sequence
+        self.scheduler.add(sequence)
+        return sequence
+
+    def abort(self, sequence):
+        if not sequence.done:
+            self.aborted.add(sequence.request.id)
+            self.scheduler.finish(sequence)
+
+    def launch(self):
+        if len(self.in_flight) < 2 and (plan := self.scheduler.plan()):
+            assert 0 < sum(work.length for work in plan) <= self.limits.tokens
+            self._check_exclusive(plan)
+            self.in_flight.append(plan)
+            self.plans.append(plan)
+            return True
+        return False
+
+    def collect(self):
+        """A step runs as late as it can, which is when a page freed too early does harm."""
+        if self.in_flight:
+            for output in self.scheduler.complete([self._run(work) for work in self.in_flight.popleft()]):
+                assert output.request_id not in self.aborted
+                self.outputs[output.request_id].append(output)
+
+    def step(self):
+        while self.launch():
+            pass
+        self.collect()
+
+    def drain(self):
+        for _ in range(20_000):
+            if not (self.scheduler.running or self.scheduler.waiting or self.in_flight):
+                return self._audit()
+            self.step()
+        raise AssertionError("some request never ends")
+
+    def tokens_of(self, sequence):
+        return [token for output in self.outputs[sequence.request.id] for token in output.token_ids]
+
+    def _run(self, work):
+        if work.arrival:
+            self.slots[work.slot] = list(work.arrival.tokens), work.arrival.seed
+        tokens, seed = self.slots[work.slot]
+        size, end = self.cache.page_size, work.start + work.length
+        assert len(tokens) >= end
+        context = states(tokens[:end], salt_of(seed))
+        for memory, pages in zip(self.memory, work.pages, strict=True):
+            assert len(pages) == -(-end // size)
+            for position in range(work.start, end):
+                memory.setdefault(pages[position // size], {})[position % size] = context[position]
+            assert [memory[pages[position // size]][position % size] for position in range(end)] == context
+        sampled = [next_token(context[-1], seed)] * work.samples
+        tokens[end : end + work.samples] = sampled
+        return Outcome(sampled, [], [TokenLogprobs(0, position, [], []) for position in work.scored])
+
+    def _check_exclusive(self, plan):
+        """No page that one slot writes is touched by another slot in this step or the one in flight."""
+        works = [work for each in (*self.in_flight, plan) for work in each]
+        for group in range(len(self.pools)):
+            for writer in works:
+                written = set(writer.pages[group][writer.start // self.cache.page_size :])
+                assert not any(written & set(other.pages[group]) for other in works if other.slot != writer.slot)
+
+    def _audit(self):
+        assert [pool.available for pool in self.pools] == [pool.size for pool in self.pools]
+        assert sorted(self.scheduler._free_slots) == list(range(self.limits.sequences))
+        assert not self.cache._promised
+        for name, sequence in self.sequences.items():
+            got, right = self.tokens_of(sequence), right_answer(sequence, self.seeds[name])
+            if name in self.aborted:
+                assert got == right[: len(got)]
+                continue
+            outputs = self.outputs[name]
+            assert got == right
+            assert [bool(output.finish_reason) for output in outputs] == [False] * (len(outputs) - 1) + [True]
+            assert [bool(output.prefill) for output in outputs] == [True] + [False] * (len(outputs) - 1)
+            if sequence.request.sampling.prompt_logprobs is not None:
+                scored = [score.rank for score in outputs[0].prefill.logprobs]
+                assert scored == list(range(len(sequence.request.prompt) - 1))
