@@ -1,7 +1,7 @@
 """Holds a back end to the reference on seeded inputs: at start-up, in `spillgate doctor`, and in the tests."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spillgate.kernels.interface import AttentionPlan, Batch, Kernels, Matrix, Norm, PagedKV, Replay, Rotary, Rows
 from spillgate.kernels.reference import ReferenceKernels
-from spillgate.kernels.slots import HEADER, HEADER_WORDS, SCORE, SCORE_WORDS
+from spillgate.kernels.slots import HEADER, HEADER_WORDS, NO_TOKEN, SCORE, SCORE_WORDS
 
 # The largest error allowed, relative to an output's largest value: a few roundings in the coarsest type involved.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -147,9 +147,33 @@ def _embed(rig: Rig) -> list[Tensor]:
 
 
 def _gather(rig: Rig) -> list[Tensor]:
-    out, x = rig.buffer(rig.shapes.inputs), rig.buffer(rig.shapes.inputs)
-    rig.kernels.gather(out, x, rig.ints([(7 * row + 2) % rig.count for row in range(rig.size)]), rig.live)
-    return [out[: rig.count]]
+    out, x, wide = rig.buffer(rig.shapes.inputs), rig.buffer(rig.shapes.inputs), rig.buffer(3, rig.shapes.inputs)
+    index = rig.ints([(7 * row + 2) % rig.count for row in range(rig.size)])
+    rig.kernels.gather(out, x, index, rig.live)
+    rig.kernels.gather(wide[:, 1], x, index, rig.live)
+    return [out[: rig.count], wide[: rig.count]]
+
+
+def _put_tokens(rig: Rig) -> list[Tensor]:
+    slot_table = rig.slot_table([{}] * len(rig.shapes.runs), 5)
+    tokens = rig.ints([NO_TOKEN if row % 3 == 1 else 5 + row for row in range(rig.size)])
+    rig.kernels.put_tokens(slot_table, tokens, rig.batch(rig.shapes.runs).rows)
+    return [slot_table]
+
+
+def _spread(rig: Rig) -> list[Tensor]:
+    few, many = rig.shapes.outputs, 2 * rig.shapes.outputs + 1
+    x, extra, added, placed = (rig.buffer(size) for size in (few, few, few, many))
+    rig.kernels.spread(added, x, extra, None, rig.live)
+    rig.kernels.spread(placed, x, None, rig.ints([t * 7 % few if t % 3 else -1 for t in range(many)]), rig.live)
+    return [added[: rig.count], placed[: rig.count].cpu().nan_to_num(torch.nan, neginf=-9)]
+
+
+def _restrict(rig: Rig) -> list[Tensor]:
+    logits, words = rig.buffer(rig.shapes.outputs), -(-rig.shapes.outputs // 32)
+    masks = rig.ints(np.random.default_rng(1).integers(-(2**31), 2**31, (rig.size, words)))
+    rig.kernels.restrict(logits, masks, rig.ints([row % 3 for row in range(rig.size)]), rig.live)
+    return [logits[: rig.count].cpu().nan_to_num(torch.nan, neginf=-9)]
 
 
 def _linear(rig: Rig) -> list[Tensor]:
@@ -250,6 +274,12 @@ def _score(rig: Rig) -> list[Tensor]:
 
 
 def _replay(rig: Rig) -> list[Tensor]:
+    """At two sizes, as a back end may record other kernels for a step of more rows than a few decodes have."""
+    longer = replace(rig.shapes, runs=(*rig.shapes.runs, (7, 24)))
+    return _replay_layer(rig) + _replay_layer(Rig(rig.kernels, longer, rig.activations, rig.device, rig.record))
+
+
+def _replay_layer(rig: Rig) -> list[Tensor]:
     """Record a layer on one token, then replay it on a whole batch."""
     shapes, first = rig.shapes, ((0, 1),)
     kv, rotation, batch = rig.cache(), _rotation(rig), rig.batch(first)
@@ -278,7 +308,21 @@ def _tensors(batch: Batch) -> list[Tensor]:
 
 CHECKS = {
     case.__name__[1:]: case
-    for case in (_embed, _gather, _linear, _add_norm, _gated_silu, _rotate_and_store, _attend, _sample, _score, _replay)
+    for case in (
+        _embed,
+        _gather,
+        _linear,
+        _add_norm,
+        _gated_silu,
+        _rotate_and_store,
+        _attend,
+        _put_tokens,
+        _spread,
+        _restrict,
+        _sample,
+        _score,
+        _replay,
+    )
 }
 
 

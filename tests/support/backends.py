@@ -12,7 +12,8 @@ try:
 except UnavailableError:
     NATIVE = ["cpu-portable"]
 
-BACKENDS = [*NATIVE]
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton-cuda", "flashinfer-cuda")]
+BACKENDS = [*NATIVE, "triton-cpu", *ON_GPU]
 
 
 def open_backend(name, shapes):

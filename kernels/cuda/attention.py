@@ -1,0 +1,214 @@
+"""Paged causal attention for any mix of prefills and decodes, in Triton.
+
+A tile is a few consecutive tokens of one sequence times all the query heads of one KV head, so that keys and values
+are read once for the whole group and even a decode runs on tensor cores. A tile whose context is more than its fair
+share of the step is cut into parts, which `merge` joins. Every program works that schedule out from the batch's
+own tensors, so one recording serves any batch.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from spillgate.kernels.cuda.fields import INF
+from spillgate.kernels.interface import Batch, PagedKV
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_SHORTEST_PART = tl.constexpr(2)  # in blocks of keys; a shorter one would cost more to merge than it saves
+_FEW_ROWS = 32  # a step this small gets the lowest tile, which suits decodes
+_MERGED_ROWS = 64  # at once; few rows have parts, so a program for each would mostly idle
+_LOG2_E = 1.4426950408889634
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    height: int  # a tile's query rows: tokens times heads
+    channels: int
+    shares: int  # how many fair shares a KV head's work is cut into
+    partial_rows: int
+
+
+@cache
+def _tiling(few_rows: bool, heads: int, kv_heads: int, head_size: int, processors: int) -> _Tiling:
+    height = max(16 if few_rows else 64 if head_size <= 128 else 32, triton.next_power_of_2(heads // kv_heads))
+    shares = max(1, 2 * processors // kv_heads)
+    # Only a context longer than a share is cut, so rounding its parts up at most doubles their number.
+    return _Tiling(height, max(16, triton.next_power_of_2(head_size)), shares, 2 * shares * kv_heads * height)
+
+
+def scratch_bytes(rows: int, heads: int, kv_heads: int, head_size: int, processors: int) -> int:
+    """Each part's output and log-sum-exp, then where each row's parts are."""
+    tiling = _tiling(rows <= _FEW_ROWS, heads, kv_heads, head_size, processors)
+    return 4 * (tiling.partial_rows * (tiling.channels + 1) + 2 * rows)
+
+
+def attend(
+    out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor, processors: int
+) -> None:
+    rows, heads, head_size = out.shape
+    _, kv_heads, page_size, _ = kv.keys.shape
+    group, capacity = heads // kv_heads, len(batch.row_starts) - 1
+    tiling = _tiling(rows <= _FEW_ROWS, heads, kv_heads, head_size, processors)
+    partials, sums, row_parts = scratch.view(torch.float32).tensor_split(
+        [tiling.partial_rows * tiling.channels, tiling.partial_rows * (tiling.channels + 1)]
+    )
+    row_parts = row_parts.view(torch.int32)
+    shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD": head_size}
+    shape |= {"HEIGHT": tiling.height, "CHANNELS": tiling.channels}
+    sequences = min(rows, capacity)
+    most_tiles = sequences + (rows - sequences) // (tiling.height // group)
+    _attend[((most_tiles + tiling.shares) * kv_heads,)](
+        out, partials, sums, row_parts, queries, queries.stride(0), scale * _LOG2_E,
+        kv.keys, kv.values, kv.keys.stride(0), kv.page_starts, kv.pages,
+        batch.rows.live, batch.rows.positions, batch.sequences, batch.row_starts, capacity,
+        **shape,
+        PAGE=page_size,
+        SHARES=tiling.shares,
+        SEQUENCES=max(256, triton.next_power_of_2(capacity)),
+        KEYS=max(16, min(64, 16384 // (tiling.channels * out.itemsize**2 // 2))),  # fits 99 KiB of shared memory
+        num_stages=5 if tiling.height == 16 else 3,  # the page look-up takes half; decodes need the deeper prefetch
+    )  # fmt: skip
+    members = triton.next_power_of_2(group)
+    _merge[(min(rows, _MERGED_ROWS), kv_heads)](
+        out, partials, sums, row_parts, batch.rows.live,
+        **shape,
+        MEMBERS=members,
+        PARTS=max(1, min(16, 8192 // (members * tiling.channels))),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def _attend(
+    out, partials, sums, row_parts, queries, query_stride, scale,
+    keys, values, page_stride, page_starts, pages, live, positions, sequences, row_starts, capacity,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, HEIGHT: tl.constexpr, CHANNELS: tl.constexpr,
+    PAGE: tl.constexpr, SHARES: tl.constexpr, SEQUENCES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    TOKENS: tl.constexpr = HEIGHT // GROUP
+    kv_head = tl.program_id(0) % KV_HEADS
+    sequence, item, first_partial, share = _schedule(
+        tl.program_id(0) // KV_HEADS, live, sequences, row_starts, page_starts, capacity,
+        TOKENS, PAGE, SHARES, SEQUENCES, KEYS,
+    )  # fmt: skip
+    if sequence < 0:
+        return
+    run_start, run_end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
+    first_page = tl.load(page_starts + sequence)
+    blocks = tl.cdiv((tl.load(page_starts + sequence + 1) - first_page) * PAGE, KEYS)
+    parts = tl.cdiv(blocks, share)
+    part = item % parts
+    # A run's last tile sees the most keys, so it starts first.
+    first_row = run_start + (tl.cdiv(run_end - run_start, TOKENS) - 1 - item // parts) * TOKENS
+    tokens = tl.minimum(TOKENS, run_end - first_row)
+    first_position = tl.load(positions + first_row)
+    span = tl.cdiv(blocks, parts) * KEYS
+    end = tl.minimum((part + 1) * span, first_position + tokens)
+
+    lanes, channels = tl.arange(0, HEIGHT), tl.arange(0, CHANNELS)
+    token, head = lanes // GROUP, kv_head * GROUP + lanes % GROUP
+    row = (first_row + token).to(tl.int64)
+    real = (token < tokens)[:, None] & (channels < HEAD)[None, :]
+    tile = tl.load(queries + (row * query_stride + head * HEAD)[:, None] + channels[None, :], real, 0.0)
+
+    peak = tl.full([HEIGHT], -1e30, tl.float32)  # finite, as a part may lie wholly in a row's future
+    total = tl.zeros([HEIGHT], tl.float32)
+    weighted = tl.zeros([HEIGHT, CHANNELS], tl.float32)
+    for start in range(part * span, end, KEYS):
+        at = start + tl.arange(0, KEYS)
+        page = tl.load(pages + first_page + at // PAGE, at < end, 0)
+        entries = page.to(tl.int64) * page_stride + (kv_head * PAGE + at % PAGE) * HEAD
+        scores = _dot(tile, tl.trans(_read_cache(keys, entries, at < end, HEAD, CHANNELS)), None) * scale
+        scores = tl.where(at[None, :] <= (first_position + token)[:, None], scores, -INF)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        block = _read_cache(values, entries, at < end, HEAD, CHANNELS)
+        weighted = _dot(weights.to(block.dtype), block, weighted * decay[:, None])
+        peak = new_peak
+
+    total = tl.maximum(total, 1e-30)
+    result = weighted / total[:, None]
+    if parts == 1:
+        tl.store(out + ((row * (KV_HEADS * GROUP) + head) * HEAD)[:, None] + channels[None, :], result, real)
+    else:
+        partial = ((first_partial + item) * KV_HEADS + kv_head) * HEIGHT + lanes
+        tl.store(partials + partial[:, None] * CHANNELS + channels[None, :], result, real)
+        tl.store(sums + partial, peak + tl.log2(total), token < tokens)
+    if (part == 0) & (kv_head == 0):
+        leads = (token < tokens) & (lanes % GROUP == 0)
+        tl.store(row_parts + 2 * row, parts, leads)
+        tl.store(row_parts + 2 * row + 1, (first_partial + item) * KV_HEADS * HEIGHT + lanes, leads)
+
+
+@triton.jit
+def _schedule(
+    job, live, sequences, row_starts, page_starts, capacity,
+    TOKENS: tl.constexpr, PAGE: tl.constexpr, SHARES: tl.constexpr, SEQUENCES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Jobs are numbered by sequence, then tile, then part.
+
+    Returns this job's sequence (-1 past the last job), its number within that sequence, the number of the sequence's
+    first partial result, and the most blocks of keys that a part may have.
+    """
+    each = tl.arange(0, SEQUENCES)
+    held = each < capacity
+    run_rows = tl.load(row_starts + each + 1, held, 0) - tl.load(row_starts + each, held, 0)
+    run_pages = tl.load(page_starts + each + 1, held, 0) - tl.load(page_starts + each, held, 0)
+    running = each <= tl.load(sequences + tl.load(live) - 1)
+    tiles = tl.where(running, tl.cdiv(run_rows, TOKENS), 0)
+    blocks = tl.where(running, tl.cdiv(run_pages * PAGE, KEYS), 0)
+    share = tl.maximum(tl.cdiv(tl.sum(tiles * blocks), SHARES), _SHORTEST_PART)
+    jobs = tiles * tl.cdiv(blocks, share)
+    before = tl.cumsum(jobs, 0) <= job
+    sequence = tl.sum(before.to(tl.int32))
+    item = job - tl.sum(tl.where(before, jobs, 0))
+    first_partial = tl.sum(tl.where(before & (blocks > share), jobs, 0))
+    return tl.where(sequence < SEQUENCES, sequence, -1), item, first_partial, share
+
+
+@triton.jit
+def _read_cache(cache, entries, present, HEAD: tl.constexpr, CHANNELS: tl.constexpr):
+    """The only place that decodes the cache's format. Absent entries read as 0: a page's tail may hold NaN."""
+    channels = tl.arange(0, CHANNELS)[None, :]
+    return tl.load(cache + entries[:, None] + channels, present[:, None] & (channels < HEAD), 0.0)
+
+
+@triton.jit
+def _dot(a, b, accumulator):
+    if _INTERPRETED:  # the interpreter would multiply bfloat16's bit patterns as integers
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, accumulator, input_precision="ieee")
+
+
+@triton.jit
+def _merge(
+    out, partials, sums, row_parts, live,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, HEIGHT: tl.constexpr, CHANNELS: tl.constexpr,
+    MEMBERS: tl.constexpr, PARTS: tl.constexpr,
+):  # fmt: skip
+    kv_head = tl.program_id(1)
+    members, channels = tl.arange(0, MEMBERS)[None, :, None], tl.arange(0, CHANNELS)[None, None, :]
+    real = (members < GROUP) & (channels < HEAD)
+    for row in range(tl.program_id(0), tl.load(live), tl.num_programs(0)):
+        parts, first = tl.load(row_parts + 2 * row), tl.load(row_parts + 2 * row + 1)
+        if parts > 1:
+            peak = tl.full([1, MEMBERS, 1], -1e30, tl.float32)
+            total = tl.zeros([1, MEMBERS, 1], tl.float32)
+            weighted = tl.zeros([1, MEMBERS, CHANNELS], tl.float32)
+            for start in range(0, parts, PARTS):
+                part = start + tl.arange(0, PARTS)[:, None, None]
+                partial = first + (part * KV_HEADS + kv_head) * HEIGHT + members
+                present = (part < parts) & (members < GROUP)
+                logs = tl.load(sums + partial, present, -INF)
+                results = tl.load(partials + partial * CHANNELS + channels, present & real, 0.0)
+                new_peak = tl.maximum(peak, tl.max(logs, 0, keep_dims=True))
+                weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+                total = total * decay + tl.sum(weights, 0, keep_dims=True)
+                weighted = weighted * decay + tl.sum(weights * results, 0, keep_dims=True)
+                peak = new_peak
+            heads = (row * KV_HEADS + kv_head) * GROUP + members
+            tl.store(out + heads.to(tl.int64) * HEAD + channels, weighted / tl.maximum(total, 1e-30), real)

@@ -1,0 +1,108 @@
+"""Triton kernels that treat each row alone. The grid's first axis is the row, so no row count is compiled in."""
+
+import triton
+import triton.language as tl
+
+from spillgate.kernels.cuda.fields import TOKENS
+
+
+@triton.jit
+def embed(out, table, slot_table, slot_stride, live, slots, positions, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        slot = slot_table + tl.load(slots + row).to(tl.int64) * slot_stride
+        token = tl.load(slot + TOKENS + tl.load(positions + row))
+        _copy_block(out + row * WIDTH, table + token.to(tl.int64) * WIDTH, WIDTH, BLOCK)
+
+
+@triton.jit
+def gather(out, x, index, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        _copy_block(out + row * WIDTH, x + tl.load(index + row).to(tl.int64) * WIDTH, WIDTH, BLOCK)
+
+
+@triton.jit
+def _copy_block(target, source, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + columns, tl.load(source + columns, columns < WIDTH), columns < WIDTH)
+
+
+# The next two also compute padding rows. That is harmless, and waiting for the live count would delay every real row.
+@triton.jit
+def add_norm(out, residual, update, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    stream = tl.load(residual + at, inside, 0.0)
+    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    if update is not None:
+        stream = (stream.to(tl.float32) + tl.load(update + at, inside, 0.0).to(tl.float32)).to(stream.dtype)
+    x = stream.to(tl.float32)
+    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, inside)
+    if update is not None:
+        tl.store(residual + at, stream, inside)
+
+
+@triton.jit
+def gated_silu(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+
+
+@triton.jit
+def rotate_and_store(
+    qkv, q_gain, q_eps, k_gain, k_eps, frequencies, rotary_scale,
+    keys, values, page_stride, page_starts, pages, live, positions, sequences,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, PAGE: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One warp takes one token's KV head and the query heads that share it. A head is held as [2 halves, channels]."""
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    position, sequence = tl.load(positions + row), tl.load(sequences + row)
+    if row < tl.load(live):
+        page = tl.load(pages + tl.load(page_starts + sequence) + position // PAGE)
+        pairs = tl.arange(0, HALF_BLOCK)[None, None, :]
+        channels = tl.arange(0, 2)[None, :, None] * (HEAD // 2) + pairs
+        inside = pairs < HEAD // 2
+        members = tl.arange(0, GROUP_BLOCK)[:, None, None]
+        token = qkv + row * ((GROUP + 2) * KV_HEADS * HEAD) + channels
+        query_at = token + (kv_head * GROUP + members) * HEAD
+        queries = tl.load(query_at, inside & (members < GROUP), 0.0)
+        key = tl.load(token + (GROUP * KV_HEADS + kv_head) * HEAD, inside, 0.0)
+        value = tl.load(token + ((GROUP + 1) * KV_HEADS + kv_head) * HEAD, inside, 0.0)
+
+        angles = position.to(tl.float32) * tl.load(frequencies + pairs, inside, 0.0)
+        cos, sin = tl.cos(angles) * rotary_scale, tl.sin(angles) * rotary_scale
+        queries = _rotate(_normalize(queries, q_gain, q_eps, channels, inside, HEAD), cos, sin)
+        key = _rotate(_normalize(key, k_gain, k_eps, channels, inside, HEAD), cos, sin)
+        tl.store(query_at, queries, inside & (members < GROUP))
+        entry = page.to(tl.int64) * page_stride + (kv_head * PAGE + position % PAGE) * HEAD
+        _write_cache(keys + entry, key, channels, inside)
+        _write_cache(values + entry, value, channels, inside)
+
+
+@triton.jit
+def _normalize(heads, gain, eps, channels, inside, HEAD: tl.constexpr):
+    heads = heads.to(tl.float32)
+    if gain is not None:
+        squares = tl.sum(tl.sum(heads * heads, 2, keep_dims=True), 1, keep_dims=True)
+        heads *= tl.rsqrt(squares / HEAD + eps) * tl.load(gain + channels, inside, 0.0).to(tl.float32)
+    return heads
+
+
+@triton.jit
+def _rotate(heads, cos, sin):
+    first, second = tl.split(tl.permute(heads, 0, 2, 1))
+    twins = tl.permute(tl.join(-second, first), 0, 2, 1)
+    return heads * cos + twins * sin
+
+
+@triton.jit
+def _write_cache(entry, head, channels, inside):
+    """The only place that encodes the cache's format."""
+    tl.store(entry + channels, head, inside)

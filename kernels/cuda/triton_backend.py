@@ -1,0 +1,97 @@
+"""The GPU back end that needs nothing but Triton. Matrix products go to cuBLAS.
+
+A kernel is compiled for each set of constants, and for whether each integer and address divides by 16. Row counts
+reach the kernels only as grid sizes, so that serving meets no variant that start-up did not.
+"""
+
+import torch
+import triton
+from torch import Tensor
+
+from spillgate.kernels.checks import Shapes
+from spillgate.kernels.cuda import attention, rowwise, sampling, scoring
+from spillgate.kernels.interface import Batch, Kernels, Matrix, Norm, PagedKV, Rotary, Rows, UnavailableError
+
+_COLUMNS = 1024  # that a program copies or activates: 16 bytes for each of its threads
+_INTERPRETED_PROCESSORS = 4  # few enough to be quick, and enough that long contexts are still split
+
+
+class TritonKernels(Kernels):
+    name = "triton"
+    capturable = True
+
+    def __init__(self, kv_heads: int, processors: int) -> None:
+        self._kv_heads, self._processors = kv_heads, processors
+
+    def attention_scratch(self, rows: int, heads: int, head_size: int) -> int:
+        return attention.scratch_bytes(rows, heads, self._kv_heads, head_size, self._processors)
+
+    def sampling_scratch(self, rows: int, vocab_size: int) -> int:
+        return sampling.scratch_bytes(rows, vocab_size)
+
+    def embed(self, out: Tensor, table: Matrix, slot_table: Tensor, rows: Rows) -> None:
+        rowwise.embed[_by_columns(out)](
+            out, table.data, slot_table, slot_table.stride(0), rows.live, rows.slots, rows.positions,
+            out.shape[1], _COLUMNS,
+        )  # fmt: skip
+
+    def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
+        rowwise.gather[_by_columns(out)](out, x, index, live, out.shape[1], _COLUMNS)
+
+    def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
+        if bias is None:
+            torch.mm(x, weight.data.T, out=out)
+        else:
+            torch.addmm(bias, x, weight.data.T, out=out)
+
+    def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
+        block = triton.next_power_of_2(out.shape[1])
+        rowwise.add_norm[(len(out),)](
+            out, residual, update, *_parts(norm), out.shape[1], block, num_warps=min(16, max(1, block // 512))
+        )
+
+    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:
+        rowwise.gated_silu[_by_columns(out)](out, gate_up, out.shape[1], _COLUMNS)
+
+    def rotate_and_store(
+        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary, kv: PagedKV, batch: Batch
+    ) -> None:
+        _, kv_heads, page_size, head_size = kv.keys.shape
+        group = qkv.shape[1] // kv_heads - 2
+        rowwise.rotate_and_store[(len(qkv), kv_heads)](
+            qkv, *_parts(q_norm), *_parts(k_norm), rotary.frequencies, float(rotary.scale),
+            kv.keys, kv.values, kv.keys.stride(0), kv.page_starts, kv.pages,
+            batch.rows.live, batch.rows.positions, batch.sequences,
+            kv_heads, group, head_size, page_size,
+            triton.next_power_of_2(group), triton.next_power_of_2(head_size // 2),
+            num_warps=1,
+        )  # fmt: skip
+
+    def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
+        attention.attend(out, queries, kv, batch, scale, scratch, self._processors)
+
+    def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
+        sampling.sample(tokens, logits, slot_table, rows, scratch)
+
+    def score(self, scores: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
+        scoring.score(scores, logits, slot_table, rows, scratch)
+
+
+def _by_columns(out: Tensor) -> tuple[int, int]:
+    return len(out), -(-out.shape[1] // _COLUMNS)
+
+
+def _parts(norm: Norm | None) -> tuple[Tensor | None, float]:
+    return (None, 0.0) if norm is None else (norm.weight, float(norm.eps))
+
+
+def count_processors(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    if not triton.knobs.runtime.interpret:
+        raise UnavailableError("it needs a GPU, or TRITON_INTERPRET=1 to be run slowly on the CPU")
+    return _INTERPRETED_PROCESSORS
+
+
+def load(device: torch.device, shapes: Shapes) -> Kernels:
+    return TritonKernels(shapes.kv_heads, count_processors(device))
