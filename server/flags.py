@@ -14,7 +14,7 @@ from spillgate.server.settings import Setting, settings_of, suggestion
 Config = TypeVar("Config")
 logger = logging.getLogger(__name__)
 
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"]}
+_ALIASES = {"tensor_parallel_size": ["-tp"], "requests": ["--conversations"]}
 
 
 class Parser(argparse.ArgumentParser):
@@ -75,7 +75,7 @@ def _build_parser(
     parser.add_argument("positional", nargs=count, default=None, metavar=first.name.upper(), help=_help(first))
     parser.add_argument("--config", metavar="FILE", help="a YAML file whose keys are these flags' names; flags win")
     for setting in settings.values():
-        flags = [setting.flag, *_SHORT_FLAGS.get(setting.name, [])]
+        flags = [setting.flag, *_ALIASES.get(setting.name, [])]
         text = f"the same as {first.name.upper()}" if setting is first else _help(setting)
         if setting.kind is bool:
             parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)

@@ -3,10 +3,14 @@
 import asyncio
 import json
 import time
+from collections import deque
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 
 import httpx
+
+from spillgate.server.bench.workloads import Conversation, Workload
 
 
 @dataclass
@@ -17,6 +21,9 @@ class Trace:
     prompt_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
+    text: str = ""
+    cached_tokens: int = 0
+    cached_by_tier: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,16 +33,25 @@ class LoadClient:
     fields: dict[str, Any]  # sent with every request
     timeout: float
 
-    async def run(self, prompts: list[str], output_tokens: int, concurrency: int) -> list[Trace]:
-        remaining = iter(prompts)
+    async def run(self, conversations: list[Conversation], load: Workload, says: int, turns: int) -> list[Trace]:
+        """Take `turns` turns of each. The one that has been silent longest goes next: the worst order for a cache."""
+        queue, traces = deque((conversation, turns) for conversation in conversations), []
 
-        async def client() -> list[Trace]:
-            return [await self.send(prompt, output_tokens) for prompt in remaining]
+        async def client() -> None:
+            while queue:
+                conversation, remaining = queue.popleft()
+                conversation.say(says)
+                traces.append(trace := await self.send(conversation.texts, load.output_tokens))
+                conversation.texts.append(trace.text)
+                if remaining > 1:
+                    queue.append((conversation, remaining - 1))
 
-        return [trace for traces in await asyncio.gather(*(client() for _ in range(concurrency))) for trace in traces]
+        await asyncio.gather(*(client() for _ in range(load.concurrency)))
+        return traces
 
-    async def send(self, prompt: str, output_tokens: int) -> Trace:
-        body = {"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}
+    async def send(self, texts: list[str], output_tokens: int) -> Trace:
+        messages = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts)]
+        body = {"messages": messages} if self.chat else {"prompt": "".join(texts)}
         fixed = {"max_tokens": output_tokens, "stream": True, "stream_options": {"include_usage": True}}
         trace = Trace()
         try:
@@ -64,10 +80,14 @@ class LoadClient:
                     return f"error in the stream: {_message(chunk)}"
                 for choice in chunk.get("choices") or []:
                     finished = finished or bool(choice.get("finish_reason"))
+                    trace.text += choice.get("text") or (choice.get("delta") or {}).get("content") or ""
                     if _holds_token(choice) or (finished and not trace.token_times):
                         trace.token_times.append(time.perf_counter() - sent_at)
                 if usage := chunk.get("usage"):
                     trace.prompt_tokens, trace.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+                    details = usage.get("prompt_tokens_details") or {}
+                    trace.cached_tokens = details.get("cached_tokens") or 0
+                    trace.cached_by_tier = details.get("cached_tokens_by_tier") or {}
         if not finished:
             return "the stream ended without a finish_reason"
         return None if trace.prompt_tokens else "the stream reported no usage"

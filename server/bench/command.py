@@ -16,10 +16,10 @@ from spillgate.engine.errors import StartupError
 from spillgate.server import flags
 from spillgate.server.bench.client import LoadClient, describe_refusal
 from spillgate.server.bench.report import Result, print_table, summarize
-from spillgate.server.bench.workloads import WORKLOADS, Workload
+from spillgate.server.bench.workloads import WORKLOADS, Conversation, Workload
 from spillgate.server.settings import suggestion
 
-_OVERRIDES = "concurrency", "requests", "prompt_tokens", "output_tokens"
+_OVERRIDES = "concurrency", "requests", "prompt_tokens", "output_tokens", "turns", "follow_up_tokens"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +32,11 @@ class BenchConfig:
     api_key: str | None = setting(None, "sent as a bearer token")
     endpoint: Literal["completions", "chat"] = setting("completions", "the route to call")
     concurrency: int | None = setting(None, "clients at once, instead of the workload's")
-    requests: int | None = setting(None, "requests in all, instead of the workload's")
+    requests: int | None = setting(None, "requests (with several turns, conversations), instead of the workload's")
     prompt_tokens: int | None = setting(None, "a prompt's length, instead of the workload's", unit="tokens")
     output_tokens: int | None = setting(None, "a reply's length, instead of the workload's", unit="tokens")
+    turns: int | None = setting(None, "turns in a conversation, instead of the workload's")
+    follow_up_tokens: int | None = setting(None, "what a later turn adds, instead of the workload's", unit="tokens")
     extra_body: dict[str, Any] | None = setting(None, 'more request fields, such as {"temperature": 0}')
     seed: int | None = setting(None, "repeat the same prompts, which a prefix cache may then hold")
     timeout: float = setting(600, "seconds after which a request counts as failed")
@@ -70,16 +72,24 @@ async def _measure(config: BenchConfig) -> list[Result]:
     async with _connect(config) as http:
         fields = {"model": config.model or await _first_model(http), "ignore_eos": True, **(config.extra_body or {})}
         client = LoadClient(http=http, chat=config.endpoint == "chat", fields=fields, timeout=config.timeout)
-        if error := (await client.send("Hello", 4)).error:
+        if error := (await client.send(["Hello"], 4)).error:
             raise StartupError(f"the warm-up request to {http.base_url} failed: {error}")
         for name in config.workload:
             load = config.load(name)
-            prompts = load.prompts(rng)
-            with Console(stderr=True).status(f"Running {name}", refresh_per_second=2):
-                started = time.perf_counter()
-                traces = await client.run(prompts, load.output_tokens, load.concurrency)
-                results.append(summarize(name, load, traces, time.perf_counter() - started))
+            conversations = [Conversation(random.Random(rng.random())) for _ in range(load.requests)]
+            for label, says, turns in _phases(name, load):
+                with Console(stderr=True).status(f"Running {label}", refresh_per_second=2):
+                    started = time.perf_counter()
+                    traces = await client.run(conversations, load, says, turns)
+                    results.append(summarize(label, load, traces, time.perf_counter() - started))
     return results
+
+
+def _phases(name: str, load: Workload) -> list[tuple[str, int, int]]:
+    """Each part that is timed on its own: its label, the tokens that a client says in a turn, and the turns."""
+    if load.turns == 1:
+        return [(name, load.prompt_tokens, 1)]
+    return [(f"{name} first", load.prompt_tokens, 1), (f"{name} returning", load.follow_up_tokens, load.turns - 1)]
 
 
 def _connect(config: BenchConfig) -> httpx.AsyncClient:

@@ -1,7 +1,7 @@
 """The named loads, and their prompts."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # Each is one token, after a space, in the common vocabularies. So the client needs no tokenizer.
 _WORDS = (  # noqa: SIM905 (a list would take a line for each)
@@ -12,20 +12,30 @@ _WORDS = (  # noqa: SIM905 (a list would take a line for each)
 ).split()
 
 
+@dataclass
+class Conversation:
+    """Random words, so that no conversation finds its beginning in a prefix cache."""
+
+    rng: random.Random  # its own, so that a seed gives the same words whatever order the replies come in
+    texts: list[str] = field(default_factory=list)  # the client's and the server's, in turn
+
+    def say(self, tokens: int) -> None:
+        self.texts.append(" " * bool(self.texts) + " ".join(self.rng.choices(_WORDS, k=tokens)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     concurrency: int  # clients, each of which sends its next request when its last one ends
-    requests: int  # in all
+    requests: int  # those that open a conversation
     prompt_tokens: int
     output_tokens: int
-
-    def prompts(self, rng: random.Random) -> list[str]:
-        """Random words, so that no prompt finds its beginning in a prefix cache."""
-        return [" ".join(rng.choices(_WORDS, k=self.prompt_tokens)) for _ in range(self.requests)]
+    turns: int = 1
+    follow_up_tokens: int = 32  # what each later turn adds to the history
 
 
 WORKLOADS = {
     "single": Workload(concurrency=1, requests=3, prompt_tokens=32, output_tokens=128),
     "batch": Workload(concurrency=16, requests=16, prompt_tokens=128, output_tokens=128),
     "prefill": Workload(concurrency=1, requests=2, prompt_tokens=2048, output_tokens=1),
+    "multi-turn": Workload(concurrency=4, requests=8, prompt_tokens=512, output_tokens=32, turns=4),
 }

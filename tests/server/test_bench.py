@@ -1,5 +1,6 @@
 import asyncio
 import json
+import random
 import socket
 
 import httpx
@@ -8,7 +9,7 @@ import pytest
 from serving import run_spillgate
 from spillgate.server.bench.client import LoadClient, Trace
 from spillgate.server.bench.report import summarize
-from spillgate.server.bench.workloads import WORKLOADS
+from spillgate.server.bench.workloads import WORKLOADS, Conversation
 
 TOKEN = {"choices": [{"delta": {"content": "a"}}]}
 FINISH = {"choices": [{"delta": {}, "finish_reason": "length"}]}
@@ -22,7 +23,7 @@ def trace_of(*events, status=200):
         return httpx.Response(status, text="".join(f"data: {json.dumps(event)}\n\n" for event in events))
 
     http = httpx.AsyncClient(base_url="http://localhost/v1", transport=httpx.MockTransport(answer))
-    return asyncio.run(LoadClient(http=http, chat=True, fields={}, timeout=60 if events else 0.01).send("a", 2))
+    return asyncio.run(LoadClient(http=http, chat=True, fields={}, timeout=60 if events else 0.01).send(["a"], 2))
 
 
 def test_opening_and_closing_chunks_are_not_tokens():
@@ -62,6 +63,27 @@ def test_against_a_server(server, endpoint):
     assert result.returncode == 0, result.stderr
     assert [(row["workload"], row["succeeded"]) for row in json.loads(result.stdout)] == [("single", 5), ("batch", 5)]
     assert server.metric("vllm:generation_tokens_total") - before == 4 + 2 * 5 * 6  # with the warm-up
+
+
+def test_conversations_keep_their_history_and_return_in_turn():
+    sent = []
+
+    def answer(request):
+        sent.append([message["content"] for message in json.loads(request.content)["messages"]])
+        return httpx.Response(200, text="".join(f"data: {json.dumps(e)}\n\n" for e in (TOKEN, TOKEN, FINISH, USAGE)))
+
+    http = httpx.AsyncClient(base_url="http://localhost/v1", transport=httpx.MockTransport(answer))
+    one, other = (Conversation(random.Random(seed)) for seed in (1, 2))
+    asyncio.run(LoadClient(http=http, chat=True, fields={}, timeout=60).run([one, other], WORKLOADS["single"], 5, 2))
+    assert sent == [one.texts[:1], other.texts[:1], one.texts[:3], other.texts[:3]]
+    assert (one.texts[1], len(one.texts[2].split())) == ("aa", 5)
+
+
+def test_first_and_returning_turns_are_reported_apart(server):
+    flags = ["--conversations", 5, "--turns", 3, "--prompt-tokens", 64, "--follow-up-tokens", 2, "--output-tokens", 2]
+    first, returning = json.loads(run_spillgate("bench", "multi-turn", "--url", server.url, "--json", *flags).stdout)
+    assert (first["succeeded"], first["cached_share"], returning["succeeded"]) == (5, 0, 10)
+    assert returning["cached_share"] > 0.8
 
 
 def test_failures_are_shown_and_fail_the_command(server):
