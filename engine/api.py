@@ -3,10 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, Protocol, Self
 
 from spillgate.engine.errors import RequestError
 from spillgate.kernels.limits import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_STOP_TOKENS
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -67,6 +71,30 @@ class Request:
     cache_salt: str | None = None  # only requests with the same salt share cached pages
 
 
+class Constraint(Protocol):
+    """Limits which tokens may come next, as a grammar does. If a method raises, its request fails."""
+
+    def fill_mask(self, bits: "NDArray[np.int32]") -> None:
+        """Set bit t % 32 of word t // 32 if token t is allowed now, and clear it if not."""
+
+    def accept(self, token: int) -> bool:
+        """Move past `token`, or return False and stay."""
+
+    def rollback(self, tokens: int) -> None: ...
+
+    def copy(self) -> Self: ...
+
+
+@dataclass(kw_only=True, slots=True)
+class DraftStats:
+    """Speculation's totals, for one choice or for the engine."""
+
+    drafts: int = 0  # steps that verified at least one drafted token
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_per_position: list[int] = field(default_factory=list)  # as long as the longest draft allowed
+
+
 @dataclass(frozen=True, slots=True)
 class TokenLogprobs:
     """One token's score, taken before penalties, bias, temperature and filters. May be -inf."""
@@ -83,6 +111,7 @@ class Prefill:
 
     scheduled_at: float  # time.monotonic() when it left the queue
     cached_tokens: int
+    cached_by_tier: dict[str, int] = field(default_factory=dict)  # tiers that supplied nothing may be absent
     logprobs: list[TokenLogprobs] | None = None  # for prompt[1:]; only choice 0 carries them
 
 
@@ -97,6 +126,26 @@ class Output:
     prefill: Prefill | None = None  # on a choice's first output, unless that is an error
     finish_reason: FinishReason | None = None
     error: str | None = None
+    speculation: DraftStats | None = None  # on a choice's last output, if speculation is on
+
+
+@dataclass(kw_only=True, slots=True)
+class TierStats:
+    """Two gauges, then totals. Reads and writes are copies between this tier and the one above it."""
+
+    capacity_bytes: int = 0  # 0 once a tier has turned itself off
+    used_bytes: int = 0  # idle cached pages included
+    hit_tokens: int = 0
+    miss_tokens: int = 0  # wanted, absent from the tiers above, and not supplied by this one
+    evictions: int = 0  # pages
+    checksum_failures: int = 0  # pages
+    reads: int = 0
+    read_bytes: int = 0
+    read_seconds: float = 0.0
+    written_bytes: int = 0
+    write_seconds: float = 0.0
+    skipped_reads: int = 0  # computing the pages again looked quicker
+    late_reads: int = 0  # given up on
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -114,6 +163,8 @@ class EngineStats:
     step_tokens: int = 0
     padding_tokens: int = 0
     peak_borrowed_bytes: int = 0
+    tiers: dict[str, TierStats] = field(default_factory=dict)  # "device", and "host" and "disk" if configured
+    speculation: DraftStats = field(default_factory=DraftStats)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -1,5 +1,6 @@
 """The engine's settings. Each field is also a command-line flag and a config-file key, with this help text."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -53,6 +54,13 @@ class EngineConfig:
     )
     kv_cache_memory_bytes: int | None = setting(None, "the KV pool's size, instead of a share of memory", unit="bytes")
     num_gpu_blocks_override: int | None = setting(None, "the KV pool's size in pages, on any device")
+    kv_offloading_size: float | None = setting(
+        None,
+        "GiB of host memory for KV pages that leave the device; 0 is off (default: off on a CPU; with a GPU, a "
+        "third of the memory available, up to 64)",
+    )
+    kv_disk_dir: str | None = setting(None, "a folder for KV pages that leave the host; they survive a restart")
+    kv_disk_size: float | None = setting(None, "GiB that the pages in --kv-disk-dir may fill")
 
     def __post_init__(self) -> None:
         sizes = "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "num_gpu_blocks_override"
@@ -62,6 +70,13 @@ class EngineConfig:
         self._require("max_model_len", length is None or length == -1 or length > 0, "positive, or -1")
         self._require("gpu_memory_utilization", share is None or 0 < share <= 1, "above 0 and at most 1")
         self._require("block_size", self.block_size > 0 and self.block_size.bit_count() == 1, "a power of two")
+        host, disk = self.kv_offloading_size, self.kv_disk_size
+        self._require("kv_offloading_size", host is None or 0 <= host < math.inf, "0 or more")
+        self._require("kv_disk_size", disk is None or 0 < disk < math.inf, "positive")
+        if bool(self.kv_disk_dir) != bool(disk):
+            raise StartupError("--kv-disk-dir and --kv-disk-size need each other")
+        if disk and (host == 0 or not self.enable_prefix_caching):
+            raise StartupError("--kv-disk-dir needs prefix caching, and a --kv-offloading-size above 0")
         self._require("tensor_parallel_size", self.tensor_parallel_size == 1, "1")
 
     def _require(self, name: str, holds: bool, what: str) -> None:

@@ -3,11 +3,12 @@
 import os
 import random
 from collections.abc import Iterable
+from contextlib import ExitStack, closing
 from hashlib import sha256
 from itertools import count
 from typing import Self
 
-from spillgate.engine.api import EngineStats, Output, Request, SamplingParams
+from spillgate.engine.api import Constraint, EngineStats, Output, Request, SamplingParams
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device
 from spillgate.engine.errors import RequestError
@@ -15,18 +16,19 @@ from spillgate.engine.runner.runner import MAX_STEPS_IN_FLIGHT
 from spillgate.engine.sequence import Sequence
 from spillgate.engine.startup import start
 
+_COPY_WAIT = 0.005  # seconds; the caller gets its turn back to take in new requests
+
 
 class Engine:
     """Loads the model at once, or raises StartupError. Use it from one thread."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
-        self._device = open_device(config.device)
-        try:
-            self.info, self._scheduler, self._runner = start(config, self._device)
-        except BaseException:
-            self.close()
-            raise
+        with ExitStack() as resources:
+            device = resources.enter_context(closing(open_device(config.device)))
+            self.info, self._scheduler, self._runner = start(config, device, resources)
+            self._resources = resources.pop_all()
+        self._tiers = self._scheduler.cache.tiers
         self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
         self._order = count()
         self._seeds = random.Random(config.seed)
@@ -34,10 +36,10 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
-        return bool(self._requests or self._runner.steps_in_flight)
+        return bool(self._requests or self._runner.steps_in_flight or self._tiers.copies.expected)
 
-    def add(self, request: Request) -> None:
-        """Queue a request, or raise RequestError."""
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        """Queue a request, or raise RequestError. Each choice gets its own copy of `constraint`."""
         self.info.check(request)
         if request.id in self._requests:
             raise RequestError("id", f"a request with the id {request.id!r} is still unfinished")
@@ -54,6 +56,7 @@ class Engine:
                 seed=_choice_seed(seed, index),
                 salt=salt,
                 eos_tokens=self.info.eos_token_ids,
+                constraint=constraint.copy() if constraint else None,
             )
             self._scheduler.add(choices[index])
 
@@ -63,12 +66,21 @@ class Engine:
         for each in list(choices) if index is None else choices.keys() & {index}:
             self._scheduler.finish(choices[each])
             self._forget(request_id, each)
+        self._tiers.poll()
 
     def step(self) -> list[Output]:
         """Launch the next step, then wait for the one before it and return what that produced."""
         while self._runner.steps_in_flight < MAX_STEPS_IN_FLIGHT and (plan := self._scheduler.plan()):
             self._runner.launch(plan)
-        outputs = self._scheduler.complete(self._runner.collect()) if self._runner.steps_in_flight else []
+        if not self._runner.steps_in_flight:
+            self._tiers.copies.wait(_COPY_WAIT)
+            return []
+        step = self._runner.collect()
+        if step.prefilled:
+            self._tiers.compute_pace.observe(step.seconds, step.tokens)
+        outputs = self._scheduler.complete(step.outcomes)
+        self._runner.resume()
+        self._tiers.poll()
         for output in outputs:
             if output.finish_reason:
                 self._forget(output.request_id, output.index)
@@ -94,6 +106,10 @@ class Engine:
                 self.abort(request_id)
         return list(replies.values())
 
+    def reset_prefix_cache(self) -> None:
+        """Empty every tier, the disk's files included. Running requests go on."""
+        self._scheduler.cache.clear()
+
     def stats(self) -> EngineStats:
         scheduler, runner = self._scheduler, self._runner
         return EngineStats(
@@ -108,10 +124,12 @@ class Engine:
             step_tokens=runner.step_tokens,
             padding_tokens=runner.padding_tokens,
             peak_borrowed_bytes=runner.graphs.peak_borrowed,
+            tiers=scheduler.cache.stats(),
         )
 
     def close(self) -> None:
-        self._device.close()
+        """Write pending pages to the disk tier, then let go of threads and locks."""
+        self._resources.close()
 
     def __enter__(self) -> Self:
         return self

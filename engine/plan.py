@@ -3,7 +3,7 @@
 from array import array
 from typing import NamedTuple
 
-from spillgate.engine.api import SamplingParams, TokenLogprobs
+from spillgate.engine.api import Constraint, SamplingParams, TokenLogprobs
 
 
 class Arrival(NamedTuple):
@@ -28,6 +28,7 @@ class Work(NamedTuple):
     scored: range  # positions whose row scores the prompt token after it
     prompt_logprobs: int | None
     arrival: Arrival | None
+    constraint: Constraint | None = None  # it has seen the sequence's tokens once the steps before this one have ended
 
 
 Plan = list[Work]

@@ -33,6 +33,7 @@ class Scheduler:
         self.cache = cache
         self._limits = limits
         self._free_slots = list(reversed(range(limits.sequences)))
+        self._loading: list[Sequence] = []  # running, but with no gap until their pages have come
         self._in_flight: deque[tuple[list[Sequence], Plan]] = deque()
 
     def add(self, sequence: Sequence) -> None:
@@ -46,7 +47,9 @@ class Scheduler:
             self._unseat(sequence)
 
     def plan(self) -> Plan:
-        """The next step. It is empty if there is nothing to do until a step in flight ends."""
+        """The next step. It is empty if there is nothing to do until a step or a copy ends."""
+        self.cache.tiers.poll()
+        self._loading = [sequence for sequence in self._loading if not self._begin(sequence)]
         if not (self._grow() and self._admit()):
             return []
         chosen = [sequence for sequence in self.running if sequence.gap == 1]
@@ -84,7 +87,7 @@ class Scheduler:
         return self._limits.prefill_beside_streams if streams else self._limits.tokens
 
     def _grow(self) -> bool:
-        """Give running sequences the pages that they need next. False if that must wait for the steps in flight."""
+        """Give running sequences the pages that they need next. False if that must wait for what is in flight."""
         for sequence in self.running:  # victims leave from the far end, so the walk stays valid
             while sequence.slot >= 0 and not self.cache.grow(sequence.lease, sequence.needed):
                 if not self._preempt_last():
@@ -119,16 +122,22 @@ class Scheduler:
         # With a page of headroom for each runner, letting one in does not at once push another out.
         admission = self.cache.admit(sequence.lease, sequence.reusable, headroom=len(self.running))
         if admission is Admission.GRANTED:
-            cached = sequence.lease.published * self.cache.page_size
-            if sequence.seat(self._free_slots.pop(), cached):
-                self.prefix_query_tokens += len(sequence.tokens)
-                self.prefix_hit_tokens += cached
+            sequence.seat(self._free_slots.pop())
             insort(self.running, sequence, key=_rank)
+            if not self._begin(sequence):
+                self._loading.append(sequence)
         return admission
+
+    def _begin(self, sequence: Sequence) -> bool:
+        cached = self.cache.settle(sequence.lease)
+        if cached is not None and sequence.begin(cached):
+            self.prefix_query_tokens += len(sequence.tokens)
+            self.prefix_hit_tokens += sequence.planned
+        return cached is not None
 
     def _preempt_last(self) -> bool:
         """Send the least urgent sequence back to the queue. It resumes by an ordinary cache hit."""
-        if self._in_flight:
+        if self._in_flight or self.cache.tiers.holding_device_pages:  # either may be about to free pages
             return False
         victim = self.running.pop()
         self._unseat(victim)
@@ -137,6 +146,8 @@ class Scheduler:
         return True
 
     def _unseat(self, sequence: Sequence) -> None:
+        if sequence in self._loading:
+            self._loading.remove(sequence)
         self.cache.release(sequence.lease)
         self._free_slots.append(sequence.slot)
         sequence.slot = -1

@@ -2,15 +2,26 @@
 
 import time
 from array import array
+from dataclasses import replace
 
-from spillgate.engine.api import FinishReason, Output, Prefill, Request, TokenLogprobs
-from spillgate.engine.kv.cache import KVCache, Lease
+from spillgate.engine.api import Constraint, FinishReason, Output, Prefill, Request, TokenLogprobs
+from spillgate.engine.constraints import accepts
+from spillgate.engine.kv.cache import KVCache
+from spillgate.engine.kv.lease import Lease
 from spillgate.engine.plan import Arrival, Outcome, Work
 
 
 class Sequence:
     def __init__(
-        self, request: Request, index: int, *, order: int, seed: int, salt: bytes, eos_tokens: tuple[int, ...]
+        self,
+        request: Request,
+        index: int,
+        *,
+        order: int,
+        seed: int,
+        salt: bytes,
+        eos_tokens: tuple[int, ...],
+        constraint: Constraint | None = None,
     ) -> None:
         sampling = request.sampling
         self.request, self.index = request, index
@@ -22,13 +33,14 @@ class Sequence:
         self.steps_in_flight = 0
         self.done = False
         self._seed = seed
+        self._constraint = constraint
         self._stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else eos_tokens)
         self._prompt_length = len(request.prompt)
         self._unread = 0  # tokens that steps in flight will have sampled
         self._end = self._prompt_length + max(sampling.max_tokens, 1) - 1  # the last token is never fed back
         self._prompt_scores: list[TokenLogprobs] | None = None if sampling.prompt_logprobs is None or index else []
         self._arriving = False
-        self._first_admission: tuple[float, int] | None = None
+        self._first_admission: Prefill | None = None
 
     @property
     def needed(self) -> int:
@@ -52,12 +64,18 @@ class Sequence:
     def _unscored(self) -> range:
         return range(0) if self._prompt_scores is None else range(len(self._prompt_scores), self._prompt_length - 1)
 
-    def seat(self, slot: int, cached: int) -> bool:
-        """Begin running in `slot`. Returns whether this is the first time."""
-        self.slot, self.planned, self._arriving = slot, cached, True
+    def seat(self, slot: int) -> None:
+        """Take `slot`. There is no gap to fill until `begin` says how much the cache had."""
+        self.slot, self.planned, self._arriving = slot, self.needed, True
+
+    def begin(self, cached: dict[str, int]) -> bool:
+        """Start after the tokens that each tier supplied. Returns whether this is the first start."""
+        self.planned = sum(cached.values())
         first = self._first_admission is None
         if first:
-            self._first_admission = time.monotonic(), cached
+            self._first_admission = Prefill(
+                scheduled_at=time.monotonic(), cached_tokens=self.planned, cached_by_tier=cached
+            )
         return first
 
     def advance(self, length: int, cache: KVCache) -> Work:
@@ -81,6 +99,7 @@ class Sequence:
             range(max(start, unscored.start), min(start + length, unscored.stop)),
             sampling.prompt_logprobs,
             arrival,
+            self._constraint if samples else None,
         )
 
     def absorb(self, work: Work, outcome: Outcome) -> Output | None:
@@ -99,10 +118,11 @@ class Sequence:
             if token in self._stop_tokens:
                 reason = "stop"
                 break
+            if self._constraint and not accepts(self._constraint, token):
+                return self.failure("the grammar refused a token that it had allowed")
         prefill = None
         if before == self._prompt_length and self._first_admission:
-            scheduled_at, cached = self._first_admission
-            prefill = Prefill(scheduled_at=scheduled_at, cached_tokens=cached, logprobs=self._prompt_scores)
+            prefill = replace(self._first_admission, logprobs=self._prompt_scores)
         return Output(
             request_id=self.request.id,
             index=self.index,

@@ -13,7 +13,7 @@ from spillgate.engine.scheduler import StepLimits
 logger = logging.getLogger(__name__)
 
 SHRINK_STEPS = "lower --max-num-seqs, --max-num-batched-tokens or --max-model-len"
-_MOST_PAGES = 2**18  # a tiny model's pages are so small that their bookkeeping would outweigh them
+MOST_PAGES = 2**18  # a tiny model's pages are so small that their bookkeeping would outweigh them
 
 
 def choose_dtype(config: EngineConfig, spec: ModelSpec, tuning: Tuning) -> torch.dtype:
@@ -48,7 +48,7 @@ def count_pages(config: EngineConfig, page_bytes: int, *, allowed: int, availabl
     elif config.kv_cache_memory_bytes:
         pages, flag = config.kv_cache_memory_bytes // page_bytes, "--kv-cache-memory-bytes"
     else:
-        pages, flag = min(min(allowed, available) // page_bytes, _MOST_PAGES), "--gpu-memory-utilization"
+        pages, flag = min(min(allowed, available) // page_bytes, MOST_PAGES), "--gpu-memory-utilization"
     if pages < 1 or available <= 0:
         raise StartupError(f"there is no room for one KV page of {size(page_bytes)}; raise {flag}, or {SHRINK_STEPS}")
     if pages * page_bytes > available:

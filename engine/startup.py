@@ -2,9 +2,11 @@
 
 import gc
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from spillgate.engine import hub, sizing
 from spillgate.engine.api import EngineInfo
@@ -13,7 +15,9 @@ from spillgate.engine.backends import choose_backend, model_shapes
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
-from spillgate.engine.kv.cache import KVCache
+from spillgate.engine.kv.cache import Group, KVCache
+from spillgate.engine.kv.identity import Sources, identity
+from spillgate.engine.kv.offload import Offload
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.models.checkpoint import open_checkpoint
 from spillgate.engine.models.decoder import Decoder
@@ -26,9 +30,9 @@ from spillgate.engine.runner.stages import Stages, measure_stages
 from spillgate.engine.scheduler import Scheduler
 
 
-def start(config: EngineConfig, device: Device) -> tuple[EngineInfo, Scheduler, Runner]:
+def start(config: EngineConfig, device: Device, resources: ExitStack) -> tuple[EngineInfo, Scheduler, Runner]:
     try:
-        return _Startup(config, device).run()
+        return _Startup(config, device, resources).run()
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"the device ran out of memory at start-up; lower --gpu-memory-utilization, or {sizing.SHRINK_STEPS}"
@@ -36,8 +40,9 @@ def start(config: EngineConfig, device: Device) -> tuple[EngineInfo, Scheduler, 
 
 
 class _Startup:
-    def __init__(self, config: EngineConfig, device: Device) -> None:
+    def __init__(self, config: EngineConfig, device: Device, resources: ExitStack) -> None:
         self.config, self.device = config, device
+        self.offload = Offload(config, device, resources)
         self.memory: dict[str, int] = {}
         self.capture_seconds = 0.0
 
@@ -49,10 +54,17 @@ class _Startup:
         self.limits = limits = sizing.choose_limits(config, device.tuning)
         self.dtype = sizing.choose_dtype(config, spec, device.tuning)
         self.kernels, self.failed = choose_backend(config, device, model_shapes(spec, self.dtype, config.block_size))
-        self.model = self._load_model(folder)
+        self.model, sources, label = self._load_model(folder)
 
-        self.groups = self.model.cache_groups(config.block_size)
-        self.page_bytes = sum(group.nbytes for group in self.groups)
+        self.groups = groups = self.model.cache_groups(config.block_size)
+        self.page_bytes = sum(group.nbytes for group in groups)
+        self.host_bytes = self.offload.host_bytes(self.page_bytes)
+        self.offload.open_disk(
+            lambda files: [
+                identity({"files": sources.digests(files), "weights": label, "group": index, **group.describe()})
+                for index, group in enumerate(groups)
+            ]
+        )
         # Buffers grow with the context, so they are sized for no more of it than memory could hold.
         bound = min(self.context, max(1, device.available_memory() // self.page_bytes) * config.block_size)
         self.capacity = Capacity(limits.tokens, limits.sequences, bound, config.block_size, len(self.groups))
@@ -63,10 +75,13 @@ class _Startup:
         pages = self._count_pages()
         context = sizing.fit_context(config, self.context, pages * config.block_size)
         self.memory["kv_cache"] = pages * self.page_bytes
-        runner = self._build_runner(pages)
+        memories = self._allocate_pools(pages)
+        runner = self._build_runner(memories)
         self._record(runner)
         if self.device.tuning.reserve:
             runner.rehearse()
+        groups = [Group(PagePool(pages), group.nbytes) for group in self.groups]
+        tiers = self.offload.build([group.pool for group in groups], memories, self.host_bytes)
         info = EngineInfo(
             architecture=self.spec.architecture,
             device=self.device.name,
@@ -85,26 +100,27 @@ class _Startup:
             eos_token_ids=self.defaults.eos_token_ids,
             sampling_defaults=self.defaults.sampling,
         )
-        return info, Scheduler(KVCache(config.block_size, [PagePool(pages) for _ in self.groups]), self.limits), runner
+        return info, Scheduler(KVCache(config.block_size, groups, tiers), self.limits), runner
 
-    def _load_model(self, folder: Path) -> Decoder:
+    def _load_model(self, folder: Path) -> tuple[Decoder, Sources, str]:
         needed = measure(lambda blob: Decoder(self.spec, Weights(blob, self.kernels, self.dtype, None)))
         if needed > (available := self.device.available_memory()):
             raise StartupError(
                 f"the weights need {sizing.size(needed)}, but only {sizing.size(available)} is available"
             )
         checkpoint = open_checkpoint(folder, self.config, self.device.torch_device)
+        sources = Sources([folder / "config.json", *checkpoint.files])
         model = Decoder(self.spec, Weights(Arena(self.device.allocate(needed)), self.kernels, self.dtype, checkpoint))
         checkpoint.report_unread()
         self.memory["weights"] = needed
-        return model
+        return model, sources, checkpoint.label
 
     def _count_pages(self) -> int:
         device, share = self.device, self.config.gpu_memory_utilization
         if reserve := device.tuning.reserve:
             # Graphs hold the pool's address, so what they and the libraries take is measured on a one-page runner.
             before = device.available_memory()
-            trial = self._build_runner(pages=1)
+            trial = self._build_runner(self._allocate_pools(pages=1))
             trial.rehearse()
             warm = device.available_memory()
             self._record(trial)
@@ -118,12 +134,19 @@ class _Startup:
         else:
             allowed, available = device.allowed_memory(share), device.available_memory()
             set_aside = self.memory["buffers"] + self.memory["arena"]
+        if device.torch_device.type == "cpu":  # the host tier comes out of the same memory
+            allowed, available = (
+                allowed * (available - self.host_bytes) // max(available, 1),
+                available - self.host_bytes,
+            )
         return sizing.count_pages(
             self.config, self.page_bytes, allowed=allowed - set_aside, available=available - set_aside
         )
 
-    def _build_runner(self, pages: int) -> Runner:
-        pools = [self.device.allocate(pages * group.nbytes) for group in self.groups]
+    def _allocate_pools(self, pages: int) -> list[Tensor]:
+        return [self.device.allocate(pages * group.nbytes) for group in self.groups]
+
+    def _build_runner(self, pools: list[Tensor]) -> Runner:
         stages = Stages(self.model, self.capacity, Arena(self.device.allocate(self.memory["buffers"])), pools)
         return Runner(self.device, self.kernels, stages, self.device.allocate(self.memory["arena"]))
 

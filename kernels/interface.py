@@ -138,7 +138,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
-        """out[i] = x[index[i]]."""
+        """out[i] = x[index[i]]. `out` may be some columns of a wider buffer."""
 
     @abstractmethod
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
@@ -164,6 +164,18 @@ class Kernels(ABC):
     @abstractmethod
     def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
         """Causal attention over the cache. Both tensors are [rows, query heads, head size]; `queries` may have gaps."""
+
+    @abstractmethod
+    def put_tokens(self, slot_table: Tensor, tokens: Tensor, rows: Rows) -> None:
+        """Make tokens[i] the token that row i stands for, unless it is NO_TOKEN."""
+
+    @abstractmethod
+    def spread(self, out: Tensor, x: Tensor, extra: Tensor | None, columns: Tensor | None, live: Tensor) -> None:
+        """out[i, t] = (x + extra)[i, columns[t]], or -inf where columns[t] is -1. No `columns` means t itself."""
+
+    @abstractmethod
+    def restrict(self, logits: Tensor, masks: Tensor, masked: Tensor, live: Tensor) -> None:
+        """In each row where `masked` is not 0, set logit t to -inf unless bit t % 32 of masks[row, t // 32] is set."""
 
     @abstractmethod
     def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:

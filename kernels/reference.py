@@ -68,6 +68,20 @@ class ReferenceKernels(Kernels):
             future = torch.arange(length, device=out.device) > positions[:, None]
             out[run] = torch.einsum("hqk,hkd->qhd", scores.masked_fill(future, -math.inf).softmax(-1), values)
 
+    def put_tokens(self, slot_table: Tensor, tokens: Tensor, rows: Rows) -> None:
+        given = (tokens[: int(rows.live)] != NO_TOKEN).nonzero()[:, 0]
+        slot_table[rows.slots[given], HEADER_WORDS + rows.positions[given]] = tokens[given]
+
+    def spread(self, out: Tensor, x: Tensor, extra: Tensor | None, columns: Tensor | None, live: Tensor) -> None:
+        rows = slice(int(live))
+        total = x[rows].float() if extra is None else x[rows].float() + extra[rows]
+        out[rows] = total if columns is None else total[:, columns].masked_fill(columns < 0, -math.inf)
+
+    def restrict(self, logits: Tensor, masks: Tensor, masked: Tensor, live: Tensor) -> None:
+        rows, tokens = slice(int(live)), torch.arange(logits.shape[1], device=logits.device)
+        allowed = (masks[rows, tokens // 32] >> (tokens % 32)) & 1
+        logits[rows].masked_fill_((allowed == 0) & (masked[rows, None] != 0), -math.inf)
+
     def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
         for row, slot, position, header in _each_row(slot_table, rows):
             history = slot_table[slot, HEADER_WORDS:][: position + 1].cpu().long()

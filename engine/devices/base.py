@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +26,7 @@ class Tuning:
     padding_is_free: bool = False
     # Bytes kept free for what libraries allocate outside the arena. If any do, the worst step is rehearsed first.
     reserve: int = 0
+    host_tier_share: float = 0  # of the host memory available
 
 
 class Device(ABC):
@@ -58,6 +60,15 @@ class Device(ABC):
     @abstractmethod
     def capture(self, launch: Replay) -> Replay:
         """The cheapest way to repeat `launch`, which may be run once in the making."""
+
+    def pinned(self, memory: Tensor) -> AbstractContextManager[object]:
+        """Keep host memory ready for quick copies to and from the device."""
+        return nullcontext()
+
+    def copy_aside(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        """Copy each (target, source) beside the running step, and return when all have landed. Any thread may call."""
+        for target, source in pairs:
+            target.copy_(source)
 
     @abstractmethod
     def close(self) -> None: ...

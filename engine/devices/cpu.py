@@ -56,6 +56,10 @@ class CpuDevice(Device):
     def capture(self, launch: Replay) -> Replay:
         return launch
 
+    def copy_aside(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        for target, source in pairs:
+            target.numpy()[:] = source.numpy()  # torch would start a second team of threads for it
+
     def close(self) -> None:
         self._stream.shutdown()
 

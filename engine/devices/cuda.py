@@ -1,6 +1,9 @@
 """An NVIDIA GPU. Every call into torch.cuda that the engine makes is here."""
 
-from collections.abc import Callable, Hashable
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -8,6 +11,8 @@ from torch import Tensor
 from spillgate.engine.devices.base import Device, Tuning, Wait
 from spillgate.engine.errors import StartupError
 from spillgate.kernels.interface import Replay
+
+logger = logging.getLogger(__name__)
 
 
 class CudaDevice(Device):
@@ -31,8 +36,10 @@ class CudaDevice(Device):
             has_bfloat16=card.major >= 8,
             largest_recording=512,
             reserve=256 << 20,
+            host_tier_share=1 / 3,
         )
         self._capture_stream = torch.cuda.Stream()
+        self._side = threading.local()  # each copying thread has a stream
         self._free_at_start, self._total = torch.cuda.mem_get_info()
 
     def allocate(self, size: int) -> Tensor:
@@ -78,6 +85,31 @@ class CudaDevice(Device):
         with torch.cuda.graph(graph, stream=self._capture_stream):  # waits for the whole device first
             launch()
         return _Graph(graph, launch)
+
+    @contextmanager
+    def pinned(self, memory: Tensor) -> Iterator[None]:
+        runtime = torch.cuda.cudart()
+        if int(failure := runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
+            logger.warning("The host tier could not be pinned (%s), so its copies will be slower", failure)
+            with suppress(RuntimeError):  # CUDA reports the failure once more, at the next launch
+                torch.zeros(1, device=self.torch_device).add_(1)
+            yield
+        else:
+            try:
+                yield
+            finally:
+                runtime.cudaHostUnregister(memory.data_ptr())
+
+    def copy_aside(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        # No event ties this to the steps' stream: the cache copies only pages that no step in flight writes or awaits.
+        if not hasattr(self._side, "stream"):
+            self._side.stream = torch.cuda.Stream(self.torch_device)
+        landed = torch.cuda.Event(blocking=True)
+        with torch.cuda.stream(self._side.stream):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+            landed.record(self._side.stream)
+        landed.synchronize()
 
     def close(self) -> None:
         torch.cuda.synchronize()

@@ -1,26 +1,22 @@
-"""Gives sequences their pages, in every cache group at once, and finds the ones already computed.
-
-A page's key is the hash of its parent's key and its tokens, so equal keys mean equal prefixes.
-"""
+"""Gives sequences their pages, in every cache group at once, and finds the ones already computed in any tier."""
 
 from array import array
-from collections.abc import Sequence
+from collections import Counter
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from hashlib import sha256
 
+from spillgate.engine.api import TierStats
+from spillgate.engine.kv.lease import Holding, Lease
 from spillgate.engine.kv.pool import PagePool
+from spillgate.engine.kv.tiers import Tiers
 
 
-class Lease:
-    """One sequence's tokens, their keys, and the pages that it holds now. The keys outlive a preemption."""
+@dataclass(frozen=True)
+class Group:
+    """Layers that keep the same kind of state."""
 
-    def __init__(self, tokens: "array[int]", salt: bytes, priority: int) -> None:
-        self.tokens = tokens  # shared with the sequence, which appends only tokens that were read back
-        self.priority = priority
-        self.root = sha256(b"salt:" + salt).digest()
-        self.keys: list[bytes] = []
-        self.pages: list[array[int]] = []  # for each group
-        self.published = 0  # leading pages that were hit, or offered to the cache
+    pool: PagePool
+    page_bytes: int
 
 
 class Admission(Enum):
@@ -30,89 +26,118 @@ class Admission(Enum):
 
 
 class KVCache:
-    def __init__(self, page_size: int, pools: Sequence[PagePool]) -> None:
-        self.page_size = page_size
-        self._pools = pools
-        self._promised: dict[bytes, Lease] = {}  # keys that an admitted sequence has yet to compute
+    def __init__(self, page_size: int, groups: list[Group], tiers: Tiers) -> None:
+        self.page_size, self.tiers = page_size, tiers
+        self._groups = groups
+        self._promised: dict[bytes, Lease] = {}  # keys that an admitted sequence has yet to compute or load
+        self._stats = TierStats()
 
     @property
     def usage(self) -> float:
-        return max(1 - pool.available / pool.size for pool in self._pools)
+        return max(1 - group.pool.available / group.pool.size for group in self._groups)
 
     def admit(self, lease: Lease, reusable: int, headroom: int) -> Admission:
-        """Hold pages for all of the lease's tokens, if `headroom` pages stay free.
+        """Hold pages for all of the lease's tokens, if `headroom` pages stay free. `settle` must follow.
 
-        Up to `reusable` leading tokens come from the cache; `lease.published` then counts their pages.
+        Up to `reusable` leading tokens come from the cache.
         """
-        keys = self._keys(lease, len(lease.tokens))
+        keys = lease.keys(self.page_size)
         wanted = keys[: reusable // self.page_size]
-        hits = [self._find(pool, wanted) for pool in self._pools]
+        hits = [group.pool.find_run(wanted) for group in self._groups]
         count = min(map(len, hits))
         provider = self._promised.get(wanted[count]) if count < len(wanted) else None
         if provider and provider.priority <= lease.priority:
             return Admission.PAGES_COMING
 
         needed = self._pages_for(len(lease.tokens))
-        for pool, pages in zip(self._pools, hits, strict=True):
-            if needed - sum(map(pool.is_held, pages[:count])) + headroom > pool.available:
+        for group, pages in zip(self._groups, hits, strict=True):
+            if needed - sum(map(group.pool.is_held, pages[:count])) + headroom > group.pool.available:
                 return Admission.NO_ROOM
-        for pool, pages in zip(self._pools, hits, strict=True):
+        for group, pages in zip(self._groups, hits, strict=True):
             for page in pages[:count]:
-                pool.hold(page)
-            lease.pages.append(array("i", pages[:count] + [pool.allocate() for _ in range(needed - count)]))
-        lease.published = count
+                group.pool.hold(page)
+            fresh = [group.pool.allocate() for _ in range(needed - count)]
+            lease.holdings.append(Holding(array("i", pages[:count] + fresh), count))
+        lease.looked_up = len(wanted)
         self._promised.update(dict.fromkeys(keys[count:], lease))
+
+        indices = range(len(self._groups))
+        if stored := min(self.tiers.worth_loading(index, wanted[count:], self.page_size) for index in indices):
+            for index, holding in enumerate(lease.holdings):
+                run = slice(count, count + stored)
+                holding.restore = self.tiers.restore(index, wanted[run], holding.pages[run].tolist(), self.page_size)
         return Admission.GRANTED
+
+    def settle(self, lease: Lease) -> dict[str, int] | None:
+        """How many leading tokens each tier supplied, or None while pages are still on their way."""
+        restores = [holding.restore for holding in lease.holdings if holding.restore]
+        for restore in restores:
+            restore.advance()
+        if not all(restore.ended for restore in restores):
+            return None
+        on_device = lease.holdings[0].published
+        loaded = min((restore.sources for restore in restores), key=len, default=[])
+        self.publish(lease, (on_device + len(loaded)) * self.page_size)
+
+        supplied = {tier: pages * self.page_size for tier, pages in {"device": on_device, **Counter(loaded)}.items()}
+        missed = (lease.looked_up - on_device) * self.page_size
+        self._stats.hit_tokens += supplied["device"]
+        self._stats.miss_tokens += missed
+        self.tiers.count_lookup(missed, supplied)
+        return supplied
 
     def grow(self, lease: Lease, tokens: int) -> bool:
         """Make room for `tokens` tokens in all, or change nothing."""
-        missing = self._pages_for(tokens) - len(lease.pages[0])
+        missing = self._pages_for(tokens) - len(lease.holdings[0].pages)
         if missing > 0:
-            if any(pool.available < missing for pool in self._pools):
+            if any(group.pool.available < missing for group in self._groups):
                 return False
-            for pool, pages in zip(self._pools, lease.pages, strict=True):
-                pages.extend(pool.allocate() for _ in range(missing))
+            for group, holding in zip(self._groups, lease.holdings, strict=True):
+                holding.pages.extend(group.pool.allocate() for _ in range(missing))
         return True
 
     def tables(self, lease: Lease, tokens: int) -> "list[array[int]]":
         """For each group, a copy of the page list that covers the first `tokens` tokens."""
-        return [pages[: self._pages_for(tokens)] for pages in lease.pages]
+        return [holding.pages[: self._pages_for(tokens)] for holding in lease.holdings]
 
     def publish(self, lease: Lease, computed: int) -> None:
-        """Offer the full pages among the first `computed` tokens, whose steps have ended."""
-        for index in range(lease.published, computed // self.page_size):
-            key = self._keys(lease, computed)[index]
-            for pool, pages in zip(self._pools, lease.pages, strict=True):
-                pool.publish(pages[index], key)
-            self._promised.pop(key, None)
-            lease.published += 1
+        """Offer the full pages among the first `computed` tokens, whose steps have ended, to every tier."""
+        count = computed // self.page_size
+        for index, holding in enumerate(lease.holdings):
+            if count > holding.published:
+                keys = lease.keys(self.page_size)[holding.published : count]
+                for key, page in zip(keys, holding.pages[holding.published :], strict=False):
+                    self._groups[index].pool.publish(page, key)
+                    self._promised.pop(key, None)
+                self.tiers.spill(index, keys)
+                holding.published = count
 
     def release(self, lease: Lease) -> None:
-        """No step in flight may touch the lease's pages."""
-        for key in lease.keys[lease.published :]:
+        """No step in flight may touch the lease's pages. A copy in flight may: it holds them itself."""
+        keys = lease.keys(self.page_size)
+        for key in keys[lease.holdings[0].published :]:
             if self._promised.get(key) is lease:
                 del self._promised[key]
-        for pool, pages in zip(self._pools, lease.pages, strict=True):
-            for page in reversed(pages):  # tails are evicted first: a page is no use without its parents
-                pool.release(page)
-        lease.pages = []
+        # Tails first, in every tier, so that they are evicted first: a page is no use without its parents.
+        for index, holding in enumerate(lease.holdings):
+            if holding.restore:
+                holding.restore.ended = True
+            for page in reversed(holding.pages):
+                self._groups[index].pool.release(page)
+            self.tiers.spill(index, keys[: holding.published][::-1])
+        lease.holdings = []
+
+    def clear(self) -> None:
+        """Forget every key. Running sequences keep their pages."""
+        for group in self._groups:
+            group.pool.forget_keys()
+        self.tiers.clear()
+
+    def stats(self) -> dict[str, TierStats]:
+        device = replace(self._stats)
+        for group in self._groups:
+            group.pool.add_to(device, group.page_bytes)
+        return {"device": device, **self.tiers.stats()}
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
-
-    def _keys(self, lease: Lease, tokens: int) -> list[bytes]:
-        """The lease's keys, extended to cover the full pages among its first `tokens` tokens."""
-        keys, size = lease.keys, self.page_size
-        for start in range(len(keys) * size, tokens - size + 1, size):
-            parent = keys[-1] if keys else lease.root
-            keys.append(sha256(parent + lease.tokens[start : start + size].tobytes()).digest())
-        return keys
-
-    @staticmethod
-    def _find(pool: PagePool, keys: list[bytes]) -> list[int]:
-        pages = []
-        for key in keys:
-            if (page := pool.find(key)) is None:
-                break
-            pages.append(page)
-        return pages

@@ -25,6 +25,10 @@ class PageLayout:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def describe(self) -> dict[str, object]:
+        """For the names of stored pages: if the bytes come to mean something else, this must change."""
+        return {"dtype": str(self.dtype).removeprefix("torch."), "shape": self.shape}
+
     def layer_views(self, pool: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys and values within `pool`, the bytes of any number of pages."""
         pages = pool.view(self.dtype).view(-1, *self.shape)

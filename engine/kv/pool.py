@@ -1,13 +1,17 @@
 """Who holds which page. The free list is the prefix cache: a page keeps its key until it is handed out again."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
+
+from spillgate.engine.api import TierStats
 
 
 class PagePool:
-    """A page is held (by one sequence or more), idle (unheld, but findable by its key) or spare."""
+    """A page is held (by sequences or copies), idle (unheld, but findable by its key) or spare."""
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self._evictions = 0
         self._holders = [0] * size
         self._key_of: dict[int, bytes] = {}
         self._page_of: dict[bytes, int] = {}
@@ -22,6 +26,15 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
 
+    def find_run(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of `keys`, up to the first that is absent."""
+        pages = []
+        for key in keys:
+            if (page := self._page_of.get(key)) is None:
+                break
+            pages.append(page)
+        return pages
+
     def is_held(self, page: int) -> bool:
         return self._holders[page] > 0
 
@@ -31,6 +44,7 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._key_of.pop(page)]
+            self._evictions += 1
         self._holders[page] = 1
         return page
 
@@ -52,3 +66,13 @@ class PagePool:
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
+
+    def forget_keys(self) -> None:
+        self._spare += self._idle
+        for table in self._idle, self._key_of, self._page_of:
+            table.clear()
+
+    def add_to(self, stats: TierStats, page_bytes: int) -> None:
+        stats.capacity_bytes += self.size * page_bytes
+        stats.used_bytes += (self.size - len(self._spare)) * page_bytes
+        stats.evictions += self._evictions

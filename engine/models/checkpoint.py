@@ -18,6 +18,9 @@ _INDEX = "model.safetensors.index.json"
 
 
 class Checkpoint(Protocol):
+    files: list[Path]  # with `label`, all that decides the weights
+    label: str
+
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
     def report_unread(self) -> None: ...
@@ -37,6 +40,7 @@ def open_checkpoint(folder: Path, config: EngineConfig, device: torch.device) ->
 
 class SafetensorsCheckpoint:
     def __init__(self, paths: list[Path]) -> None:
+        self.files, self.label = paths, "safetensors"
         self._path_of: dict[str, Path] = {}
         for path in paths:
             if not path.exists():
@@ -69,6 +73,8 @@ class SafetensorsCheckpoint:
 
 class RandomCheckpoint:
     def __init__(self, seed: int, device: torch.device) -> None:
+        self.files: list[Path] = []
+        self.label = f"random, seed {seed}, {device.type}, torch {torch.__version__}"
         self._device = device
         self._generator = torch.Generator(device).manual_seed(seed % 2**63)
 

@@ -46,7 +46,7 @@ class InputLayout:
             "live_tokens": 1,
             "live_samples": 1,
             **dict.fromkeys(["slots", "positions", "sequences"], tokens),
-            **dict.fromkeys(["sample_rows", "sample_slots", "sample_positions"], sequences),
+            **dict.fromkeys(["sample_rows", "sample_slots", "sample_positions", "sample_masked"], sequences),
             "row_starts": sequences + 1,
             **{f"page_starts_{group}": sequences + 1 for group in range(groups)},
             # Last, as it is by far the largest and only its used part is uploaded.
@@ -76,6 +76,7 @@ class InputLayout:
         put("row_starts", row_starts)
         put("sample_rows", sampled)
         put("sample_slots", slots[sequences[sampled]])
+        put("sample_masked", [work.constraint is not None for work in plan for _ in range(work.samples)])
         put("sample_positions", positions[sampled])
 
         groups = range(len(plan[0].pages))
@@ -95,7 +96,7 @@ class Inputs:
     def __init__(self, layout: InputLayout, buffer: Tensor) -> None:
         self.buffer = buffer
         self._fields = {name: buffer[part] for name, part in layout.fields.items()}
-        self.pages = self._fields["pages"]
+        self.pages, self.masked = self._fields["pages"], self._fields["sample_masked"]
 
     def batch(self, rows: int) -> Batch:
         fields = self._fields

@@ -44,7 +44,11 @@ class Results:
             logprobs = _read_scores(self.scores, sample, work.samples, work.logprobs)
             first_scored = row + work.scored.start - work.start
             prompt_logprobs = _read_scores(self.prompt_scores, first_scored, len(work.scored), work.prompt_logprobs)
-            error = "the model's logits held a NaN, or left no token to pick" if NO_TOKEN in tokens else None
+            error = (
+                "no token could be picked: the logits held a NaN, or every token was ruled out"
+                if NO_TOKEN in tokens
+                else None
+            )
             outcomes.append(Outcome(tokens, logprobs, prompt_logprobs, error))
             sample += work.samples
             row += work.length

@@ -1,17 +1,20 @@
 """Launches plans and collects their results, with up to two steps in flight."""
 
 import logging
+import time
 from array import array
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from spillgate.engine.api import SamplingParams
 from spillgate.engine.arena import Arena, measure
+from spillgate.engine.constraints import fill_masks
 from spillgate.engine.devices.base import Device, Wait
 from spillgate.engine.plan import Arrival, Outcome, Plan, Work
 from spillgate.engine.runner.graphs import GraphPool, buckets, frozen_garbage
@@ -23,6 +26,7 @@ from spillgate.kernels.interface import Kernels
 logger = logging.getLogger(__name__)
 
 MAX_STEPS_IN_FLIGHT = 2
+_PREFILL_ROWS = 16  # a step with a run this long shows how fast prompts are computed
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,29 @@ class Staging:
     """Host buffers that belong to one step, from its launch until it is collected."""
 
     inputs: Tensor
+    masks: Tensor
     results: Results
+
+
+@dataclass
+class _Step:
+    plan: Plan
+    batch: HostBatch
+    staging: Staging
+    waits: list[Wait] = field(default_factory=list)
+    forwarded: bool = False  # set on the device's stream
+    sampling: bool = False
+
+    def wait(self) -> None:
+        for wait in reversed(self.waits):  # the last first, so that nothing still runs when an earlier one raises
+            wait()
+
+
+class Collected(NamedTuple):
+    outcomes: list[Outcome]
+    tokens: int
+    prefilled: bool
+    seconds: float  # since it was launched, or since the step before it ended
 
 
 class Runner:
@@ -39,7 +65,8 @@ class Runner:
         self.graphs = GraphPool(device, kernels, arena)
         self._device, self._kernels, self._stages = device, kernels, stages
         self._staging = cycle([self._new_staging() for _ in range(MAX_STEPS_IN_FLIGHT)])
-        self._in_flight: deque[tuple[Plan, Staging, Wait]] = deque()
+        self._in_flight: deque[_Step] = deque()
+        self._busy_since = 0.0
 
     @property
     def steps_in_flight(self) -> int:
@@ -47,21 +74,41 @@ class Runner:
 
     def launch(self, plan: Plan) -> None:
         assert len(self._in_flight) < MAX_STEPS_IN_FLIGHT, "a step in flight still owns the next staging buffers"
+        if not self._in_flight:
+            self._busy_since = time.perf_counter()
         staging = next(self._staging)
-        batch = self._stages.layout.encode(plan, staging.inputs.numpy())
-        self._in_flight.append((plan, staging, self._device.submit(lambda: self._execute(plan, batch, staging))))
+        step = _Step(plan, self._stages.layout.encode(plan, staging.inputs.numpy()), staging)
+        step.waits.append(self._device.submit(partial(self._forward, step)))
+        self._in_flight.append(step)
+        self.resume()
 
-    def collect(self) -> list[Outcome]:
-        """Wait for the oldest step in flight."""
-        plan, staging, wait = self._in_flight.popleft()
+    def resume(self) -> None:
+        """Launch the sampling that can be. Masks wait for the step before to be absorbed; the forward pass does not."""
+        for step in self._in_flight:
+            if step.sampling:
+                continue
+            if any(work.constraint for work in step.plan):
+                if step is not self._in_flight[0]:
+                    return
+                fill_masks(step.plan, step.staging.masks.numpy())
+            step.sampling = True
+            step.waits.append(self._device.submit(partial(self._sample, step)))
+
+    def collect(self) -> Collected:
+        """Wait for the oldest step in flight. Call `resume` once its outcomes are absorbed."""
+        step = self._in_flight.popleft()
         try:
-            wait()
+            step.wait()
         except (torch.OutOfMemoryError, MemoryError) as error:
             logger.error(
-                "A step ran out of memory, which fails its requests; lower --gpu-memory-utilization: %s", error
+                "A step ran out of memory, which fails its requests. Lower --gpu-memory-utilization. %s", error
             )
-            return [Outcome([], [], [], "the device ran out of memory")] * len(plan)
-        return staging.results.decode(plan)
+            outcomes = [Outcome([], [], [], "the device ran out of memory")] * len(step.plan)
+        else:
+            outcomes = step.staging.results.decode(step.plan)
+        began, self._busy_since = self._busy_since, time.perf_counter()
+        prefilled = any(work.length >= _PREFILL_ROWS for work in step.plan)
+        return Collected(outcomes, step.batch.tokens, prefilled, self._busy_since - began)
 
     def record(self) -> None:
         """Record every bucket. Like `rehearse`, this is for start-up: it scribbles on slots and on page 0."""
@@ -86,29 +133,36 @@ class Runner:
         most = min(capacity.tokens, capacity.sequences * capacity.context)
         for tokens in sorted({most, *(1 << power for power in range(most.bit_length()))}):
             self.launch(self._filler(tokens))
-            self._in_flight.pop()[-1]()
+            self._in_flight.pop().wait()
         self.replayed_steps = self.eager_steps = self.step_tokens = self.padding_tokens = 0
         self.graphs.peak_borrowed = 0
 
-    def _execute(self, plan: Plan, batch: HostBatch, staging: Staging) -> None:
-        stages, graphs = self._stages, self.graphs
-        self._upload(plan, batch, staging)
-        bucket = graphs.bucket(stages.forward, batch.tokens)
-        stages.prepare_attention(self._kernels, batch, bucket or batch.tokens, recorded=bool(bucket))
-        graphs.run(stages.forward, batch.tokens)
-        if batch.samples:
-            graphs.run(stages.sample, batch.samples)
-        for work, row in zip(plan, batch.row_starts.tolist(), strict=False):
+    def _forward(self, step: _Step) -> None:
+        stages, tokens = self._stages, step.batch.tokens
+        self._upload(step.plan, step.batch, step.staging)
+        bucket = self.graphs.bucket(stages.forward, tokens)
+        stages.prepare_attention(self._kernels, step.batch, bucket or tokens, recorded=bool(bucket))
+        self.graphs.run(stages.forward, tokens)
+        step.forwarded = True
+        self.step_tokens += tokens
+        self.padding_tokens += bucket - tokens if bucket else 0
+        self.replayed_steps += bool(bucket)
+        self.eager_steps += not bucket
+
+    def _sample(self, step: _Step) -> None:
+        if not step.forwarded:  # the static inputs may still be another step's
+            return
+        stages, samples = self._stages, step.batch.samples
+        if any(work.constraint for work in step.plan):
+            stages.masks[:samples].copy_(step.staging.masks[:samples], non_blocking=True)
+        if samples:
+            self.graphs.run(stages.sample, samples)
+        for work, row in zip(step.plan, step.batch.row_starts.tolist(), strict=False):
             if work.scored:
                 first = row + work.scored.start - work.start
                 rows = range(first, first + len(work.scored))
-                graphs.borrow(partial(stages.score_prompt, self._kernels, rows=rows))
-        stages.results.copy_to(staging.results, plan)
-
-        self.step_tokens += batch.tokens
-        self.padding_tokens += bucket - batch.tokens if bucket else 0
-        self.replayed_steps += bool(bucket)
-        self.eager_steps += not bucket
+                self.graphs.borrow(partial(stages.score_prompt, self._kernels, rows=rows))
+        stages.results.copy_to(step.staging.results, step.plan)
 
     def _upload(self, plan: Plan, batch: HostBatch, staging: Staging) -> None:
         self._stages.inputs.buffer[: batch.words].copy_(staging.inputs[: batch.words], non_blocking=True)
@@ -135,6 +189,7 @@ class Runner:
     def _new_staging(self) -> Staging:
         def take(arena: Arena) -> Staging:
             inputs = arena.take(self._stages.layout.words, dtype=torch.int32)
-            return Staging(inputs, Results.take(arena, self._stages.capacity))
+            masks = arena.take(*self._stages.masks.shape, dtype=torch.int32)
+            return Staging(inputs, masks, Results.take(arena, self._stages.capacity))
 
         return take(Arena(self._device.allocate_staging(measure(take))))

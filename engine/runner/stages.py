@@ -24,6 +24,7 @@ class Stages:
         self.layout = InputLayout(capacity)
         self.inputs = Inputs(self.layout, static.take(self.layout.words, dtype=torch.int32))
         self.results = Results.take(static, capacity)
+        self.masks = static.take(capacity.sequences, -(-model.spec.vocab_size // 32), dtype=torch.int32)
         self.hidden = static.take(capacity.tokens, model.spec.hidden_size, dtype=model.activation_dtype)
         # One token more than the context: a request for no tokens still samples one.
         self.slot_table = static.take(capacity.sequences, HEADER_WORDS + capacity.context + 1, dtype=torch.int32)
@@ -41,6 +42,7 @@ class Stages:
         states = arena.take(rows, self.hidden.shape[1], dtype=self.hidden.dtype)
         kernels.gather(states, self.hidden, index, samples.live)
         logits, scratch = self._logits(kernels, arena, states, samples.live)
+        kernels.restrict(logits, self.masks[:rows], self.inputs.masked[:rows], samples.live)
         kernels.sample(self.results.tokens[:rows], logits, self.slot_table, samples, scratch)
         kernels.score(self.results.scores[:rows], logits, self.slot_table, samples, scratch)
 

@@ -72,6 +72,15 @@ class CpuKernels(Kernels):
     def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
         self._run("attend", out, queries, kv, batch, scale, scratch)
 
+    def put_tokens(self, slot_table: Tensor, tokens: Tensor, rows: Rows) -> None:
+        self._run("put_tokens", slot_table, tokens, rows)
+
+    def spread(self, out: Tensor, x: Tensor, extra: Tensor | None, columns: Tensor | None, live: Tensor) -> None:
+        self._run("spread", out, x, extra, columns, live)
+
+    def restrict(self, logits: Tensor, masks: Tensor, masked: Tensor, live: Tensor) -> None:
+        self._run("restrict", logits, masks, masked, live)
+
     def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
         self._run("sample", tokens, logits, slot_table, rows, scratch)
 

@@ -1,6 +1,8 @@
 """The engine as a library, on a tiny model."""
 
+import math
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -180,3 +182,50 @@ def test_a_back_end_that_fails_its_check_is_passed_over_loudly(start, llama, mon
 def test_cuda_without_a_gpu_says_what_to_pass(start):
     with pytest.raises(StartupError, match="--gpus"):
         start(device="cuda")
+
+
+class Counting:
+    """A constraint that allows only the two tokens after the last one."""
+
+    def __init__(self, *history):
+        self.history = list(history)
+
+    def allowed(self):
+        return [(self.history[-1] + step) % VOCAB for step in (1, 2)]
+
+    def fill_mask(self, bits):
+        bits[:] = 0
+        for token in self.allowed():
+            bits.view("uint32")[token // 32] |= 1 << token % 32
+
+    def accept(self, token):
+        if allowed := token in self.allowed():
+            self.history.append(token)
+        return allowed
+
+    def rollback(self, tokens):
+        del self.history[len(self.history) - tokens :]
+
+    def copy(self):
+        return type(self)(*self.history)
+
+
+def test_a_constraint_holds_at_every_step_and_spares_its_neighbours(start):
+    engine = start(num_gpu_blocks_override=26, block_size=4)
+    engine.add(Request(id="held", prompt=PROMPTS[0], sampling=replace(SAMPLED, logprobs=3), n=2), Counting(20))
+    outputs = run(engine, Request(id="free", prompt=PROMPTS[2], sampling=SAMPLED))
+    for index in range(2):
+        tokens = tokens_in(outputs["held", index])
+        assert len(tokens) == 30
+        assert {after - before for before, after in pairwise([20, *tokens])} == {1, 2}
+    score = outputs["held", 0][0].logprobs[0]
+    assert (set(score.top_ids), score.top_logprobs[2]) == ({21, 22, 0}, -math.inf)
+    assert [tokens_in(outputs["free", 0])] == start().generate([PROMPTS[2]], SAMPLED)
+
+
+@pytest.mark.parametrize("method", ["fill_mask", "accept"])
+def test_a_constraint_that_raises_fails_its_own_request(start, method):
+    engine = start()
+    engine.add(Request(id="held", prompt=[5]), type("Broken", (Counting,), {method: None})(20))
+    outputs = run(engine, Request(id="free", prompt=[5], sampling=GREEDY))
+    assert [outputs[name, 0][-1].finish_reason for name in ("held", "free")] == ["error", "length"]

@@ -8,8 +8,10 @@ from collections import defaultdict, deque
 from itertools import accumulate, count
 
 from spillgate.engine.api import Request, SamplingParams, TokenLogprobs
-from spillgate.engine.kv.cache import KVCache
+from spillgate.engine.kv.cache import Group, KVCache
+from spillgate.engine.kv.copies import Copies
 from spillgate.engine.kv.pool import PagePool
+from spillgate.engine.kv.tiers import Tiers
 from spillgate.engine.plan import Outcome
 from spillgate.engine.scheduler import Scheduler, StepLimits
 from spillgate.engine.sequence import Sequence
@@ -42,7 +44,7 @@ def salt_of(seed):
 class Simulation:
     def __init__(self, pages=64, page_size=4, groups=1, sequences=8, tokens=16, beside_streams=None):
         self.pools = [PagePool(pages + group) for group in range(groups)]  # unequal, so that the groups drift apart
-        self.cache = KVCache(page_size, self.pools)
+        self.cache = KVCache(page_size, [Group(pool, 1) for pool in self.pools], Tiers([], Copies()))
         self.limits = StepLimits(sequences, tokens, beside_streams or tokens)
         self.scheduler = Scheduler(self.cache, self.limits)
         self.memory = [{} for _ in range(groups)]  # page -> offset -> state

@@ -93,6 +93,9 @@ DEFINE_MODULE(MODULE, module) {
       .def("gated_silu", appender(gated_silu))
       .def("rotate_and_store", appender(rotate_and_store))
       .def("attend", appender(attend))
+      .def("put_tokens", appender(put_tokens))
+      .def("spread", appender(spread))
+      .def("restrict", appender(restrict_logits))
       .def("sample", appender(sample))
       .def("score", appender(score));
 }

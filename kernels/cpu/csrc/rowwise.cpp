@@ -1,5 +1,5 @@
 // The kernels between the matrix products, each one pass over a row.
-#include "ops.h"
+#include "slots.h"
 
 namespace ISA {
 namespace {
@@ -32,6 +32,37 @@ void narrow(T* out, const float* x, long size) {
 Op gather(Floats out, Floats x, IntList index, IntList live) {
   REQUIRE(out.shape[0] == index.shape[0] && out.shape[1] == x.shape[1]);
   return for_rows(live, out.shape[0], [=](long row) { std::copy_n(x[*index[row]], x.shape[1], out[row]); });
+}
+
+Op put_tokens(Table slot_table, IntList tokens, Rows rows) {
+  REQUIRE(tokens.shape[0] == rows.slots.shape[0]);
+  return {[] { return 1L; },
+          [=](long) {
+            for (long row = 0; row < live_rows(rows.live, tokens.shape[0]); ++row)
+              if (*tokens[row] != kNoToken)
+                slot_of(slot_table, rows, row).tokens()[*rows.positions[row]] = *tokens[row];
+          }};
+}
+
+Op spread(Floats out, Floats x, std::optional<Floats> extra, std::optional<IntList> columns, IntList live) {
+  REQUIRE(out.shape[0] == x.shape[0] && out.shape[1] == (columns ? columns->shape[0] : x.shape[1]));
+  REQUIRE(!extra || (extra->shape[0] == x.shape[0] && extra->shape[1] == x.shape[1]));
+  return for_rows(live, out.shape[0], [=](long row) {
+    for (long t = 0; t < out.shape[1]; ++t) {
+      const long column = columns ? columns->data[t] : t;
+      out[row][t] = column < 0 ? -kInfinity : x[row][column] + (extra ? (*extra)[row][column] : 0);
+    }
+  });
+}
+
+Op restrict_logits(Floats logits, Table masks, IntList masked, IntList live) {
+  REQUIRE(masks.shape[0] == logits.shape[0] && masked.shape[0] == logits.shape[0]);
+  REQUIRE(masks.shape[1] == ceil_div(logits.shape[1], 32));
+  return for_rows(live, logits.shape[0], [=](long row) {
+    if (!*masked[row]) return;
+    for (long t = 0; t < logits.shape[1]; ++t)
+      if (!(masks[row][t / 32] >> t % 32 & 1)) logits[row][t] = -kInfinity;
+  });
 }
 
 Op add_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm, IntList live) {

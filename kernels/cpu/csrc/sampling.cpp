@@ -140,9 +140,11 @@ void write_score(Score& out, Candidates field, int32_t token, long wanted) {
   if (wanted == 0 || std::isnan(peak)) return;
   field.keep(field.cut<false>(wanted));
   for (long i = 0; i < wanted; ++i) {
-    float* best = std::max_element(field.logits, field.logits + field.size);
-    out.top_ids[i] = field.ids[best - field.logits];
-    out.top_logprobs[i] = std::exchange(*best, -kInfinity) - peak - log_total;
+    long best = -1;  // a token that has been listed is marked with NaN, as masked ones are already -inf
+    for (long j = 0; j < field.size; ++j)
+      if (best < 0 ? !std::isnan(field.logits[j]) : field.logits[j] > field.logits[best]) best = j;
+    out.top_ids[i] = field.ids[best];
+    out.top_logprobs[i] = std::exchange(field.logits[best], NAN) - peak - log_total;
   }
 }
 

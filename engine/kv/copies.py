@@ -1,0 +1,34 @@
+"""Copies that run in the background. Their books are kept on the engine's thread, so nothing else needs a lock."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_STUCK_AFTER = 30.0  # seconds; an idle engine then stops polling for it
+
+
+class Copies:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
+        self._pending: dict[Future[Any], tuple[Callable[[Any], None], float]] = {}
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    @property
+    def expected(self) -> bool:
+        """Whether some copy is likely to end soon."""
+        return any(self.clock() - began < _STUCK_AFTER for _, began in self._pending.values())
+
+    def when_done(self, copy: Future[T], confirm: Callable[[T], None]) -> None:
+        self._pending[copy] = confirm, self.clock()
+
+    def poll(self) -> None:
+        for copy in [copy for copy in self._pending if copy.done()]:
+            self._pending.pop(copy)[0](copy.result())
+
+    def wait(self, seconds: float) -> None:
+        wait(self._pending, seconds, FIRST_COMPLETED)

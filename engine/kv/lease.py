@@ -1,0 +1,34 @@
+"""What the cache knows of one sequence. A page's key hashes its parent's key and its tokens, so it names a prefix."""
+
+from array import array
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from spillgate.engine.kv.restore import Restore
+
+
+@dataclass
+class Holding:
+    """A sequence's pages in one cache group."""
+
+    pages: "array[int]"
+    published: int  # leading pages that were hit, or have been offered to the cache
+    restore: Restore | None = None  # fills the pages after those
+
+
+@dataclass(eq=False)
+class Lease:
+    tokens: "array[int]"  # shared with the sequence, which appends only tokens that were read back
+    salt: bytes
+    priority: int
+    holdings: list[Holding] = field(default_factory=list)  # for each group, while the sequence has a slot
+    looked_up: int = 0  # pages that the last admission would have liked to hit
+    _keys: list[bytes] = field(default_factory=list)
+
+    def keys(self, page_size: int) -> list[bytes]:
+        """One for each full page of the tokens."""
+        keys = self._keys
+        for start in range(len(keys) * page_size, len(self.tokens) - page_size + 1, page_size):
+            parent = keys[-1] if keys else sha256(b"salt:" + self.salt).digest()
+            keys.append(sha256(parent + self.tokens[start : start + page_size].tobytes()).digest())
+        return keys

@@ -1,0 +1,125 @@
+"""Builds the tiers that the config asks for, and owns their memory and threads."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from spillgate.engine.api import TierStats
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.devices import machine
+from spillgate.engine.devices.base import Device
+from spillgate.engine.devices.cpu import map_memory
+from spillgate.engine.errors import StartupError
+from spillgate.engine.kv.copies import Copies
+from spillgate.engine.kv.disk import Disk, DiskStore
+from spillgate.engine.kv.host import HostStore
+from spillgate.engine.kv.page_files import PageFiles
+from spillgate.engine.kv.pool import PagePool
+from spillgate.engine.kv.store import Copied, Link
+from spillgate.engine.kv.tiers import Tiers
+from spillgate.engine.sizing import MOST_PAGES, size
+
+GIB = 2**30
+_FLUSH_SECONDS = 20
+
+
+class Offload:
+    """What it opens is closed by `resources`, after a last flush."""
+
+    def __init__(self, config: EngineConfig, device: Device, resources: ExitStack) -> None:
+        self._config, self._device, self._resources = config, device, resources
+        self._copies = Copies()
+        self._disk: Disk | None = None
+        self._files = PageFiles(Path(config.kv_disk_dir).expanduser()) if config.kv_disk_dir else None
+        resources.callback(self._close_disk)
+        self.host_bytes(page_bytes=1)  # refuse an impossible size before the weights are loaded
+
+    def open_disk(self, identify: Callable[[PageFiles], list[bytes]]) -> None:
+        """Begin hashing the weights and reading the folder, beside the rest of start-up."""
+        if self._files and self._config.kv_disk_size:
+            capacity = int(self._config.kv_disk_size * GIB)
+            self._disk = Disk(self._files, capacity, self._copies, partial(identify, self._files))
+
+    def host_bytes(self, page_bytes: int) -> int:
+        """The host pool's size, in whole pages."""
+        asked, available = self._config.kv_offloading_size, machine.available_memory()
+        if asked is None:
+            staging = min(GIB // 2, available // 8) if self._files else 0  # disk pages pass through the host pool
+            wanted = max(staging, min(int(available * self._device.tuning.host_tier_share), 64 * GIB))
+        elif (wanted := int(asked * GIB)) > available:
+            raise StartupError(f"--kv-offloading-size asks for {size(wanted)}, but only {size(available)} is available")
+        if wanted < page_bytes and (asked or self._files):
+            raise StartupError(f"--kv-offloading-size must hold at least one KV page of {size(page_bytes)}")
+        return min(wanted // page_bytes, MOST_PAGES) * page_bytes
+
+    def build(self, pools: list[PagePool], memories: list[Tensor], host_bytes: int) -> Tiers:
+        """`memories` holds the bytes of each group's device pool."""
+        if not host_bytes:
+            return Tiers([], self._copies)
+        memory = map_memory(host_bytes)
+        self._resources.enter_context(self._device.pinned(memory))
+        # A thread each way, so that a load never queues behind spills.
+        down, up = (self._resources.enter_context(ThreadPoolExecutor(1, "spillgate-copy")) for _ in range(2))
+        device_pages = [each.view(pool.size, -1) for pool, each in zip(pools, memories, strict=True)]
+        count = host_bytes // sum(each.shape[1] for each in device_pages)
+        host_memories = memory.split([count * each.shape[1] for each in device_pages])
+
+        host_stats, disk_stats, links = TierStats(), TierStats(), []
+        for group, (pool, on_device, host_memory) in enumerate(zip(pools, device_pages, host_memories, strict=True)):
+            page_bytes, on_host = on_device.shape[1], host_memory.view(count, -1)
+            host = HostStore(
+                PagePool(count),
+                page_bytes,
+                self._copies,
+                down=partial(self._move, down, on_device, on_host, to_host=True),
+                up=partial(self._move, up, on_device, on_host, to_host=False),
+            )
+            below = None
+            if self._disk:
+                below = Link(host.pool, DiskStore(self._disk, group, host_memory.numpy().data, page_bytes), disk_stats)
+            links.append(Link(pool, host, host_stats, below))
+
+        tiers = Tiers(links, self._copies)
+        if self._disk:
+            self._resources.callback(tiers.flush, _FLUSH_SECONDS)
+            self._copies.wait(2)  # enough for a known model, so that the first request can hit
+            tiers.poll()
+        return tiers
+
+    def _move(
+        self,
+        thread: ThreadPoolExecutor,
+        on_device: Tensor,
+        on_host: Tensor,
+        device_pages: list[int],
+        host_pages: list[int],
+        *,
+        to_host: bool,
+    ) -> Future[Copied]:
+        def copy() -> Copied:
+            began = time.perf_counter()
+            pairs = [(on_device[a : a + n], on_host[b : b + n]) for a, b, n in _runs(device_pages, host_pages)]
+            self._device.copy_aside([(host, device) for device, host in pairs] if to_host else pairs)
+            return Copied(len(device_pages), time.perf_counter() - began)
+
+        return thread.submit(copy)
+
+    def _close_disk(self) -> None:
+        if opened := self._disk or self._files:
+            opened.close()
+
+
+def _runs(ours: list[int], theirs: list[int]) -> list[list[int]]:
+    """[first of ours, first of theirs, length] for each run of pages that are neighbours on both sides."""
+    runs: list[list[int]] = []
+    for a, b in sorted(zip(ours, theirs, strict=True)):
+        if runs and a - runs[-1][0] == b - runs[-1][1] == runs[-1][2]:
+            runs[-1][2] += 1
+        else:
+            runs.append([a, b, 1])
+    return runs

@@ -1,0 +1,66 @@
+"""Brings a run of one group's pages back to the device: straight from the host, or from further down through it."""
+
+from collections.abc import Callable
+from itertools import takewhile
+
+from spillgate.engine.kv.store import Link
+
+
+class Restore:
+    """`sources` grows by a tier's name for each page that arrives. It stops at the first that is missing or late."""
+
+    def __init__(self, host: Link, keys: list[bytes], pages: list[int], overdue: Callable[[], bool]) -> None:
+        self.sources: list[str] = []
+        self.ended = False
+        self._host, self._keys, self._pages, self._overdue = host, keys, pages, overdue
+        self._staged: set[bytes] = set()  # keys that this restore brought to the host
+        self._waiting_on: Link | None = None
+
+    def advance(self) -> None:
+        host, below = self._host, self._host.then
+        if self.ended or self._waiting_on is host:  # a copy into the device's pages cannot be walked away from
+            return
+        rest = self._keys[len(self.sources) :]
+        if not self._waiting_on and (run := list(takewhile(host.store.__contains__, rest))):
+            self._load(run)
+        elif self._overdue():
+            self.ended = True
+            if below:
+                below.stats.late_reads += 1
+        elif not self._waiting_on:
+            if below and (run := list(takewhile(lambda key: key in below.store and key not in host.store, rest))):
+                self._stage(below, run)
+            else:
+                self.ended = True
+
+    def _load(self, keys: list[bytes]) -> None:
+        host, below = self._host, self._host.then
+
+        def done(count: int) -> None:
+            self.sources += [(below if below and key in self._staged else host).store.name for key in keys[:count]]
+            self._waiting_on = None
+            self.ended |= count < len(keys)
+            self.advance()
+
+        self._waiting_on = host
+        host.read(keys, self._pages[len(self.sources) :][: len(keys)], done)
+
+    def _stage(self, link: Link, keys: list[bytes]) -> None:
+        pool = link.above
+        # Half at most, to leave room for spills and other restores. With no room at all, the next poll tries again.
+        pages = [pool.allocate() for _ in keys[: min(pool.available, -(-pool.size // 2))]]
+
+        def done(count: int) -> None:
+            for key, page in zip(keys[:count], pages, strict=False):
+                pool.publish(page, key)
+            self._staged.update(keys[:count])
+            for page in reversed(pages):
+                pool.release(page)
+            if count < len(pages):
+                del self._keys[len(self.sources) + count :]
+            self._waiting_on = None
+            self.advance()  # at once, before anything can evict what has just come
+
+        if pages:
+            self._waiting_on = link
+            link.read(keys[: len(pages)], pages, done)

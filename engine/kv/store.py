@@ -1,0 +1,144 @@
+"""A tier below the device, and the policy that moves pages between it and the pool above. No bytes are seen here."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from spillgate.engine.api import TierStats
+from spillgate.engine.kv.pool import PagePool
+
+
+class Copied(NamedTuple):
+    pages: int  # how many leading pages arrived whole
+    seconds: float
+
+
+Confirm = Callable[[Copied], None]
+
+
+class Store(ABC):
+    """One cache group's pages under their keys. The caller holds the `pages` of the pool above until `confirm`."""
+
+    name: str
+    page_bytes: int
+
+    @property
+    def writable(self) -> bool:
+        return True
+
+    @abstractmethod
+    def __contains__(self, key: bytes) -> bool:
+        """True only once the page's copy is confirmed."""
+
+    @abstractmethod
+    def touch(self, key: bytes) -> None:
+        """Make a stored page the last to be evicted."""
+
+    @abstractmethod
+    def write(self, keys: list[bytes], pages: list[int], confirm: Confirm) -> None: ...
+
+    @abstractmethod
+    def read(self, keys: list[bytes], pages: list[int], confirm: Confirm) -> None: ...
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Forget every page, including those whose write has begun."""
+
+    @abstractmethod
+    def add_to(self, stats: TierStats) -> None:
+        """Add this group's capacity, use, evictions and faults."""
+
+
+class Pace:
+    """A running estimate of the seconds that one unit of work takes; None until some work has been timed."""
+
+    def __init__(self) -> None:
+        self._seconds = self._units = 0.0
+
+    def observe(self, seconds: float, units: float) -> None:
+        self._seconds = 0.75 * self._seconds + seconds
+        self._units = 0.75 * self._units + units
+
+    def estimate(self, units: float) -> float | None:
+        return units * self._seconds / self._units if self._units else None
+
+    def relent(self) -> None:
+        """Grow hopeful, so that work which was passed over as too slow is tried, and timed, again some day."""
+        self._seconds *= 0.9
+
+
+class Link:
+    """Writes the pages of a pool down to a store as they fill, and reads them back up."""
+
+    BATCH_BYTES = 64 << 20
+
+    def __init__(self, above: PagePool, store: Store, stats: TierStats, then: "Link | None" = None) -> None:
+        self.above, self.store, self.stats = above, store, stats
+        self.then = then  # the link further down
+        self.pace = Pace()  # of reading a page
+        self.pages_reading = 0
+        self.writing = False
+        # Keys only: a copy that has not begun holds no page, so evicting the page cancels it.
+        self._queue: OrderedDict[bytes, None] = OrderedDict()
+        self._batch = max(1, min(self.BATCH_BYTES // store.page_bytes, above.size // 4))
+
+    def offer(self, keys: Iterable[bytes]) -> None:
+        """These pages were just in use, the last of them most recently."""
+        for key in keys:
+            if key in self.store:
+                self.store.touch(key)
+            else:
+                self._queue[key] = None
+                self._queue.move_to_end(key)
+        while len(self._queue) > self.above.size:
+            self._queue.popitem(last=False)
+
+    def pump(self) -> None:
+        """Begin the next batch of writes, if the last has ended."""
+        if self.writing or not self.store.writable:
+            return
+        keys: list[bytes] = []
+        pages: list[int] = []
+        while self._queue and len(keys) < self._batch:
+            key, _ = self._queue.popitem(last=False)
+            if (page := self.above.find(key)) is not None and key not in self.store:
+                self.above.hold(page)
+                keys.append(key)
+                pages.append(page)
+
+        def confirm(copied: Copied) -> None:
+            self.writing = False
+            self.stats.written_bytes += copied.pages * self.store.page_bytes
+            self.stats.write_seconds += copied.seconds
+            for page in pages:
+                self.above.release(page)
+            if self.then:
+                self.then.offer(keys[: copied.pages])
+
+        if keys:
+            self.writing = True
+            self.store.write(keys, pages, confirm)
+
+    def read(self, keys: list[bytes], pages: list[int], done: Callable[[int], None]) -> None:
+        """Fill `pages`, and tell `done` how many arrived. They are held meanwhile, even if their owner lets go."""
+        for page in pages:
+            self.above.hold(page)
+        self.pages_reading += len(pages)
+
+        def confirm(copied: Copied) -> None:
+            self.pages_reading -= len(pages)
+            self.stats.reads += 1
+            self.stats.read_bytes += copied.pages * self.store.page_bytes
+            self.stats.read_seconds += copied.seconds
+            if copied.pages:
+                self.pace.observe(copied.seconds, copied.pages)
+            for page in reversed(pages):
+                self.above.release(page)
+            done(copied.pages)
+
+        self.store.read(keys, pages, confirm)
+
+    def clear(self) -> None:
+        self._queue.clear()
+        self.store.clear()

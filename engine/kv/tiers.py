@@ -1,0 +1,95 @@
+"""The tiers below the device, for every cache group: what is copied down, and what is worth fetching back."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from spillgate.engine.api import TierStats
+from spillgate.engine.kv.copies import Copies
+from spillgate.engine.kv.restore import Restore
+from spillgate.engine.kv.store import Link, Pace
+
+_NEGLIGIBLE = 0.02  # seconds: a load this quick is never worth doubting
+_MIN_PATIENCE = 1.0  # seconds: a restore is looked at only between steps
+
+
+class Tiers:
+    def __init__(self, links: list[Link], copies: Copies) -> None:
+        """`links` has each group's link from the device to the host. With none, there are no tiers."""
+        self.copies = copies
+        self.compute_pace = Pace()  # of prefilling a token
+        self._links = links
+
+    @property
+    def holding_device_pages(self) -> bool:
+        return any(link.writing or link.pages_reading for link in self._links)
+
+    def spill(self, group: int, keys: list[bytes]) -> None:
+        """These device pages were just in use, the last of them most recently."""
+        for link in self._chain(group):
+            link.offer(keys)
+
+    def worth_loading(self, group: int, keys: list[bytes], page_size: int) -> int:
+        """How many leading `keys` are stored, and quicker to load than to compute again."""
+        chain, sources = list(self._chain(group)), []
+        for key in keys:
+            if not (link := next((link for link in chain if key in link.store), None)):
+                break
+            sources.append(link)
+        count = len(sources)
+        for link, pages in Counter(sources).items():
+            load = link.pace.estimate(link.pages_reading + pages) or 0
+            compute = self.compute_pace.estimate(pages * page_size)
+            if compute is not None and load > max(compute, _NEGLIGIBLE):
+                link.pace.relent()
+                link.stats.skipped_reads += 1
+                count = min(count, sources.index(link))
+        return count
+
+    def restore(self, group: int, keys: list[bytes], pages: list[int], page_size: int) -> Restore:
+        """Begin filling `pages`. The wait for a slow tier ends once computing them would have been done."""
+        compute = self.compute_pace.estimate(len(keys) * page_size)
+        deadline = self.copies.clock() + max(_MIN_PATIENCE, 10.0 if compute is None else compute)
+        restore = Restore(self._links[group], keys, pages, lambda: self.copies.clock() > deadline)
+        restore.advance()
+        return restore
+
+    def poll(self) -> None:
+        self.copies.poll()
+        for link in self._all():
+            link.pump()
+
+    def flush(self, seconds: float) -> None:
+        """Finish writing what is queued, or as much as `seconds` allow."""
+        deadline = self.copies.clock() + seconds
+        self.poll()
+        while self.copies and (left := deadline - self.copies.clock()) > 0:
+            self.copies.wait(left)
+            self.poll()
+
+    def clear(self) -> None:
+        for link in self._all():
+            link.clear()
+
+    def count_lookup(self, missed_tokens: int, supplied: dict[str, int]) -> None:
+        """Book the tokens that the device lacked to the tiers that had them, and as misses to those above."""
+        for link in self._chain(0):
+            hits = supplied.get(link.store.name, 0)
+            missed_tokens -= hits
+            link.stats.hit_tokens += hits
+            link.stats.miss_tokens += missed_tokens
+
+    def stats(self) -> dict[str, TierStats]:
+        stats = {link.store.name: replace(link.stats) for link in self._chain(0)}  # groups share a tier's counters
+        for link in self._all():
+            link.store.add_to(stats[link.store.name])
+        return stats
+
+    def _chain(self, group: int) -> Iterator[Link]:
+        link = self._links[group] if self._links else None
+        while link:
+            yield link
+            link = link.then
+
+    def _all(self) -> Iterator[Link]:
+        return (link for group in range(len(self._links)) for link in self._chain(group))
