@@ -4,15 +4,20 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+FLASHINFER := .venv/.flashinfer
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/*)
 
-.PHONY: serve test lint format install clean
+.PHONY: serve test bench-gpu lint format install clean
 
 serve: $(INSTALLED)
 	$(BIN)/spillgate serve "$(MODEL)" $(ARGS)
 
-test: $(INSTALLED)
+test: $(INSTALLED) $(FLASHINFER)
 	$(BIN)/pytest $(ARGS)
+
+# Runs from the checkout on whichever Python has a CUDA torch, so nothing is built or downloaded.
+bench-gpu: build/typing/spillgate
+	PYTHONPATH=build/typing $(PYTHON) -m spillgate.engine.benchmark $(ARGS)
 
 lint: $(INSTALLED) build/typing/spillgate
 	$(BIN)/ruff check
@@ -37,7 +42,11 @@ $(INSTALLED): pyproject.toml constraints.txt $(NATIVE) | $(BIN)/pip
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --constraint constraints.txt --no-build-isolation --editable '.[dev]'
 	touch $@
 
-# The checkers need the three folders in their installed shape.
+$(FLASHINFER): requirements-flashinfer.txt | $(INSTALLED)
+	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install --no-deps --no-compile --requirement $<; fi
+	touch $@
+
+# The checkers and the benchmark need the three folders in their installed shape.
 build/typing/spillgate:
 	mkdir -p $@
 	ln -s ../../../server ../../../engine ../../../kernels $@

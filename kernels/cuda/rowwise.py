@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from spillgate.kernels.cuda.fields import TOKENS
+from spillgate.kernels.cuda.fields import INF, NO_TOKEN, TOKENS
 
 
 @triton.jit
@@ -16,16 +16,51 @@ def embed(out, table, slot_table, slot_stride, live, slots, positions, WIDTH: tl
 
 
 @triton.jit
-def gather(out, x, index, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def gather(out, out_stride, x, index, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
-        _copy_block(out + row * WIDTH, x + tl.load(index + row).to(tl.int64) * WIDTH, WIDTH, BLOCK)
+        _copy_block(out + row * out_stride, x + tl.load(index + row).to(tl.int64) * WIDTH, WIDTH, BLOCK)
 
 
 @triton.jit
 def _copy_block(target, source, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     tl.store(target + columns, tl.load(source + columns, columns < WIDTH), columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["tokens", "slots", "positions"])
+def put_tokens(slot_table, slot_stride, tokens, live, slots, positions):
+    row = tl.program_id(0)
+    token = tl.load(tokens + row)
+    if (row < tl.load(live)) & (token != NO_TOKEN):
+        slot = slot_table + tl.load(slots + row).to(tl.int64) * slot_stride
+        tl.store(slot + TOKENS + tl.load(positions + row), token)
+
+
+@triton.jit
+def spread(out, x, extra, columns, live, WIDTH: tl.constexpr, SOURCE_WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        targets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        sources, present = targets, targets < WIDTH
+        if columns is not None:
+            sources = tl.load(columns + targets, present, -1)
+            present = sources >= 0
+        total = tl.load(x + row * SOURCE_WIDTH + sources, present, 0.0).to(tl.float32)
+        if extra is not None:
+            total += tl.load(extra + row * SOURCE_WIDTH + sources, present, 0.0).to(tl.float32)
+        tl.store(out + row * WIDTH + targets, tl.where(present, total, -INF), targets < WIDTH)
+
+
+@triton.jit
+def restrict(logits, masks, mask_stride, masked, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if (row < tl.load(live)) & (tl.load(masked + row) != 0):
+        # Few programs a row, as most rows have no mask and each program of theirs is launched for nothing.
+        for start in range(tl.program_id(1) * BLOCK, WIDTH, tl.num_programs(1) * BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            words = tl.load(masks + row * mask_stride + ids // 32, ids < WIDTH, -1)
+            tl.store(logits + row * WIDTH + ids, tl.full([BLOCK], -INF, tl.float32), (words >> ids % 32) & 1 == 0)
 
 
 # The next two also compute padding rows. That is harmless, and waiting for the live count would delay every real row.

@@ -36,7 +36,7 @@ class TritonKernels(Kernels):
         )  # fmt: skip
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
-        rowwise.gather[_by_columns(out)](out, x, index, live, out.shape[1], _COLUMNS)
+        rowwise.gather[_by_columns(out)](out, out.stride(0), x, index, live, out.shape[1], _COLUMNS)
 
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
         if bias is None:
@@ -69,6 +69,20 @@ class TritonKernels(Kernels):
 
     def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
         attention.attend(out, queries, kv, batch, scale, scratch, self._processors)
+
+    def put_tokens(self, slot_table: Tensor, tokens: Tensor, rows: Rows) -> None:
+        rowwise.put_tokens[(len(tokens),)](
+            slot_table, slot_table.stride(0), tokens, rows.live, rows.slots, rows.positions, num_warps=1
+        )
+
+    def spread(self, out: Tensor, x: Tensor, extra: Tensor | None, columns: Tensor | None, live: Tensor) -> None:
+        rowwise.spread[_by_columns(out)](out, x, extra, columns, live, out.shape[1], x.shape[1], _COLUMNS)
+
+    def restrict(self, logits: Tensor, masks: Tensor, masked: Tensor, live: Tensor) -> None:
+        rows, blocks = _by_columns(logits)
+        rowwise.restrict[(rows, min(blocks, 32))](
+            logits, masks, masks.stride(0), masked, live, logits.shape[1], _COLUMNS
+        )
 
     def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
         sampling.sample(tokens, logits, slot_table, rows, scratch)
