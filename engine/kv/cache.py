@@ -51,7 +51,7 @@ class KVCache:
 
         needed = self._pages_for(len(lease.tokens))
         for group, pages in zip(self._groups, hits, strict=True):
-            if needed - sum(map(group.pool.is_held, pages[:count])) + headroom > group.pool.available:
+            if needed - sum(map(group.pool.is_taken, pages[:count])) + headroom > group.pool.available:
                 return Admission.NO_ROOM
         for group, pages in zip(self._groups, hits, strict=True):
             for page in pages[:count]:

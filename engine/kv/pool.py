@@ -11,6 +11,7 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.pinned: set[int] = set()  # being copied down: kept from reuse, but no more recent for that
         self._evictions = 0
         self._holders = [0] * size
         self._key_of: dict[int, bytes] = {}
@@ -21,7 +22,7 @@ class PagePool:
 
     @property
     def available(self) -> int:
-        return len(self._spare) + len(self._idle)
+        return len(self._spare) + len(self._idle) - len(self._idle.keys() & self.pinned)
 
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
@@ -35,15 +36,17 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def is_held(self, page: int) -> bool:
-        return self._holders[page] > 0
+    def is_taken(self, page: int) -> bool:
+        """Whether `available` already leaves it out."""
+        return self._holders[page] > 0 or page in self.pinned
 
     def allocate(self) -> int:
         if self._spare:
             page = self._spare.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            page = next(page for page in self._idle if page not in self.pinned)
+            del self._idle[page]
+            self._page_of.pop(self._key_of.pop(page, b""), None)
             self._evictions += 1
         self._holders[page] = 1
         return page
@@ -56,7 +59,7 @@ class PagePool:
         self._holders[page] -= 1
         if self._holders[page]:
             return
-        if page in self._key_of:
+        if page in self._key_of or page in self.pinned:
             self._idle[page] = None
         else:
             self._spare.append(page)
@@ -68,9 +71,10 @@ class PagePool:
             self._key_of[page] = key
 
     def forget_keys(self) -> None:
-        self._spare += self._idle
-        for table in self._idle, self._key_of, self._page_of:
-            table.clear()
+        self._spare += (page for page in self._idle if page not in self.pinned)
+        self._idle = OrderedDict.fromkeys(self._idle.keys() & self.pinned)
+        self._key_of.clear()
+        self._page_of.clear()
 
     def add_to(self, stats: TierStats, page_bytes: int) -> None:
         stats.capacity_bytes += self.size * page_bytes

@@ -78,47 +78,49 @@ class Link:
         self.then = then  # the link further down
         self.pace = Pace()  # of reading a page
         self.pages_reading = 0
-        self.writing = False
         # Keys only: a copy that has not begun holds no page, so evicting the page cancels it.
         self._queue: OrderedDict[bytes, None] = OrderedDict()
         self._batch = max(1, min(self.BATCH_BYTES // store.page_bytes, above.size // 4))
 
+    @property
+    def writing(self) -> bool:
+        return bool(self.above.pinned)
+
     def offer(self, keys: Iterable[bytes]) -> None:
         """These pages were just in use, the last of them most recently."""
-        for key in keys:
-            if key in self.store:
-                self.store.touch(key)
-            else:
-                self._queue[key] = None
-                self._queue.move_to_end(key)
-        while len(self._queue) > self.above.size:
+        for key in keys:  # a key that is already stored queues too, to be touched in its turn
+            self._queue[key] = None
+            self._queue.move_to_end(key)
+        while len(self._queue) > 2 * self.above.size:  # behind a store that has stopped
             self._queue.popitem(last=False)
 
     def pump(self) -> None:
         """Begin the next batch of writes, if the last has ended."""
         if self.writing or not self.store.writable:
             return
-        keys: list[bytes] = []
-        pages: list[int] = []
-        while self._queue and len(keys) < self._batch:
+        offered: list[bytes] = []
+        pages: dict[bytes, int] = {}
+        while self._queue and len(pages) < self._batch:
             key, _ = self._queue.popitem(last=False)
+            offered.append(key)
             if (page := self.above.find(key)) is not None and key not in self.store:
-                self.above.hold(page)
-                keys.append(key)
-                pages.append(page)
+                pages[key] = page
 
         def confirm(copied: Copied) -> None:
-            self.writing = False
+            self.above.pinned.clear()
             self.stats.written_bytes += copied.pages * self.store.page_bytes
             self.stats.write_seconds += copied.seconds
-            for page in pages:
-                self.above.release(page)
+            stored = [key for key in offered if key in self.store]
+            for key in stored:
+                self.store.touch(key)
             if self.then:
-                self.then.offer(keys[: copied.pages])
+                self.then.offer(stored)
 
-        if keys:
-            self.writing = True
-            self.store.write(keys, pages, confirm)
+        if pages:
+            self.above.pinned.update(pages.values())
+            self.store.write(list(pages), list(pages.values()), confirm)
+        elif offered:
+            confirm(Copied(0, 0))
 
     def read(self, keys: list[bytes], pages: list[int], done: Callable[[int], None]) -> None:
         """Fill `pages`, and tell `done` how many arrived. They are held meanwhile, even if their owner lets go."""

@@ -26,8 +26,8 @@ class Tiers:
 
     def spill(self, group: int, keys: list[bytes]) -> None:
         """These device pages were just in use, the last of them most recently."""
-        for link in self._chain(group):
-            link.offer(keys)
+        if self._links:
+            self._links[group].offer(keys)
 
     def worth_loading(self, group: int, keys: list[bytes], page_size: int) -> int:
         """How many leading `keys` are stored, and quicker to load than to compute again."""

@@ -85,6 +85,8 @@ class GraphPool:
 
     def _claim(self, action: str) -> None:
         if self._loan and not self._loan.expired():
+            gc.collect()  # a library may have left the loan in a dead cycle
+        if self._loan and not self._loan.expired():
             raise ArenaError(f"cannot {action}: a tensor borrowed from the arena is still alive")
         self._loan = None
         stream = self._device.current_stream()

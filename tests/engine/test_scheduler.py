@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from lower_tiers import LowerTiers
 from simulation import VOCAB, Simulation
 
 
@@ -9,18 +10,20 @@ def prompt(seed, length):
     return random.Random(seed).choices(range(1, VOCAB), k=length)
 
 
-def hostile_run(seed):
+def hostile_run(seed, tiers=False):
     rng = random.Random(seed)
     page_size, pages, sequences = rng.choice([1, 2, 4]), rng.randint(4, 24), rng.randint(1, 6)
     tokens = rng.randint(sequences, 20)
-    sim = Simulation(pages, page_size, rng.randint(1, 2), sequences, tokens, rng.randint(1, tokens))
+    faults = {"failures": rng.choice([0, 0.2]), "hangs": rng.choice([0, 0, 0.05])}
+    below = LowerTiers(rng.randint(1, 3 * pages), rng.random() < 0.7, seed, **faults) if tiers else None
+    sim = Simulation(pages, page_size, rng.randint(1, 2), sequences, tokens, rng.randint(1, tokens), below)
     context = pages * page_size
-    for _ in range(150):
+    for _ in range(250 if tiers else 150):
         action = rng.random()
         if action < 0.15:
             length = rng.randint(1, context)
             shared = rng.randint(0, length)
-            text = prompt(rng.randrange(2), shared) + prompt(rng.random(), length - shared)
+            text = prompt(rng.randrange(4), shared) + prompt(rng.random(), length - shared)
             for _ in range(rng.choice([1, 1, 3])):
                 sim.add(
                     text,
@@ -32,8 +35,12 @@ def hostile_run(seed):
                 )
         elif action < 0.2 and sim.sequences:
             sim.abort(rng.choice(sim.scheduler.running or list(sim.sequences.values())))
-        elif action < 0.6:
+        elif action < 0.205:
+            sim.cache.clear()
+        elif action < 0.5:
             sim.launch()
+        elif action < 0.7:
+            sim.below.progress()
         else:
             sim.collect()
     sim.drain()
@@ -44,6 +51,15 @@ def test_hostile_schedules_leak_nothing_share_nothing_wrongly_and_end():
     runs = [hostile_run(seed) for seed in range(300)]
     assert sum(run.preemptions for run in runs) > 300
     assert sum(run.prefix_hit_tokens for run in runs) > 10_000
+
+
+def test_so_do_they_with_copies_that_end_late_out_of_order_or_never():
+    runs = [hostile_run(seed, tiers=True) for seed in range(200)]
+    totals = [run.cache.stats() for run in runs]
+    assert sum(run.preemptions for run in runs) > 200
+    assert sum(each["host"].hit_tokens for each in totals) > 2000
+    assert sum(each["disk"].hit_tokens for each in totals if "disk" in each) > 2000
+    assert sum(each["disk"].late_reads for each in totals if "disk" in each) > 5
 
 
 def test_a_long_prompt_is_chunked_beside_a_stream_that_never_pauses():
@@ -132,3 +148,58 @@ def test_a_pool_that_is_too_small_does_not_thrash():
     computed = sum(work.length for plan in sim.plans for work in plan)
     assert 0 < sim.scheduler.preemptions <= 24
     assert computed < 1.6 * 16 * 63
+
+
+def evicted(sim, seed=0):
+    """Run a prompt of 33 tokens, then push it out of a pool of 12 pages."""
+    for each in seed, 100 + seed, 200 + seed:
+        sim.add(prompt(each, 33), max_tokens=1)
+        sim.drain()
+    return prompt(seed, 33)
+
+
+def supplied(sim, sequence):
+    return sim.outputs[sequence.request.id][0].prefill.cached_by_tier
+
+
+@pytest.mark.parametrize(
+    ("host_pages", "tiers"), [(32, {"host": 32}), (20, {"host": 16, "disk": 16}), (8, {"disk": 32})]
+)
+def test_a_prompt_comes_back_from_wherever_it_is(host_pages, tiers):
+    sim = Simulation(pages=12, below=LowerTiers(host_pages, disk=True))
+    again = sim.add(evicted(sim), max_tokens=1)
+    sim.drain()
+    assert supplied(sim, again) == {"device": 0} | tiers
+
+
+def test_a_request_that_waits_for_a_copy_holds_nobody_up():
+    sim = Simulation(pages=12, below=LowerTiers(32))
+    waiting, other = sim.add(evicted(sim), max_tokens=1), sim.add(prompt(7, 3), max_tokens=3)
+    for _ in range(5):
+        sim.step()
+    assert (waiting.done, other.done) == (False, True)
+    sim.drain()
+
+
+def test_a_preempted_request_resumes_from_its_spilled_pages():
+    def computed(below):
+        sim = Simulation(pages=32, tokens=64, below=below)
+        for seed in range(8):
+            sim.add(prompt(seed, 16), max_tokens=48)
+        sim.drain()
+        return sum(work.length for plan in sim.plans for work in plan) - 8 * 63, sim.scheduler.preemptions
+
+    again, preemptions = computed(LowerTiers(200))
+    assert 0 <= again < 4 * preemptions < computed(None)[0]  # only a partial page is computed twice
+
+
+def test_a_slow_disk_is_passed_over_and_tried_again_later():
+    sim = Simulation(pages=12, below=LowerTiers(8, disk=True, disk_seconds=0.05))
+    sim.cache.tiers.compute_pace.observe(seconds=1, units=100)  # 0.04 s a page
+    hits = []
+    for seed in range(5):
+        again = sim.add(evicted(sim, seed), max_tokens=1)
+        sim.drain()
+        hits.append(supplied(sim, again).get("disk", 0))
+    assert hits[:3] == [32, 0, 0]
+    assert 32 in hits[3:]

@@ -7,11 +7,10 @@ context back through its page table, so a page that is stale, shared wrongly or 
 from collections import defaultdict, deque
 from itertools import accumulate, count
 
+from lower_tiers import LowerTiers
 from spillgate.engine.api import Request, SamplingParams, TokenLogprobs
 from spillgate.engine.kv.cache import Group, KVCache
-from spillgate.engine.kv.copies import Copies
 from spillgate.engine.kv.pool import PagePool
-from spillgate.engine.kv.tiers import Tiers
 from spillgate.engine.plan import Outcome
 from spillgate.engine.scheduler import Scheduler, StepLimits
 from spillgate.engine.sequence import Sequence
@@ -42,12 +41,14 @@ def salt_of(seed):
 
 
 class Simulation:
-    def __init__(self, pages=64, page_size=4, groups=1, sequences=8, tokens=16, beside_streams=None):
+    def __init__(self, pages=64, page_size=4, groups=1, sequences=8, tokens=16, beside_streams=None, below=None):
         self.pools = [PagePool(pages + group) for group in range(groups)]  # unequal, so that the groups drift apart
-        self.cache = KVCache(page_size, [Group(pool, 1) for pool in self.pools], Tiers([], Copies()))
+        self.memory = [{} for _ in range(groups)]  # page -> offset -> state
+        self.below = below or LowerTiers()
+        tiers = self.below.build(self.pools, self.memory)
+        self.cache = KVCache(page_size, [Group(pool, 1) for pool in self.pools], tiers)
         self.limits = StepLimits(sequences, tokens, beside_streams or tokens)
         self.scheduler = Scheduler(self.cache, self.limits)
-        self.memory = [{} for _ in range(groups)]  # page -> offset -> state
         self.slots = {}
         self.in_flight = deque()
         self.plans = []
@@ -94,9 +95,11 @@ class Simulation:
 
     def drain(self):
         for _ in range(20_000):
-            if not (self.scheduler.running or self.scheduler.waiting or self.in_flight):
+            self.cache.tiers.poll()
+            if not (self.scheduler.running or self.scheduler.waiting or self.in_flight or self.below.pending):
                 return self._audit()
             self.step()
+            self.below.progress()
         raise AssertionError("some request never ends")
 
     def tokens_of(self, sequence):
@@ -130,6 +133,7 @@ class Simulation:
         assert [pool.available for pool in self.pools] == [pool.size for pool in self.pools]
         assert sorted(self.scheduler._free_slots) == list(range(self.limits.sequences))
         assert not self.cache._promised
+        self.below.audit()
         for name, sequence in self.sequences.items():
             got, right = self.tokens_of(sequence), right_answer(sequence, self.seeds[name])
             if name in self.aborted:
