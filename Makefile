@@ -17,7 +17,7 @@ test: $(INSTALLED) $(FLASHINFER)
 
 # Runs from the checkout on whichever Python has a CUDA torch, so nothing is built or downloaded.
 bench-gpu: build/typing/spillgate
-	PYTHONPATH=build/typing $(PYTHON) -m spillgate.engine.benchmark $(ARGS)
+	PYTHONPATH=build/typing $(PYTHON) -P -m spillgate.engine.benchmark $(ARGS)
 
 lint: $(INSTALLED) build/typing/spillgate
 	$(BIN)/ruff check

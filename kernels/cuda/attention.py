@@ -25,34 +25,46 @@ _LOG2_E = 1.4426950408889634
 
 
 @dataclass(frozen=True)
+class Card:
+    """What the tiling depends on."""
+
+    processors: int
+    capability: int  # 90 for sm_90
+
+
+@dataclass(frozen=True)
 class _Tiling:
     height: int  # a tile's query rows: tokens times heads
     channels: int
+    keys: int  # 16-bit ones, in a block
     shares: int  # how many fair shares a KV head's work is cut into
     partial_rows: int
 
 
 @cache
-def _tiling(few_rows: bool, heads: int, kv_heads: int, head_size: int, processors: int) -> _Tiling:
+def _tiling(few_rows: bool, heads: int, kv_heads: int, head_size: int, card: Card) -> _Tiling:
     height = max(16 if few_rows else 64 if head_size <= 128 else 32, triton.next_power_of_2(heads // kv_heads))
-    shares = max(1, 2 * processors // kv_heads)
+    channels = max(16, triton.next_power_of_2(head_size))
+    # A block must fit in 99 KiB of shared memory. Before Hopper and on consumer cards it also passes through
+    # registers, which a tall tile has mostly taken.
+    block_values = 8192 if few_rows or card.capability // 10 in (9, 10) else 4096
+    keys = min(64, max(16, block_values // channels))
+    shares = max(1, 2 * card.processors // kv_heads)
     # Only a context longer than a share is cut, so rounding its parts up at most doubles their number.
-    return _Tiling(height, max(16, triton.next_power_of_2(head_size)), shares, 2 * shares * kv_heads * height)
+    return _Tiling(height, channels, keys, shares, 2 * shares * kv_heads * height)
 
 
-def scratch_bytes(rows: int, heads: int, kv_heads: int, head_size: int, processors: int) -> int:
+def scratch_bytes(rows: int, heads: int, kv_heads: int, head_size: int, card: Card) -> int:
     """Each part's output and log-sum-exp, then where each row's parts are."""
-    tiling = _tiling(rows <= _FEW_ROWS, heads, kv_heads, head_size, processors)
+    tiling = _tiling(rows <= _FEW_ROWS, heads, kv_heads, head_size, card)
     return 4 * (tiling.partial_rows * (tiling.channels + 1) + 2 * rows)
 
 
-def attend(
-    out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor, processors: int
-) -> None:
+def attend(out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor, card: Card) -> None:
     rows, heads, head_size = out.shape
     _, kv_heads, page_size, _ = kv.keys.shape
     group, capacity = heads // kv_heads, len(batch.row_starts) - 1
-    tiling = _tiling(rows <= _FEW_ROWS, heads, kv_heads, head_size, processors)
+    tiling = _tiling(rows <= _FEW_ROWS, heads, kv_heads, head_size, card)
     partials, sums, row_parts = scratch.view(torch.float32).tensor_split(
         [tiling.partial_rows * tiling.channels, tiling.partial_rows * (tiling.channels + 1)]
     )
@@ -69,7 +81,7 @@ def attend(
         PAGE=page_size,
         SHARES=tiling.shares,
         SEQUENCES=max(256, triton.next_power_of_2(capacity)),
-        KEYS=max(16, min(64, 16384 // (tiling.channels * out.itemsize**2 // 2))),  # fits 99 KiB of shared memory
+        KEYS=tiling.keys if out.itemsize == 2 else 16,
         num_stages=5 if tiling.height == 16 else 3,  # the page look-up takes half; decodes need the deeper prefetch
     )  # fmt: skip
     members = triton.next_power_of_2(group)

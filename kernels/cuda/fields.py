@@ -8,6 +8,7 @@ from spillgate.kernels import slots
 
 
 def _word(record: np.dtype, name: str) -> tl.constexpr:
+    assert record.fields is not None
     return tl.constexpr(record.fields[name][1] // 4)
 
 

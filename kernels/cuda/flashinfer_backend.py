@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from spillgate.kernels.checks import Shapes
-from spillgate.kernels.cuda.triton_backend import TritonKernels, count_processors
+from spillgate.kernels.cuda.attention import Card
+from spillgate.kernels.cuda.triton_backend import TritonKernels, describe_card
 from spillgate.kernels.interface import AttentionPlan, Batch, Kernels, PagedKV, UnavailableError
 
 _HEAD_SIZES = (64, 128, 256)
@@ -24,14 +25,14 @@ _RECORDED_ROWS = 32, 512  # the bounds on FlashInfer's largest recording; betwee
 class FlashInferKernels(TritonKernels):
     name = "flashinfer"
 
-    def __init__(self, kv_heads: int, processors: int) -> None:
-        super().__init__(kv_heads, processors)
+    def __init__(self, kv_heads: int, card: Card) -> None:
+        super().__init__(kv_heads, card)
         # By each cache group's `page_starts`, and weakly: a planner's memory goes when the group's buffers do.
         self._planners = WeakTensorKeyDictionary()
 
     def prepare_attention(self, plan: AttentionPlan) -> None:
         if plan.kv.page_starts not in self._planners:
-            self._planners[plan.kv.page_starts] = _Planner(plan, self._processors)
+            self._planners[plan.kv.page_starts] = _Planner(plan, self._card.processors)
         self._planners[plan.kv.page_starts].prepare(plan)
 
     def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
@@ -131,6 +132,6 @@ def load(device: torch.device, shapes: Shapes) -> Kernels:
         raise UnavailableError("FlashInfer takes only bfloat16 and float16")
     if shapes.head_size not in _HEAD_SIZES:
         raise UnavailableError(f"FlashInfer has no kernel for heads of size {shapes.head_size}")
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+    if device.type != "cuda" or describe_card(device).capability < 80:
         raise UnavailableError("FlashInfer needs an NVIDIA GPU from Ampere on")
-    return FlashInferKernels(shapes.kv_heads, count_processors(device))
+    return FlashInferKernels(shapes.kv_heads, describe_card(device))

@@ -46,7 +46,7 @@ def turns(rows: int, words: int, scratch: Tensor) -> Iterator[tuple[int, int]]:
 
 def _row_words(vocab_size: int) -> int:
     sizes = blocking(vocab_size)
-    return sizes["BLOCKS"] * (sizes["BLOCK"] + 2 * sizes["BLOCK"] // _GROUP.value + _NOTES.value)
+    return int(sizes["BLOCKS"] * (sizes["BLOCK"] + 2 * sizes["BLOCK"] // _GROUP.value + _NOTES.value))
 
 
 def sample(tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
@@ -54,7 +54,8 @@ def sample(tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scrat
     shared = scratch.view(torch.int32), slot_table, slot_table.stride(0), rows.live, rows.slots, rows.positions
     for first, count in turns(len(logits), _row_words(logits.shape[1]), scratch):
         _survey[(count, sizes["BLOCKS"])](logits, *shared, first, **sizes, num_warps=8)
-        _pick[(count,)](tokens, *shared, first, **sizes, num_warps=8)
+        # Left alone, the assembler spills registers to fit more programs on a processor than there ever are.
+        _pick[(count,)](tokens, *shared, first, **sizes, num_warps=8, maxnreg=255)
 
 
 @triton.jit

@@ -10,21 +10,22 @@ from torch import Tensor
 
 from spillgate.kernels.checks import Shapes
 from spillgate.kernels.cuda import attention, rowwise, sampling, scoring
+from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.interface import Batch, Kernels, Matrix, Norm, PagedKV, Rotary, Rows, UnavailableError
 
 _COLUMNS = 1024  # that a program copies or activates: 16 bytes for each of its threads
-_INTERPRETED_PROCESSORS = 4  # few enough to be quick, and enough that long contexts are still split
+_INTERPRETER = Card(4, 90)  # few enough processors to be quick, and enough that long contexts are still split
 
 
 class TritonKernels(Kernels):
     name = "triton"
     capturable = True
 
-    def __init__(self, kv_heads: int, processors: int) -> None:
-        self._kv_heads, self._processors = kv_heads, processors
+    def __init__(self, kv_heads: int, card: Card) -> None:
+        self._kv_heads, self._card = kv_heads, card
 
     def attention_scratch(self, rows: int, heads: int, head_size: int) -> int:
-        return attention.scratch_bytes(rows, heads, self._kv_heads, head_size, self._processors)
+        return attention.scratch_bytes(rows, heads, self._kv_heads, head_size, self._card)
 
     def sampling_scratch(self, rows: int, vocab_size: int) -> int:
         return sampling.scratch_bytes(rows, vocab_size)
@@ -68,7 +69,7 @@ class TritonKernels(Kernels):
         )  # fmt: skip
 
     def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
-        attention.attend(out, queries, kv, batch, scale, scratch, self._processors)
+        attention.attend(out, queries, kv, batch, scale, scratch, self._card)
 
     def put_tokens(self, slot_table: Tensor, tokens: Tensor, rows: Rows) -> None:
         rowwise.put_tokens[(len(tokens),)](
@@ -99,13 +100,16 @@ def _parts(norm: Norm | None) -> tuple[Tensor | None, float]:
     return (None, 0.0) if norm is None else (norm.weight, float(norm.eps))
 
 
-def count_processors(device: torch.device) -> int:
+def describe_card(device: torch.device) -> Card:
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).multi_processor_count)
+        card = torch.cuda.get_device_properties(device)
+        return Card(card.multi_processor_count, 10 * card.major + card.minor)
     if not triton.knobs.runtime.interpret:
         raise UnavailableError("it needs a GPU, or TRITON_INTERPRET=1 to be run slowly on the CPU")
-    return _INTERPRETED_PROCESSORS
+    return _INTERPRETER
 
 
 def load(device: torch.device, shapes: Shapes) -> Kernels:
-    return TritonKernels(shapes.kv_heads, count_processors(device))
+    if shapes.head_size > 256:
+        raise UnavailableError(f"heads of size {shapes.head_size} do not fit in its attention's tiles")
+    return TritonKernels(shapes.kv_heads, describe_card(device))

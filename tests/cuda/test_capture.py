@@ -1,0 +1,158 @@
+"""The whole engine on interpreted Triton kernels, under a GPU's rules."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+pytest.importorskip("triton")
+
+from triton.runtime.interpreter import InterpretedFunction
+
+import paper_flashinfer
+from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError
+from spillgate.engine.arena import ArenaError
+from spillgate.engine.runner.inputs import Inputs
+from spillgate.engine.runner.stages import Stages
+from spillgate.kernels.checks import CHECKS, Rig, Shapes
+from spillgate.kernels.cuda.attention import Card
+from spillgate.kernels.cuda.triton_backend import TritonKernels
+from strict import GpuRuleError, StrictDevice, tensors_in
+from tiny import greedy_tokens, random_prompt
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+PROMPTS = [random_prompt(0, 9), random_prompt(1, 2)]
+GREEDY = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True)
+
+
+@pytest.fixture
+def start(qwen, monkeypatch):
+    """Starts an engine on a strict device. Interpreting is slow, so a test pays only for the start-up that it needs."""
+    engines = []
+
+    def start(checks=(), rehearse=False, separate_memory=None, prepare=lambda device: None, **settings):
+        device = StrictDevice(monkeypatch, separate_memory=not checks if separate_memory is None else separate_memory)
+        device.tuning = replace(device.tuning, reserve=int(rehearse))
+        prepare(device)
+        monkeypatch.setattr("spillgate.engine.core.open_device", lambda _: device)
+        monkeypatch.setattr("spillgate.engine.backends.CHECKS", checks)
+        limits = {"max_num_seqs": 2, "max_num_batched_tokens": 6, "num_gpu_blocks_override": 16, "block_size": 4}
+        defaults = {"attention_backend": "triton", "dtype": "float32", **limits}
+        engines.append(Engine(EngineConfig(model=str(qwen[0]), **defaults | settings)))
+        return engines[-1], device
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+def expected(qwen):
+    return [greedy_tokens(qwen[1], prompt, GREEDY.max_tokens) for prompt in PROMPTS]
+
+
+def test_the_engine_gives_the_reference_tokens_after_rehearsing_and_recording(start, qwen):
+    sampling = replace(GREEDY, temperature=1.5, top_k=20, top_p=0.8, repetition_penalty=1.3, seed=4, prompt_logprobs=1)
+    with Engine(EngineConfig(model=str(qwen[0]), attention_backend="reference", dtype="float32")) as reference:
+        sampled = reference.generate([random_prompt(2, 3)], sampling)
+
+    engine, device = start(rehearse=True)
+    replays = device.replays
+    assert engine.generate(PROMPTS, GREEDY) == expected(qwen)
+    assert engine.generate([random_prompt(2, 3)], sampling) == sampled
+    stats = engine.stats()
+    assert stats.eager_steps and stats.replayed_steps and stats.padding_tokens and device.replays > replays
+
+
+def test_flashinfer_serves_the_real_runner_after_the_trial_one(start, qwen, monkeypatch):
+    def prepare(device):
+        paper_flashinfer.install(monkeypatch, device.launch)
+        from spillgate.kernels.cuda import flashinfer_backend
+
+        kernels = flashinfer_backend.FlashInferKernels(2, Card(paper_flashinfer.PROCESSORS, 90))
+        monkeypatch.setattr(flashinfer_backend, "load", lambda *_: kernels)
+
+    engine, _ = start(
+        rehearse=True, separate_memory=False, prepare=prepare, attention_backend="flashinfer", dtype="float16"
+    )
+    assert engine.generate(PROMPTS, GREEDY) == expected(qwen)
+    assert engine.stats().eager_steps and engine.stats().replayed_steps
+
+
+def test_a_host_sync_is_caught(start, monkeypatch):
+    linear = TritonKernels.linear
+    monkeypatch.setattr(
+        TritonKernels,
+        "linear",
+        lambda self, out, x, *rest: linear(self, out[: int(rest[-1])], x[: int(rest[-1])], *rest),
+    )
+    with pytest.raises(StartupError, match="makes the host wait"):
+        start(checks=["replay"])
+
+
+def test_a_baked_in_python_value_is_caught(start, monkeypatch):
+    linear = TritonKernels.linear
+
+    def on_planned_rows(self, out, x, *rest):
+        linear(self, out[: self.planned], x[: self.planned], *rest)
+
+    monkeypatch.setattr(TritonKernels, "prepare_attention", lambda self, p: setattr(self, "planned", p.row_starts[-1]))
+    monkeypatch.setattr(TritonKernels, "linear", on_planned_rows)
+    with pytest.raises(StartupError, match="MismatchError: replay"):
+        start(checks=["replay"])
+
+
+def test_a_reallocated_input_is_caught(start, qwen):
+    engine, device = start()
+    stages = engine._runner._stages
+    stages.inputs = Inputs(stages.layout, device.allocate(stages.inputs.buffer.nbytes).view(torch.int32))
+    assert engine.generate(PROMPTS[1:], GREEDY) != expected(qwen)[1:]
+
+
+def test_a_leaked_borrow_is_caught(start, monkeypatch):
+    engine, _ = start(enforce_eager=True)
+    kept, gated_silu = [], TritonKernels.gated_silu
+    monkeypatch.setattr(TritonKernels, "gated_silu", lambda *args: kept.append(args) or gated_silu(*args))
+    with pytest.raises(ArenaError, match="still alive"):
+        engine.generate(PROMPTS[1:], GREEDY)
+
+
+def test_a_tensor_left_on_the_host_is_caught(start, monkeypatch):
+    construct = Stages.__init__
+
+    def with_a_host_table(self, *args):
+        construct(self, *args)
+        self.slot_table = torch.zeros_like(self.slot_table)
+
+    monkeypatch.setattr(Stages, "__init__", with_a_host_table)
+    with pytest.raises(GpuRuleError, match="host memory"):
+        start()
+
+
+class OneDevice(TorchDispatchMode):
+    """The meta device stands in for a GPU: only a copy may have tensors on both sides."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op is torch.ops.aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
+            return torch.zeros_like(args[0], device="cpu")
+        assert op is torch.ops.aten.copy_.default or len({each.device for each in tensors_in(args, kwargs)}) <= 1, op
+        return op(*args, **kwargs)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_start_up_checks_put_every_input_on_the_device(name, monkeypatch):
+    devices = set()
+    monkeypatch.setattr(
+        InterpretedFunction, "run", lambda *args, **_: devices.update(t.device for t in tensors_in(args))
+    )
+    shapes = Shapes(
+        dtype=torch.bfloat16, inputs=64, outputs=64, heads=4, kv_heads=2, head_size=64, vocab_size=99, page_size=16
+    )
+    meta = torch.device("meta")
+    with OneDevice():
+        CHECKS[name](
+            Rig(TritonKernels(2, Card(4, 90)), shapes, shapes.dtype, meta, lambda kernels, step: lambda: step(kernels))
+        )
+    assert devices == (set() if name == "linear" else {meta})

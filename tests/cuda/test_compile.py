@@ -1,0 +1,61 @@
+"""What Triton's compiler makes of the kernels, for GPUs that are not here."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block can have
+TARGETS = [
+    *(("Qwen3-4B", "bfloat16", sm) for sm in SHARED_MEMORY_KIB),
+    ("Qwen2.5-7B", "float16", 86),
+    ("SmolLM2-360M", "bfloat16", 89),
+    ("wide-heads", "bfloat16", 86),
+]
+KERNELS = {"embed", "gather", "add_norm", "gated_silu", "rotate_and_store", "_attend", "_merge"}
+KERNELS |= {"restrict", "_survey", "_pick", "_summarize", "_report"}
+
+
+def dry_gpu(*arguments):
+    script = Path(__file__).parents[1] / "support" / "dry_gpu.py"
+    done = subprocess.run(
+        [sys.executable, script, *map(str, arguments)],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """Every target's kernels, two compilers at a time."""
+    with ThreadPoolExecutor(2) as pool:
+        yield {target: pool.submit(dry_gpu, "compile", *target) for target in TARGETS}
+        pool.shutdown(cancel_futures=True)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: "-".join(map(str, target)))
+def test_every_kernel_fits(compiled, target):
+    kernels = compiled[target].result()
+    assert {kernel["kernel"] for kernel in kernels} == KERNELS | {"put_tokens", "spread"}
+    for kernel in kernels:
+        assert kernel["shared"] <= 1024 * SHARED_MEMORY_KIB[kernel["sm"]], kernel
+        assert kernel["registers"] * kernel["threads"] <= 65536, kernel
+        # Spilled registers show as stack. The exact sine and cosine keep a small table there for huge angles.
+        assert kernel["stack"] <= (32 if kernel["kernel"] == "rotate_and_store" else 0), kernel
+        if kernel["kernel"] == "_attend":
+            assert kernel["tensor_cores"] and kernel["prefetches"], kernel
+
+
+def test_serving_needs_no_variant_that_rehearsal_did_not_compile(qwen):
+    variants = dry_gpu("variants", qwen[0])
+    assert {name.split()[0] for name in variants["rehearsed"]} >= KERNELS
+    assert variants["late"] == []

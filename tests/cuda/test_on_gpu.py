@@ -1,0 +1,102 @@
+"""The engine on a real GPU."""
+
+import gc
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+
+from backends import open_backend
+from spillgate.engine import Engine, EngineConfig, Request, SamplingParams
+from spillgate.engine.backends import model_shapes, run_check
+from spillgate.engine.models.spec import load_spec
+from spillgate.kernels.checks import CHECKS, Shapes
+from tiny import FAMILIES, logprobs_of, random_prompt, save_tiny_model
+
+pytestmark = pytest.mark.gpu
+
+# How far a log-probability may be from transformers' in float32.
+TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25}
+SETUPS = [("triton", dtype) for dtype in TOLERANCES] + [("flashinfer", "float16"), ("flashinfer", "bfloat16")]
+PROMPTS = [random_prompt(seed, length) for seed, length in enumerate([1, 400, 16, 17, 90, 33, 250, 5, 64, 3])]
+SAMPLING = SamplingParams(max_tokens=24, top_k=30, top_p=0.9, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+QWEN3_4B = Shapes(
+    dtype=torch.bfloat16,
+    inputs=2560,
+    outputs=9728,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    vocab_size=151936,
+    page_size=16,
+)
+
+
+@contextmanager
+def started(folder, backend, dtype, **settings):
+    open_backend(f"{backend}-cuda", model_shapes(load_spec(folder), getattr(torch, dtype), 16))  # or skip
+    limits = {"max_num_seqs": 8, "max_num_batched_tokens": 128, "num_gpu_blocks_override": 256}
+    config = EngineConfig(model=str(folder), device="cuda", attention_backend=backend, dtype=dtype, **limits | settings)
+    with Engine(config) as engine:
+        yield engine
+    gc.collect()
+
+
+def assert_scores_match(engine, model):
+    """Follows the engine's own tokens, so that a near tie cannot send the two apart."""
+    tokens, scores = [list(prompt) for prompt in PROMPTS], [[] for _ in PROMPTS]
+    for number, prompt in enumerate(PROMPTS):
+        engine.add(Request(id=str(number), prompt=prompt, sampling=SAMPLING))
+    while engine.busy:
+        for output in engine.step():
+            assert not output.error
+            tokens[int(output.request_id)] += output.token_ids
+            scores[int(output.request_id)] += ((output.prefill and output.prefill.logprobs) or []) + output.logprobs
+    for sequence, got in zip(tokens, scores, strict=True):
+        wanted = logprobs_of(model, sequence)[range(len(sequence) - 1), sequence[1:]].tolist()
+        assert [score.logprob for score in got] == pytest.approx(wanted, abs=TOLERANCES[engine.info.dtype])
+
+
+@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("backend", ["triton-cuda", "flashinfer-cuda"])
+def test_kernels_at_a_real_size(backend, name):
+    shapes = replace(QWEN3_4B, runs=((9000, 1), (700, 150), (0, 70), *((50 * at, 1) for at in range(20))))
+    run_check(name, *open_backend(backend, shapes), shapes)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_transformers(tmp_path, family):
+    model = save_tiny_model(tmp_path, family)
+    with started(tmp_path, "triton", "float32") as engine:
+        assert_scores_match(engine, model)
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+@pytest.mark.parametrize(("backend", "dtype"), SETUPS)
+def test_each_back_end_matches_transformers(qwen, backend, dtype, eager):
+    with started(qwen[0], backend, dtype, enforce_eager=eager) as engine:
+        assert_scores_match(engine, qwen[1])
+        assert bool(engine.stats().replayed_steps) != eager
+
+
+def test_graphs_give_the_tokens_of_eager_steps(qwen):
+    replies = []
+    for eager in False, True:
+        with started(qwen[0], "triton", "float32", enforce_eager=eager) as engine:
+            replies.append(engine.generate(PROMPTS, SAMPLING))
+    assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+def test_serving_neither_compiles_nor_waits_for_the_stream(qwen, backend, monkeypatch):
+    compiled = []
+    with started(qwen[0], backend, "float16", max_num_batched_tokens=1024) as engine:
+        monkeypatch.setattr("triton.knobs.runtime.jit_cache_hook", lambda **event: compiled.append(event["repr"]))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            engine.generate(PROMPTS, SAMPLING)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert engine.stats().eager_steps and engine.stats().replayed_steps
+    assert compiled == []

@@ -1,0 +1,139 @@
+"""Runs the engine's launches through Triton's real front end for a GPU that is not there, and prints what it found.
+
+A script, as Triton cannot both interpret and compile in one process. Nothing is computed.
+
+    dry_gpu.py compile MODEL DTYPE SM...   each kernel's registers, stack and shared memory
+    dry_gpu.py variants FOLDER             the variants that rehearsal needs, and those that only serving does
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from spillgate.engine.arena import endless_arena
+from spillgate.kernels.cuda import triton_backend
+from spillgate.kernels.cuda.attention import Card
+from spillgate.kernels.interface import Batch, Matrix, Norm, PagedKV, Rotary, Rows
+
+# Width, MLP width, heads, KV heads, head size, vocabulary, and whether queries and keys are normed.
+MODELS = {
+    "Qwen3-4B": (2560, 9728, 32, 8, 128, 151936, True),
+    "Qwen2.5-7B": (3584, 18944, 28, 4, 128, 152064, False),
+    "SmolLM2-360M": (960, 2560, 15, 5, 64, 49152, False),
+    "wide-heads": (8192, 28672, 16, 2, 256, 262144, True),
+}
+PROCESSORS = 132
+
+
+def pretend(capability, on_variant):
+    """From now on, a launch hands its variant to `on_variant(kernel, compile)` and returns."""
+    target = GPUTarget("cuda", capability, 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def intercept(kernel, key, signature, device, constants, options, attributes, warmup):
+        source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
+        on_variant(f"{kernel.__name__} {key}", lambda: triton.compile(source, target, options.__dict__))
+
+    JITFunction._do_compile = intercept
+
+
+def launch_everything(model, dtype, capability):
+    width, mlp, heads, kv_heads, head_size, vocab, normed = MODELS[model]
+    kernels, arena = triton_backend.TritonKernels(kv_heads, Card(PROCESSORS, capability)), endless_arena()
+
+    def floats(*shape):
+        return arena.take(*shape, dtype=dtype)
+
+    def ints(*shape):
+        return arena.take(*shape, dtype=torch.int32)
+
+    def scratch(size):
+        return arena.take(size, dtype=torch.uint8)
+
+    pool, slot_table = floats(100, 36, 2, kv_heads, 16, head_size), ints(256, 35000)
+    kv = PagedKV(pool[:, 1, 0], pool[:, 1, 1], ints(257), ints(9999))
+    for count in 1, 256:
+        rows = Rows(ints(1), ints(count), ints(count))
+        batch, x, logits = Batch(rows, ints(count), ints(257)), floats(count, width), floats(count, vocab)
+        qkv, attended = floats(count, heads + 2 * kv_heads, head_size), floats(count, heads, head_size)
+        head_norm = Norm(floats(head_size), 1e-6) if normed else None
+        rotary = Rotary(arena.take(head_size // 2, dtype=torch.float32), 1.0)
+        kernels.embed(x, Matrix(floats(vocab, width), vocab), slot_table, rows)
+        kernels.gather(x, x, ints(count), rows.live)
+        kernels.add_norm(x, x, x, Norm(floats(width), 1e-6), rows.live)
+        kernels.add_norm(x, x, None, Norm(floats(width), 1e-6), rows.live)
+        kernels.gated_silu(floats(count, mlp), floats(count, 2 * mlp), rows.live)
+        kernels.rotate_and_store(qkv, head_norm, head_norm, rotary, kv, batch)
+        kernels.attend(attended, qkv[:, :heads], kv, batch, 0.1, scratch(kernels.attention_scratch(*attended.shape)))
+        kernels.put_tokens(slot_table, ints(count), rows)
+        kernels.spread(logits, floats(count, 32000), floats(count, 32000), ints(vocab), rows.live)
+        kernels.restrict(logits, ints(count, vocab // 32), ints(count), rows.live)
+        kernels.sample(ints(count), logits, slot_table, rows, scratch(kernels.sampling_scratch(count, vocab)))
+        kernels.score(ints(count, 42), logits, slot_table, rows, scratch(kernels.sampling_scratch(count, vocab)))
+
+
+def resources(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return {
+        "kernel": compiled.name,
+        "threads": 32 * compiled.metadata.num_warps,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared": compiled.metadata.shared,
+        "tensor_cores": "mma." in compiled.asm["ptx"],
+        "prefetches": "cp.async" in compiled.asm["ptx"],
+    }
+
+
+def compile_for(model, dtype, *capabilities):
+    found = []
+    for capability in map(int, capabilities):
+        variants = {}
+        pretend(capability, variants.__setitem__)
+        launch_everything(model, getattr(torch, dtype), capability)
+        found += [{"sm": capability} | resources(build()) for build in variants.values()]
+    return found
+
+
+def list_variants(folder):
+    from dataclasses import replace
+
+    from spillgate.engine import Engine, EngineConfig, Request, SamplingParams, backends, core
+    from spillgate.engine.devices.cpu import CpuDevice
+
+    seen = set()
+    pretend(90, lambda name, _: seen.add(name))
+    device = CpuDevice()
+    device.tuning = replace(device.tuning, reserve=1)
+    core.open_device = lambda _: device
+    triton_backend.describe_card = lambda _: Card(PROCESSORS, 90)
+    backends.CHECKS = {}
+    limits = {"max_num_seqs": 5, "max_num_batched_tokens": 150, "num_gpu_blocks_override": 200}
+    with Engine(EngineConfig(model=folder, attention_backend="triton", enforce_eager=True, **limits)) as engine:
+        rehearsed = set(seen)
+        sampling = SamplingParams(max_tokens=3, logprobs=2, prompt_logprobs=1, ignore_eos=True)
+        for length in [1, 2, 3, 15, 16, 17, 31, 32, 33, 47, 64, 65, 149, 333]:
+            for together in 1, 3, 7:
+                for number in range(together):
+                    engine.add(Request(id=str(number), prompt=[5] * (length + number), sampling=sampling))
+                while engine.busy:
+                    engine.step()
+    return {"rehearsed": sorted(rehearsed), "late": sorted(seen - rehearsed)}
+
+
+if __name__ == "__main__":
+    print(json.dumps({"compile": compile_for, "variants": list_variants}[sys.argv[1]](*sys.argv[2:])))
