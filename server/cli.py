@@ -10,6 +10,7 @@ from spillgate.server.flags import Parser
 
 COMMANDS = {
     "serve": ("spillgate.server.launch", "serve a model over the OpenAI API"),
+    "chat": ("spillgate.server.terminal", "talk to a running server"),
     "bench": ("spillgate.server.bench.command", "put a load on an OpenAI-compatible server and time it"),
     "doctor": ("spillgate.server.doctor", "check every kernel on this machine, and print a table for a bug report"),
 }

@@ -1,18 +1,13 @@
 """The server's settings: the engine's, plus those of text and HTTP."""
 
+import ipaddress
+import math
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from spillgate.engine.config import EngineConfig, setting
 from spillgate.engine.errors import StartupError
-
-# vLLM flags that existing manifests carry and that change nothing here, with the reason given in the warning.
-IGNORED_FLAGS = {
-    "disable_log_requests": "requests are never logged",
-    "enable_chunked_prefill": "prefill is always chunked",
-    "swap_space": "preempted requests are not swapped",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,18 +18,39 @@ class ServerConfig(EngineConfig):
     port: int = setting(8000, "the port to listen on; 0 picks a free one")
     served_model_name: tuple[str, ...] = setting((), "the names that clients may ask for (default: the model's)")
     api_key: tuple[str, ...] = setting((), "require one of these bearer tokens (default: $VLLM_API_KEY, if set)")
+    allowed_origins: tuple[str, ...] = setting((), "web origins whose pages may call the API, or * (default: none)")
+    max_num_queued_reqs: int | None = setting(
+        None, "how many choices may wait or run before new requests get 503 (default: 8 batches, at least 1024)"
+    )
+    shutdown_timeout: float = setting(30, "seconds that open requests get to finish after SIGTERM")
+    stall_timeout: float = setting(120, "seconds that one step may take before /health fails")
+    disable_log_stats: bool = setting(False, "do not log a line every few seconds while busy")
 
     tokenizer: str | None = setting(None, "a Hugging Face id or a folder to take the tokenizer from")
     chat_template: str | None = setting(None, "a Jinja file, or its text, to use instead of the tokenizer's")
     default_chat_template_kwargs: dict[str, Any] | None = setting(
         None, "JSON variables for the chat template; a request's chat_template_kwargs win"
     )
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = setting(
+        "auto", "how the model writes tool calls; auto reads that from the chat template"
+    )
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"] = setting(
+        "auto", "how the model marks its reasoning; auto reads that from the chat template"
+    )
+    enable_auto_tool_choice: bool = setting(True, "has no effect: tools always work")
     enable_prompt_tokens_details: bool = setting(True, "has no effect: usage always reports cached_tokens")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require("port", 0 <= self.port <= 65535, "between 0 and 65535")
-        if not all(self.api_key):  # most likely an unset shell variable, which must not leave the server open
+        self._require(
+            "max_num_queued_reqs", self.max_num_queued_reqs is None or self.max_num_queued_reqs > 0, "positive"
+        )
+        self._require("shutdown_timeout", 0 <= self.shutdown_timeout < math.inf, "0 or more")
+        self._require("stall_timeout", self.stall_timeout > 0, "positive")
+        if not all(
+            key.strip() for key in self.api_key
+        ):  # most likely an unset shell variable, which must not leave the server open
             raise StartupError("--api-key must not be empty")
 
     @property
@@ -42,6 +58,17 @@ class ServerConfig(EngineConfig):
         return self.served_model_name or (self.model,)
 
     @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer or self.model
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
     def accepted_keys(self) -> tuple[str, ...]:
-        from_environment = os.environ.get("VLLM_API_KEY")
+        from_environment = os.environ.get("VLLM_API_KEY", "").strip()
         return self.api_key or ((from_environment,) if from_environment else ())

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -10,11 +9,17 @@ from typing import Any, NoReturn, TypeVar
 from spillgate.engine.errors import StartupError
 from spillgate.server.config_file import read_entries
 from spillgate.server.settings import Setting, settings_of, suggestion
+from spillgate.server.vllm_flags import Foreign
 
 Config = TypeVar("Config")
-logger = logging.getLogger(__name__)
 
-_ALIASES = {"tensor_parallel_size": ["-tp"], "requests": ["--conversations"]}
+_ALIASES = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "quantization": ["-q"],
+    "requests": ["--conversations"],
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,11 +27,14 @@ class Parser(argparse.ArgumentParser):
         raise StartupError(message)  # one line, without the usage text
 
 
-def parse(config: type[Config], argv: list[str], *, command: str, ignored: Mapping[str, str] | None = None) -> Config:
+def parse(
+    config: type[Config], argv: list[str], *, command: str, foreign: Mapping[str, Foreign] | None = None
+) -> Config:
     """Flags beat the file, which beats the defaults. The first field may also be given without its flag."""
-    settings, ignored = settings_of(config), ignored or {}
+    settings = settings_of(config)
+    foreign = {name: flag for name, flag in (foreign or {}).items() if name not in settings}
     first = next(iter(settings.values()))
-    parser = _build_parser(command, config.__doc__, first, settings, ignored)
+    parser = _build_parser(command, config.__doc__, first, settings, foreign)
     namespace, unknown = parser.parse_known_args([_with_dashes(word) for word in argv])
     if unknown:
         word = unknown[0].partition("=")[0]
@@ -40,11 +48,11 @@ def parse(config: type[Config], argv: list[str], *, command: str, ignored: Mappi
 
     values = {}
     for name, value, where in entries:
-        if name in ignored:
-            logger.warning("--%s is ignored: %s", name.replace("_", "-"), ignored[name])
-            continue
         try:
-            values.update(_read(settings, name, value))
+            if name in foreign:
+                foreign[name].answer(name, value)
+            else:
+                values.update(_read(settings, name, value))
         except ValueError as error:
             raise StartupError(f"{where}: {error}" if where else str(error)) from error
     if first.default is dataclasses.MISSING and not values.get(first.name):
@@ -62,7 +70,7 @@ def _read(settings: dict[str, Setting], name: str, given: Any) -> dict[str, Any]
 
 
 def _build_parser(
-    command: str, description: str | None, first: Setting, settings: dict[str, Setting], ignored: Mapping[str, str]
+    command: str, description: str | None, first: Setting, settings: dict[str, Setting], foreign: Mapping[str, Foreign]
 ) -> Parser:
     parser = Parser(
         prog=f"spillgate {command}",
@@ -83,9 +91,9 @@ def _build_parser(
             parser.add_argument(*flags, action="extend", nargs="+", metavar=_metavar(setting), help=text)
         else:
             parser.add_argument(*flags, metavar=_metavar(setting), help=text)
-    for name in ignored:
-        action = "store_true" if name.startswith(("enable_", "disable_")) else "store"
-        parser.add_argument("--" + name.replace("_", "-"), action=action, help=argparse.SUPPRESS)
+    for name, flag in foreign.items():
+        options: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if flag.is_switch else {}
+        parser.add_argument("--" + name.replace("_", "-"), *_ALIASES.get(name, []), **options, help=argparse.SUPPRESS)
     return parser
 
 

@@ -13,12 +13,12 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from spillgate.server.activity import log_activity
 from spillgate.server.api.app import create_app
 from spillgate.server.api.errors import ApiError
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.client import EngineClient
 from spillgate.server.ipc.process import EngineProcess
-from spillgate.server.metrics import Metrics
 from spillgate.server.service import Service
 from spillgate.server.summary import print_summary
 from spillgate.server.text.loading import load_text_tools
@@ -31,38 +31,49 @@ FAREWELL_SECONDS = 2  # how long clients get to read their last bytes
 
 def run(config: ServerConfig, listener: socket.socket, process: EngineProcess) -> int:
     """Serve until a signal arrives or the engine dies, and return the exit code."""
-    tokenizer, template = load_text_tools(config)
+    return uvloop.run(_Frontend(config, listener, process).run())
 
-    async def serve(engine: EngineClient, http: _HttpServer) -> None:
-        info = await engine.ready()
-        metrics = Metrics(config, info, lambda: engine.stats)
-        http.app = create_app(Service(config, info, engine, tokenizer, template, metrics))
-        gc.freeze()  # a full collection of the libraries' objects would stall every stream
-        print_summary(config, info, listener.getsockname()[1])
-        await engine.dispatch()
 
-    async def supervise() -> int:
-        signalled = _on_signal()
-        async with _HttpServer(listener) as http, EngineClient(process) as engine:
-            serving = asyncio.create_task(serve(engine, http))
-            died = asyncio.wrap_future(process.exit_code)
-            endings: list[asyncio.Future[Any]] = [signalled, serving, died]
+class _Frontend:
+    def __init__(self, config: ServerConfig, listener: socket.socket, process: EngineProcess) -> None:
+        self._config, self._listener, self._process = config, listener, process
+        self._tokenizer, self._template = load_text_tools(config)
+        self._service: Service | None = None
+        self._stop = asyncio.Event()
+
+    async def run(self) -> int:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, self._stop.set)
+        loop.add_signal_handler(signal.SIGTERM, self._drain)
+        async with _HttpServer(self._listener) as http, EngineClient(self._process) as engine:
+            serving = asyncio.create_task(self._serve(engine, http))
+            died = asyncio.wrap_future(self._process.exit_code)
+            endings: list[asyncio.Future[Any]] = [asyncio.create_task(self._stop.wait()), serving, died]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if not serving.cancel():
                 serving.result()  # it ends only by raising
-            if signalled.done():
+            if self._stop.is_set():
                 return 0
             logger.error("The engine process %s; shutting down.", _describe_exit(died.result()))
             return 1
 
-    return uvloop.run(supervise())
+    async def _serve(self, engine: EngineClient, http: "_HttpServer") -> None:
+        info = await engine.ready()
+        self._service = service = Service(self._config, info, engine, self._tokenizer, self._template)
+        http.app = create_app(service)
+        gc.freeze()  # a full collection of the libraries' objects would stall every stream
+        print_summary(service, self._listener.getsockname()[1])
+        await asyncio.gather(engine.dispatch(), *([] if self._config.disable_log_stats else [log_activity(service)]))
 
-
-def _on_signal() -> asyncio.Task[bool]:
-    event = asyncio.Event()
-    for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, event.set)
-    return asyncio.create_task(event.wait())
+    def _drain(self) -> None:
+        """Take no more work, and stop when the rest is done or its time is up."""
+        if self._service is None or not self._service.admission.choices:
+            self._stop.set()
+        elif not (admission := self._service.admission).is_draining:
+            seconds = self._config.shutdown_timeout
+            logger.info("Draining: %d open choices have %g s to finish.", admission.choices, seconds)
+            admission.drain(then=self._stop.set)
+            asyncio.get_running_loop().call_later(seconds, self._stop.set)
 
 
 def _describe_exit(code: int) -> str:
@@ -97,7 +108,7 @@ class _HttpServer(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # `run` handles them, since the engine must hear of them too
+        yield  # `_Frontend` handles them, since the engine must hear of them too
 
     async def __aenter__(self) -> "_HttpServer":
         self._task = asyncio.create_task(self.serve([self._listener]))

@@ -4,10 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from spillgate.engine.api import Output, Request, TokenLogprobs
+from spillgate.engine.api import DraftStats, Output, Request, TokenLogprobs
+from spillgate.engine.errors import RequestError
+from spillgate.server.grammar.writing import Grammar
 from spillgate.server.metrics import ChoiceMeter
 from spillgate.server.service import Service
 from spillgate.server.text.detokenizer import Detokenizer, StopScanner
+from spillgate.server.text.parser import Part, ReplyParser, ReplySyntax
+
+MAX_UNREAD_DELTAS = 2**13  # beyond what the socket's buffers hold
 
 
 class GenerationFailed(Exception):
@@ -23,6 +28,7 @@ class TextRules:
     stop: tuple[str, ...] = ()
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    syntax: ReplySyntax | None = None
 
 
 @dataclass(slots=True)
@@ -33,6 +39,7 @@ class Delta:
     prompt: int  # the prompt's position
     is_first: bool
     text: str = ""
+    parts: list[Part] = field(default_factory=list)  # the text again, by meaning
     token_ids: list[int] = field(default_factory=list)
     text_offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's whole text
     logprobs: list[TokenLogprobs] = field(default_factory=list)
@@ -41,6 +48,7 @@ class Delta:
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
+        self.parts += later.parts
         self.token_ids += later.token_ids
         self.text_offsets += later.text_offsets
         self.logprobs += later.logprobs
@@ -50,8 +58,11 @@ class Delta:
 @dataclass(slots=True)
 class Usage:
     prompt_tokens: int
+    cached_by_tier: dict[str, int]
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    speculation: DraftStats | None = None  # of a call with one choice
 
 
 class Generation:
@@ -60,30 +71,48 @@ class Generation:
     Outputs are decoded as they arrive, not as they are read, so a slow client cannot delay a stop string.
     """
 
-    def __init__(self, service: Service, requests: list[Request], rules: TextRules, arrived_at: float) -> None:
-        self.requests = requests
+    def __init__(
+        self,
+        service: Service,
+        requests: list[Request],
+        rules: TextRules,
+        arrived_at: float,
+        grammar: Grammar | None = None,
+    ) -> None:
+        self.requests, self.rules = requests, rules
         self.prompt_scores: dict[int, list[TokenLogprobs]] = {}  # by position; if asked for, set before any delta
-        self.usage = Usage(sum(len(request.prompt) for request in requests))
+        self.usage = Usage(
+            sum(len(request.prompt) for request in requests), dict.fromkeys(service.engine.stats.tiers, 0)
+        )
         self._engine, self._metrics = service.engine, service.metrics
         self._running = {
             (request.id, sample): _Choice(service, request, rules, arrived_at, position, sample)
             for position, request in enumerate(requests)
             for sample in range(request.n)
         }
+        self._is_single = len(self._running) == 1
+        self._grammar, self._is_compiled = grammar, grammar is None
         self._longest = 0
         self._early: dict[int, list[Output]] = {}
         self._unread: list[Delta] = []
-        self._failure: GenerationFailed | None = None
+        self._failure: GenerationFailed | RequestError | None = None
         self._changed = asyncio.Event()
 
     def __enter__(self) -> "Generation":
-        self._engine.add(self.requests, self)
+        self._engine.add(self.requests, self._grammar.text if self._grammar else None, self)
         return self
 
     def __exit__(self, *_: object) -> None:
         self.cancel()
         for request in self.requests:
             self._engine.release(request.id)
+
+    async def accepted(self) -> None:
+        """Wait until the engine has taken the grammar, if there is one. Raises RequestError and GenerationFailed."""
+        if not self._is_compiled:
+            await self._changed.wait()  # left set, for `stream`: outputs may already have followed
+        if self._failure and not self._is_compiled:
+            raise self._failure
 
     async def stream(self) -> AsyncIterator[list[Delta]]:
         """Each item is all that has arrived since the last. Raises GenerationFailed."""
@@ -107,11 +136,24 @@ class Generation:
                     choices[delta.index].extend(delta)
         return [choices[index] for index in sorted(choices)]
 
+    def new_call_id(self) -> str:
+        assert self.rules.syntax and self.rules.syntax.calls
+        return self.rules.syntax.calls.new_id()
+
     def cancel(self) -> None:
         self._fail(GenerationFailed("The request was cancelled."), "abort")
 
     def on_engine_gone(self, reason: str) -> None:
         self._fail(EngineGone(reason), "error")
+
+    def on_compiled(self, error: str | None) -> None:
+        assert self._grammar
+        if error is None:
+            self._is_compiled = True
+        else:
+            self._running.clear()
+            self._failure = RequestError(self._grammar.param, f"{self._grammar.param} cannot be enforced: {error}")
+        self._changed.set()
 
     def on_output(self, output: Output) -> None:
         choice = self._running.get((output.request_id, output.index))
@@ -122,6 +164,8 @@ class Generation:
         elif output.index == 0 and output.prefill:
             self.prompt_scores[choice.prompt] = output.prefill.logprobs or []
             self.usage.cached_tokens += output.prefill.cached_tokens
+            for tier, tokens in output.prefill.cached_by_tier.items():
+                self.usage.cached_by_tier[tier] = self.usage.cached_by_tier.get(tier, 0) + tokens
             self._metrics.prompt_tokens.inc(len(choice.request.prompt))
             self._advance(choice, output)
             for early in self._early.pop(choice.prompt, []):
@@ -132,8 +176,9 @@ class Generation:
             self._early.setdefault(choice.prompt, []).append(output)
 
     def _advance(self, choice: "_Choice", output: Output) -> None:
-        delta = choice.advance(output)
-        self.usage.completion_tokens += len(delta.token_ids)
+        delta = choice.advance(output, self.usage)
+        if self._is_single:
+            self.usage.speculation = output.speculation
         self._unread.append(delta)
         self._changed.set()
         if delta.finish_reason:
@@ -143,6 +188,8 @@ class Generation:
             self._longest = max(self._longest, choice.tokens)
             if not self._running:
                 self._metrics.longest_reply.observe(self._longest)
+        if len(self._unread) > MAX_UNREAD_DELTAS:
+            self._fail(GenerationFailed("The client fell too far behind in reading the reply."), "abort")
 
     def _fail(self, failure: GenerationFailed, reason: str) -> None:
         if not self._running:
@@ -165,10 +212,12 @@ class _Choice:
         self.tokens = 0
         self._index = prompt * request.n + sample
         self._characters = 0
-        self._detokenizer = Detokenizer(service.tokenizer, skip_special_tokens=rules.skip_special_tokens)
+        markers = rules.syntax.markers if rules.syntax else ()
+        self._detokenizer = Detokenizer(service.tokenizer, skip_special_tokens=rules.skip_special_tokens, shown=markers)
+        self._parser = ReplyParser(rules.syntax) if rules.syntax else None
         self._scanner = StopScanner(rules.stop, keep_stop=rules.include_stop_str_in_output)
 
-    def advance(self, output: Output) -> Delta:
+    def advance(self, output: Output, usage: Usage) -> Delta:
         """Decode `output`, as far as a stop string. Tokens after one are dropped, and not counted."""
         sampling, scanner = self.request.sampling, self._scanner
         delta = Delta(self._index, self.prompt, is_first=output.prefill is not None)
@@ -180,7 +229,9 @@ class _Choice:
             is_stop_token = output.finish_reason == "stop" and self.tokens == last
             piece = "" if is_stop_token else self._detokenizer.push(token)
             self._characters += len(piece)
-            delta.text += scanner.push(piece, may_stop=self.tokens > sampling.min_tokens)
+            usage.completion_tokens += 1
+            usage.reasoning_tokens += bool(self._parser and self._parser.is_thinking)
+            self._show(delta, scanner.push(piece, may_stop=self.tokens > sampling.min_tokens))
             if scanner.found:
                 break
         if output.logprobs:
@@ -188,9 +239,10 @@ class _Choice:
 
         if scanner.found:
             delta.finish_reason, delta.stop_reason = "stop", scanner.found
+            self._show(delta, "")
         elif output.finish_reason:
-            delta.text += scanner.flush() + self._detokenizer.flush()
             delta.finish_reason = output.finish_reason
+            self._show(delta, scanner.flush() + self._detokenizer.flush())
             if output.finish_reason == "stop" and output.token_ids[-1] in sampling.stop_token_ids:
                 delta.stop_reason = output.token_ids[-1]
 
@@ -198,3 +250,10 @@ class _Choice:
         if delta.finish_reason:
             self.meter.record_end(delta.finish_reason, self.tokens)
         return delta
+
+    def _show(self, delta: Delta, text: str) -> None:
+        delta.text += text
+        if self._parser:
+            delta.parts += self._parser.push(text, is_last=delta.finish_reason is not None)
+        elif text:
+            delta.parts.append(Part("text", text))

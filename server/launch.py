@@ -6,12 +6,15 @@ import socket
 
 from spillgate.engine.errors import StartupError
 from spillgate.server import flags
-from spillgate.server.config import IGNORED_FLAGS, ServerConfig
+from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.process import EngineProcess
+from spillgate.server.vllm_flags import VLLM_FLAGS
+
+UNREAD_SECONDS = 60
 
 
 def main(argv: list[str]) -> int:
-    config = flags.parse(ServerConfig, argv, command="serve", ignored=IGNORED_FLAGS)
+    config = flags.parse(ServerConfig, argv, command="serve", foreign=VLLM_FLAGS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes both signals over
     try:
         with _listen(config.host, config.port) as listener, EngineProcess(config) as engine:
@@ -26,9 +29,12 @@ def main(argv: list[str]) -> int:
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except (OSError, TypeError, ValueError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise StartupError(f"port {port} is already in use on {host}; pick another with --port") from error
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise StartupError(f"cannot listen on {host} port {port}: {cause}") from error
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that takes none of our bytes for that long
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+    return listener

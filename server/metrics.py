@@ -1,7 +1,8 @@
 """Prometheus metrics. Those named vllm:* keep vLLM's labels and bucket edges, so its boards and alerts carry over."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -23,6 +24,25 @@ ENGINE_METRICS = [
     ("spillgate:step_tokens_total", "step_tokens", "Tokens run through the model."),
     ("spillgate:padding_tokens_total", "padding_tokens", "Rows added to fill a step's bucket."),
     ("spillgate:peak_borrowed_bytes", "peak_borrowed_bytes", "The most that eager work has borrowed from the arena."),
+    ("vllm:spec_decode_num_drafts_total", "speculation.drafts", "Drafts verified."),
+    ("vllm:spec_decode_num_draft_tokens_total", "speculation.draft_tokens", "Tokens in those drafts."),
+    ("vllm:spec_decode_num_accepted_tokens_total", "speculation.accepted_tokens", "Drafted tokens that were kept."),
+]
+# The same for TierStats, whose fields give the names.
+TIER_METRICS = [
+    ("capacity_bytes", "What the tier can hold; 0 once it has turned itself off."),
+    ("used_bytes", "What the tier holds, idle cached pages included."),
+    ("hit_tokens_total", "Tokens that the tier supplied."),
+    ("miss_tokens_total", "Tokens that the tier was asked for and did not supply."),
+    ("evictions_total", "Pages dropped to make room."),
+    ("checksum_failures_total", "Pages found damaged."),
+    ("reads_total", "Copies to the tier above."),
+    ("read_bytes_total", "Bytes copied to the tier above."),
+    ("read_seconds_total", "Time taken by copies to the tier above."),
+    ("written_bytes_total", "Bytes copied from the tier above."),
+    ("write_seconds_total", "Time taken by copies from the tier above."),
+    ("skipped_reads_total", "Reads not started, since computing the pages looked quicker."),
+    ("late_reads_total", "Reads given up on."),
 ]
 
 # fmt: off
@@ -38,7 +58,9 @@ class Metrics:
     def __init__(self, config: ServerConfig, info: EngineInfo, stats: Callable[[], EngineStats]) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         labels = {"model_name": config.model_names[0], "engine": "0"}
+        self.generated = 0  # for the log line: a Prometheus counter cannot be read back
         self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
         registry.register(_EngineCollector(config, info, stats, labels))
 
         def counter(name: str, text: str) -> prometheus.Counter:
@@ -53,6 +75,10 @@ class Metrics:
             "vllm:request_success", "Choices that ended.", [*labels, "finished_reason"], registry=registry
         )
         self.ended = {why: ended.labels(**labels, finished_reason=why) for why in ("stop", "length", "abort", "error")}
+        refused = prometheus.Counter(
+            "vllm:admission_rejections", "Requests refused with 503.", ["model_name", "reason"], registry=registry
+        )
+        self.refused = {why: refused.labels(labels["model_name"], why) for why in ("queue_full", "draining")}
 
         self.first_token = histogram("time_to_first_token_seconds", "Arrival to first token.", _FIRST_TOKEN_EDGES)
         self.token_gap = histogram("inter_token_latency_seconds", "Time between outputs.", _TOKEN_GAP_EDGES)
@@ -81,6 +107,7 @@ class ChoiceMeter:
     def record_output(self, tokens: int, prefill: Prefill | None) -> None:
         metrics, now = self._metrics, time.monotonic()
         metrics.generation_tokens.inc(tokens)
+        metrics.generated += tokens
         if prefill:
             self._first_at = now
             metrics.first_token.observe(now - self._arrived_at)
@@ -111,16 +138,21 @@ class _EngineCollector(Collector):
         self._config, self._info, self._stats, self._labels = config, info, stats, labels
 
     def collect(self) -> Iterator[Metric]:
-        names, values, stats = list(self._labels), list(self._labels.values()), self._stats()
+        stats = self._stats()
         for name, field, text in ENGINE_METRICS:
-            family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text, labels=names)
-            family.add_metric(values, getattr(stats, field))
+            family = _family(name, text, list(self._labels))
+            family.add_metric(list(self._labels.values()), attrgetter(field)(stats))
             yield family
-
-        memory = GaugeMetricFamily("spillgate:memory_bytes", "Memory set aside at start-up.", labels=[*names, "part"])
-        for part, size in self._info.memory.items():
-            memory.add_metric([*values, part], size)
-        yield memory
+        for name, text in TIER_METRICS:
+            values = {tier: getattr(figures, name.removesuffix("_total")) for tier, figures in stats.tiers.items()}
+            yield self._split(f"spillgate:kv_tier_{name}", text, "tier", values)
+        yield self._split(
+            "vllm:spec_decode_num_accepted_tokens_per_pos_total",
+            "Drafted tokens that were kept, by their place in the draft.",
+            "position",
+            {str(place): count for place, count in enumerate(stats.speculation.accepted_per_position or [0])},
+        )
+        yield self._split("spillgate:memory_bytes", "Memory set aside at start-up.", "part", self._info.memory)
 
         cache = {
             "engine": self._labels["engine"],
@@ -131,3 +163,13 @@ class _EngineCollector(Collector):
         cache_info = GaugeMetricFamily("vllm:cache_config_info", "The KV pool's settings.", labels=list(cache))
         cache_info.add_metric(list(cache.values()), 1)
         yield cache_info
+
+    def _split(self, name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
+        family = _family(name, text, [*self._labels, label])
+        for key, value in values.items():
+            family.add_metric([*self._labels.values(), key], value)
+        return family
+
+
+def _family(name: str, text: str, labels: list[str]) -> CounterMetricFamily | GaugeMetricFamily:
+    return (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, text, labels=labels)

@@ -1,11 +1,14 @@
 """What every route works with."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from spillgate.engine.api import EngineInfo
+from spillgate.server.admission import Admission
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.client import EngineClient
 from spillgate.server.metrics import Metrics
+from spillgate.server.text.syntax import ModelSyntax, infer_syntax
 from spillgate.server.text.template import ChatTemplate
 from spillgate.server.text.tokenizer import Tokenizer
 
@@ -17,4 +20,15 @@ class Service:
     engine: EngineClient
     tokenizer: Tokenizer
     template: ChatTemplate | None
-    metrics: Metrics
+
+    @cached_property
+    def syntax(self) -> ModelSyntax:
+        return infer_syntax(self.config, self.template)
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        return Metrics(self.config, self.info, lambda: self.engine.stats)
+
+    @cached_property
+    def admission(self) -> Admission:
+        return Admission(self.config.max_num_queued_reqs or max(8 * self.info.max_num_seqs, 1024), self.metrics)

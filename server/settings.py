@@ -46,14 +46,16 @@ class Setting:
         try:
             return msgspec.convert(self._interpret(given), self.kind | None, strict=False)
         except ValueError as error:
-            found = f": {error}" if self.takes_json else f", not {given!r}"
+            found = f": {error}" if self.takes_json else "" if self.name == "api_key" else f", not {given!r}"
             raise ValueError(f"{self.flag} must be {self._expectation()}{found}") from error
 
     def _interpret(self, given: Any) -> Any:
+        if self.takes_several and isinstance(given, list) and len(given) == 1:
+            given = given[0] if isinstance(given[0], str) else given  # it may be a JSON list, as some of vLLM's are
         if not isinstance(given, str):
             return given
         if self.takes_several:
-            return [given]
+            return json.loads(given) if given.startswith('["') else [given]
         if self.takes_json:
             return json.loads(given)
         if self.kind is bool:

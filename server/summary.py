@@ -3,11 +3,11 @@
 from rich.console import Console
 from rich.table import Table
 
-from spillgate.engine.api import EngineInfo
-from spillgate.server.config import ServerConfig
+from spillgate.server.service import Service
 
 
-def print_summary(config: ServerConfig, info: EngineInfo, port: int) -> None:
+def print_summary(service: Service, port: int) -> None:
+    config, info, tiers = service.config, service.info, service.engine.stats.tiers
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(overflow="fold")
@@ -19,12 +19,23 @@ def print_summary(config: ServerConfig, info: EngineInfo, port: int) -> None:
     table.add_row("Context", f"{info.max_model_len:,} tokens")
     table.add_row("Step", f"up to {info.max_num_seqs:,} choices and {info.max_num_batched_tokens:,} tokens")
     table.add_row("KV pool", f"{info.num_blocks * info.block_size:,} tokens, in pages of {info.block_size}")
+    for name, tier in tiers.items():
+        if name != "device":
+            found = f", {tier.used_bytes / 2**30:,.2f} in use" if tier.used_bytes else ""
+            table.add_row(f"KV on {name}", f"{tier.capacity_bytes / 2**30:,.2f} GiB{found}")
+    if longest := len(service.engine.stats.speculation.accepted_per_position):
+        table.add_row("Drafts", f"up to {longest} tokens")
+    if service.template:
+        calls, thinking = service.syntax.calls, service.syntax.thinking
+        table.add_row("Tools", f"{calls.name} syntax" if calls else "forced calls only; see --tool-call-parser")
+        if thinking:
+            table.add_row("Reasoning", f"between {thinking.opening} and {thinking.closing}")
     if info.sampling_defaults:
         table.add_row("Defaults", ", ".join(f"{name} {value}" for name, value in info.sampling_defaults.items()))
     table.add_row("Memory", "\n".join(f"{size / 2**20:9,.1f} MiB  {part}" for part, size in info.memory.items()))
 
     host = f"[{config.host}]" if ":" in config.host else config.host
-    guard = " (API key required)" if config.accepted_keys else ""
+    guard = " (API key required)" if config.accepted_keys else "" if config.is_loopback else " (no API key)"
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     console.print(table)
     console.print(f"Ready at http://{host}:{port}/v1{guard}", style="bold green", soft_wrap=True)

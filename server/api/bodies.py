@@ -1,8 +1,18 @@
 """Request bodies. Types are checked here; the ranges of sampling fields are the engine's to check."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError, WrapValidator, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
+from pydantic_core import from_json
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from spillgate.engine.errors import RequestError
@@ -11,6 +21,7 @@ from spillgate.kernels.limits import MAX_LOGPROBS
 MAX_CHOICES = 4096  # prompts times n
 MAX_REPEATED_VALUES = 2**22  # a prompt's tokens and scores, repeated in each further choice
 MAX_MESSAGES = 2**14
+MAX_TOOLS = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
@@ -21,36 +32,24 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "bad_words": [[]],
     "best_of": [1],
     "chat_template": [],
-    "ebnf": [],
     "function_call": ["none", "auto"],
     "functions": [[]],
-    "guided_choice": [],
-    "guided_grammar": [],
-    "guided_json": [],
-    "guided_regex": [],
-    "include_reasoning": [True],
-    "json_schema": [],
     "kv_transfer_params": [{}],
     "logits_processors": [[]],
     "lora_path": [],
     "modalities": [["text"]],
     "prompt_embeds": [],
-    "regex": [],
-    "response_format": [{"type": "text"}],
     "stop_regex": [[]],
     "structural_tag": [],
-    "structured_outputs": [{}],
     "suffix": [""],
     "thinking_token_budget": [],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
     "truncation_side": ["left"],
     "use_beam_search": [False],
     "web_search_options": [],
 }
 
 
-def _must_be(description: str) -> WrapValidator:
+def must_be(description: str) -> WrapValidator:
     """One plain message, in place of one for each member of a union or each key of a mapping."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
@@ -67,15 +66,28 @@ List = Annotated[list[T], Field(fail_fast=True)]  # a million bad items make one
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]  # what the channel to the engine can carry
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+Choices = Annotated[List[str], Field(min_length=1)]
+Schema = Annotated[
+    dict[str, Any],
+    BeforeValidator(lambda given: from_json(given) if isinstance(given, str) else given),
+    must_be("a JSON Schema, as an object or as text"),
+]
 
 
 class Body(BaseModel):
     """Null means unset, and unknown keys are ignored."""
 
+    unsupported: ClassVar[dict[str, list[Any]]] = {}
+
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _screen(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name, harmless in cls.unsupported.items():
+            if given.get(name) not in (None, *harmless):
+                raise RequestError(name, f"{name} is not supported")
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class StreamOptions(Body):
@@ -83,8 +95,29 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
+class NamedSchema(Body):
+    definition: Schema = Field({}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Body):
+    unsupported = {"structural_tag": [], "whitespace_pattern": []}
+
+    json_schema: Schema | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+
+
 class GenerationBody(Body):
     """The fields that chat and completions share. A sampling field left at None takes the model's default."""
+
+    unsupported = UNSUPPORTED
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -101,17 +134,24 @@ class GenerationBody(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float] | None, _must_be("an object that maps token ids to numbers")] = None
+    logit_bias: Annotated[dict[int, float] | None, must_be("an object that maps token ids to numbers")] = None
     seed: Int64 | None = None
 
     stop: Annotated[
         StopString | Annotated[List[StopString], Field(max_length=MAX_STOP_STRINGS)],
-        _must_be(f"a string or a list of up to {MAX_STOP_STRINGS}, each of up to {MAX_STOP_LENGTH} characters"),
+        must_be(f"a string or a list of up to {MAX_STOP_STRINGS}, each of up to {MAX_STOP_LENGTH} characters"),
     ] = []
     stop_token_ids: List[int] = []
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Schema | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
+    guided_regex: str | None = Field(None, validation_alias=AliasChoices("guided_regex", "regex"))
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = Field(None, validation_alias=AliasChoices("guided_grammar", "ebnf"))
 
     add_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
@@ -121,14 +161,6 @@ class GenerationBody(Body):
     priority: Int64 = 0
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     request_id: Annotated[str, Field(max_length=256)] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, given: Any) -> Any:
-        for name, harmless in UNSUPPORTED.items() if isinstance(given, dict) else ():
-            if given.get(name) not in (None, *harmless):
-                raise RequestError(name, f"{name} is not supported")
-        return given
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "GenerationBody":
@@ -142,10 +174,15 @@ class GenerationBody(Body):
 class CompletionBody(GenerationBody):
     prompt: Annotated[
         str | List[StrictInt] | List[str] | List[List[StrictInt]],
-        _must_be("a string, a list of token ids, or a list of either"),
+        must_be("a string, a list of token ids, or a list of either"),
     ]
     echo: bool = False
     logprobs: LogprobCount | None = None
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        is_single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return cast(list[str | list[int]], [self.prompt] if is_single else self.prompt)
 
 
 class TextPart(Body):
@@ -155,7 +192,7 @@ class TextPart(Body):
 
 class FunctionCall(Body):
     name: str
-    arguments: Annotated[str | dict[str, Any], _must_be("a JSON string or an object")] = ""
+    arguments: Annotated[str | dict[str, Any], must_be("a JSON string or an object")] = ""
 
 
 class ToolCall(Body):
@@ -167,7 +204,7 @@ class ToolCall(Body):
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | List[TextPart] | None, _must_be("a string or a list of text parts; other parts are not supported")
+        str | List[TextPart] | None, must_be("a string or a list of text parts; other parts are not supported")
     ] = None
     name: str | None = None
     tool_calls: List[ToolCall] | None = None
@@ -182,11 +219,29 @@ class Message(Body):
         return self
 
 
+class Function(Body):
+    name: Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
 class ChatBody(GenerationBody):
     messages: Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
     echo: Literal[False] = False
+
+    tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] = []
+    tool_choice: Annotated[
+        Literal["auto", "none", "required"] | Tool, must_be('"auto", "none", "required", or a function by name')
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
     add_special_tokens: bool = False  # the template writes its own
     add_generation_prompt: bool | None = None  # by default, unless the final message is continued
@@ -195,10 +250,21 @@ class ChatBody(GenerationBody):
     reasoning_effort: str | None = None
     documents: List[dict[str, Any]] | None = None
 
+    @property
+    def callable_tools(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
+        if isinstance(self.tool_choice, Tool):
+            return [function for function in functions if function.name == self.tool_choice.function.name]
+        return functions
+
     @model_validator(mode="after")
     def _check_chat_combinations(self) -> "ChatBody":
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
+        if self.tool_choice == "required" and not self.tools:
+            raise RequestError("tool_choice", "tool_choice requires a call, but there are no tools")
+        if isinstance(self.tool_choice, Tool) and not self.callable_tools:
+            raise RequestError("tool_choice", "tool_choice names a function that is not among the tools")
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError("continue_final_message", "continue_final_message rules out add_generation_prompt")
         return self

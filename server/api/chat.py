@@ -1,46 +1,52 @@
-"""The chat path: `prepare` takes a conversation to a generation, and `ChatFormat` is OpenAI's way to report it."""
+"""The one chat path, from a conversation to a generation. Each wire format is a translation around it."""
 
 import asyncio
 import time
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import pydantic_core
-from starlette.responses import Response
 
-from spillgate.engine.api import Request
 from spillgate.engine.errors import RequestError
-from spillgate.server.api.bodies import ChatBody, Message, ToolCall
-from spillgate.server.api.logprobs import LogprobWriter
-from spillgate.server.api.prepare import engine_request, text_rules
-from spillgate.server.api.replies import Json, openai_response
-from spillgate.server.generation import Delta, Generation
+from spillgate.server.api.bodies import ChatBody, Message, Tool, ToolCall
+from spillgate.server.api.prepare import answer_grammar, engine_request, fit_to_grammar, text_rules
+from spillgate.server.generation import Generation
+from spillgate.server.grammar import writing
 from spillgate.server.service import Service
+from spillgate.server.text.parser import ReplySyntax
+from spillgate.server.text.syntax import HERMES, explain_tools
 
-
-async def respond(service: Service, body: ChatBody, model: str) -> Response:
-    generation = await prepare(service, body)
-    return openai_response(generation, body, model, ChatFormat(service, body, generation))
+_NO_PARAMETERS = {"additionalProperties": False}
 
 
 async def prepare(service: Service, body: ChatBody) -> Generation:
-    arrived_at = time.monotonic()
-    request = await asyncio.to_thread(_engine_request, service, body)
-    return Generation(service, [request], text_rules(body), arrived_at)
+    return await asyncio.to_thread(_prepare, service, body, time.monotonic())
 
 
-def _engine_request(service: Service, body: ChatBody) -> Request:
+def render(service: Service, body: ChatBody) -> str:
     if service.template is None:
         message = "This model has no chat template. Use /v1/completions, or start the server with --chat-template."
         raise RequestError("messages", message)
+    messages = [_for_template(message) for message in body.messages]
     variables = body.model_dump(include={"reasoning_effort", "documents"}, exclude_none=True)
-    prompt = service.template.render(
-        [_for_template(message) for message in body.messages],
+    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+    if tools and service.template.takes_tools:
+        variables["tools"] = tools
+    elif tools:
+        messages = explain_tools(messages, [] if body.tool_choice == "none" else tools)
+    return service.template.render(
+        messages,
         variables | body.chat_template_kwargs,
         add_generation_prompt=body.add_generation_prompt is not False and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
     )
-    return engine_request(
+
+
+def _prepare(service: Service, body: ChatBody, arrived_at: float) -> Generation:
+    prompt = render(service, body)
+    syntax = _reply_syntax(service, body, prompt)
+    if grammar := _grammar(service, body, syntax):
+        fit_to_grammar(body, body.n)
+    request = engine_request(
         service,
         body,
         prompt,
@@ -49,6 +55,34 @@ def _engine_request(service: Service, body: ChatBody) -> Request:
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
     )
+    rules = text_rules(body, syntax if syntax.thinking or syntax.calls else None)
+    return Generation(service, [request], rules, arrived_at, grammar)
+
+
+def _reply_syntax(service: Service, body: ChatBody, prompt: str) -> ReplySyntax:
+    thinking, calls, tools = service.syntax.thinking, service.syntax.calls, body.callable_tools
+    if tools and not calls and body.tool_choice == "auto":
+        message = "This model's way of calling tools is not known. Force a call, or start with --tool-call-parser."
+        raise RequestError("tool_choice", message)
+    # A template may open the reasoning itself, or close it at once to turn it off.
+    starts_thinking = thinking is not None and prompt.rstrip().endswith(thinking.opening)
+    has_thought = thinking is not None and (body.continue_final_message or prompt.rstrip().endswith(thinking.closing))
+    return ReplySyntax(
+        thinking=None if has_thought and not starts_thinking else thinking,
+        starts_thinking=starts_thinking,
+        calls=(calls or HERMES) if tools else None,
+        tool_names=frozenset(tool.name for tool in tools),
+        single_call=not body.parallel_tool_calls or isinstance(body.tool_choice, Tool),
+    )
+
+
+def _grammar(service: Service, body: ChatBody, syntax: ReplySyntax) -> writing.Grammar | None:
+    """A forced call rules out an answer. An optional one is constrained only where the answer is too."""
+    answer, is_forced = answer_grammar(body), body.tool_choice not in ("auto", "none")
+    if not answer and not is_forced:
+        return None
+    tools = {tool.name: tool.parameters or _NO_PARAMETERS for tool in body.callable_tools}
+    return writing.for_reply(None if is_forced else answer, tools, syntax, service.tokenizer.markers)
 
 
 def _for_template(message: Message) -> dict[str, Any]:
@@ -71,47 +105,3 @@ def _call_for_template(call: ToolCall) -> dict[str, Any]:
         except ValueError as error:
             raise RequestError("messages", f"A tool call's arguments are not valid JSON: {error}") from error
     return plain
-
-
-class ChatFormat:
-    id_prefix: ClassVar[str] = "chatcmpl"
-    whole_object: ClassVar[str] = "chat.completion"
-    chunk_object: ClassVar[str] = "chat.completion.chunk"
-
-    def __init__(self, service: Service, body: ChatBody, generation: Generation) -> None:
-        self._body, self._generation = body, generation
-        self._prompt = generation.requests[0].prompt
-        self._logprobs = LogprobWriter(service.tokenizer, tokens_as_ids=body.return_tokens_as_token_ids)
-
-    def whole(self, choices: list[Delta]) -> Json:
-        reply: Json = {
-            "choices": [
-                self._choice(choice, "message", {"role": "assistant", "content": choice.text, "refusal": None})
-                for choice in choices
-            ]
-        }
-        if self._body.return_token_ids:
-            reply["prompt_token_ids"] = self._prompt
-        if (count := self._body.prompt_logprobs) is not None:
-            reply["prompt_logprobs"] = self._logprobs.for_prompt(self._prompt, self._generation.prompt_scores[0], count)
-        return reply
-
-    def chunks(self, delta: Delta) -> Iterator[Json]:
-        if delta.is_first:  # a chunk of its own: OpenAI's client would count a first chunk's logprobs twice
-            opening = {"role": "assistant", "content": ""}
-            chunk = {"choices": [{"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None}]}
-            yield chunk | {"prompt_token_ids": self._prompt} if self._body.return_token_ids else chunk
-        yield {"choices": [self._choice(delta, "delta", {"content": delta.text})]}
-
-    def _choice(self, delta: Delta, key: str, content: Json) -> Json:
-        choice = {
-            "index": delta.index,
-            key: content,
-            "logprobs": self._logprobs.for_chat(delta.token_ids, delta.logprobs) if self._body.logprobs else None,
-            "finish_reason": delta.finish_reason,
-        }
-        if delta.finish_reason:
-            choice["stop_reason"] = delta.stop_reason
-        if self._body.return_token_ids:
-            choice["token_ids"] = delta.token_ids
-        return choice

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import ClassVar, cast
+from typing import ClassVar
 
 from starlette.responses import Response
 
@@ -13,7 +13,7 @@ from spillgate.engine.api import Request, TokenLogprobs
 from spillgate.engine.errors import RequestError
 from spillgate.server.api.bodies import MAX_CHOICES, MAX_REPEATED_VALUES, CompletionBody
 from spillgate.server.api.logprobs import LogprobWriter
-from spillgate.server.api.prepare import engine_request, text_rules
+from spillgate.server.api.prepare import answer_grammar, engine_request, fit_to_grammar, text_rules
 from spillgate.server.api.replies import Json, openai_response
 from spillgate.server.generation import Delta, Generation
 from spillgate.server.service import Service
@@ -30,18 +30,17 @@ class Echo:
     offsets: list[int]
 
 
-async def respond(service: Service, body: CompletionBody, model: str) -> Response:
-    arrived_at = time.monotonic()
-    requests, echoes = await asyncio.to_thread(_prepare, service, body)
-    generation = Generation(service, requests, text_rules(body), arrived_at)
-    return openai_response(generation, body, model, CompletionFormat(service, body, generation, echoes))
+async def respond(service: Service, body: CompletionBody) -> Response:
+    generation, echoes = await asyncio.to_thread(_prepare, service, body, time.monotonic())
+    return openai_response(generation, body, CompletionFormat(service, body, generation, echoes))
 
 
-def _prepare(service: Service, body: CompletionBody) -> tuple[list[Request], list[Echo]]:
-    is_single = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
-    prompts = cast(list[str | list[int]], [body.prompt] if is_single else body.prompt)
+def _prepare(service: Service, body: CompletionBody, arrived_at: float) -> tuple[Generation, list[Echo]]:
+    prompts = body.prompts
     if len(prompts) * body.n > MAX_CHOICES:
         raise RequestError("prompt", f"The number of prompts times n may be at most {MAX_CHOICES}.")
+    if grammar := answer_grammar(body):
+        fit_to_grammar(body, len(prompts) * body.n)
     counts = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
     requests = [
         engine_request(
@@ -61,7 +60,7 @@ def _prepare(service: Service, body: CompletionBody) -> tuple[list[Request], lis
         if values * (body.n - 1) > MAX_REPEATED_VALUES:
             raise RequestError("n", "n is too large for a reply that repeats these prompts in every choice.")
     echoes = [_echo(service, body, *pair) for pair in zip(prompts, requests, strict=True)] if body.echo else []
-    return requests, echoes
+    return Generation(service, requests, text_rules(body), arrived_at, grammar), echoes
 
 
 def _echo(service: Service, body: CompletionBody, given: str | list[int], request: Request) -> Echo:

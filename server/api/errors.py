@@ -1,17 +1,21 @@
 """Every failure, in OpenAI's error shape."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from spillgate.engine.errors import RequestError
+from spillgate.server.admission import NotAdmitted
 from spillgate.server.generation import EngineGone, GenerationFailed
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 500: "server_error", 503: "service_unavailable_error"}
+_ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -24,16 +28,21 @@ class ApiError(HTTPException):
         kind = _TYPES.get(self.status_code, "invalid_request_error")
         return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        return Response(msgspec.json.encode(self.body()), self.status_code, self.headers, "application/json")
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status_code) or self.body()["error"]["type"]
+        return {"type": "error", "error": {"type": kind, "message": self.detail}}
+
+    def response(self, path: str = "") -> Response:
+        body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
+        return Response(msgspec.json.encode(body), self.status_code, self.headers, "application/json")
 
 
 # The last is a bug of ours: it is answered like the others, and then logged with its traceback.
-HANDLED = HTTPException, RequestValidationError, RequestError, GenerationFailed, Exception
+HANDLED = HTTPException, RequestValidationError, ValidationError, RequestError, GenerationFailed, NotAdmitted, Exception
 
 
-async def handle(_: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+async def handle(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response(request.scope["path"])
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -45,7 +54,12 @@ def as_api_error(error: Exception) -> ApiError:
             converted.headers = error.headers
             return converted
         case RequestValidationError():
-            return _from_validation(error.errors()[0])
+            return _from_validation(error.errors()[0], error.errors()[0]["loc"][1:])  # after "body" or "header"
+        case ValidationError():
+            problem = error.errors(include_input=False)[0]
+            return _from_validation(problem, problem["loc"])
+        case NotAdmitted():
+            return ApiError(503, str(error))
         case RequestError():
             return ApiError(400, str(error), param=error.param)
         case GenerationFailed():
@@ -53,10 +67,10 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(500, "The server failed; its log has the cause.")
 
 
-def _from_validation(problem: dict[str, Any]) -> ApiError:
+def _from_validation(problem: Mapping[str, Any], place: Sequence[str | int]) -> ApiError:
     if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
         return as_api_error(cause)
-    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"][1:]]
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in place]
     if not (param := "".join(steps).removeprefix(".")):
         return ApiError(400, "The body must be a JSON object, sent with `Content-Type: application/json`.")
     return ApiError(400, f"{param}: {cause or problem['msg']}", param=param)

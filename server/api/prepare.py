@@ -1,5 +1,6 @@
 """From a request body to the engine's requests. Tokenizing is slow, so routes call this on a worker thread."""
 
+from collections.abc import Callable
 from typing import Any
 from uuid import uuid4
 
@@ -7,7 +8,13 @@ from spillgate.engine.api import Request, SamplingParams
 from spillgate.engine.errors import RequestError
 from spillgate.server.api.bodies import GenerationBody
 from spillgate.server.generation import TextRules
+from spillgate.server.grammar import writing
+from spillgate.server.grammar.writing import Grammar
 from spillgate.server.service import Service
+from spillgate.server.text.parser import ReplySyntax
+
+ANY_OBJECT = {"type": "object"}
+MAX_GRAMMAR_CHOICES = 256  # each takes a copy of the compiled grammar, between two steps
 
 _SAMPLING_FIELDS = (
     "min_tokens",
@@ -25,13 +32,49 @@ _SAMPLING_FIELDS = (
 _LONG_TEXT = 2**19  # characters
 
 
-def text_rules(body: GenerationBody) -> TextRules:
+def text_rules(body: GenerationBody, syntax: ReplySyntax | None = None) -> TextRules:
     stops = [body.stop] if isinstance(body.stop, str) else body.stop
     return TextRules(
         stop=tuple(stop for stop in stops if stop),
         include_stop_str_in_output=body.include_stop_str_in_output,
         skip_special_tokens=body.skip_special_tokens,
+        syntax=syntax,
     )
+
+
+def answer_grammar(body: GenerationBody) -> Grammar | None:
+    """The one grammar that the body asks for, under any of its names."""
+    form, outputs = body.response_format, body.structured_outputs
+    schema = ANY_OBJECT if form and form.type == "json_object" else None
+    if form and form.type == "json_schema":
+        if form.json_schema is None:
+            raise RequestError("response_format", "response_format needs its json_schema")
+        schema = form.json_schema.definition
+    offers: list[tuple[Callable[[str, Any], Grammar], str, Any]] = [
+        (writing.from_schema, "response_format", schema),
+        (writing.from_schema, "structured_outputs.json", outputs.json_schema),
+        (writing.from_schema, "structured_outputs.json_object", ANY_OBJECT if outputs.json_object else None),
+        (writing.from_regex, "structured_outputs.regex", outputs.regex),
+        (writing.from_choices, "structured_outputs.choice", outputs.choice),
+        (writing.from_rules, "structured_outputs.grammar", outputs.grammar),
+        (writing.from_schema, "guided_json", body.guided_json),
+        (writing.from_regex, "guided_regex", body.guided_regex),
+        (writing.from_choices, "guided_choice", body.guided_choice),
+        (writing.from_rules, "guided_grammar", body.guided_grammar),
+    ]
+    grammars = [write(param, value) for write, param, value in offers if value is not None]
+    if len(grammars) > 1:
+        raise RequestError(grammars[1].param, f"{grammars[1].param} cannot be combined with {grammars[0].param}")
+    return grammars[0] if grammars else None
+
+
+def fit_to_grammar(body: GenerationBody, choices: int) -> None:
+    """A grammar decides where its choices end: once it is complete, it allows nothing but an end."""
+    if body.min_tokens:
+        raise RequestError("min_tokens", "min_tokens cannot be combined with structured output or a forced tool call")
+    if choices > MAX_GRAMMAR_CHOICES:
+        raise RequestError("n", f"With a grammar, the number of prompts times n may be at most {MAX_GRAMMAR_CHOICES}.")
+    body.ignore_eos = False
 
 
 def engine_request(

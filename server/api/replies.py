@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from itertools import pairwise
 from typing import Any, ClassVar, Protocol
 from uuid import uuid4
 
@@ -10,6 +11,8 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from spillgate.engine.api import DraftStats
+from spillgate.server.admission import Admission
 from spillgate.server.api.bodies import GenerationBody
 from spillgate.server.api.errors import as_api_error
 from spillgate.server.generation import Delta, Generation, GenerationFailed, Usage
@@ -24,6 +27,18 @@ _STREAM_HEADERS = [
 ]
 
 
+class Admitted(Response):
+    """Holds places in the queue from before `respond` is called until its response is sent."""
+
+    def __init__(self, admission: Admission, choices: int, respond: Callable[[], Awaitable[Response]]) -> None:
+        super().__init__()
+        self._admission, self._choices, self._respond = admission, choices, respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._admission.hold(self._choices):
+            await (await self._respond())(scope, receive, send)
+
+
 class GenerationResponse(Response):
     """Runs `generation` for as long as `write` takes and the client stays."""
 
@@ -35,6 +50,7 @@ class GenerationResponse(Response):
         with self._generation:
             watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
             try:
+                await self._generation.accepted()
                 await self._write(send)
             finally:
                 watcher.cancel()
@@ -51,7 +67,8 @@ def whole_response(generation: Generation, build: Callable[[list[Delta]], Json])
         content = await asyncio.to_thread(lambda: _encode(build(choices)))  # a long prompt's scores take a while
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": content})
+        await send({"type": "http.response.body", "body": content, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})  # waits for a slow client, who thus keeps counting
 
     return GenerationResponse(generation, write)
 
@@ -60,7 +77,8 @@ def event_response(generation: Generation, events: AsyncIterator[bytes]) -> Resp
     async def write(send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         async for data in events:
-            await send({"type": "http.response.body", "body": data, "more_body": True})
+            if data:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
         await send({"type": "http.response.body", "body": b""})
 
     return GenerationResponse(generation, write)
@@ -78,12 +96,12 @@ class Format(Protocol):
     def chunks(self, delta: Delta) -> Iterator[Json]: ...
 
 
-def openai_response(generation: Generation, body: GenerationBody, model: str, form: Format) -> Response:
+def openai_response(generation: Generation, body: GenerationBody, form: Format) -> Response:
     envelope = {
         "id": f"{form.id_prefix}-{body.request_id or uuid4().hex}",
         "object": form.chunk_object if body.stream else form.whole_object,
         "created": int(time.time()),
-        "model": model,
+        "model": body.model,
     }
     if body.stream:
         return event_response(generation, _chunks(generation, body, envelope, form))
@@ -113,6 +131,23 @@ def _usage(usage: Usage) -> Json:
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, "cached_tokens_by_tier": usage.cached_by_tier},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
-    return {"usage": counts}
+    if (drafts := usage.speculation) is None:
+        return {"usage": counts}
+    return {"usage": counts, "metrics": {"speculative_decoding": _speculation(drafts)}}
+
+
+def _speculation(stats: DraftStats) -> Json:
+    at_least = [stats.drafts, *stats.accepted_per_position, 0]  # how many drafts kept at least that many tokens
+    return {
+        "mean_acceptance_length": 1 + stats.accepted_tokens / max(stats.drafts, 1),
+        "draft_acceptance_rate": stats.accepted_tokens / max(stats.draft_tokens, 1),
+        "acceptance_histogram": [these - longer for these, longer in pairwise(at_least)],
+        "num_spec_steps": stats.drafts,
+        "num_spec_tokens": len(stats.accepted_per_position),
+        "num_draft_tokens": stats.draft_tokens,
+        "num_verified_draft_tokens": stats.draft_tokens,
+        "num_accepted_draft_tokens": stats.accepted_tokens,
+    }

@@ -10,6 +10,7 @@ from typing import Any
 
 import httpx
 
+from spillgate.engine.errors import StartupError
 from spillgate.server.bench.workloads import Conversation, Workload
 
 
@@ -91,6 +92,16 @@ class LoadClient:
         if not finished:
             return "the stream ended without a finish_reason"
         return None if trace.prompt_tokens else "the stream reported no usage"
+
+
+def connection_options(url: str, api_key: str | None) -> dict[str, Any]:
+    """For an httpx client."""
+    try:
+        base = httpx.URL((url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1")
+    except httpx.InvalidURL as error:
+        raise StartupError(f"--url {url} is not valid: {error}") from error
+    headers = {"Authorization": f"Bearer {api_key}".encode()} if api_key else None
+    return {"base_url": base, "headers": headers, "trust_env": False}  # a proxy would be measured too
 
 
 def describe_refusal(reply: httpx.Response) -> str:

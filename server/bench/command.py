@@ -14,7 +14,7 @@ from rich.console import Console
 from spillgate.engine.config import setting
 from spillgate.engine.errors import StartupError
 from spillgate.server import flags
-from spillgate.server.bench.client import LoadClient, describe_refusal
+from spillgate.server.bench.client import LoadClient, connection_options, describe_refusal
 from spillgate.server.bench.report import Result, print_table, summarize
 from spillgate.server.bench.workloads import WORKLOADS, Conversation, Workload
 from spillgate.server.settings import suggestion
@@ -69,7 +69,9 @@ def main(argv: list[str]) -> int:
 
 async def _measure(config: BenchConfig) -> list[Result]:
     rng, results = random.Random(config.seed), []
-    async with _connect(config) as http:
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+    options = connection_options(config.url, config.api_key)
+    async with httpx.AsyncClient(**options, timeout=config.timeout, limits=limits) as http:
         fields = {"model": config.model or await _first_model(http), "ignore_eos": True, **(config.extra_body or {})}
         client = LoadClient(http=http, chat=config.endpoint == "chat", fields=fields, timeout=config.timeout)
         if error := (await client.send(["Hello"], 4)).error:
@@ -90,20 +92,6 @@ def _phases(name: str, load: Workload) -> list[tuple[str, int, int]]:
     if load.turns == 1:
         return [(name, load.prompt_tokens, 1)]
     return [(f"{name} first", load.prompt_tokens, 1), (f"{name} returning", load.follow_up_tokens, load.turns - 1)]
-
-
-def _connect(config: BenchConfig) -> httpx.AsyncClient:
-    url = config.url if "://" in config.url else f"http://{config.url}"
-    try:
-        return httpx.AsyncClient(
-            base_url=url.rstrip("/").removesuffix("/v1") + "/v1",
-            headers={"Authorization": f"Bearer {config.api_key}"} if config.api_key else None,
-            timeout=config.timeout,
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-            trust_env=False,  # a proxy would be measured too
-        )
-    except httpx.InvalidURL as error:
-        raise StartupError(f"--url {config.url} is not valid: {error}") from error
 
 
 async def _first_model(http: httpx.AsyncClient) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from typing import Protocol
 
 import zmq
@@ -12,10 +13,12 @@ from spillgate.engine.errors import StartupError
 from spillgate.server.ipc import messages
 from spillgate.server.ipc.process import EngineProcess
 
-SHUTDOWN_SECONDS = 5  # the engine is killed if its last step and clean-up take longer
+SHUTDOWN_SECONDS = 30  # the engine is killed if its last step and the flush of its disk tier (up to 25 s) take longer
 
 
 class Listener(Protocol):
+    def on_compiled(self, error: str | None) -> None: ...
+
     def on_output(self, output: Output) -> None: ...
 
     def on_engine_gone(self, reason: str) -> None: ...
@@ -27,6 +30,7 @@ class EngineClient:
         self.unavailable: str | None = "The model is still loading."  # why no request can run, if none can
         self._process = process
         self._listeners: dict[str, Listener] = {}
+        self._due_since: float | None = None
         self._context = zmq.asyncio.Context()
         self._socket = messages.open_socket(self._context)
         self._socket.bind(process.address)
@@ -36,26 +40,39 @@ class EngineClient:
         self._process.remove_socket_file()
         if isinstance(greeting, messages.StartupFailed):
             raise StartupError(greeting.reason)
-        self.unavailable = None
+        self.unavailable, self.stats = None, greeting.stats
         return greeting.info
 
+    @property
+    def silent_seconds(self) -> float:
+        """How long the engine has had work without a word."""
+        return 0 if self._due_since is None else time.monotonic() - self._due_since
+
     async def dispatch(self) -> None:
-        """Hand each step's outputs to their listeners, for ever."""
+        """Hand what the engine reports to its listeners, for ever."""
         while True:
-            step = messages.decode_step(await self._socket.recv())
-            self.stats = step.stats
-            for output in step.outputs:
-                if listener := self._listeners.get(output.request_id):
-                    listener.on_output(output)
+            match messages.decode_report(await self._socket.recv()):
+                case messages.Step(outputs, stats, busy):
+                    self.stats, self._due_since = stats, time.monotonic() if busy else None
+                    for output in outputs:
+                        if listener := self._listeners.get(output.request_id):
+                            listener.on_output(output)
+                case messages.Compiled(request_id, error) if request_id in self._listeners:
+                    self._listeners[request_id].on_compiled(error)
             await asyncio.sleep(0)  # `recv` does not yield while messages are waiting
 
-    def add(self, requests: list[Request], listener: Listener) -> None:
+    def add(self, requests: list[Request], grammar: str | None, listener: Listener) -> None:
         """Run `requests`. `listener` hears of each until it is released."""
         if self.unavailable:
             listener.on_engine_gone(self.unavailable)
             return
-        self._send(messages.Add(requests))
+        self._send(messages.Add(requests, grammar))
         self._listeners.update((request.id, listener) for request in requests)
+        self._due_since = self._due_since or time.monotonic()
+
+    def reset_prefix_cache(self) -> None:
+        """Commands keep their order, so no request that is added after this finds an old page."""
+        self._send(messages.ResetCache())
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         """Outputs that are already on their way still arrive."""

@@ -16,11 +16,16 @@ class Message(msgspec.Struct, tag=True, array_like=True):
 
 class Add(Message):
     requests: list[Request]
+    grammar: str | None  # in llguidance's format. With one, the engine answers Compiled before any output
 
 
 class Abort(Message):
     request_id: str
     index: int | None  # None is every choice
+
+
+class ResetCache(Message):
+    pass
 
 
 class Shutdown(Message):
@@ -29,6 +34,7 @@ class Shutdown(Message):
 
 class Ready(Message):
     info: EngineInfo
+    stats: EngineStats
 
 
 class StartupFailed(Message):
@@ -38,14 +44,20 @@ class StartupFailed(Message):
 class Step(Message):
     outputs: list[Output]
     stats: EngineStats
+    busy: bool  # whether another step is due
 
 
-Command = Add | Abort | Shutdown
+class Compiled(Message):
+    request_id: str  # the first of its Add
+    error: str | None  # why the grammar is refused, and none of the requests will run
+
+
+Command = Add | Abort | ResetCache | Shutdown
 
 encode = msgspec.msgpack.Encoder().encode
 decode_command = msgspec.msgpack.Decoder(Command).decode
 decode_greeting = msgspec.msgpack.Decoder(Ready | StartupFailed).decode
-decode_step = msgspec.msgpack.Decoder(Step).decode
+decode_report = msgspec.msgpack.Decoder(Step | Compiled).decode
 
 
 def open_socket(context: zmq.Context[Socket]) -> Socket:

@@ -13,6 +13,7 @@ import threading
 from concurrent.futures import Future
 
 from spillgate.engine.config import EngineConfig
+from spillgate.server.config import ServerConfig
 
 _MAX_TEMP_DIR_BYTES = 70  # a Unix socket's whole path must fit in about 100
 
@@ -20,7 +21,7 @@ _MAX_TEMP_DIR_BYTES = 70  # a Unix socket's whole path must fit in about 100
 class EngineProcess:
     """The child's stdin carries its config and then stays open: it reaches its end when we die, however we die."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: ServerConfig) -> None:
         fits = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_DIR_BYTES
         self._folder = tempfile.mkdtemp(prefix="spillgate-", dir=None if fits else "/tmp")  # only this user may enter
         self.address = f"ipc://{self._folder}/engine"
@@ -42,7 +43,7 @@ class EngineProcess:
         settings = {field.name: everything[field.name] for field in dataclasses.fields(EngineConfig)}
         assert self._child.stdin
         with contextlib.suppress(BrokenPipeError):  # `exit_code` reports it
-            self._child.stdin.write(json.dumps(settings, default=str).encode() + b"\n")
+            self._child.stdin.write(json.dumps([settings, config.tokenizer_name], default=str).encode() + b"\n")
 
     def remove_socket_file(self) -> None:
         """A connection outlives its file. Removed early, it is not left behind even if both processes are killed."""

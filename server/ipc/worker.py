@@ -6,14 +6,17 @@ import os
 import shutil
 import sys
 import threading
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 import msgspec
 import zmq
 
+from spillgate.engine.api import Constraint, Request
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
 from spillgate.server import logs
+from spillgate.server.grammar.compiler import Compiler
 from spillgate.server.ipc import messages
 
 if TYPE_CHECKING:
@@ -33,36 +36,60 @@ def main(folder: str, address: str) -> None:
 
     from spillgate.engine.core import Engine  # takes seconds, so the watchdog starts first
 
+    config, tokenizer_name = msgspec.convert(json.loads(settings), tuple[EngineConfig, str])
     try:
-        engine = Engine(msgspec.convert(json.loads(settings), EngineConfig))
+        engine = Engine(config)
     except StartupError as error:
         socket.send(messages.encode(messages.StartupFailed(str(error))))
         watchdog.join()  # exiting now could overtake the message
     else:
-        socket.send(messages.encode(messages.Ready(engine.info)))
-        _serve(engine, socket)
+        socket.send(messages.encode(messages.Ready(engine.info, engine.stats())))
+        _Loop(engine, socket, Compiler(tokenizer_name, config, engine.info)).run()
         engine.close()
 
 
-def _serve(engine: "Engine", socket: zmq.SyncSocket) -> None:
-    reported = None
-    while True:
-        wait = not engine.busy
-        while wait or socket.poll(0):
-            wait = False
-            match messages.decode_command(socket.recv()):
-                case messages.Add(requests):
-                    for request in requests:
-                        engine.add(request)
-                case messages.Abort(request_id, index):
-                    engine.abort(request_id, index)
-                case messages.Shutdown():
+class _Loop:
+    def __init__(self, engine: "Engine", socket: zmq.SyncSocket, compiler: Compiler) -> None:
+        self._engine, self._socket, self._compiler = engine, socket, compiler
+        self._compiling: dict[str, tuple[Future[Constraint], list[Request]]] = {}  # by the first request's id
+
+    def run(self) -> None:
+        engine, socket, reported = self._engine, self._socket, b""
+        while True:
+            wait_ms = 0 if engine.busy else 1 if self._compiling else None
+            while socket.poll(wait_ms):
+                wait_ms, reported = 0, b""  # a command is always answered, which shows that the loop is alive
+                if not self._obey(messages.decode_command(socket.recv())):
                     return
-        outputs = engine.step() if engine.busy else []
-        stats = engine.stats()
-        if outputs or stats != reported:
-            socket.send(messages.encode(messages.Step(outputs, stats)))
-            reported = stats
+            self._add_compiled()
+            outputs = engine.step() if engine.busy else []
+            report = messages.encode(messages.Step(outputs, engine.stats(), engine.busy))
+            if outputs or report != reported:
+                socket.send(reported := report)
+
+    def _obey(self, command: messages.Command) -> bool:
+        """Returns whether to go on."""
+        match command:
+            case messages.Add(requests, None):
+                for request in requests:
+                    self._engine.add(request)
+            case messages.Add(requests, str(grammar)):
+                self._compiling[requests[0].id] = self._compiler.submit(grammar), requests
+            case messages.Abort(request_id) if request_id in self._compiling:
+                self._compiling.pop(request_id)[0].cancel()  # before its first output, a call is only aborted whole
+            case messages.Abort(request_id, index):
+                self._engine.abort(request_id, index)
+            case messages.ResetCache():
+                self._engine.reset_prefix_cache()
+        return not isinstance(command, messages.Shutdown)
+
+    def _add_compiled(self) -> None:
+        for first_id in [first_id for first_id, (future, _) in self._compiling.items() if future.done()]:
+            future, requests = self._compiling.pop(first_id)
+            error = future.exception()
+            self._socket.send(messages.encode(messages.Compiled(first_id, str(error) if error else None)))
+            for request in () if error else requests:
+                self._engine.add(request, future.result())
 
 
 def _exit_with_frontend(folder: str) -> None:

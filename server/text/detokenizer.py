@@ -1,7 +1,7 @@
 """Turn a growing run of token ids into text that never has to be taken back."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from spillgate.server.text.tokenizer import Tokenizer
 
@@ -9,9 +9,12 @@ from spillgate.server.text.tokenizer import Tokenizer
 class Detokenizer:
     """Holds back the bytes of an unfinished character. Bytes that can form none become U+FFFD."""
 
-    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool, shown: Iterable[str] = ()) -> None:
+        """`shown` are special tokens that are never skipped."""
         self._token_bytes = tokenizer.token_bytes
         self._hidden = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if exceptions := self._hidden.intersection(map(tokenizer.markers.get, shown)):
+            self._hidden -= exceptions
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
 
     def push(self, token: int) -> str:
@@ -52,7 +55,7 @@ class StopScanner:
             start, self.found = match
             self._held = ""
             return text[: start + len(self.found) * self._keep_stop]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        safe = min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -61,7 +64,7 @@ class StopScanner:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):

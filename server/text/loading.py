@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from spillgate.engine import hub
+from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
 from spillgate.server.config import ServerConfig
 from spillgate.server.text.template import ChatTemplate
@@ -21,23 +22,29 @@ _FILES_FOR_TRANSFORMERS = [*_FILES, *_OLDER_VOCABULARIES, "merges.txt", "added_t
 
 
 def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | None]:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
-    name = config.tokenizer or config.model
+    name = config.tokenizer_name
     folder = hub.fetch(name, _FILES, config)
-    settings = _read_settings(folder)
-    special_tokens = _special_tokens(settings)
-    backend = _read_backend(folder / "tokenizer.json")
-    has_own_code = config.trust_remote_code and "auto_map" in settings
-    if backend and not has_own_code and _is_self_contained(backend, settings):
-        tokenizer = _from_backend(backend)
-    else:
-        tokenizer, special_tokens = _from_transformers(name, config)
-
-    source = _given_template(config.chat_template) if config.chat_template else _own_template(folder, settings)
+    tokenizer, special_tokens = _read_tokenizer(name, folder, config)
+    source = _given_template(config.chat_template) if config.chat_template else _own_template(folder)
     if source is None:
         logger.warning("%s has no chat template: only /v1/completions works. Pass one with --chat-template.", name)
         return tokenizer, None
     return tokenizer, ChatTemplate(source, special_tokens | (config.default_chat_template_kwargs or {}))
+
+
+def load_tokenizer(name: str, config: EngineConfig) -> Tokenizer:
+    return _read_tokenizer(name, hub.fetch(name, _FILES, config), config)[0]
+
+
+def _read_tokenizer(name: str, folder: Path, config: EngineConfig) -> tuple[Tokenizer, dict[str, str]]:
+    """The tokenizer, and its special tokens by name."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
+    settings = _read_settings(folder)
+    backend = _read_backend(folder / "tokenizer.json")
+    has_own_code = config.trust_remote_code and "auto_map" in settings
+    if backend and not has_own_code and _is_self_contained(backend, settings):
+        return _from_backend(backend), _special_tokens(settings)
+    return _from_transformers(name, config)
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
@@ -88,7 +95,7 @@ def _from_backend(backend: tokenizers.Tokenizer) -> Tokenizer:
     )
 
 
-def _from_transformers(name: str, config: ServerConfig) -> tuple[Tokenizer, dict[str, str]]:
+def _from_transformers(name: str, config: EngineConfig) -> tuple[Tokenizer, dict[str, str]]:
     folder = hub.fetch(name, _FILES_FOR_TRANSFORMERS + ["*.py"] * config.trust_remote_code, config)
     if not any(any(folder.glob(pattern)) for pattern in ["tokenizer*.json", *_OLDER_VOCABULARIES]):
         raise StartupError(f"{name} holds no tokenizer; check the name, or take one from elsewhere with --tokenizer")
@@ -113,10 +120,10 @@ def _from_transformers(name: str, config: ServerConfig) -> tuple[Tokenizer, dict
     return tokenizer, special_tokens
 
 
-def _own_template(folder: Path, settings: dict[str, Any]) -> str | None:
+def _own_template(folder: Path) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         return _read_text(path)
-    source = settings.get("chat_template")
+    source = _read_settings(folder).get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}
     return source.get("default") if isinstance(source, dict) else source

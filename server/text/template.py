@@ -29,6 +29,8 @@ class ChatTemplate:
             raise StartupError(
                 f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}"
             ) from error
+        self.source = source
+        self.takes_tools = any(name.name == "tools" for name in environment.parse(source).find_all(nodes.Name))
         self._variables = {"tools": None, "documents": None, **variables}
         self._knows_developer = "'developer'" in source or '"developer"' in source
 

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable
 
+_TAG = re.compile(r"</?(think|tool_call)>")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100.
@@ -27,7 +28,11 @@ class Tokenizer:
     ) -> None:
         self.encode = encode  # (text, add_special_tokens)
         self.special_ids = special_ids
-        self._piece_of, self._join, self._added_tokens = piece_of, join, added_tokens
+        # Tokens that mark structure, by their text. Some, such as <think>, are not declared special.
+        self.markers = {
+            text: token for token, text in added_tokens.items() if token in special_ids or _TAG.fullmatch(text)
+        }
+        self.piece_of, self._join, self._added_tokens = piece_of, join, added_tokens
         self._is_byte_level = self._joins(["a", "Ġb"], "a b")
         self._has_byte_pieces = self._joins(["a", "<0x62>"], "ab")
         self.adds_leading_space = self._joins(["▁a", "▁b"], "a b")  # to the text it encodes, as SentencePiece does
@@ -37,7 +42,7 @@ class Tokenizer:
         """What `token` adds in the middle of a text. That may be part of a character."""
         if token in self._added_tokens:
             return self._added_tokens[token].encode()
-        piece = self._piece_of(token)
+        piece = self.piece_of(token)
         if piece is None:  # embeddings are often padded beyond the vocabulary
             return b""
         if self._is_byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):

@@ -179,5 +179,6 @@ def test_metrics_count_a_request(server, always):
 def test_the_docs_list_exactly_the_metrics_that_exist(server):
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     exported = {family.name + "_total" * (family.type == "counter") for family in families}
+    exported = {name for name in exported if not name.startswith("process_")}
     page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
     assert set(re.findall(r"`((?:vllm|spillgate):\w+)`", page)) == exported

@@ -7,6 +7,7 @@ from spillgate.server.api.guards import MAX_BODY_BYTES
 
 JSON = {"Content-Type": "application/json"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+TOOL = {"type": "function", "function": {"name": "f"}}
 BROKEN_CALL = {"function": {"name": "f", "arguments": "{"}}
 
 
@@ -41,9 +42,25 @@ BROKEN_CALL = {"function": {"name": "f", "arguments": "{"}}
         ({"stop": ["a"] * 65}, "stop"),
         ({"prompt_logprobs": 1}, "prompt_logprobs"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"guided_json": {}}, "guided_json"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [TOOL] * 1025}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"required": 1}}}], "tool_choice": "required"}, "tools"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"guided_json": {"type": "strng"}}, "guided_json"),
+        ({"guided_json": "{"}, "guided_json"),
+        ({"guided_json": {"$ref": "#"}}, "guided_json"),
+        ({"guided_json": {"enum": ["a" * 2**20]}}, "guided_json"),
+        ({"guided_regex": "("}, "guided_regex"),
+        ({"guided_regex": "(" * 10**5 + ")" * 10**5}, "guided_regex"),
+        ({"guided_grammar": "start: " + "(" * 10**5 + '"a"' + ")" * 10**5}, "guided_grammar"),
+        ({"guided_grammar": "root ::= missing"}, "guided_grammar"),
+        ({"guided_choice": []}, "guided_choice"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        ({"guided_regex": "a", "min_tokens": 2}, "min_tokens"),
+        ({"guided_regex": "a", "n": 257}, "n"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -57,7 +74,7 @@ def test_a_refusal_names_its_field(server, fields, param):
 def test_nulls_unknown_keys_and_harmless_values_change_nothing(server):
     nulls = dict.fromkeys(ChatBody.model_fields.keys() - {"messages", "temperature", "max_tokens"})
     harmless = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "best_of": 1, "user": "me"}
-    assert server.choice(**nulls, **harmless) == server.choice()
+    assert server.choice(**nulls | harmless) == server.choice()
 
 
 @pytest.mark.parametrize("words", [33_000, 3_000_000])
@@ -85,8 +102,9 @@ def test_other_refusals_have_the_same_shape(server):
         server.post(model="other"),
         server.http.get("/v1/completions"),
         server.http.post("/v1/completions", content=b" " * (MAX_BODY_BYTES + 1), headers=JSON),
+        server.post(prompt=[5] * 2_000_000),
     ]
-    assert [reply.status_code for reply in replies] == [400, 404, 404, 405, 413]
+    assert [reply.status_code for reply in replies] == [400, 404, 404, 405, 413, 413]
     assert all(reply.json()["error"].keys() == {"message", "type", "param", "code"} for reply in replies)
 
 

@@ -9,12 +9,13 @@ from spillgate.engine.config import setting
 from spillgate.engine.errors import StartupError
 from spillgate.server import flags
 from spillgate.server.bench.command import BenchConfig
-from spillgate.server.config import IGNORED_FLAGS, ServerConfig
+from spillgate.server.config import ServerConfig
 from spillgate.server.settings import settings_of
+from spillgate.server.vllm_flags import VLLM_FLAGS
 
 
 def parse(*argv, config=ServerConfig):
-    return flags.parse(config, list(map(str, argv)), command="serve", ignored=IGNORED_FLAGS)
+    return flags.parse(config, list(map(str, argv)), command="serve", foreign=VLLM_FLAGS)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Starting, stopping and dying."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -58,7 +59,9 @@ def test_a_guarded_server_in_awkward_surroundings_until_sigterm(model_folder, tm
     (tmp_path / "zmq.py").write_text("raise SystemExit('imported from the working directory')")
     deep = tmp_path / ("x" * 120)
     deep.mkdir()
-    with serve(model_folder, "--api-key", "sesame", "clé", env={"TMPDIR": str(deep)}, cwd=tmp_path) as server:
+    with serve(
+        model_folder, "--api-key", "sesame", "clé", "--shutdown-timeout", 0, env={"TMPDIR": str(deep)}, cwd=tmp_path
+    ) as server:
         attempts = [b"", b"Bearer sesam", b"Basic sesame", b"Bearer \xff", b"bearer sesame", "Bearer clé".encode()]
         assert [server.post(headers={"Authorization": key}).status_code for key in attempts] == [401] * 4 + [200] * 2
         paths = ["/health", "/metrics", "/v1/models", "/openapi.json", "/nothing"]
@@ -69,8 +72,7 @@ def test_a_guarded_server_in_awkward_surroundings_until_sigterm(model_folder, tm
         assert "shutting down" in end_during_a_stream(server, server.process.terminate)["error"]["message"]
         assert server.process.wait(60) == 0
         assert has_exited(engine)
-        assert server.log.splitlines()[-1].startswith("Ready at")
-        assert "sesame" not in server.log
+        assert not re.search("sesame|Hello|Traceback", server.log)
 
 
 def test_a_dead_engine_fails_open_requests_and_ends_the_server(model_folder):

@@ -11,7 +11,6 @@ from serving import Server, parse_events, save_byte_level_tokenizer
 from spillgate.engine.api import EngineInfo, EngineStats, Output, Prefill, TokenLogprobs
 from spillgate.server.api.app import create_app
 from spillgate.server.config import ServerConfig
-from spillgate.server.metrics import Metrics
 from spillgate.server.service import Service
 from spillgate.server.text.loading import load_text_tools
 
@@ -45,7 +44,7 @@ def later(tokens, *, index=0, **fields):
 
 
 class ScriptedEngine:
-    unavailable = None
+    unavailable, stats, silent_seconds = None, EngineStats(), 0
 
     def __init__(self, folder):
         save_byte_level_tokenizer(folder)
@@ -58,8 +57,7 @@ class ScriptedEngine:
 
     def post(self, script=None, headers=None, **fields):
         self._script = script or [first([5], finish_reason="length")]
-        metrics = Metrics(self.config, self.info, EngineStats)
-        app = create_app(Service(self.config, self.info, self, self.tokenizer, self.template, metrics))
+        app = create_app(Service(self.config, self.info, self, self.tokenizer, self.template))
         route, body = Server.request(fields)
 
         async def call():
@@ -75,7 +73,7 @@ class ScriptedEngine:
         assert self.post(**fields).status_code == 200
         return self.requests[-1]
 
-    def add(self, requests, listener):
+    def add(self, requests, grammar, listener):
         self.requests += requests
         for request in requests:
             self.open.add(request.id)

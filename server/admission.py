@@ -1,0 +1,42 @@
+"""Bound the work that the server holds, and know when the last of it is gone."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from spillgate.server.metrics import Metrics
+
+
+class NotAdmitted(Exception):
+    """The same request may succeed later, or on another server."""
+
+
+class Admission:
+    """A choice counts from before its prompt is tokenized until its client has taken the reply."""
+
+    def __init__(self, limit: int, metrics: Metrics) -> None:
+        self.choices = 0
+        self._limit, self._metrics = limit, metrics
+        self._on_drained: Callable[[], None] | None = None
+
+    @property
+    def is_draining(self) -> bool:
+        return self._on_drained is not None
+
+    def drain(self, then: Callable[[], None]) -> None:
+        self._on_drained = then
+
+    @contextlib.contextmanager
+    def hold(self, choices: int) -> Iterator[None]:
+        if self.is_draining:
+            self._metrics.refused["draining"].inc()
+            raise NotAdmitted("The server is shutting down.")
+        if self.choices >= self._limit:  # not counting the newcomer, so that even the largest gets its turn
+            self._metrics.refused["queue_full"].inc()
+            raise NotAdmitted(f"The queue is full: {self.choices} choices are waiting or running.")
+        self.choices += choices
+        try:
+            yield
+        finally:
+            self.choices -= choices
+            if self._on_drained and not self.choices:
+                self._on_drained()

@@ -1,0 +1,71 @@
+"""The routes that operators, probes and routers call."""
+
+import asyncio
+import time
+from importlib.metadata import version
+from uuid import uuid4
+
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import Response
+
+from spillgate.engine.api import Request, SamplingParams
+from spillgate.server.api.errors import ApiError
+from spillgate.server.api.replies import Json
+from spillgate.server.generation import Generation, GenerationFailed, TextRules
+from spillgate.server.service import Service
+
+
+def require_engine(service: Service) -> None:
+    if reason := service.engine.unavailable:
+        raise ApiError(503, reason)
+
+
+def add_routes(router: APIRouter, service: Service) -> None:
+    config = service.config
+
+    @router.get("/health")
+    async def health() -> Response:
+        require_engine(service)
+        if (seconds := service.engine.silent_seconds) > config.stall_timeout:
+            raise ApiError(503, f"The engine has not finished a step for {seconds:.0f} s.")
+        return Response()
+
+    @router.get("/ready")
+    async def ready() -> Response:
+        if service.admission.is_draining:
+            raise ApiError(503, "The server is shutting down.")
+        return await health()
+
+    @router.get("/health_generate")
+    async def health_generate() -> Response:
+        await health()
+        request = Request(id=uuid4().hex, prompt=[0], sampling=SamplingParams(max_tokens=1), priority=-(2**63))
+        try:
+            with service.admission.hold(1), Generation(service, [request], TextRules(), time.monotonic()) as generation:
+                await asyncio.wait_for(generation.collect(), config.stall_timeout)
+        except (GenerationFailed, TimeoutError) as error:
+            raise ApiError(503, str(error) or "The engine gave no token in time.") from error
+        return Response()
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/version")
+    async def server_version() -> Json:
+        return {"version": version("spillgate")}
+
+    @router.get("/load")
+    @router.get("/get_load")
+    async def load() -> Json:
+        return dict.fromkeys(("server_load", "load"), service.admission.choices)
+
+    @router.post("/reset_prefix_cache")
+    @router.post("/flush_cache")
+    async def reset_prefix_cache() -> Response:
+        if not (config.is_loopback or config.accepted_keys):
+            raise ApiError(403, "This route needs a server that has an --api-key, or that listens on loopback only.")
+        require_engine(service)
+        service.engine.reset_prefix_cache()
+        return Response()

@@ -1,0 +1,55 @@
+"""/tokenize and /detokenize. Routes call these on a worker thread."""
+
+from typing import Annotated
+
+from pydantic import ConfigDict, Field, StrictInt
+
+from spillgate.engine.errors import RequestError
+from spillgate.server.api import chat
+from spillgate.server.api.bodies import Body, ChatBody, List
+from spillgate.server.api.replies import Json
+from spillgate.server.service import Service
+from spillgate.server.text.detokenizer import decode_pieces
+
+MAX_TEXT_LENGTH = 2**22  # characters. Tokenizing takes a hundred times a text's size in memory
+
+
+class TokenizeBody(Body):
+    """A `prompt`, or else the fields of a chat."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: List[Annotated[StrictInt, Field(ge=0)]]
+
+
+def tokenize(service: Service, body: TokenizeBody) -> Json:
+    if body.prompt is None:
+        tokens = of_chat(service, ChatBody.model_validate(body.model_dump()))
+    else:
+        tokens = _encode(service, "prompt", body.prompt, body.add_special_tokens is not False)
+    pieces = [service.tokenizer.piece_of(token) for token in tokens] if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": service.info.max_model_len, "tokens": tokens, "token_strs": pieces}
+
+
+def of_chat(service: Service, body: ChatBody) -> list[int]:
+    return _encode(service, "messages", chat.render(service, body), body.add_special_tokens)
+
+
+def detokenize(service: Service, body: DetokenizeBody) -> Json:
+    if max(body.tokens, default=0) >= service.info.vocab_size:
+        raise RequestError("tokens", f"tokens holds an id outside 0 to {service.info.vocab_size - 1}")
+    return {"prompt": "".join(decode_pieces(service.tokenizer, body.tokens, skip_special_tokens=False))}
+
+
+def _encode(service: Service, param: str, text: str, add_special_tokens: bool) -> list[int]:
+    if len(text) > MAX_TEXT_LENGTH:
+        raise RequestError(param, f"At most {MAX_TEXT_LENGTH:,} characters can be tokenized at once.")
+    return service.tokenizer.encode(text, add_special_tokens)

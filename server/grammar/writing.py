@@ -1,0 +1,116 @@
+"""Write grammars in llguidance's format: an answer's own, and around it the model's reasoning and tool calls."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from spillgate.engine.errors import RequestError
+from spillgate.server.text.parser import ReplySyntax
+from spillgate.server.text.syntax import CallSyntax
+
+MAX_GRAMMAR_LENGTH = 2**20  # characters
+
+Json = dict[str, Any]
+
+# Enough for indented JSON. Without a bound, a model may spend its whole budget on space.
+_JSON_OPTIONS = {"whitespace_pattern": r" |\r?\n[ \t]{0,32}", "coerce_one_of": True}
+
+
+@dataclass(frozen=True)
+class Grammar:
+    param: str  # the request's field, to blame if it does not compile
+    definitions: list[Json]  # the first may refer to the others by name
+
+    @functools.cached_property
+    def text(self) -> str:
+        return json.dumps({"grammars": self.definitions}, ensure_ascii=False)
+
+    def __post_init__(self) -> None:
+        _check_length(self.param, self.text)
+
+
+def from_schema(param: str, schema: Json) -> Grammar:
+    return Grammar(param, [{"json_schema": _with_options(schema)}])
+
+
+def from_regex(param: str, pattern: str) -> Grammar:
+    return _lark(param, f"start: /{regex_to_lark(pattern, 'd')}/" if pattern else 'start: ""')
+
+
+def from_choices(param: str, choices: list[str]) -> Grammar:
+    return _lark(param, "start: CHOICE\nCHOICE: " + " | ".join(map(_quoted, choices)))
+
+
+def from_rules(param: str, text: str) -> Grammar:
+    """GBNF or Lark."""
+    _check_length(param, text)
+    try:
+        return _lark(param, any_to_lark(text))
+    except Exception as error:  # the converter raises nothing more specific
+        raise RequestError(param, f"{param} is neither Lark nor GBNF: {str(error)[:500]}") from error
+
+
+def for_reply(
+    answer: Grammar | None, tools: Mapping[str, Json], syntax: ReplySyntax, markers: Mapping[str, int]
+) -> Grammar:
+    """Any reasoning, and then either `answer` or calls to `tools`, which are given as schemas by name."""
+
+    def mark(text: str) -> str:
+        return f"<[{markers[text]}]>" if text in markers else _quoted(text)
+
+    rules = {"start": "reply", "reply": " | ".join(["@answer"] * bool(answer) + ["calls"] * bool(tools))}
+    if tools and syntax.calls:
+        rules |= _call_rules(tools, syntax.calls, mark, single=syntax.single_call)
+    if thinking := syntax.thinking:
+        rules["start"] = "thought reply" if syntax.starts_thinking else f"({mark(thinking.opening)} thought)? reply"
+        rules["thought"] = r"musing /\n{0,2}/"
+        if thinking.closing in markers:
+            rules["musing"] = f"/(?s:.*)/ {mark(thinking.closing)}"
+        else:
+            rules["musing[lazy]"] = f"/(?s:.*)/ {_quoted(thinking.closing)}"
+    main = {"lark_grammar": "\n".join(f"{name}: {rule}" for name, rule in rules.items())}
+    inner = [answer.definitions[0] | {"name": "answer"}] if answer else []
+    return Grammar(answer.param if answer else "tools", [main, *inner])
+
+
+def _call_rules(
+    tools: Mapping[str, Json], syntax: CallSyntax, mark: Callable[[str], str], *, single: bool
+) -> dict[str, str]:
+    rules = {}
+    for number, (name, schema) in enumerate(tools.items()):
+        arguments = f"%json {json.dumps(_with_options(schema | {'type': 'object'}))}"
+        if syntax.name_ending:
+            rules[f"tool_{number}"] = f"{_quoted(name)} {mark(syntax.name_ending)} {arguments}"
+        else:
+            head = f'{{"name": {_quoted(name)}, "{syntax.arguments_key}": '
+            rules[f"tool_{number}"] = f'{_quoted(head)} {arguments} "}}"'
+    rules["tool"] = " | ".join(rules)
+    more = "" if single else f"({_quoted(syntax.separator)} call)*"
+    if syntax.is_list:
+        return rules | {"call": "tool", "calls": f'{mark(syntax.opening)} " "? "[" call {more} "]"'}
+    padding = _quoted(syntax.padding)
+    call = f"{mark(syntax.opening)} {padding} tool {padding} {mark(syntax.closing)}"
+    return rules | {"call": call, "calls": f"call {more}"}
+
+
+def _with_options(schema: Json) -> Json:
+    own = schema.get("x-guidance")
+    return schema | {"x-guidance": (own if isinstance(own, dict) else {}) | _JSON_OPTIONS}
+
+
+def _lark(param: str, text: str) -> Grammar:
+    return Grammar(param, [{"lark_grammar": text}])
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark's strings take no raw DEL
+
+
+def _check_length(param: str, text: str) -> None:
+    if len(text) > MAX_GRAMMAR_LENGTH:
+        raise RequestError(param, f"The grammar of {param} may hold at most {MAX_GRAMMAR_LENGTH:,} characters.")

@@ -1,0 +1,105 @@
+"""How a model marks reasoning and tool calls in its replies, as far as its chat template shows."""
+
+import json
+import random
+import string
+from dataclasses import dataclass, replace
+from typing import Any
+
+from spillgate.server.config import ServerConfig
+from spillgate.server.text.template import ChatTemplate
+
+
+@dataclass(frozen=True)
+class Thinking:
+    opening: str
+    closing: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallSyntax:
+    """The parser takes the variants that models write; a grammar forces the one that is spelled out here."""
+
+    name: str  # as --tool-call-parser has it
+    opening: str  # empty if calls are bare JSON, which then must start the answer
+    closing: str = ""
+    padding: str = ""  # inside the two
+    separator: str  # between calls
+    arguments_key: str = "arguments"
+    is_list: bool = False  # one opening, then a JSON list of calls
+    name_ending: str = ""  # if set, the name stands bare before this, and the arguments follow
+    id_prefix: str = "call_"
+    id_length: int = 24
+
+    def new_id(self) -> str:
+        return self.id_prefix + "".join(random.choices(string.ascii_letters + string.digits, k=self.id_length))
+
+
+HERMES = CallSyntax(name="hermes", opening="<tool_call>", closing="</tool_call>", padding="\n", separator="\n")
+LLAMA = CallSyntax(name="llama3_json", opening="", separator="; ", arguments_key="parameters")
+# Mistral's templates refuse any id but nine letters and digits.
+MISTRAL_LIST = CallSyntax(
+    name="mistral", opening="[TOOL_CALLS]", separator=", ", is_list=True, id_prefix="", id_length=9
+)
+MISTRAL = replace(MISTRAL_LIST, separator="", is_list=False, name_ending="[ARGS]")
+
+THINK_TAGS = Thinking("<think>", "</think>")
+MISTRAL_THINKING = Thinking("[THINK]", "[/THINK]")
+
+
+@dataclass(frozen=True)
+class ModelSyntax:
+    thinking: Thinking | None = None
+    calls: CallSyntax | None = None  # None if the template teaches a syntax that is not known here
+
+
+def infer_syntax(config: ServerConfig, template: ChatTemplate | None) -> ModelSyntax:
+    if template is None:
+        return ModelSyntax()
+    source = template.source
+    thinking = {
+        "auto": next((pair for pair in (THINK_TAGS, MISTRAL_THINKING) if pair.closing in source), None),
+        "none": None,
+        "mistral": MISTRAL_THINKING,
+    }.get(config.reasoning_parser, THINK_TAGS)
+    if not template.takes_tools:
+        return ModelSyntax(thinking, HERMES)  # which `explain_tools` teaches
+    mistral = MISTRAL if "[ARGS]" in source else MISTRAL_LIST
+    if config.tool_call_parser != "auto":
+        return ModelSyntax(
+            thinking, next(each for each in (HERMES, LLAMA, mistral) if each.name == config.tool_call_parser)
+        )
+    if "[TOOL_CALLS]" in source:
+        return ModelSyntax(thinking, mistral)
+    if "<tool_call>" in source and "<function=" not in source and "<arg_key>" not in source:  # those hold XML
+        return ModelSyntax(thinking, HERMES)
+    return ModelSyntax(thinking, LLAMA if "<|start_header_id|>" in source else None)
+
+
+def explain_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template that knows no tools: the same conversation, with tools, calls and results as plain text."""
+    turns: list[dict[str, Any]] = []
+    previous = None
+    for message in messages:
+        role, text = message["role"], message["content"]
+        if role == "tool":
+            role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+        calls = [_written_call(call["function"]) for call in message.get("tool_calls", [])]
+        text = "\n".join(filter(None, [text, *calls]))
+        if previous == "tool" and role == "user":  # many templates insist that roles alternate
+            turns[-1]["content"] += f"\n{text}"
+        else:
+            turns.append(message | {"role": role, "content": text})
+        previous = message["role"]
+    if tools:
+        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = _written_call({"name": "NAME", "arguments": {"PARAMETER": "VALUE"}})
+        guide = f"You have these tools:\n{listing}\n\nTo use one, write:\n{example}"
+        first = turns[0]  # not a system message of its own, which some templates refuse and others already write
+        is_system = first["role"] in ("system", "developer")
+        first["content"] = f"{first['content']}\n\n{guide}" if is_system else f"{guide}\n\n{first['content']}"
+    return turns
+
+
+def _written_call(function: dict[str, Any]) -> str:
+    return f"{HERMES.opening}\n{json.dumps(function, ensure_ascii=False)}\n{HERMES.closing}"
