@@ -9,7 +9,7 @@ import torch
 from backends import BACKENDS, NATIVE, open_backend
 from spillgate.kernels.checks import Shapes, slot_header
 from spillgate.kernels.interface import Rows
-from spillgate.kernels.reference import gumbel_noise
+from spillgate.kernels.reference.sampling import gumbel_noise
 from spillgate.kernels.slots import HEADER_WORDS, NO_TOKEN
 
 SHAPES = Shapes(

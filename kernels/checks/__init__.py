@@ -1,0 +1,42 @@
+"""Holds a back end to the reference on seeded inputs: at start-up, in `spillgate doctor`, and in the tests."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from spillgate.kernels.checks import layers, sampling
+from spillgate.kernels.checks.rig import Recorder, Rig, Shapes, slot_header
+from spillgate.kernels.interface import Kernels
+from spillgate.kernels.reference import ReferenceKernels
+
+__all__ = ["CHECKS", "MismatchError", "Rig", "Shapes", "check", "slot_header"]
+
+# The largest error allowed, relative to an output's largest value: a few roundings in the coarsest type involved.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+CHECKS: dict[str, Callable[[Rig], list[Tensor]]] = {
+    name.removeprefix("check_"): case
+    for name, case in (vars(layers) | vars(sampling)).items()
+    if name.startswith("check_")
+}
+
+
+class MismatchError(Exception):
+    """A kernel disagrees with the reference."""
+
+
+def check(name: str, kernels: Kernels, shapes: Shapes, device: torch.device, record: Recorder) -> float:
+    """Run one of CHECKS. Returns its largest relative error, or raises MismatchError if that is too large."""
+    activations = kernels.activation_dtype(shapes.dtype)
+    got, expected = (
+        [output.cpu() for output in CHECKS[name](Rig(each, shapes, activations, device, record))]
+        for each in (kernels, ReferenceKernels())
+    )
+    worst = 0.0
+    for index, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
+        error = float((ours.double() - theirs.double()).abs().max() / theirs.double().abs().max().clamp(min=1e-30))
+        if not error <= (allowed := TOLERANCES.get(theirs.dtype, 0)):  # a NaN fails too
+            raise MismatchError(f"{name}: output {index} is off by {error:.1e} of its range; {allowed:.0e} is allowed")
+        worst = max(worst, error)
+    return worst

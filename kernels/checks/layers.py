@@ -1,0 +1,110 @@
+"""A check for each kernel of the forward pass. Each returns the outputs that are defined."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from spillgate.kernels.checks.rig import Rig
+from spillgate.kernels.interface import Batch, Kernels, Norm, PagedKV, Rotary
+
+
+def check_embed(rig: Rig) -> list[Tensor]:
+    out, table = rig.buffer(rig.shapes.inputs), rig.matrix(rig.shapes.outputs, rig.shapes.inputs)
+    slot_table = rig.slot_table([{}] * len(rig.shapes.runs), rig.shapes.outputs)
+    rig.kernels.embed(out, table, slot_table, rig.batch(rig.shapes.runs).rows)
+    return [out[: rig.count]]
+
+
+def check_gather(rig: Rig) -> list[Tensor]:
+    out, x, wide = rig.buffer(rig.shapes.inputs), rig.buffer(rig.shapes.inputs), rig.buffer(3, rig.shapes.inputs)
+    index = rig.ints([(7 * row + 2) % rig.count for row in range(rig.size)])
+    rig.kernels.gather(out, x, index, rig.live)
+    rig.kernels.gather(wide[:, 1], x, index, rig.live)
+    return [out[: rig.count], wide[: rig.count]]
+
+
+def check_linear(rig: Rig) -> list[Tensor]:
+    x, weight = rig.buffer(rig.shapes.inputs), rig.matrix(rig.shapes.outputs, rig.shapes.inputs)
+    plain, biased = rig.buffer(weight.outputs), rig.buffer(weight.outputs)
+    rig.kernels.linear(plain, x, weight, None, rig.live)
+    rig.kernels.linear(biased, x, weight, rig.floats(weight.outputs), rig.live)
+    return [plain[: rig.count], biased[: rig.count]]
+
+
+def check_add_norm(rig: Rig) -> list[Tensor]:
+    first, second, residual = (rig.buffer(rig.shapes.inputs) for _ in range(3))
+    rig.kernels.add_norm(first, residual, None, rig.norm(rig.shapes.inputs), rig.live)
+    rig.kernels.add_norm(second, residual, second, rig.norm(rig.shapes.inputs), rig.live)
+    return [each[: rig.count] for each in (first, second, residual)]
+
+
+def check_gated_silu(rig: Rig) -> list[Tensor]:
+    out = rig.buffer(rig.shapes.outputs)
+    rig.kernels.gated_silu(out, rig.buffer(2 * rig.shapes.outputs) * 4, rig.live)
+    return [out[: rig.count]]
+
+
+def _rotation(rig: Rig) -> tuple[Tensor, Norm | None, Norm | None, Rotary]:
+    shapes, size = rig.shapes, rig.shapes.head_size
+    q_norm, k_norm = (rig.norm(size) if shapes.qk_norm else None for _ in range(2))
+    rotary = Rotary((1e4 ** -(torch.arange(0, size, 2) / size)).to(rig.device), 1.1)
+    return rig.buffer(shapes.heads + 2 * shapes.kv_heads, size), q_norm, k_norm, rotary
+
+
+def check_rotate_and_store(rig: Rig) -> list[Tensor]:
+    rotation, kv = _rotation(rig), rig.cache()
+    rig.kernels.rotate_and_store(*rotation, kv, rig.batch(rig.shapes.runs))
+    return [rotation[0][: rig.count, : rig.shapes.heads], kv.keys, kv.values]
+
+
+def _attention(rig: Rig, kv: PagedKV, batch: Batch) -> tuple[Tensor, Callable[[Kernels], None]]:
+    shapes = rig.shapes
+    queries = rig.buffer(shapes.heads + 2 * shapes.kv_heads, shapes.head_size)[:, : shapes.heads]
+    out = rig.buffer(shapes.heads, shapes.head_size)
+    scratch = rig.scratch(rig.kernels.attention_scratch(*out.shape))
+    return out, lambda kernels: kernels.attend(out, queries, kv, batch, rig.scale, scratch)
+
+
+def check_attend(rig: Rig) -> list[Tensor]:
+    kv = rig.cache()
+    out, attend = _attention(rig, kv, rig.batch(rig.shapes.runs))
+    rig.prepare_attention(kv, rig.shapes.runs, recorded=False)
+    attend(rig.kernels)
+    # A sequence at a time: a long context's averages are small beside a short one's.
+    return [out[a:b] for a, b in pairwise(accumulate((length for _, length in rig.shapes.runs), initial=0))]
+
+
+def check_replay(rig: Rig) -> list[Tensor]:
+    """At two sizes, as a back end may record other kernels for a step of more rows than a few decodes have."""
+    longer = replace(rig.shapes, runs=(*rig.shapes.runs, (7, 24)))
+    return _replay_layer(rig) + _replay_layer(Rig(rig.kernels, longer, rig.activations, rig.device, rig.record))
+
+
+def _replay_layer(rig: Rig) -> list[Tensor]:
+    """Record a layer on one token, then replay it on a whole batch."""
+    shapes, first = rig.shapes, ((0, 1),)
+    kv, rotation, batch = rig.cache(), _rotation(rig), rig.batch(first)
+    attended, attend = _attention(rig, kv, batch)
+    weight, out = rig.matrix(shapes.outputs, shapes.heads * shapes.head_size), rig.buffer(shapes.outputs)
+    changing = [rotation[0], kv.keys, kv.values, kv.page_starts]
+    wanted = [tensor.clone() for tensor in changing]
+
+    def step(kernels: Kernels) -> None:
+        kernels.rotate_and_store(*rotation, kv, batch)
+        attend(kernels)
+        kernels.linear(out, attended.flatten(1), weight, None, batch.rows.live)
+
+    rig.prepare_attention(kv, first, recorded=True)
+    replay = rig.record(rig.kernels, step)
+    for tensor, value in zip(changing + _tensors(batch), wanted + _tensors(rig.batch(shapes.runs)), strict=True):
+        tensor.copy_(value)
+    rig.prepare_attention(kv, shapes.runs, recorded=True)
+    replay()
+    return [out[: rig.count].to(shapes.dtype)]  # it has passed through the cache, so it is no finer than that
+
+
+def _tensors(batch: Batch) -> list[Tensor]:
+    return [batch.rows.live, batch.rows.slots, batch.rows.positions, batch.sequences, batch.row_starts]

@@ -1,0 +1,131 @@
+"""Seeded inputs for the checks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spillgate.kernels.interface import AttentionPlan, Batch, Kernels, Matrix, Norm, PagedKV, Replay, Rows
+from spillgate.kernels.slots import HEADER, HEADER_WORDS
+
+Runs = tuple[tuple[int, int], ...]  # each sequence's first position and number of rows
+Recorder = Callable[[Kernels, Callable[[Kernels], None]], Replay]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shapes:
+    dtype: torch.dtype
+    inputs: int  # of a matrix; also the width of the residual stream
+    outputs: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    page_size: int
+    qk_norm: bool = True
+    runs: Runs = ((0, 1), (150, 1), (60, 9), (0, 5))
+    padding: int = 3
+
+
+class Rig:
+    """Makes a check's inputs. Rigs of the same shapes make the same values, whichever kernels they are for."""
+
+    def __init__(
+        self, kernels: Kernels, shapes: Shapes, activations: torch.dtype, device: torch.device, record: Recorder
+    ) -> None:
+        self.kernels, self.shapes, self.activations, self.device, self.record = (
+            kernels,
+            shapes,
+            activations,
+            device,
+            record,
+        )
+        self.count = sum(length for _, length in shapes.runs)
+        self.size = self.count + shapes.padding
+        self.context = max(start + length for start, length in shapes.runs)
+        self.live = self.ints([self.count])
+        self._random = np.random.default_rng(0)
+
+    def ints(self, values: object) -> Tensor:
+        return torch.from_numpy(np.array(values, np.int32)).to(self.device)
+
+    def floats(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.from_numpy(self._random.standard_normal(shape, np.float32) * scale)
+        return values.to(dtype or self.activations).to(self.device)
+
+    def buffer(self, *shape: int) -> Tensor:
+        """A row for each token, then padding rows of NaN that must not spread."""
+        values = self.floats(self.size, *shape)
+        values[self.count :] = torch.nan
+        return values
+
+    def scratch(self, size: int) -> Tensor:
+        return torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)
+
+    def matrix(self, outputs: int, inputs: int) -> Matrix:
+        dtype = self.shapes.dtype
+        matrix = Matrix(
+            torch.empty(self.kernels.packed_shape(outputs, inputs), dtype=dtype, device=self.device), outputs
+        )
+        self.kernels.pack(matrix, self.floats(outputs, inputs, scale=inputs**-0.5, dtype=dtype))
+        return matrix
+
+    def norm(self, size: int) -> Norm:
+        return Norm(self.floats(size), 1e-5)
+
+    def batch(self, runs: Runs) -> Batch:
+        """Padding rows repeat the first token, as stale inputs might, so that a stray write shows."""
+        rows = [(sequence, start + at) for sequence, (start, length) in enumerate(runs) for at in range(length)]
+        sequences, positions = zip(*rows, *rows[:1] * (self.size - len(rows)), strict=True)
+        slots = [len(self.shapes.runs) - 1 - sequence for sequence in sequences]
+        row_starts = list(accumulate((length for _, length in runs), initial=0))
+        unused = [0] * (len(self.shapes.runs) + 1 - len(runs))
+        tokens = Rows(self.ints([len(rows)]), self.ints(slots), self.ints(positions))
+        return Batch(tokens, self.ints(sequences), self.ints(row_starts + unused))
+
+    def cache(self) -> PagedKV:
+        """The second of two layers, in pages that are out of order."""
+        shapes, page_starts = self.shapes, self.page_starts(self.shapes.runs)
+        pages = page_starts[-1] + 2
+        pool = self.floats(pages, 2, 2, shapes.kv_heads, shapes.page_size, shapes.head_size, dtype=shapes.dtype)
+        return PagedKV(
+            pool[:, 1, 0], pool[:, 1, 1], self.ints([*page_starts, 0]), self.ints(self._random.permutation(pages))
+        )
+
+    def page_starts(self, runs: Runs) -> list[int]:
+        return list(accumulate((-(-sum(run) // self.shapes.page_size) for run in runs), initial=0))
+
+    def prepare_attention(self, kv: PagedKV, runs: Runs, recorded: bool) -> None:
+        starts, lengths = np.array(runs, np.int32).T
+        row_starts, page_starts = np.cumsum([0, *lengths], dtype=np.int32), np.array(self.page_starts(runs), np.int32)
+        plan = AttentionPlan(
+            self.size, recorded, self.shapes.heads, self.scale, kv, row_starts, page_starts, starts + lengths
+        )
+        self.kernels.prepare_attention(plan)
+
+    @property
+    def scale(self) -> float:
+        return float(self.shapes.head_size**-0.5)
+
+    def slot_table(self, headers: list[dict[str, object]], tokens_below: int) -> Tensor:
+        table = self._random.integers(
+            tokens_below, size=(len(headers), HEADER_WORDS + self.context + 1), dtype=np.int32
+        )
+        for slot, settings in enumerate(headers):
+            table[slot, :HEADER_WORDS] = slot_header(**{"seed_low": slot, "seed_high": 2**32 - 1 - slot} | settings)
+        return self.ints(table)
+
+
+def slot_header(**settings: object) -> np.typing.NDArray[np.int32]:
+    """Neutral settings but for those given. A list fills the start of its field."""
+    header = np.zeros(1, HEADER)
+    neutral = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "logprobs": -1, "prompt_logprobs": -1}
+    for name, value in (neutral | settings).items():
+        if isinstance(value, list):
+            header[name][0, : len(value)] = value
+        else:
+            header[name] = value
+    return header.view(np.int32)

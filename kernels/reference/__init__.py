@@ -1,0 +1,13 @@
+"""Every kernel in plain torch and float32: slow, and the definition that the other back ends are held to."""
+
+import torch
+
+from spillgate.kernels.reference.layers import ReferenceLayers
+from spillgate.kernels.reference.sampling import ReferenceSampling
+
+
+class ReferenceKernels(ReferenceLayers, ReferenceSampling):
+    name = "reference"
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
