@@ -94,6 +94,13 @@ class DraftStats:
     accepted_tokens: int = 0
     accepted_per_position: list[int] = field(default_factory=list)  # as long as the longest draft allowed
 
+    def count(self, drafted: int, accepted: int) -> None:
+        self.drafts += 1
+        self.draft_tokens += drafted
+        self.accepted_tokens += accepted
+        for position in range(accepted):
+            self.accepted_per_position[position] += 1
+
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprobs:
@@ -126,7 +133,7 @@ class Output:
     prefill: Prefill | None = None  # on a choice's first output, unless that is an error
     finish_reason: FinishReason | None = None
     error: str | None = None
-    speculation: DraftStats | None = None  # on a choice's last output, if speculation is on
+    speculation: DraftStats | None = None  # on a choice's last output, if anything was drafted for it
 
 
 @dataclass(kw_only=True, slots=True)
@@ -187,6 +194,7 @@ class EngineInfo:
     capture_seconds: float
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, int | float]  # the model's values for SamplingParams fields
+    speculation: str | None = None  # the method and draft length, in words
 
     def check(self, request: Request) -> None:
         """Raise RequestError unless the engine can run `request`."""

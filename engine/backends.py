@@ -47,10 +47,7 @@ def choose_backend(config: EngineConfig, device: Device, shapes: Shapes) -> tupl
     failed = []
     for name in [config.attention_backend] if named else device.tuning.backends:
         try:
-            kernels = load_backend(name, device, shapes)
-            with frozen_garbage():
-                for case in () if name == "reference" else CHECKS:
-                    run_check(case, kernels, device, shapes)
+            kernels = _load_and_check(name, device, shapes)
         except UnavailableError as error:
             if named:
                 raise StartupError(f"the {name} back end cannot be used: {error}") from error
@@ -66,6 +63,25 @@ def choose_backend(config: EngineConfig, device: Device, shapes: Shapes) -> tupl
         else:
             return kernels, tuple(failed)
     raise AssertionError("every device lists the reference, which cannot fail")
+
+
+def check_backend_on(chosen: Kernels, device: Device, shapes: Shapes) -> Kernels:
+    """The same back end as `chosen`, for a drafter's shapes."""
+    try:
+        return _load_and_check(chosen.name.partition("-")[0], device, shapes)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = f"the {chosen.name} back end cannot run the drafter ({summarize(error)})"
+        raise StartupError(f"{cause}; choose another with --attention-backend") from error
+
+
+def _load_and_check(name: str, device: Device, shapes: Shapes) -> Kernels:
+    kernels = load_backend(name, device, shapes)
+    with frozen_garbage():
+        for case in () if name == "reference" else CHECKS:
+            run_check(case, kernels, device, shapes)
+    return kernels
 
 
 def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int) -> Shapes:

@@ -62,6 +62,12 @@ class EngineConfig:
     kv_disk_dir: str | None = setting(None, "a folder for KV pages that leave the host; they survive a restart")
     kv_disk_size: float | None = setting(None, "GiB that the pages in --kv-disk-dir may fill")
 
+    speculative_config: dict[str, Any] | None = setting(
+        None,
+        'JSON: a "method" (ngram, draft_model, eagle3, mtp, dflash, dspark or none), its "model", and a fixed '
+        '"num_speculative_tokens" (default: adaptive)',
+    )
+
     def __post_init__(self) -> None:
         sizes = "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "num_gpu_blocks_override"
         for name in sizes:

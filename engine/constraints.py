@@ -1,6 +1,8 @@
 """Calls into a request's Constraint. It is the caller's code, so what it raises fails that request alone."""
 
 import logging
+from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from spillgate.engine.api import Constraint
@@ -21,6 +23,17 @@ def accepts(constraint: Constraint, token: int) -> bool:
         return False
 
 
+def allowed_prefix(constraint: Constraint, drafts: list[int]) -> list[int]:
+    allowed = list(takewhile(partial(accepts, constraint), drafts))
+    try:
+        if allowed:
+            constraint.rollback(len(allowed))
+    except Exception as error:
+        _report(error)
+        return drafts  # `fill_masks` then meets the same fault, and fails the request
+    return allowed
+
+
 def fill_masks(plan: Plan, masks: "NDArray[np.int32]") -> None:
     """Write the mask of each constrained row that is sampled."""
     row = 0
@@ -28,6 +41,11 @@ def fill_masks(plan: Plan, masks: "NDArray[np.int32]") -> None:
         if work.constraint:
             try:
                 work.constraint.fill_mask(masks[row])
+                for at, token in enumerate(work.drafts, row + 1):
+                    work.constraint.accept(token)
+                    work.constraint.fill_mask(masks[at])
+                if work.drafts:
+                    work.constraint.rollback(len(work.drafts))
             except Exception as error:
                 _report(error)
                 masks[row : row + work.samples] = 0

@@ -4,11 +4,12 @@ import os
 import random
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from copy import deepcopy
 from hashlib import sha256
 from itertools import count
 from typing import Self
 
-from spillgate.engine.api import Constraint, EngineStats, Output, Request, SamplingParams
+from spillgate.engine.api import Constraint, DraftStats, EngineStats, Output, Request, SamplingParams
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device
 from spillgate.engine.errors import RequestError
@@ -26,7 +27,7 @@ class Engine:
         self._config = config
         with ExitStack() as resources:
             device = resources.enter_context(closing(open_device(config.device)))
-            self.info, self._scheduler, self._runner = start(config, device, resources)
+            self.info, self._scheduler, self._runner, self._speculator = start(config, device, resources)
             self._resources = resources.pop_all()
         self._tiers = self._scheduler.cache.tiers
         self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
@@ -70,7 +71,11 @@ class Engine:
 
     def step(self) -> list[Output]:
         """Launch the next step, then wait for the one before it and return what that produced."""
-        while self._runner.steps_in_flight < MAX_STEPS_IN_FLIGHT and (plan := self._scheduler.plan()):
+        speculator, depth = self._speculator, MAX_STEPS_IN_FLIGHT
+        if speculator:
+            speculator.before_step()
+            depth = 1 if speculator.needs_results else depth
+        while self._runner.steps_in_flight < depth and (plan := self._scheduler.plan()):
             self._runner.launch(plan)
         if not self._runner.steps_in_flight:
             self._tiers.copies.wait(_COPY_WAIT)
@@ -80,6 +85,8 @@ class Engine:
             self._tiers.compute_pace.observe(step.seconds, step.tokens)
         outputs = self._scheduler.complete(step.outcomes)
         self._runner.resume()
+        if speculator:
+            speculator.after_step(step, last_in_flight=not self._runner.steps_in_flight)
         self._tiers.poll()
         for output in outputs:
             if output.finish_reason:
@@ -125,6 +132,7 @@ class Engine:
             padding_tokens=runner.padding_tokens,
             peak_borrowed_bytes=runner.graphs.peak_borrowed,
             tiers=scheduler.cache.stats(),
+            speculation=deepcopy(self._speculator.stats) if self._speculator else DraftStats(),
         )
 
     def close(self) -> None:

@@ -29,6 +29,7 @@ class Work(NamedTuple):
     prompt_logprobs: int | None
     arrival: Arrival | None
     constraint: Constraint | None = None  # it has seen the sequence's tokens once the steps before this one have ended
+    drafts: tuple[int, ...] = ()  # the tokens of the last rows, which the host supplies
 
 
 Plan = list[Work]
@@ -37,7 +38,7 @@ Plan = list[Work]
 class Outcome(NamedTuple):
     """The result of one Work."""
 
-    tokens: list[int]
+    tokens: list[int]  # the accepted drafts, and the target's own token after them
     logprobs: list[TokenLogprobs]
     prompt_logprobs: list[TokenLogprobs]
     error: str | None = None  # if set, the KV that this work wrote is not to be trusted either

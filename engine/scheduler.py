@@ -54,8 +54,13 @@ class Scheduler:
             return []
         chosen = [sequence for sequence in self.running if sequence.gap == 1]
         prefilling = [sequence for sequence in self.running if sequence.gap > 1]
-        budget = min(self._limits.tokens - len(chosen), self._prefill_budget())
-        plan = [sequence.advance(1, self.cache) for sequence in chosen]
+        prefill_budget = self._prefill_budget()
+        spare = self._limits.tokens - len(chosen)
+        plan = []
+        for sequence in chosen:  # drafts never starve a prompt
+            plan.append(sequence.advance(1, self.cache, most_drafts=spare // 2 if prefilling else spare))
+            spare -= len(plan[-1].drafts)
+        budget = min(spare, prefill_budget)
         for sequence in prefilling:
             if budget:
                 chosen.append(sequence)
@@ -72,7 +77,7 @@ class Scheduler:
             if not sequence.done:
                 output = sequence.failure(outcome.error) if outcome.error else sequence.absorb(work, outcome)
                 if not outcome.error:
-                    self.cache.publish(sequence.lease, work.start + work.length)
+                    self.cache.publish(sequence.lease, min(work.start + work.length, len(sequence.tokens) - 1))
                 if output:
                     outputs.append(output)
                     if output.finish_reason:
@@ -81,6 +86,15 @@ class Scheduler:
             if sequence.done and not sequence.steps_in_flight:
                 self._unseat(sequence)
         return outputs
+
+    def reserve(self, sequence: Sequence, drafts: int) -> bool:
+        """Get pages for drafts, but not at the risk of a preemption."""
+        return self.cache.grow(sequence.lease, len(sequence.tokens) + drafts, headroom=len(self.running) - 1)
+
+    def upcoming_tokens(self) -> int:
+        """About how many tokens the next step has without drafts."""
+        gaps = [sequence.gap for sequence in self.running]
+        return gaps.count(1) + min(sum(gap for gap in gaps if gap > 1), self._prefill_budget())
 
     def _prefill_budget(self) -> int:
         streams = any(sequence.is_streaming and sequence.gap == 1 for sequence in self.running)

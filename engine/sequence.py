@@ -3,9 +3,10 @@
 import time
 from array import array
 from dataclasses import replace
+from itertools import takewhile
 
-from spillgate.engine.api import Constraint, FinishReason, Output, Prefill, Request, TokenLogprobs
-from spillgate.engine.constraints import accepts
+from spillgate.engine.api import Constraint, DraftStats, FinishReason, Output, Prefill, Request, TokenLogprobs
+from spillgate.engine.constraints import accepts, allowed_prefix
 from spillgate.engine.kv.cache import KVCache
 from spillgate.engine.kv.lease import Lease
 from spillgate.engine.plan import Arrival, Outcome, Work
@@ -40,6 +41,8 @@ class Sequence:
         self._end = self._prompt_length + max(sampling.max_tokens, 1) - 1  # the last token is never fed back
         self._prompt_scores: list[TokenLogprobs] | None = None if sampling.prompt_logprobs is None or index else []
         self._arriving = False
+        self._drafts: list[int] = []  # for the next step
+        self._draft_stats: DraftStats | None = None
         self._first_admission: Prefill | None = None
 
     @property
@@ -50,6 +53,10 @@ class Sequence:
     @property
     def gap(self) -> int:
         return self.needed - self.planned
+
+    @property
+    def tokens_left(self) -> int:
+        return self._end + 1 - len(self.tokens)
 
     @property
     def is_streaming(self) -> bool:
@@ -67,6 +74,7 @@ class Sequence:
     def seat(self, slot: int) -> None:
         """Take `slot`. There is no gap to fill until `begin` says how much the cache had."""
         self.slot, self.planned, self._arriving = slot, self.needed, True
+        self._drafts = []
 
     def begin(self, cached: dict[str, int]) -> bool:
         """Start after the tokens that each tier supplied. Returns whether this is the first start."""
@@ -78,14 +86,22 @@ class Sequence:
             )
         return first
 
-    def advance(self, length: int, cache: KVCache) -> Work:
-        """Plan the next `length` tokens."""
+    def propose(self, drafts: list[int], longest: int) -> None:
+        """Have the next step verify `drafts`. No step may be in flight, now or beside that one."""
+        drafts = list(takewhile(lambda token: token not in self._stop_tokens, drafts))
+        self._drafts = allowed_prefix(self._constraint, drafts) if self._constraint else drafts
+        self._draft_stats = self._draft_stats or DraftStats(accepted_per_position=[0] * longest)
+
+    def advance(self, length: int, cache: KVCache, most_drafts: int = 0) -> Work:
+        """Plan the next `length` tokens, and drafts after them."""
         sampling, start, unscored = self.request.sampling, self.planned, self._unscored
         arrival = None
         if self._arriving:
             arrival = Arrival(self.tokens[:], self._prompt_length, sampling, self._seed, self._stop_tokens)
             self._arriving = False
-        samples = int(length == self.gap)
+        drafts, self._drafts = tuple(self._drafts[:most_drafts]), []
+        samples = int(length == self.gap) + len(drafts)
+        length += len(drafts)
         self.planned += length
         self._unread += samples
         self.steps_in_flight += 1
@@ -100,11 +116,15 @@ class Sequence:
             sampling.prompt_logprobs,
             arrival,
             self._constraint if samples else None,
+            drafts,
         )
 
     def absorb(self, work: Work, outcome: Outcome) -> Output | None:
         """Take in a step's result, and say what the client should hear of it."""
         self._unread -= work.samples
+        if work.drafts and self._draft_stats:
+            self._draft_stats.count(len(work.drafts), len(outcome.tokens) - 1)
+            self.planned -= work.samples - len(outcome.tokens)  # rejected rows are simply written over
         if self._prompt_scores is not None:
             self._prompt_scores += outcome.prompt_logprobs
         if not outcome.tokens:
@@ -120,6 +140,8 @@ class Sequence:
                 break
             if self._constraint and not accepts(self._constraint, token):
                 return self.failure("the grammar refused a token that it had allowed")
+        self.lease.drafted = min(self.lease.drafted, len(self.tokens) - 1)
+        reason = reason or ("length" if len(self.tokens) == limit else None)
         prefill = None
         if before == self._prompt_length and self._first_admission:
             prefill = replace(self._first_admission, logprobs=self._prompt_scores)
@@ -129,7 +151,8 @@ class Sequence:
             token_ids=self.tokens[before:].tolist(),
             logprobs=None if sampling.logprobs is None else outcome.logprobs[: len(self.tokens) - before],
             prefill=prefill,
-            finish_reason=reason or ("length" if len(self.tokens) == limit else None),
+            finish_reason=reason,
+            speculation=self._draft_stats if reason else None,
         )
 
     def failure(self, message: str) -> Output:

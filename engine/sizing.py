@@ -29,6 +29,11 @@ def choose_limits(config: EngineConfig, tuning: Tuning) -> StepLimits:
     return StepLimits(min(config.max_num_seqs or tuning.sequences, tokens), tokens, beside_streams)
 
 
+def count_sampled_rows(limits: StepLimits, longest_draft: int) -> int:
+    """Each costs a row of logits. Drafts pay only in small batches, so the largest need no room for them."""
+    return min(limits.tokens, limits.sequences * (1 + longest_draft), max(2 * limits.sequences, 512))
+
+
 def wanted_context(config: EngineConfig, spec: ModelSpec) -> int:
     # Within one window, sliding attention is full attention.
     longest = min(spec.context_length, spec.window or spec.context_length)

@@ -3,34 +3,44 @@
 import gc
 import time
 from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from spillgate.engine import hub, sizing
+from spillgate.engine import sizing
 from spillgate.engine.api import EngineInfo
-from spillgate.engine.arena import Arena, measure
+from spillgate.engine.arena import Arena
 from spillgate.engine.backends import choose_backend, model_shapes
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
 from spillgate.engine.kv.cache import Group, KVCache
-from spillgate.engine.kv.identity import Sources, identity
+from spillgate.engine.kv.identity import identity
 from spillgate.engine.kv.offload import Offload
+from spillgate.engine.kv.page_files import PageFiles
 from spillgate.engine.kv.pool import PagePool
-from spillgate.engine.models.checkpoint import open_checkpoint
+from spillgate.engine.loading import Loaded, fetch_description, load
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.generation import load_generation_defaults
 from spillgate.engine.models.spec import load_spec
-from spillgate.engine.models.weights import Weights
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.runner import Runner
-from spillgate.engine.runner.stages import Stages, measure_stages
+from spillgate.engine.runner.workspace import Workspace
 from spillgate.engine.scheduler import Scheduler
+from spillgate.engine.speculation.setup import SpeculationSetup
+from spillgate.engine.speculation.speculator import Speculator
 
 
-def start(config: EngineConfig, device: Device, resources: ExitStack) -> tuple[EngineInfo, Scheduler, Runner]:
+class Parts(NamedTuple):
+    info: EngineInfo
+    scheduler: Scheduler
+    runner: Runner
+    speculator: Speculator | None
+
+
+def start(config: EngineConfig, device: Device, resources: ExitStack) -> Parts:
     try:
         return _Startup(config, device, resources).run()
     except torch.OutOfMemoryError as error:
@@ -46,31 +56,38 @@ class _Startup:
         self.memory: dict[str, int] = {}
         self.capture_seconds = 0.0
 
-        # All that can be refused from the small files is refused before the weights are downloaded.
-        folder = hub.fetch(config.model, ["config.json", "generation_config.json", "*.safetensors.index.json"], config)
+        folder = fetch_description(config)
         self.spec = spec = load_spec(folder)
         self.defaults = load_generation_defaults(folder, config, spec.vocab_size)
+        self.speculation = SpeculationSetup(config, device, folder, spec)
         self.context = sizing.wanted_context(config, spec)
         self.limits = limits = sizing.choose_limits(config, device.tuning)
-        self.dtype = sizing.choose_dtype(config, spec, device.tuning)
-        self.kernels, self.failed = choose_backend(config, device, model_shapes(spec, self.dtype, config.block_size))
-        self.model, sources, label = self._load_model(folder)
+        self.dtype = dtype = sizing.choose_dtype(config, spec, device.tuning)
+        self.kernels, self.failed = choose_backend(config, device, model_shapes(spec, dtype, config.block_size))
 
-        self.groups = groups = self.model.cache_groups(config.block_size)
-        self.page_bytes = sum(group.nbytes for group in groups)
+        target = load(lambda weights: Decoder(spec, weights), folder, config, device, self.kernels, dtype)
+        self.memory["weights"] = target.nbytes
+        self.groups = target.model.cache_groups(config.block_size)
+        self.shapers: list[list[Loaded[Any]]] = [[target] for _ in self.groups]  # the models behind each group's bytes
+        self.drafter, drafting = None, None
+        if loaded := self.speculation.load_drafter(target.model, self.kernels, dtype):
+            drafter, draft_kernels = loaded
+            self.drafter, drafting = drafter.model, (drafter.model, draft_kernels)
+            self.memory["drafter"] = drafter.nbytes
+            self.groups.append(drafter.model.cache_group(self.groups[0]))
+            self.shapers.append([target, drafter] if drafter.model.follows_target else [drafter])
+
+        self.page_bytes = sum(group.nbytes for group in self.groups)
         self.host_bytes = self.offload.host_bytes(self.page_bytes)
-        self.offload.open_disk(
-            lambda files: [
-                identity({"files": sources.digests(files), "weights": label, "group": index, **group.describe()})
-                for index, group in enumerate(groups)
-            ]
-        )
+        self.offload.open_disk(self._identify_groups)
         # Buffers grow with the context, so they are sized for no more of it than memory could hold.
         bound = min(self.context, max(1, device.available_memory() // self.page_bytes) * config.block_size)
-        self.capacity = Capacity(limits.tokens, limits.sequences, bound, config.block_size, len(self.groups))
-        self.memory["buffers"], self.memory["arena"] = measure_stages(self.model, self.capacity, self.kernels)
+        samples = sizing.count_sampled_rows(limits, self.speculation.longest)
+        capacity = Capacity(limits.tokens, limits.sequences, samples, bound, config.block_size, len(self.groups))
+        self.workspace = Workspace(target.model, self.kernels, drafting, self.groups, capacity)
+        self.memory["buffers"], self.memory["arena"] = self.workspace.measure()
 
-    def run(self) -> tuple[EngineInfo, Scheduler, Runner]:
+    def run(self) -> Parts:
         config = self.config
         pages = self._count_pages()
         context = sizing.fit_context(config, self.context, pages * config.block_size)
@@ -81,6 +98,8 @@ class _Startup:
         if self.device.tuning.reserve:
             runner.rehearse()
         groups = [Group(PagePool(pages), group.nbytes) for group in self.groups]
+        if self.drafter and not self.drafter.follows_target:
+            groups[-1] = replace(groups[-1], lags=True)
         tiers = self.offload.build([group.pool for group in groups], memories, self.host_bytes)
         info = EngineInfo(
             architecture=self.spec.architecture,
@@ -99,21 +118,20 @@ class _Startup:
             capture_seconds=self.capture_seconds,
             eos_token_ids=self.defaults.eos_token_ids,
             sampling_defaults=self.defaults.sampling,
+            speculation=self.speculation.describe(),
         )
-        return info, Scheduler(KVCache(config.block_size, groups, tiers), self.limits), runner
+        scheduler = Scheduler(KVCache(config.block_size, groups, tiers), self.limits)
+        speculator = self.speculation.build(scheduler, self.drafter, runner.drafter, self.workspace.capacity.samples)
+        return Parts(info, scheduler, runner, speculator)
 
-    def _load_model(self, folder: Path) -> tuple[Decoder, Sources, str]:
-        needed = measure(lambda blob: Decoder(self.spec, Weights(blob, self.kernels, self.dtype, None)))
-        if needed > (available := self.device.available_memory()):
-            raise StartupError(
-                f"the weights need {sizing.size(needed)}, but only {sizing.size(available)} is available"
+    def _identify_groups(self, files: PageFiles) -> list[bytes]:
+        identities = []
+        for index, (group, models) in enumerate(zip(self.groups, self.shapers, strict=True)):
+            digests = [digest for model in models for digest in model.sources.digests(files)]
+            identities.append(
+                identity({"files": digests, "weights": models[0].label, "group": index, **group.describe()})
             )
-        checkpoint = open_checkpoint(folder, self.config, self.device.torch_device)
-        sources = Sources([folder / "config.json", *checkpoint.files])
-        model = Decoder(self.spec, Weights(Arena(self.device.allocate(needed)), self.kernels, self.dtype, checkpoint))
-        checkpoint.report_unread()
-        self.memory["weights"] = needed
-        return model, sources, checkpoint.label
+        return identities
 
     def _count_pages(self) -> int:
         device, share = self.device, self.config.gpu_memory_utilization
@@ -135,10 +153,8 @@ class _Startup:
             allowed, available = device.allowed_memory(share), device.available_memory()
             set_aside = self.memory["buffers"] + self.memory["arena"]
         if device.torch_device.type == "cpu":  # the host tier comes out of the same memory
-            allowed, available = (
-                allowed * (available - self.host_bytes) // max(available, 1),
-                available - self.host_bytes,
-            )
+            allowed -= allowed * self.host_bytes // max(available, 1)
+            available -= self.host_bytes
         return sizing.count_pages(
             self.config, self.page_bytes, allowed=allowed - set_aside, available=available - set_aside
         )
@@ -147,8 +163,8 @@ class _Startup:
         return [self.device.allocate(pages * group.nbytes) for group in self.groups]
 
     def _build_runner(self, pools: list[Tensor]) -> Runner:
-        stages = Stages(self.model, self.capacity, Arena(self.device.allocate(self.memory["buffers"])), pools)
-        return Runner(self.device, self.kernels, stages, self.device.allocate(self.memory["arena"]))
+        stages = self.workspace.build(Arena(self.device.allocate(self.memory["buffers"])), pools)
+        return Runner(self.device, self.kernels, *stages, self.device.allocate(self.memory["arena"]))
 
     def _record(self, runner: Runner) -> None:
         if not self.config.enforce_eager:

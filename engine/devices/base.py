@@ -21,6 +21,7 @@ class Tuning:
     sequences: int
     step_tokens: int
     prefill_beside_streams: int
+    speculation: str = "none"
     has_bfloat16: bool = True
     largest_recording: int | None = None  # longer steps run eagerly
     padding_is_free: bool = False

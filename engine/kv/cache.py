@@ -17,6 +17,7 @@ class Group:
 
     pool: PagePool
     page_bytes: int
+    lags: bool = False  # a draft model's: it may have fewer of a sequence's tokens, and never shortens a hit
 
 
 class Admission(Enum):
@@ -29,6 +30,7 @@ class KVCache:
     def __init__(self, page_size: int, groups: list[Group], tiers: Tiers) -> None:
         self.page_size, self.tiers = page_size, tiers
         self._groups = groups
+        self._leading = [index for index, group in enumerate(groups) if not group.lags]
         self._promised: dict[bytes, Lease] = {}  # keys that an admitted sequence has yet to compute or load
         self._stats = TierStats()
 
@@ -44,27 +46,32 @@ class KVCache:
         keys = lease.keys(self.page_size)
         wanted = keys[: reusable // self.page_size]
         hits = [group.pool.find_run(wanted) for group in self._groups]
-        count = min(map(len, hits))
+        count = min(len(hits[index]) for index in self._leading)
+        hits = [pages[:count] for pages in hits]
         provider = self._promised.get(wanted[count]) if count < len(wanted) else None
         if provider and provider.priority <= lease.priority:
             return Admission.PAGES_COMING
 
         needed = self._pages_for(len(lease.tokens))
         for group, pages in zip(self._groups, hits, strict=True):
-            if needed - sum(map(group.pool.is_taken, pages[:count])) + headroom > group.pool.available:
+            if needed - sum(map(group.pool.is_taken, pages)) + headroom > group.pool.available:
                 return Admission.NO_ROOM
         for group, pages in zip(self._groups, hits, strict=True):
-            for page in pages[:count]:
+            for page in pages:
                 group.pool.hold(page)
-            fresh = [group.pool.allocate() for _ in range(needed - count)]
-            lease.holdings.append(Holding(array("i", pages[:count] + fresh), count))
+            fresh = [group.pool.allocate() for _ in range(needed - len(pages))]
+            lease.holdings.append(Holding(array("i", pages + fresh), len(pages)))
         lease.looked_up = len(wanted)
         self._promised.update(dict.fromkeys(keys[count:], lease))
 
-        indices = range(len(self._groups))
-        if stored := min(self.tiers.worth_loading(index, wanted[count:], self.page_size) for index in indices):
-            for index, holding in enumerate(lease.holdings):
-                run = slice(count, count + stored)
+        stored = [
+            len(pages) + self.tiers.worth_loading(index, wanted[len(pages) :], self.page_size)
+            for index, pages in enumerate(hits)
+        ]
+        reach = min(stored[index] for index in self._leading)
+        for index, holding in enumerate(lease.holdings):
+            run = slice(holding.published, min(reach, stored[index]))
+            if wanted[run]:
                 holding.restore = self.tiers.restore(index, wanted[run], holding.pages[run].tolist(), self.page_size)
         return Admission.GRANTED
 
@@ -76,8 +83,11 @@ class KVCache:
         if not all(restore.ended for restore in restores):
             return None
         on_device = lease.holdings[0].published
-        loaded = min((restore.sources for restore in restores), key=len, default=[])
-        self.publish(lease, (on_device + len(loaded)) * self.page_size)
+        sources = [holding.restore.sources if holding.restore else [] for holding in lease.holdings]
+        loaded = min((sources[index] for index in self._leading), key=len)
+        cached = on_device + len(loaded)
+        lease.drafted = min(cached, lease.holdings[-1].published + len(sources[-1])) * self.page_size
+        self.publish(lease, cached * self.page_size)
 
         supplied = {tier: pages * self.page_size for tier, pages in {"device": on_device, **Counter(loaded)}.items()}
         missed = (lease.looked_up - on_device) * self.page_size
@@ -86,11 +96,11 @@ class KVCache:
         self.tiers.count_lookup(missed, supplied)
         return supplied
 
-    def grow(self, lease: Lease, tokens: int) -> bool:
-        """Make room for `tokens` tokens in all, or change nothing."""
+    def grow(self, lease: Lease, tokens: int, headroom: int = 0) -> bool:
+        """Make room for `tokens` tokens in all, if `headroom` pages stay free; or change nothing."""
         missing = self._pages_for(tokens) - len(lease.holdings[0].pages)
         if missing > 0:
-            if any(group.pool.available < missing for group in self._groups):
+            if any(group.pool.available < missing + headroom for group in self._groups):
                 return False
             for group, holding in zip(self._groups, lease.holdings, strict=True):
                 holding.pages.extend(group.pool.allocate() for _ in range(missing))
@@ -102,8 +112,8 @@ class KVCache:
 
     def publish(self, lease: Lease, computed: int) -> None:
         """Offer the full pages among the first `computed` tokens, whose steps have ended, to every tier."""
-        count = computed // self.page_size
         for index, holding in enumerate(lease.holdings):
+            count = (min(computed, lease.drafted) if self._groups[index].lags else computed) // self.page_size
             if count > holding.published:
                 keys = lease.keys(self.page_size)[holding.published : count]
                 for key, page in zip(keys, holding.pages[holding.published :], strict=False):

@@ -22,6 +22,7 @@ class Lease:
     salt: bytes
     priority: int
     holdings: list[Holding] = field(default_factory=list)  # for each group, while the sequence has a slot
+    drafted: int = 0  # leading tokens that have KV in a lagging group
     looked_up: int = 0  # pages that the last admission would have liked to hit
     _keys: list[bytes] = field(default_factory=list)
 

@@ -1,6 +1,7 @@
 """Where weights come from: safetensors files, or a random generator."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +16,8 @@ from spillgate.engine.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
+# A copy of a tied head, old RoPE tables, and the parts of a drafter that serve other engines.
+_SPARE = re.compile(r"^lm_head\.|rotary_emb|^[dt]2[dt]$|^confidence_head\.")
 
 
 class Checkpoint(Protocol):
@@ -22,6 +25,10 @@ class Checkpoint(Protocol):
     label: str
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    def read_indices(self, name: str, size: int) -> Tensor: ...
+
+    def __contains__(self, name: str) -> bool: ...
 
     def report_unread(self) -> None: ...
 
@@ -52,7 +59,19 @@ class SafetensorsCheckpoint:
                 raise StartupError(f"{path} is truncated or damaged ({error}); delete it and get it again") from error
         self._unread = set(self._path_of)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._path_of
+
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._read(name, shape)
+        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            raise StartupError(f"{name} is stored as {tensor.dtype}; quantized checkpoints are not supported")
+        return tensor
+
+    def read_indices(self, name: str, size: int) -> Tensor:
+        return self._read(name, (size,)).long()
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._path_of:
             raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
         # Mapped anew for each tensor, so that the file's pages leave our resident set as we go.
@@ -60,14 +79,15 @@ class SafetensorsCheckpoint:
             tensor: Tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}")
-        if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise StartupError(f"{name} is stored as {tensor.dtype}; quantized checkpoints are not supported")
         self._unread.discard(name)
         return tensor
 
     def report_unread(self) -> None:
-        # Checkpoints often carry a copy of a tied head, and old ones their RoPE tables.
-        if unread := sorted(name for name in self._unread if name != "lm_head.weight" and "rotary_emb" not in name):
+        # A model's MTP layers and the model itself are read apart, and neither reads the other's tensors.
+        mtp = tuple(name.removesuffix("eh_proj.weight") for name in self._path_of if name.endswith(".eh_proj.weight"))
+        if any(f"{layer}eh_proj.weight" not in self._unread for layer in mtp):
+            return
+        if unread := sorted(name for name in self._unread if not (name.startswith(mtp) or _SPARE.search(name))):
             logger.warning("config.json has no place for %d stored tensors, such as %s", len(unread), unread[0])
 
 
@@ -83,6 +103,12 @@ class RandomCheckpoint:
         return (
             tensor.fill_(1) if name.endswith("norm.weight") else tensor.uniform_(-0.03, 0.03, generator=self._generator)
         )
+
+    def read_indices(self, name: str, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.long)
+
+    def __contains__(self, name: str) -> bool:
+        return False
 
     def report_unread(self) -> None:
         pass

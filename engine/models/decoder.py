@@ -1,5 +1,6 @@
 """The one decoder. Every fusion is a kernel call that you can see here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,18 +10,28 @@ from spillgate.engine.arena import Arena
 from spillgate.engine.kv.layout import PageLayout
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
-from spillgate.kernels.interface import Batch, Kernels, Norm, PagedKV, Rotary
+from spillgate.kernels.interface import Batch, Kernels, Norm, PagedKV, Rotary, Rows
+
+Taps = Sequence[tuple[int, Tensor]]  # a layer, and where to copy the residual stream that enters it
 
 
 @dataclass(frozen=True)
 class Step:
-    """All that a forward pass may touch besides its weights."""
+    """All that a forward pass may touch besides its weights. Tensors of indices have an entry for each row."""
 
     kernels: Kernels
     arena: Arena
     batch: Batch
     slot_table: Tensor
-    caches: list[list[PagedKV]]  # by cache group, then by layer within it
+    caches: list[list[PagedKV]]  # by the model's cache group, then by layer within it
+    drafts: Tensor  # a token that the host gives the row, or NO_TOKEN
+    order: Tensor  # 0, 1, 2, ...
+    past_first: Tensor  # the same plus 1, but 0 at a sequence's position 0
+    places: Rows  # the step's samples; a block of drafts gives its rows' true positions here
+    horizons: Batch | None = None  # how far each row may attend, if not to its own position
+
+    def copy(self, out: Tensor, x: Tensor) -> None:
+        self.kernels.gather(out, x, self.order[: len(out)], self.batch.rows.live)
 
 
 class Linear:
@@ -35,29 +46,40 @@ class Linear:
         return out
 
 
-def _norm(spec: ModelSpec, weights: Weights, name: str, size: int) -> Norm:
-    return Norm(weights.vector({name: size}, "weight"), spec.norm_eps)
+def load_norm(spec: ModelSpec, weights: Weights, name: str, size: int | None = None) -> Norm:
+    return Norm(weights.vector({name: size or spec.hidden_size}, "weight"), spec.norm_eps)
+
+
+def load_rotary(spec: ModelSpec, weights: Weights) -> Rotary:
+    return Rotary(weights.constant(spec.rope_frequencies), spec.rope_scale)
 
 
 class Attention:
-    def __init__(self, spec: ModelSpec, weights: Weights, name: str, rotary: Rotary, layer: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, name: str, rotary: Rotary, layer: int, inputs: int | None = None
+    ) -> None:
         self.heads, self.head_size, self.scale, self.rotary = spec.heads, spec.head_size, spec.attention_scale, rotary
         self.group, self.layer = 0, layer
         q, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
         parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.qkv = Linear(weights, parts, spec.hidden_size, spec.qkv_bias)
-        self.q_norm = _norm(spec, weights, f"{name}.q_norm", spec.head_size) if spec.qk_norm else None
-        self.k_norm = _norm(spec, weights, f"{name}.k_norm", spec.head_size) if spec.qk_norm else None
+        self.qkv = Linear(weights, parts, inputs or spec.hidden_size, spec.qkv_bias)
+        self.q_norm = load_norm(spec, weights, f"{name}.q_norm", spec.head_size) if spec.qk_norm else None
+        self.k_norm = load_norm(spec, weights, f"{name}.k_norm", spec.head_size) if spec.qk_norm else None
         self.output = Linear(weights, {f"{name}.o_proj": spec.hidden_size}, q, spec.output_bias)
 
-    def __call__(self, step: Step, x: Tensor) -> None:
-        kv = step.caches[self.group][self.layer]
+    def store(self, step: Step, x: Tensor) -> Tensor:
+        """Put the rows' keys and values in the cache, and return their queries."""
         qkv = self.qkv(step, x).view(len(x), -1, self.head_size)
+        kv = step.caches[self.group][self.layer]
         step.kernels.rotate_and_store(qkv, self.q_norm, self.k_norm, self.rotary, kv, step.batch)
-        attended = step.arena.take(len(x), self.heads, self.head_size, dtype=x.dtype)
+        return qkv[:, : self.heads]
+
+    def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> None:
+        queries, kv = self.store(step, x), step.caches[self.group][self.layer]
+        attended = step.arena.take(*queries.shape, dtype=x.dtype)
         scratch = step.arena.take(step.kernels.attention_scratch(*attended.shape), dtype=torch.uint8)
-        step.kernels.attend(attended, qkv[:, : self.heads], kv, step.batch, self.scale, scratch)
-        self.output(step, attended.view(len(x), -1), out=x)
+        step.kernels.attend(attended, queries, kv, step.horizons or step.batch, self.scale, scratch)
+        self.output(step, attended.view(len(x), -1), out=x if out is None else out)
 
 
 class GatedMlp:
@@ -73,42 +95,44 @@ class GatedMlp:
         self.down(step, gated, out=x)
 
 
-class Decoder:
+class Stack:
     """A residual stream, and blocks that each read its norm and replace that with an update to add."""
 
+    def __init__(self, spec: ModelSpec, weights: Weights, layers: list[str], final_norm: str) -> None:
+        rotary = load_rotary(spec, weights)
+        self.blocks: list[tuple[Norm, Attention | GatedMlp]] = []
+        for layer, name in enumerate(layers):
+            attention = Attention(spec, weights, f"{name}.self_attn", rotary, layer)
+            self.blocks.append((load_norm(spec, weights, f"{name}.input_layernorm"), attention))
+            mlp = GatedMlp(spec, weights, f"{name}.mlp")
+            self.blocks.append((load_norm(spec, weights, f"{name}.post_attention_layernorm"), mlp))
+        self.final_norm = load_norm(spec, weights, final_norm)
+
+    def __call__(self, step: Step, residual: Tensor, hidden: Tensor, taps: Taps = ()) -> None:
+        """Leave the final, normed states in `hidden`."""
+        for index, (norm, block) in enumerate([*self.blocks, (self.final_norm, None)]):
+            step.kernels.add_norm(hidden, residual, hidden if index else None, norm, step.batch.rows.live)
+            for layer, out in taps:
+                if index == 2 * layer:
+                    step.copy(out, residual)
+            if block:
+                with step.arena.frame():
+                    block(step, hidden)
+
+
+class Decoder:
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
         self.spec, self.dtype, self.activation_dtype = spec, weights.dtype, weights.activation_dtype
-        width = spec.hidden_size
-        rotary = Rotary(weights.constant(spec.rope_frequencies), spec.rope_scale)
-        self.blocks: list[tuple[Norm, Attention | GatedMlp]] = []
-        for layer in range(spec.layers):
-            name = f"model.layers.{layer}"
-            self.blocks += [
-                (
-                    _norm(spec, weights, f"{name}.input_layernorm", width),
-                    Attention(spec, weights, f"{name}.self_attn", rotary, layer),
-                ),
-                (
-                    _norm(spec, weights, f"{name}.post_attention_layernorm", width),
-                    GatedMlp(spec, weights, f"{name}.mlp"),
-                ),
-            ]
-        self.final_norm = _norm(spec, weights, "model.norm", width)
-        self.embedding = weights.matrix({"model.embed_tokens": spec.vocab_size}, width)
-        self.head = self.embedding if spec.tied_embeddings else weights.matrix({"lm_head": spec.vocab_size}, width)
+        vocabulary, width = spec.vocab_size, spec.hidden_size
+        self.stack = Stack(spec, weights, [f"model.layers.{layer}" for layer in range(spec.layers)], "model.norm")
+        self.embedding = weights.matrix({"model.embed_tokens": vocabulary}, width)
+        self.head = self.embedding if spec.tied_embeddings else weights.matrix({"lm_head": vocabulary}, width)
 
     def cache_groups(self, page_size: int) -> list[PageLayout]:
         return [PageLayout(self.spec.layers, self.spec.kv_heads, page_size, self.spec.head_size, self.dtype)]
 
-    def forward(self, step: Step, hidden: Tensor) -> None:
+    def forward(self, step: Step, hidden: Tensor, taps: Taps = ()) -> None:
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""
-        kernels, rows = step.kernels, step.batch.rows
         residual = step.arena.take(*hidden.shape, dtype=hidden.dtype)
-        kernels.embed(residual, self.embedding, step.slot_table, rows)
-        update = None
-        for norm, block in self.blocks:
-            kernels.add_norm(hidden, residual, update, norm, rows.live)
-            with step.arena.frame():
-                block(step, hidden)
-            update = hidden
-        kernels.add_norm(hidden, residual, update, self.final_norm, rows.live)
+        step.kernels.embed(residual, self.embedding, step.slot_table, step.batch.rows)
+        self.stack(step, residual, hidden, taps)

@@ -1,6 +1,7 @@
 """What the decoder needs to know about a model, read from its config.json. A family is one row of FAMILIES."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,20 +63,34 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 def load_spec(folder: Path) -> ModelSpec:
-    path = folder / "config.json"
-    raw = read_json(path)
+    raw = read_json(folder / "config.json")
     architecture = str((raw.get("architectures") or [f"{raw.get('model_type', '').capitalize()}ForCausalLM"])[0])
     _require_one_of("architecture", architecture, tuple(FAMILIES))
     if scheme := raw.get("quantization_config"):
         raise StartupError(
             f"quantized checkpoints ({scheme.get('quant_method')}) are not supported; use 16-bit weights"
         )
-    try:
+    with _blaming(folder, architecture):
         return _describe(architecture, AutoConfig.from_pretrained(folder, trust_remote_code=False))
+
+
+def spec_of(model_type: str, fields: dict[str, Any], folder: Path) -> ModelSpec:
+    """For a drafter's layers, which are a known family's under another name."""
+    architecture = f"{model_type.capitalize()}ForCausalLM"
+    with _blaming(folder, architecture):
+        fields = {name: value for name, value in fields.items() if name != "model_type"}
+        return _describe(architecture, AutoConfig.for_model(model_type, **fields))
+
+
+@contextmanager
+def _blaming(folder: Path, architecture: str) -> Iterator[None]:
+    try:
+        yield
     except StartupError:
         raise
     except Exception as error:  # transformers' validators raise many types
-        raise StartupError(f"{path} does not describe a {architecture}: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).split())
+        raise StartupError(f"{folder / 'config.json'} does not describe a {architecture}: {cause}") from error
 
 
 def _describe(architecture: str, config: Any) -> ModelSpec:

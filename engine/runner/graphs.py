@@ -43,9 +43,9 @@ def frozen_garbage() -> Iterator[None]:
 class GraphPool:
     """Every recording uses the arena from its start, so nothing in it outlives a replay or a borrow."""
 
-    def __init__(self, device: Device, kernels: Kernels, memory: Tensor) -> None:
+    def __init__(self, device: Device, memory: Tensor) -> None:
         self.peak_borrowed = 0
-        self._device, self._kernels, self._memory = device, kernels, memory
+        self._device, self._memory = device, memory
         self._recordings: dict[Stage, dict[int, Replay]] = {}
         self._stream: Hashable | None = None
         self._loan: StorageWeakRef | None = None
@@ -53,21 +53,21 @@ class GraphPool:
     def __len__(self) -> int:
         return sum(map(len, self._recordings.values()))
 
-    def record(self, stage: Stage, rows: int) -> None:
+    def record(self, kernels: Kernels, stage: Stage, rows: int) -> None:
         self._claim("record")
-        replay = record(self._device, self._kernels, lambda kernels: stage(kernels, Arena(self._memory), rows))
+        replay = record(self._device, kernels, lambda tracer: stage(tracer, Arena(self._memory), rows))
         self._recordings.setdefault(stage, {})[rows] = replay
 
     def bucket(self, stage: Stage, rows: int) -> int | None:
         """The size of the smallest recording that holds `rows`."""
         return min((size for size in self._recordings.get(stage, ()) if size >= rows), default=None)
 
-    def run(self, stage: Stage, rows: int) -> None:
+    def run(self, kernels: Kernels, stage: Stage, rows: int) -> None:
         if bucket := self.bucket(stage, rows):
             self._claim("replay")
             self._recordings[stage][bucket]()
         else:
-            self.borrow(lambda arena: stage(self._kernels, arena, rows))
+            self.borrow(lambda arena: stage(kernels, arena, rows))
 
     def borrow(self, use: Callable[[Arena], None]) -> None:
         """Lend the whole arena to eager work. It must keep none of the tensors that it takes."""

@@ -1,16 +1,20 @@
 """A plan as the kernels read it: one int32 buffer, so that a step needs one upload, always to the same addresses."""
 
+from array import array
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spillgate.engine.plan import Arrival, Plan
+from spillgate.engine.api import SamplingParams
+from spillgate.engine.arena import Arena
+from spillgate.engine.plan import Arrival, Plan, Work
 from spillgate.kernels.interface import Batch, Rows
-from spillgate.kernels.slots import HEADER, HEADER_WORDS
+from spillgate.kernels.slots import HEADER, HEADER_WORDS, NO_TOKEN
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would pick the same token
 
@@ -19,9 +23,16 @@ _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and wo
 class Capacity:
     tokens: int
     sequences: int
+    samples: int  # rows that yield a token; with drafts, a sequence has several
     context: int
     page_size: int
     groups: int
+
+
+class Sample(NamedTuple):
+    row: int
+    slot: int
+    position: int  # of the token that the sampled one follows
 
 
 @dataclass(frozen=True)
@@ -45,41 +56,56 @@ class InputLayout:
         sizes = {
             "live_tokens": 1,
             "live_samples": 1,
-            **dict.fromkeys(["slots", "positions", "sequences"], tokens),
-            **dict.fromkeys(["sample_rows", "sample_slots", "sample_positions", "sample_masked"], sequences),
+            **dict.fromkeys(["slots", "positions", "sequences", "drafts", "past_first"], tokens),
+            **dict.fromkeys(["sample_rows", "sample_slots", "sample_positions", "sample_masked"], capacity.samples),
             "row_starts": sequences + 1,
             **{f"page_starts_{group}": sequences + 1 for group in range(groups)},
             # Last, as it is by far the largest and only its used part is uploaded.
             "pages": groups * sequences * -(-capacity.context // capacity.page_size),
         }
+        self.capacity = capacity
         starts = accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)  # 16-byte aligned
         self.fields = {name: slice(at, at + size) for (name, size), at in zip(sizes.items(), starts, strict=False)}
         self.words = self.fields["pages"].stop
 
-    def encode(self, plan: Plan, buffer: NDArray[np.int32]) -> HostBatch:
-        """Write `plan` into a host buffer."""
+    def words_for(self, plan: Plan) -> int:
+        return int(self.fields["pages"].start) + sum(len(pages) for work in plan for pages in work.pages)
+
+    def encode(self, plan: Plan, buffer: NDArray[np.int32], samples: list[Sample] | None = None) -> HostBatch:
+        """Write `plan` into a host buffer. Without `samples`, each work's last rows are sampled."""
 
         def put(name: str, values: Any) -> None:
             buffer[self.fields[name]][: len(values)] = values
 
-        slots, starts, lengths = np.array([work[:3] for work in plan], np.int32).T
+        slots, starts, lengths = np.array([work[:3] for work in plan], np.int32).reshape(-1, 3).T
         row_starts = np.concatenate([[0], lengths]).cumsum(dtype=np.int32)
         sequences = np.repeat(np.arange(len(plan)), lengths)
-        positions = np.arange(len(sequences)) + (starts - row_starts[:-1])[sequences]
-        ends = row_starts[1:].tolist()
-        sampled = [row for work, end in zip(plan, ends, strict=True) for row in range(end - work.samples, end)]
-        put("live_tokens", [len(sequences)])
-        put("live_samples", [len(sampled)])
+        order = np.arange(len(sequences))
+        positions = order + (starts - row_starts[:-1])[sequences]
+        ends = list(zip(plan, row_starts[1:].tolist(), strict=True))
+        drafts = np.full(len(order), NO_TOKEN)
+        for work, end in ends:
+            if work.drafts:
+                drafts[end - len(work.drafts) : end] = work.drafts
+        put("live_tokens", [len(order)])
         put("slots", slots[sequences])
         put("positions", positions)
         put("sequences", sequences)
+        put("drafts", drafts)
+        put("past_first", (order + 1) * (positions > 0))
         put("row_starts", row_starts)
-        put("sample_rows", sampled)
-        put("sample_slots", slots[sequences[sampled]])
-        put("sample_masked", [work.constraint is not None for work in plan for _ in range(work.samples)])
-        put("sample_positions", positions[sampled])
 
-        groups = range(len(plan[0].pages))
+        if samples is None:
+            rows = [row for work, end in ends for row in range(end - work.samples, end)]
+            sampled = np.array([rows, slots[sequences[rows]], positions[rows]])
+            put("sample_masked", [work.constraint is not None for work in plan for _ in range(work.samples)])
+        else:
+            sampled = np.array(samples).reshape(-1, 3).T
+        put("live_samples", [sampled.shape[1]])
+        for name, values in zip(("sample_rows", "sample_slots", "sample_positions"), sampled, strict=True):
+            put(name, values)
+
+        groups = range(self.capacity.groups)
         tables = [work.pages[group] for group in groups for work in plan]
         table_starts = np.cumsum([0, *map(len, tables)], dtype=np.int32)
         page_starts = [table_starts[group * len(plan) :][: len(plan) + 1] for group in groups]
@@ -87,16 +113,21 @@ class InputLayout:
             put(f"page_starts_{group}", page_starts[group])
         put("pages", np.frombuffer(b"".join(tables), np.int32))
         words = self.fields["pages"].start + int(table_starts[-1])
-        return HostBatch(words, len(sampled), row_starts, starts + lengths, page_starts)
+        return HostBatch(words, sampled.shape[1], row_starts, starts + lengths, page_starts)
 
 
 class Inputs:
     """Views of the device's copy of the buffer."""
 
-    def __init__(self, layout: InputLayout, buffer: Tensor) -> None:
-        self.buffer = buffer
-        self._fields = {name: buffer[part] for name, part in layout.fields.items()}
-        self.pages, self.masked = self._fields["pages"], self._fields["sample_masked"]
+    def __init__(self, layout: InputLayout, static: Arena) -> None:
+        self.buffer = static.take(layout.words, dtype=torch.int32)
+        self._fields = {name: self.buffer[part] for name, part in layout.fields.items()}
+        self.pages = self._fields["pages"]
+        self.order = static.take(layout.capacity.tokens, dtype=torch.int32)
+        self.order.copy_(torch.arange(len(self.order)))
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._fields[name]
 
     def batch(self, rows: int) -> Batch:
         fields = self._fields
@@ -134,3 +165,21 @@ def encode_slot(arrival: Arrival) -> NDArray[np.int32]:
     header["ban_count"] = bans = len(arrival.stop_tokens)
     header["ban_tokens"][:bans] = list(arrival.stop_tokens)
     return row
+
+
+def filler_plan(capacity: Capacity, tokens: int) -> Plan:
+    """For start-up: a step of `tokens` rows over as many sequences as can run, with every feature on, all in page 0."""
+    count = min(tokens, capacity.sequences)
+    sampling = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
+    plan = []
+    for slot in range(count):
+        length = (tokens + slot) // count
+        samples = min(length, (capacity.samples + slot) // count)
+        pages = [array("i", [0]) * -(-length // capacity.page_size)] * capacity.groups
+        arrival = Arrival(array("i", [0]) * length, length, sampling, 0, frozenset())
+        plan.append(Work(slot, 0, length, pages, samples, 1, range(0 if slot else length - 1), 1, arrival))
+    return plan
+
+
+def size_classes(most: int) -> list[int]:
+    return sorted({most, *(1 << power for power in range(most.bit_length()))})

@@ -1,6 +1,8 @@
 """What a step leaves for the host."""
 
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from typing import Self
 
 import torch
@@ -22,8 +24,8 @@ class Results:
     @classmethod
     def take(cls, arena: Arena, capacity: Capacity) -> Self:
         return cls(
-            arena.take(capacity.sequences, dtype=torch.int32),
-            arena.take(capacity.sequences, SCORE_WORDS, dtype=torch.int32),
+            arena.take(capacity.samples, dtype=torch.int32),
+            arena.take(capacity.samples, SCORE_WORDS, dtype=torch.int32),
             arena.take(capacity.tokens, SCORE_WORDS, dtype=torch.int32),
         )
 
@@ -41,7 +43,9 @@ class Results:
         sample = row = 0
         for work in plan:
             tokens = all_tokens[sample : sample + work.samples]
-            logprobs = _read_scores(self.scores, sample, work.samples, work.logprobs)
+            if work.drafts:  # verification: a row counts only if the draft that it followed is what the target sampled
+                del tokens[1 + sum(takewhile(bool, map(eq, tokens, work.drafts))) :]
+            logprobs = _read_scores(self.scores, sample, len(tokens), work.logprobs)
             first_scored = row + work.scored.start - work.start
             prompt_logprobs = _read_scores(self.prompt_scores, first_scored, len(work.scored), work.prompt_logprobs)
             error = (

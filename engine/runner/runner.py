@@ -2,7 +2,6 @@
 
 import logging
 import time
-from array import array
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spillgate.engine.api import SamplingParams
 from spillgate.engine.arena import Arena, measure
 from spillgate.engine.constraints import fill_masks
 from spillgate.engine.devices.base import Device, Wait
-from spillgate.engine.plan import Arrival, Outcome, Plan, Work
+from spillgate.engine.plan import Outcome, Plan
+from spillgate.engine.runner.drafting import DraftRunner, DraftStages
 from spillgate.engine.runner.graphs import GraphPool, buckets, frozen_garbage
-from spillgate.engine.runner.inputs import HostBatch, encode_slot
+from spillgate.engine.runner.inputs import HostBatch, encode_slot, filler_plan, size_classes
 from spillgate.engine.runner.results import Results
 from spillgate.engine.runner.stages import Stages
 from spillgate.kernels.interface import Kernels
@@ -53,6 +52,7 @@ class _Step:
 
 
 class Collected(NamedTuple):
+    plan: Plan
     outcomes: list[Outcome]
     tokens: int
     prefilled: bool
@@ -60,9 +60,12 @@ class Collected(NamedTuple):
 
 
 class Runner:
-    def __init__(self, device: Device, kernels: Kernels, stages: Stages, arena: Tensor) -> None:
+    def __init__(
+        self, device: Device, kernels: Kernels, stages: Stages, drafting: DraftStages | None, arena: Tensor
+    ) -> None:
         self.replayed_steps = self.eager_steps = self.step_tokens = self.padding_tokens = 0
-        self.graphs = GraphPool(device, kernels, arena)
+        self.graphs = GraphPool(device, arena)
+        self.drafter = DraftRunner(device, self.graphs, drafting) if drafting else None
         self._device, self._kernels, self._stages = device, kernels, stages
         self._staging = cycle([self._new_staging() for _ in range(MAX_STEPS_IN_FLIGHT)])
         self._in_flight: deque[_Step] = deque()
@@ -107,22 +110,24 @@ class Runner:
         else:
             outcomes = step.staging.results.decode(step.plan)
         began, self._busy_since = self._busy_since, time.perf_counter()
-        prefilled = any(work.length >= _PREFILL_ROWS for work in step.plan)
-        return Collected(outcomes, step.batch.tokens, prefilled, self._busy_since - began)
+        prefilled = any(work.length - len(work.drafts) >= _PREFILL_ROWS for work in step.plan)
+        return Collected(step.plan, outcomes, step.batch.tokens, prefilled, self._busy_since - began)
 
     def record(self) -> None:
         """Record every bucket. Like `rehearse`, this is for start-up: it scribbles on slots and on page 0."""
         stages, tuning = self._stages, self._device.tuning
-        staging, plan = next(self._staging), self._filler(1)
+        staging, plan = next(self._staging), filler_plan(stages.capacity, 1)
         batch = stages.layout.encode(plan, staging.inputs.numpy())
 
         def record_all() -> None:
             self._upload(plan, batch, staging)
-            for rows in buckets(stages.capacity.tokens, tuning):
-                stages.prepare_attention(self._kernels, batch, rows, recorded=True)
-                self.graphs.record(stages.forward, rows)
-            for rows in buckets(stages.capacity.sequences, tuning):
-                self.graphs.record(stages.sample, rows)
+            stages.binding.record(
+                self.graphs, self._kernels, stages.forward, batch, buckets(stages.capacity.tokens, tuning)
+            )
+            for rows in buckets(stages.capacity.samples, tuning):
+                self.graphs.record(self._kernels, stages.sample, rows)
+            if self.drafter:
+                self.drafter.record(batch)
 
         with frozen_garbage():
             self._device.submit(record_all)()
@@ -131,18 +136,18 @@ class Runner:
         """Run steps of every size class up to the largest, so that all that a library compiles or allocates, it has."""
         capacity = self._stages.capacity
         most = min(capacity.tokens, capacity.sequences * capacity.context)
-        for tokens in sorted({most, *(1 << power for power in range(most.bit_length()))}):
-            self.launch(self._filler(tokens))
+        for tokens in size_classes(most):
+            self.launch(filler_plan(capacity, tokens))
             self._in_flight.pop().wait()
+        if self.drafter:
+            self.drafter.rehearse()
         self.replayed_steps = self.eager_steps = self.step_tokens = self.padding_tokens = 0
         self.graphs.peak_borrowed = 0
 
     def _forward(self, step: _Step) -> None:
         stages, tokens = self._stages, step.batch.tokens
         self._upload(step.plan, step.batch, step.staging)
-        bucket = self.graphs.bucket(stages.forward, tokens)
-        stages.prepare_attention(self._kernels, step.batch, bucket or tokens, recorded=bool(bucket))
-        self.graphs.run(stages.forward, tokens)
+        bucket = stages.binding.run(self.graphs, self._kernels, stages.forward, step.batch)
         step.forwarded = True
         self.step_tokens += tokens
         self.padding_tokens += bucket - tokens if bucket else 0
@@ -156,13 +161,15 @@ class Runner:
         if any(work.constraint for work in step.plan):
             stages.masks[:samples].copy_(step.staging.masks[:samples], non_blocking=True)
         if samples:
-            self.graphs.run(stages.sample, samples)
+            self.graphs.run(self._kernels, stages.sample, samples)
         for work, row in zip(step.plan, step.batch.row_starts.tolist(), strict=False):
             if work.scored:
                 first = row + work.scored.start - work.start
                 rows = range(first, first + len(work.scored))
                 self.graphs.borrow(partial(stages.score_prompt, self._kernels, rows=rows))
         stages.results.copy_to(step.staging.results, step.plan)
+        if self.drafter:
+            self.drafter.follow(step.batch)
 
     def _upload(self, plan: Plan, batch: HostBatch, staging: Staging) -> None:
         self._stages.inputs.buffer[: batch.words].copy_(staging.inputs[: batch.words], non_blocking=True)
@@ -172,19 +179,6 @@ class Runner:
                 staged = self._device.allocate_staging(state.nbytes).view(torch.int32)
                 staged.numpy()[:] = state
                 self._stages.slot_table[work.slot, : len(state)].copy_(staged, non_blocking=True)
-
-    def _filler(self, tokens: int) -> Plan:
-        """A step of `tokens` rows over as many sequences as can run, with every feature on, all in page 0."""
-        capacity = self._stages.capacity
-        count = min(tokens, capacity.sequences)
-        sampling = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
-        plan = []
-        for slot in range(count):
-            length = (tokens + slot) // count
-            pages = [array("i", [0]) * -(-length // capacity.page_size)] * capacity.groups
-            arrival = Arrival(array("i", [0]) * length, length, sampling, 0, frozenset())
-            plan.append(Work(slot, 0, length, pages, 1, 1, range(0 if slot else length - 1), 1, arrival))
-        return plan
 
     def _new_staging(self) -> Staging:
         def take(arena: Arena) -> Staging:

@@ -13,6 +13,8 @@ from spillgate.engine.runner.graphs import GraphPool, buckets, frozen_garbage
 from spillgate.kernels.reference import ReferenceKernels
 from spillgate.kernels.tracing import RecordingError
 
+KERNELS = ReferenceKernels()
+
 
 class Copier:
     """A stage that moves `source` to `target` through the arena."""
@@ -34,9 +36,9 @@ def stage():
 
 @pytest.fixture
 def pool(stage):
-    pool = GraphPool(open_device("cpu"), ReferenceKernels(), torch.zeros(1024, dtype=torch.uint8))
+    pool = GraphPool(open_device("cpu"), torch.zeros(1024, dtype=torch.uint8))
     for rows in 4, 2:
-        pool.record(stage, rows)
+        pool.record(KERNELS, stage, rows)
     return pool
 
 
@@ -44,7 +46,7 @@ def pool(stage):
 def test_a_step_replays_the_next_bucket_or_borrows(pool, stage, rows, bucket):
     stage.source.normal_()
     stage.live.fill_(rows)
-    pool.run(stage, rows)
+    pool.run(KERNELS, stage, rows)
     assert torch.equal(stage.target[:rows], stage.source[:rows])
     assert not stage.target[rows:].any()
     assert (pool.bucket(stage, rows), pool.peak_borrowed) == (bucket, 0 if bucket else 256)
@@ -53,21 +55,21 @@ def test_a_step_replays_the_next_bucket_or_borrows(pool, stage, rows, bucket):
 def test_a_borrow_cannot_exceed_the_arena(pool, stage):
     with pytest.raises(ArenaError, match="1028 bytes"):
         pool.borrow(lambda arena: arena.take(257, dtype=torch.float32))
-    pool.run(stage, 2)
+    pool.run(KERNELS, stage, 2)
 
 
 def test_a_replay_during_a_borrow_raises(pool, stage):
     with pytest.raises(ArenaError, match="cannot replay"):
-        pool.borrow(lambda arena: pool.run(stage, 2))
+        pool.borrow(lambda arena: pool.run(KERNELS, stage, 2))
 
 
 def test_a_view_that_outlives_its_borrow_stops_the_next_replay(pool, stage):
     kept = []
     pool.borrow(lambda arena: kept.append(arena.take(8, dtype=torch.float32)[2:4]))
     with pytest.raises(ArenaError, match="still alive"):
-        pool.run(stage, 2)
+        pool.run(KERNELS, stage, 2)
     kept.clear()
-    pool.run(stage, 2)
+    pool.run(KERNELS, stage, 2)
 
 
 def test_another_stream_may_not_borrow(pool):
@@ -88,7 +90,7 @@ def test_another_stream_may_not_borrow(pool):
 )
 def test_recording_refuses_what_a_replay_would_skip(pool, stage, work):
     with pytest.raises(RecordingError):
-        pool.record(lambda kernels, arena, rows: work(stage.source), 1)
+        pool.record(KERNELS, lambda kernels, arena, rows: work(stage.source), 1)
 
 
 def test_buckets():

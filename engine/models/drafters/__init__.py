@@ -1,0 +1,1 @@
+"""Models that draft for a target."""

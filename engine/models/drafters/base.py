@@ -1,0 +1,124 @@
+"""What the runner needs of a drafting model, and the parts that several have in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from spillgate.engine.arena import Arena
+from spillgate.engine.errors import StartupError
+from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine.models.decoder import Decoder, Step
+from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.models.weights import Weights
+from spillgate.kernels.interface import Kernels, Matrix, Norm, Rows
+
+
+@dataclass(frozen=True)
+class SampleStep:
+    """All that turning states into logits may touch."""
+
+    kernels: Kernels
+    arena: Arena
+    rows: Rows  # the tokens that the drafts will follow
+    slot_table: Tensor
+
+    def product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out = self.arena.take(len(x), matrix.outputs, dtype=x.dtype)
+        self.kernels.linear(out, x, matrix, None, self.rows.live)
+        return out
+
+
+class Drafter(ABC):
+    """It leaves a state for each row that it runs on, and a draft is sampled from a state's logits."""
+
+    spec: ModelSpec
+    state_size: int
+    taps: tuple[int, ...] = ()  # the target's layers whose input it reads; one past the last is its output
+    follows_target = True  # whether `ingest` runs on every step of the target
+
+    def cache_group(self, like: PageLayout) -> PageLayout:
+        return replace(like, layers=self.spec.layers, heads=self.spec.kv_heads, head_size=self.spec.head_size)
+
+    def ingest(self, step: Step, features: list[Tensor], states: Tensor) -> None:  # noqa: B027
+        """Extend the cache by a step that the target has run and sampled. `features` has each tap, or else its output."""
+
+    @abstractmethod
+    def forward(self, step: Step, previous: Tensor, states: Tensor) -> None:
+        """One pass of drafting. Row i of `previous` is the state that the last pass sampled its i-th draft from."""
+
+    @abstractmethod
+    def logits(self, step: SampleStep, states: Tensor) -> Tensor:
+        """Over the target's vocabulary."""
+
+
+class DraftModel(Drafter):
+    """An ordinary, smaller model."""
+
+    follows_target = False
+
+    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
+        self.spec, self.state_size = spec, spec.hidden_size
+        self._decoder = Decoder(spec, weights)
+
+    def forward(self, step: Step, previous: Tensor, states: Tensor) -> None:
+        self._decoder.forward(step, states)
+
+    def logits(self, step: SampleStep, states: Tensor) -> Tensor:
+        return step.product(states, self._decoder.head)
+
+
+class Vocabulary:
+    """A head's embedding and output matrices: its own where it ships them, else the target's."""
+
+    def __init__(self, weights: Weights, target: Decoder, spec: ModelSpec, size: int, names: tuple[str, str]) -> None:
+        full, width, (embedding, head) = target.spec.vocab_size, spec.hidden_size, names
+        owns = [weights.has(f"{name}.weight") for name in names]
+        owns[1] |= size != full
+        if not all(owns) and width != target.spec.hidden_size:
+            raise StartupError(
+                f"the drafter is {width} wide and the model {target.spec.hidden_size}, so they cannot share"
+            )
+        self.embedding = weights.matrix({embedding: full}, width) if owns[0] else target.embedding
+        self.head = weights.matrix({head: size}, width) if owns[1] else target.head
+        self._columns = weights.derived("d2t", size, full, partial(_columns, full)) if size != full else None
+
+    def spread(self, step: SampleStep, logits: Tensor, extra: Tensor | None = None) -> Tensor:
+        """The head's logits, plus `extra`, at the target's token ids. Only there do they meet the target's noise."""
+        if self._columns is None and extra is None:
+            return logits
+        width = logits.shape[1] if self._columns is None else len(self._columns)
+        out = step.arena.take(len(logits), width, dtype=logits.dtype)
+        step.kernels.spread(out, logits, extra, self._columns, step.rows.live)
+        return out
+
+
+def _columns(vocab_size: int, offsets: Tensor) -> Tensor:
+    own = torch.arange(len(offsets))
+    targets = own + offsets.cpu()
+    if not 0 <= targets.min() <= targets.max() < vocab_size:
+        raise StartupError("the drafter's d2t points outside the model's vocabulary")
+    return torch.full((vocab_size,), -1).index_put((targets,), own)
+
+
+def normed(step: Step, x: Tensor, norm: Norm) -> Tensor:
+    out = step.arena.take(*x.shape, dtype=x.dtype)
+    step.kernels.add_norm(out, x, None, norm, step.batch.rows.live)
+    return out
+
+
+def next_embeddings(step: Step, table: Matrix, like: Tensor) -> Tensor:
+    """Each row's embedding of the token after its own."""
+    out = step.arena.take(*like.shape, dtype=like.dtype)
+    step.kernels.embed(out, table, step.slot_table[:, 1:], step.batch.rows)
+    return out
+
+
+def joined(step: Step, *parts: Tensor) -> Tensor:
+    """Side by side."""
+    out = step.arena.take(len(parts[0]), len(parts), parts[0].shape[1], dtype=parts[0].dtype)
+    for at, part in enumerate(parts):
+        step.copy(out[:, at], part)
+    return out.flatten(1)

@@ -1,0 +1,60 @@
+"""DFlash and DSpark: a few layers that fill in a block of masks at once, attending to the target's own states."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from spillgate.engine.models.decoder import Attention, Decoder, Linear, Stack, Step, load_norm
+from spillgate.engine.models.drafters.base import Drafter, SampleStep, Vocabulary, joined, normed
+from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.models.weights import Weights
+
+
+class BlockDrafter(Drafter):
+    """Its state for a row is that row's logits, so that the head is read once for the whole block."""
+
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, target: Decoder, taps: tuple[int, ...], options: dict[str, Any]
+    ) -> None:
+        self.spec, self.taps = spec, taps
+        self.state_size = options.get("draft_vocab_size") or target.spec.vocab_size
+        self.mask_token: int = options["mask_token_id"]
+        self.causal = bool(options.get("causal") or options.get("is_causal"))
+        self.samples_anchor = bool(options["sample_from_anchor"])  # then each row predicts the token after its own
+        self._fc = Linear(weights, {"fc": spec.hidden_size}, len(taps) * target.spec.hidden_size, bias=False)
+        self._context_norm = load_norm(spec, weights, "hidden_norm")
+        self._stack = Stack(spec, weights, [f"layers.{layer}" for layer in range(spec.layers)], "norm")
+        self._vocabulary = Vocabulary(weights, target, spec, self.state_size, ("embed_tokens", "lm_head"))
+        # DSpark corrects each row's logits by the token that was drafted just before it.
+        self._markov = None
+        if rank := options.get("markov_rank"):
+            self._markov = (
+                weights.matrix({"markov_head.markov_w1": target.spec.vocab_size}, rank),
+                weights.matrix({"markov_head.markov_w2": self.state_size}, rank),
+            )
+            self._rank = rank
+
+    def ingest(self, step: Step, features: list[Tensor], states: Tensor) -> None:
+        context = normed(step, self._fc(step, joined(step, *features)), self._context_norm)
+        for _, block in self._stack.blocks:
+            if isinstance(block, Attention):
+                with step.arena.frame():
+                    block.store(step, context)
+
+    def forward(self, step: Step, previous: Tensor, states: Tensor) -> None:
+        step = replace(step, batch=replace(step.batch, rows=step.places), horizons=step.batch)
+        kernels, rows = step.kernels, step.batch.rows
+        residual, hidden = (step.arena.take(len(states), self.spec.hidden_size, dtype=states.dtype) for _ in range(2))
+        kernels.put_tokens(step.slot_table, step.drafts, rows)
+        kernels.embed(residual, self._vocabulary.embedding, step.slot_table, rows)
+        self._stack(step, residual, hidden)
+        kernels.linear(states, hidden, self._vocabulary.head, None, rows.live)
+
+    def logits(self, step: SampleStep, states: Tensor) -> Tensor:
+        correction = None
+        if self._markov:
+            previous = step.arena.take(len(states), self._rank, dtype=states.dtype)
+            step.kernels.embed(previous, self._markov[0], step.slot_table, step.rows)
+            correction = step.product(previous, self._markov[1])
+        return self._vocabulary.spread(step, states, correction)

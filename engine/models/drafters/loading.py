@@ -1,0 +1,102 @@
+"""Reads a drafter's config.json, in each of the layouts that are published, and checks that it fits the target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from spillgate.engine.errors import StartupError
+from spillgate.engine.hub import read_json
+from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.drafters.base import Drafter, DraftModel
+from spillgate.engine.models.drafters.dflash import BlockDrafter
+from spillgate.engine.models.drafters.eagle import Eagle3, Mtp
+from spillgate.engine.models.spec import ModelSpec, load_spec, spec_of
+from spillgate.engine.models.weights import Weights
+
+# Options that would need another forward pass. Ignored, they would raise nothing and only ruin acceptance.
+_UNSUPPORTED = {
+    "is_neox_style": True,
+    "logit_scale": 1.0,
+    "use_swa": False,
+    "attention_value_scale": 1.0,
+    "attention_sink_bias": False,
+    "use_aux_hidden_state": True,
+}
+
+
+@dataclass(frozen=True)
+class DrafterRecipe:
+    method: str
+    spec: ModelSpec
+    build: Callable[[Weights, Decoder], Drafter]
+    usual_length: int
+    longest: int | None = None  # that it was trained for, if it cannot go further
+
+
+def read_drafter(folder: Path, method: str | None, target: ModelSpec) -> DrafterRecipe:
+    raw = read_json(folder / "config.json")
+    # The speculators format nests the layers' config; the others nest their own options.
+    layers = raw.get("transformer_layer_config") or raw
+    options = {**raw, **(raw.get("eagle_config") or {}), **(raw.get("dflash_config") or {})}
+    found = _recognize(options)
+    if method == "mtp":
+        if not raw.get("num_nextn_predict_layers"):
+            raise StartupError("the method mtp needs a checkpoint with MTP layers (num_nextn_predict_layers)")
+        spec = replace(_fitting(load_spec(folder), target, "vocab_size", "hidden_size", "layers"), layers=1)
+        return DrafterRecipe("mtp", spec, partial(Mtp, spec), usual_length=3)
+    if method not in (None, found) and {method, found} != {"dflash", "dspark"}:
+        raise StartupError(f"the method is {method}, but {folder} holds a drafter for {found}")
+    if found == "draft_model":
+        spec = _fitting(load_spec(folder), target, "vocab_size")
+        return DrafterRecipe(found, spec, lambda weights, _: DraftModel(spec, weights), usual_length=7)
+
+    for name, supported in _UNSUPPORTED.items():
+        if options.get(name) not in (None, supported):
+            raise StartupError(f"drafters with {name} = {options[name]} are not supported")
+    if "sliding_attention" in (layers.get("layer_types") or ()) or (folder / "mask_embedding.pt").exists():
+        raise StartupError("drafters with sliding-window layers, or with a pickled mask embedding, are not supported")
+    family = "qwen3" if found != "eagle3" or layers.get("model_type") == "qwen3" else "llama"
+    theta = {} if found == "eagle3" or "rope_parameters" in layers else {"rope_theta": 1e6}
+    spec = _fitting(spec_of(family, theta | layers, folder), target, "vocab_size")
+    if (width := options.get("target_hidden_size") or spec.hidden_size) != target.hidden_size:
+        raise StartupError(f"the drafter reads states of width {width}, but the model's are {target.hidden_size} wide")
+    taps = _taps(found, options, target)
+    if found == "eagle3":
+        if spec.layers != 1:
+            raise StartupError(f"an EAGLE-3 head of {spec.layers} layers is not supported")
+        return DrafterRecipe(found, spec, partial(Eagle3, spec, taps=taps, options=options), usual_length=5)
+
+    if options.get("mask_token_id") not in range(target.vocab_size):
+        raise StartupError(f"the drafter's mask_token_id, {options.get('mask_token_id')}, is not in the vocabulary")
+    options.setdefault("sample_from_anchor", found == "dspark")
+    longest = options.get("block_size", 16) - (not options["sample_from_anchor"])
+    return DrafterRecipe(found, spec, partial(BlockDrafter, spec, taps=taps, options=options), longest, longest)
+
+
+def _recognize(options: dict[str, Any]) -> str:
+    names = f"{options.get('speculators_model_type')} {options.get('architectures')}".lower()
+    if "dspark" in names or options.get("markov_rank"):
+        return "dspark"
+    if "dflash" in names or "dflash_config" in options:
+        return "dflash"
+    return "eagle3" if "eagle3" in names or "draft_vocab_size" in options else "draft_model"
+
+
+def _taps(method: str, options: dict[str, Any], target: ModelSpec) -> tuple[int, ...]:
+    """As the layers whose input is read. `target_layer_ids` names the layers whose output is."""
+    taps = options.get("eagle_aux_hidden_state_layer_ids") or options.get("aux_hidden_state_layer_ids")
+    taps = taps or [layer + 1 for layer in options.get("target_layer_ids") or ()]
+    if not taps and method == "eagle3":
+        taps = [2, target.layers // 2, target.layers - 3]
+    if not taps or not all(0 <= layer <= target.layers for layer in taps):
+        raise StartupError(f"the drafter reads the inputs of layers {taps}, but the model has {target.layers} layers")
+    return tuple(taps)
+
+
+def _fitting(spec: ModelSpec, target: ModelSpec, *names: str) -> ModelSpec:
+    for name in names:
+        if (ours := getattr(spec, name)) != (theirs := getattr(target, name)):
+            raise StartupError(f"the drafter's {name} is {ours}, but the model's is {theirs}")
+    return spec

@@ -1,0 +1,147 @@
+"""Runs a drafting model, in the same arena and under the same discipline as the target."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spillgate.engine.arena import Arena
+from spillgate.engine.devices.base import Device, Wait
+from spillgate.engine.models.drafters.base import Drafter, SampleStep
+from spillgate.engine.models.drafters.dflash import BlockDrafter
+from spillgate.engine.plan import Plan
+from spillgate.engine.runner.binding import Binding
+from spillgate.engine.runner.graphs import GraphPool, Stage, buckets
+from spillgate.engine.runner.inputs import HostBatch, InputLayout, Inputs, Sample, filler_plan, size_classes
+from spillgate.engine.runner.stages import Stages
+from spillgate.kernels.interface import Kernels
+
+logger = logging.getLogger(__name__)
+
+_BLOCK_ROWS = 256  # each keeps a whole row of logits
+
+
+class DraftPass(NamedTuple):
+    """Run the drafter on `plan`, if there is one, then draft a token for each of `samples`."""
+
+    plan: Plan
+    samples: list[Sample]
+    sampled: bool = True  # if not, `samples` only tells the drafter where its rows stand
+
+
+class DraftStages:
+    """It shares the target's slot table, so drafts meet the target's own settings, noise and penalties."""
+
+    def __init__(self, drafter: Drafter, kernels: Kernels, target: Stages, static: Arena, pool: Tensor) -> None:
+        self.drafter, self.kernels, self._target = drafter, kernels, target
+        self.drafts = drafts = target.capacity.sequences
+        self.capacity = capacity = replace(target.capacity, samples=drafts)
+        if isinstance(drafter, BlockDrafter):  # each row of a block is a sequence to attention
+            rows = min(_BLOCK_ROWS, target.capacity.samples)
+            self.capacity = capacity = replace(capacity, tokens=rows, sequences=rows, samples=max(rows, drafts))
+        self.layout = InputLayout(capacity)
+        self.inputs = Inputs(self.layout, static)
+        self.tokens = static.take(drafts, dtype=torch.int32)
+        self._states = static.take(capacity.tokens, drafter.state_size, dtype=target.hidden.dtype)
+        self._picked = static.take(drafts, drafter.state_size, dtype=target.hidden.dtype)
+        pools = {capacity.groups - 1: (drafter.cache_group(target.groups[0]), pool)}
+        self.binding = Binding(drafter.spec, self.inputs, target.slot_table, pools)
+        self.following = Binding(drafter.spec, target.inputs, target.slot_table, pools)
+
+    @property
+    def most_rows(self) -> dict[Stage, int]:
+        recurrent = self.drafter.follows_target and not isinstance(self.drafter, BlockDrafter)
+        rows: dict[Stage, int] = {
+            self.forward: self.drafts if recurrent else self.capacity.tokens,
+            self.sample: self.drafts,
+        }
+        return rows | ({self.ingest: self._target.capacity.tokens} if self.drafter.follows_target else {})
+
+    def ingest(self, kernels: Kernels, arena: Arena, rows: int) -> None:
+        features = [each[:rows] for each in self._target.features or [self._target.hidden]]
+        self.drafter.ingest(self.following.step(kernels, arena, rows), features, self._states[:rows])
+
+    def forward(self, kernels: Kernels, arena: Arena, rows: int) -> None:
+        self.drafter.forward(self.binding.step(kernels, arena, rows), self._picked[:rows], self._states[:rows])
+
+    def sample(self, kernels: Kernels, arena: Arena, rows: int) -> None:
+        (index, samples), slot_table = self.inputs.samples(rows), self._target.slot_table
+        kernels.gather(self._picked[:rows], self._states, index, samples.live)
+        logits = self.drafter.logits(SampleStep(kernels, arena, samples, slot_table), self._picked[:rows])
+        scratch = arena.take(kernels.sampling_scratch(*logits.shape), dtype=torch.uint8)
+        kernels.sample(self.tokens[:rows], logits, slot_table, samples, scratch)
+
+
+class DraftRunner:
+    def __init__(self, device: Device, graphs: GraphPool, stages: DraftStages) -> None:
+        self.capacity = stages.capacity
+        self.succeeded = True  # of the last round
+        self._device, self._graphs, self._stages = device, graphs, stages
+        self._drafts: list[Tensor] = []
+        self._wait: Wait = lambda: None
+
+    def follow(self, batch: HostBatch) -> None:
+        """Call on the device's stream, once the target has sampled `batch`."""
+        stages = self._stages
+        if stages.drafter.follows_target:
+            stages.following.run(self._graphs, stages.kernels, stages.ingest, batch)
+
+    def launch(self, passes: list[DraftPass]) -> None:
+        """One round. Its passes run back to back, as each finds the last one's token in the slot table."""
+        self._drafts = []
+        self._wait = self._device.submit(partial(self._run, passes))
+
+    def collect(self) -> list[list[int]]:
+        """The tokens of each pass that sampled."""
+        try:
+            self._wait()
+            self.succeeded = True
+        except (torch.OutOfMemoryError, MemoryError):
+            logger.warning("Drafting ran out of memory, so the next step has no drafts")
+            self.succeeded = False
+        return [tokens.tolist() for tokens in self._drafts] if self.succeeded else []
+
+    def record(self, target_batch: HostBatch) -> None:
+        """Call on the device's stream, with the target's `target_batch` of one token uploaded."""
+        stages, graphs = self._stages, self._graphs
+        sizes = {stage: buckets(rows, self._device.tuning) for stage, rows in stages.most_rows.items()}
+        if stages.drafter.follows_target:
+            stages.following.record(graphs, stages.kernels, stages.ingest, target_batch, sizes[stages.ingest])
+        stages.binding.record(
+            graphs, stages.kernels, stages.forward, self._upload(self._filler(1)), sizes[stages.forward]
+        )
+        for rows in sizes[stages.sample]:
+            graphs.record(stages.kernels, stages.sample, rows)
+
+    def rehearse(self) -> None:
+        """After the target's rehearsal, which leaves the slots filled."""
+        most = min(self._stages.most_rows[self._stages.forward], self.capacity.sequences * self.capacity.context)
+        for tokens in size_classes(most):
+            filler = self._filler(tokens)
+            self.launch([filler._replace(sampled=False), DraftPass([], filler.samples[: self._stages.drafts])])
+            self._wait()
+
+    def _filler(self, tokens: int) -> DraftPass:
+        plan = [work._replace(slot=0) for work in filler_plan(self.capacity, tokens)]
+        return DraftPass(plan, [Sample(0, 0, 0)] * len(plan))
+
+    def _run(self, passes: list[DraftPass]) -> None:
+        stages = self._stages
+        for each in passes:
+            batch = self._upload(each)
+            if each.plan:
+                stages.binding.run(self._graphs, stages.kernels, stages.forward, batch)
+            if count := each.sampled and len(each.samples):
+                self._graphs.run(stages.kernels, stages.sample, count)
+                drafts = self._device.allocate_staging(4 * count).view(torch.int32)
+                self._drafts.append(drafts.copy_(stages.tokens[:count], non_blocking=True))
+
+    def _upload(self, each: DraftPass) -> HostBatch:
+        layout = self._stages.layout
+        staged = self._device.allocate_staging(4 * layout.words_for(each.plan)).view(torch.int32)
+        batch = layout.encode(each.plan, staged.numpy(), each.samples)
+        self._stages.inputs.buffer[: len(staged)].copy_(staged, non_blocking=True)
+        return batch

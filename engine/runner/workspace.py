@@ -1,0 +1,52 @@
+"""Lays out the buffers of the target and of its drafter, and finds by tracing how much memory they need."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from spillgate.engine.arena import Arena, endless_arena
+from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.drafters.base import Drafter
+from spillgate.engine.runner.drafting import DraftStages
+from spillgate.engine.runner.inputs import Capacity
+from spillgate.engine.runner.stages import Stages
+from spillgate.kernels.interface import Kernels
+from spillgate.kernels.tracing import trace
+
+MIN_SCORED_ROWS = 64  # the arena holds at least this many rows of logits, as each chunk reads the whole head
+
+
+@dataclass(frozen=True)
+class Workspace:
+    model: Decoder
+    kernels: Kernels
+    drafter: tuple[Drafter, Kernels] | None
+    groups: list[PageLayout]  # the drafter's is last
+    capacity: Capacity
+
+    def build(self, static: Arena, pools: list[Tensor]) -> tuple[Stages, DraftStages | None]:
+        own = len(self.groups) - bool(self.drafter)
+        taps = self.drafter[0].taps if self.drafter else ()
+        stages = Stages(self.model, self.capacity, static, self.groups[:own], pools[:own], taps)
+        return stages, DraftStages(*self.drafter, stages, static, pools[-1]) if self.drafter else None
+
+    def measure(self) -> tuple[int, int]:
+        """The bytes of static buffers and of arena that the largest step needs."""
+        static, arena, capacity = endless_arena(), endless_arena(), self.capacity
+        stages, drafting = self.build(
+            static, [endless_arena().take(each.nbytes, dtype=torch.uint8) for each in self.groups]
+        )
+        largest = [
+            (self.kernels, partial(stages.forward, rows=capacity.tokens)),
+            (self.kernels, partial(stages.sample, rows=capacity.samples)),
+            (self.kernels, partial(stages.score_prompt, rows=range(min(MIN_SCORED_ROWS, capacity.tokens)))),
+        ]
+        if drafting:
+            largest += [(drafting.kernels, partial(stage, rows=rows)) for stage, rows in drafting.most_rows.items()]  # type: ignore[call-arg]
+        for kernels, stage in largest:
+            with arena.frame():
+                trace(kernels, partial(stage, arena=arena))
+        return static.peak, arena.peak

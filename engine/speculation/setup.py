@@ -1,0 +1,81 @@
+"""From --speculative-config to a Speculator, in the steps that start-up takes."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from spillgate.engine.backends import check_backend_on, model_shapes
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.devices.base import Device
+from spillgate.engine.errors import StartupError
+from spillgate.engine.loading import Loaded, fetch_description, load
+from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.drafters.base import Drafter
+from spillgate.engine.models.drafters.dflash import BlockDrafter
+from spillgate.engine.models.drafters.loading import DrafterRecipe, read_drafter
+from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.runner.drafting import DraftRunner
+from spillgate.engine.scheduler import Scheduler
+from spillgate.engine.speculation.config import parse_speculative_config
+from spillgate.engine.speculation.models import BlockProposer, DraftModelProposer, FeatureProposer
+from spillgate.engine.speculation.ngram import NgramProposer
+from spillgate.engine.speculation.proposer import Proposer
+from spillgate.engine.speculation.speculator import Speculator
+from spillgate.kernels.interface import Kernels
+
+_NGRAM_LENGTH = 15
+
+
+class SpeculationSetup:
+    def __init__(self, config: EngineConfig, device: Device, folder: Path, target: ModelSpec) -> None:
+        """Refuses a drafter that does not fit, before any weights are downloaded."""
+        self._device = device
+        self._settings = settings = parse_speculative_config(
+            config.speculative_config or {"method": device.tuning.speculation}
+        )
+        self._recipe: DrafterRecipe | None = None
+        self.longest = 0 if settings.method == "none" else settings.num_speculative_tokens or _NGRAM_LENGTH
+        if settings.method not in ("none", "ngram"):
+            self._config = (
+                replace(config, model=settings.model, revision=settings.revision) if settings.model else config
+            )
+            self._folder = fetch_description(self._config) if settings.model else folder
+            self._recipe = recipe = read_drafter(self._folder, settings.method, target)
+            self.longest = settings.num_speculative_tokens or recipe.usual_length
+            if self.longest > (recipe.longest or self.longest):
+                raise StartupError(
+                    f"num_speculative_tokens is {self.longest}, but the drafter's block holds {recipe.longest}"
+                )
+
+    def describe(self) -> str | None:
+        method = self._recipe.method if self._recipe else self._settings.method
+        length = f"adaptive, up to {self.longest}" if self._settings.adaptive else self.longest
+        return f"{method}, {length} tokens" if self.longest else None
+
+    def load_drafter(
+        self, target: Decoder, kernels: Kernels, dtype: torch.dtype
+    ) -> tuple[Loaded[Drafter], Kernels] | None:
+        if not (recipe := self._recipe):
+            return None
+        # The target's back end, as the two share packed weights, made and checked for the drafter's own shapes.
+        kernels = check_backend_on(kernels, self._device, model_shapes(recipe.spec, dtype, self._config.block_size))
+        return load(
+            lambda weights: recipe.build(weights, target), self._folder, self._config, self._device, kernels, dtype
+        ), kernels
+
+    def build(
+        self, scheduler: Scheduler, drafter: Drafter | None, runner: DraftRunner | None, rows: int
+    ) -> Speculator | None:
+        if not self.longest:
+            return None
+        proposer: Proposer
+        if not (drafter and runner):
+            proposer = NgramProposer(self.longest, self._settings.match_lengths)
+        elif isinstance(drafter, BlockDrafter):
+            proposer = BlockProposer(self.longest, runner, scheduler.cache, drafter)
+        else:
+            proposer = (FeatureProposer if drafter.follows_target else DraftModelProposer)(
+                self.longest, runner, scheduler.cache
+            )
+        return Speculator(proposer, scheduler, adaptive=self._settings.adaptive, rows=rows)
