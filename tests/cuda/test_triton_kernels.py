@@ -10,7 +10,8 @@ from backends import open_backend
 from spillgate.engine.backends import run_check
 from spillgate.kernels.checks import Rig, Shapes, slot_header
 from spillgate.kernels.interface import PagedKV, Rotary, Rows, UnavailableError
-from spillgate.kernels.reference import ReferenceKernels, gumbel_noise
+from spillgate.kernels.reference import ReferenceKernels
+from spillgate.kernels.reference.sampling import gumbel_noise
 from spillgate.kernels.slots import SCORE, SCORE_WORDS
 
 pytest.importorskip("triton")
