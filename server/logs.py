@@ -6,7 +6,7 @@ import re
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-class _Formatter(logging.Formatter):
+class Formatter(logging.Formatter):
     """Only a record's first line starts at the margin, so text that an exception quotes cannot pose as a record."""
 
     def format(self, record: logging.LogRecord) -> str:
@@ -16,7 +16,7 @@ class _Formatter(logging.Formatter):
 def configure() -> None:
     """Our own messages from INFO up, and the libraries' from WARNING up, on stderr."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    handler.setFormatter(Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     for name, level in ("spillgate", logging.INFO), ("uvicorn", logging.WARNING):
         logger = logging.getLogger(name)
         logger.setLevel(level)

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import msgspec
 import zmq
 
-from spillgate.engine.api import Constraint, Request
+from spillgate.engine.api import Constraint, Output, Request
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
 from spillgate.server import logs
-from spillgate.server.grammar.compiler import Compiler
+from spillgate.server.grammar.compiler import Compiler, GrammarError
 from spillgate.server.ipc import messages
 
 if TYPE_CHECKING:
@@ -61,8 +61,8 @@ class _Loop:
                 wait_ms, reported = 0, b""  # a command is always answered, which shows that the loop is alive
                 if not self._obey(messages.decode_command(socket.recv())):
                     return
-            self._add_compiled()
-            outputs = engine.step() if engine.busy else []
+            outputs = self._add_compiled()
+            outputs += engine.step() if engine.busy else []
             report = messages.encode(messages.Step(outputs, engine.stats(), engine.busy))
             if outputs or report != reported:
                 socket.send(reported := report)
@@ -83,13 +83,22 @@ class _Loop:
                 self._engine.reset_prefix_cache()
         return not isinstance(command, messages.Shutdown)
 
-    def _add_compiled(self) -> None:
+    def _add_compiled(self) -> list[Output]:
+        """Start the requests whose grammars are ready. Returns the failures that are our own fault."""
+        failures = []
         for first_id in [first_id for first_id, (future, _) in self._compiling.items() if future.done()]:
             future, requests = self._compiling.pop(first_id)
-            error = future.exception()
-            self._socket.send(messages.encode(messages.Compiled(first_id, str(error) if error else None)))
-            for request in () if error else requests:
-                self._engine.add(request, future.result())
+            match future.exception():
+                case None:
+                    self._socket.send(messages.encode(messages.Compiled(first_id, None)))
+                    for request in requests:
+                        self._engine.add(request, future.result())
+                case GrammarError() as error:
+                    self._socket.send(messages.encode(messages.Compiled(first_id, str(error))))
+                case error:
+                    logger.error("Compiling a grammar failed.", exc_info=error)
+                    failures.append(Output(request_id=first_id, index=0, token_ids=[], finish_reason="error"))
+        return failures
 
 
 def _exit_with_frontend(folder: str) -> None:

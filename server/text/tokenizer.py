@@ -38,6 +38,11 @@ class Tokenizer:
         self.adds_leading_space = self._joins(["▁a", "▁b"], "a b")  # to the text it encodes, as SentencePiece does
         self.token_bytes = functools.cache(self._token_bytes)  # filled as ids turn up: most never do
 
+    def encode_within(self, text: str) -> list[int]:
+        """The tokens for `text` in the middle of a longer one."""
+        anchor = "\n" * self.adds_leading_space  # takes the space that a text's start is given
+        return self.encode(anchor + text, False)[len(self.encode(anchor, False)) :]
+
     def _token_bytes(self, token: int) -> bytes:
         """What `token` adds in the middle of a text. That may be part of a character."""
         if token in self._added_tokens:

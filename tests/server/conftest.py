@@ -3,6 +3,7 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
+from scripted import ScriptedEngine
 from serving import save_byte_level_tokenizer, serve
 from tiny import save_tiny_model
 
@@ -31,6 +32,11 @@ def always(vocabulary):
         return {"logit_bias": {str(token_id): 100}}
 
     return fields
+
+
+@pytest.fixture
+def engine(tmp_path):
+    return ScriptedEngine(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from spillgate.server import flags
 from spillgate.server.bench.command import BenchConfig
 from spillgate.server.config import ServerConfig
 from spillgate.server.settings import settings_of
+from spillgate.server.terminal import ChatConfig
 from spillgate.server.vllm_flags import VLLM_FLAGS
 
 
@@ -91,6 +92,9 @@ def test_a_new_field_is_a_flag(capsys):
         (["m", "--max-model-len", "lots"], "a number of tokens"),
         (["m", "--default-chat-template-kwargs", "[1]"], "must be a JSON object"),
         (["m", "--api-key", ""], "--api-key must not be empty"),
+        (["m", "-q", "awq"], "--quantization is not supported"),
+        (["m", "--enable-lora"], "--enable-lora is not supported"),
+        (["m", "--data_parallel_size=2"], "--data-parallel-size is not supported"),
         (["m", "--config", "/no/such.yaml"], "cannot read /no/such.yaml"),
     ],
 )
@@ -102,6 +106,14 @@ def test_mistakes_are_named(argv, message):
 def test_a_retired_vllm_flag_warns(caplog):
     assert parse("--disable-log-requests", "m", "--swap-space", 4) == ServerConfig(model="m")
     assert "--swap-space is ignored" in caplog.text
+
+
+def test_a_refused_flag_may_ask_for_nothing(from_file):
+    assert from_file("enable-lora: false", "m", "-pp", 1, "--no-enable-lora") == ServerConfig(model="m")
+
+
+def test_origins_may_be_a_json_list_as_in_vllm():
+    assert parse("m", "--allowed-origins", '["a", "b"]') == parse("m", "--allowed-origins", "a", "b")
 
 
 def test_flags_beat_the_file(from_file):
@@ -163,7 +175,9 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
     assert parse("m", "--api-key", "a", "b").accepted_keys == ("a", "b")
 
 
-@pytest.mark.parametrize(("config", "page"), [(ServerConfig, "configuration.md"), (BenchConfig, "bench.md")])
+@pytest.mark.parametrize(
+    ("config", "page"), [(ServerConfig, "configuration.md"), (BenchConfig, "bench.md"), (ChatConfig, "operations.md")]
+)
 def test_every_flag_is_documented(config, page):
     documented = set(re.findall(r"--[a-z-]+", (Path(__file__).parents[2] / "docs" / page).read_text()))
     assert {setting.flag for setting in settings_of(config).values()} <= documented

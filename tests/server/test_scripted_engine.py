@@ -1,97 +1,11 @@
 """The routes over an engine that plays a script, for the outputs that a real one gives rarely or by chance."""
 
-import asyncio
 import dataclasses
-import time
 
-import httpx
-import pytest
-
-from serving import Server, parse_events, save_byte_level_tokenizer
-from spillgate.engine.api import EngineInfo, EngineStats, Output, Prefill, TokenLogprobs
-from spillgate.server.api.app import create_app
-from spillgate.server.config import ServerConfig
-from spillgate.server.service import Service
-from spillgate.server.text.loading import load_text_tools
-
-INFO = EngineInfo(
-    architecture="Scripted",
-    device="cpu",
-    backend="none",
-    failed_backends=(),
-    dtype="float32",
-    vocab_size=384,
-    max_model_len=100,
-    max_num_seqs=4,
-    max_num_batched_tokens=64,
-    block_size=16,
-    num_blocks=8,
-    memory={},
-    graphs=0,
-    capture_seconds=0,
-    eos_token_ids=(2,),
-    sampling_defaults={},
-)
-
-
-def first(tokens, *, index=0, prompt_logprobs=None, **fields):
-    prefill = Prefill(scheduled_at=time.monotonic(), cached_tokens=0, logprobs=prompt_logprobs)
-    return later(tokens, index=index, prefill=prefill, **fields)
-
-
-def later(tokens, *, index=0, **fields):
-    return Output(request_id="", index=index, token_ids=tokens, **fields)
-
-
-class ScriptedEngine:
-    unavailable, stats, silent_seconds = None, EngineStats(), 0
-
-    def __init__(self, folder):
-        save_byte_level_tokenizer(folder)
-        self.config = ServerConfig(model=str(folder))
-        self.tokenizer, self.template = load_text_tools(self.config)
-        self.info, self.requests, self.aborts, self.open = INFO, [], [], set()
-
-    def ids(self, text):
-        return self.tokenizer.encode(text, False)
-
-    def post(self, script=None, headers=None, **fields):
-        self._script = script or [first([5], finish_reason="length")]
-        app = create_app(Service(self.config, self.info, self, self.tokenizer, self.template))
-        route, body = Server.request(fields)
-
-        async def call():
-            async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
-                return await http.post(route, json=body, headers=headers)
-
-        reply = asyncio.run(call())
-        assert not self.open
-        return reply
-
-    def sent(self, **fields):
-        """The request that reaches the engine."""
-        assert self.post(**fields).status_code == 200
-        return self.requests[-1]
-
-    def add(self, requests, grammar, listener):
-        self.requests += requests
-        for request in requests:
-            self.open.add(request.id)
-            for output in self._script:
-                asyncio.get_running_loop().call_soon(
-                    listener.on_output, dataclasses.replace(output, request_id=request.id)
-                )
-
-    def abort(self, request_id, index=None):
-        self.aborts.append(index)
-
-    def release(self, request_id):
-        self.open.remove(request_id)
-
-
-@pytest.fixture
-def engine(tmp_path):
-    return ScriptedEngine(tmp_path)
+from scripted import INFO, first, later
+from serving import parse_events
+from spillgate.engine.api import DraftStats, TokenLogprobs
+from spillgate.server.generation import MAX_UNREAD_DELTAS
 
 
 def test_tokens_after_a_stop_string_are_not_counted(engine):
@@ -151,16 +65,15 @@ def test_priority_and_salt_reach_the_engine(engine):
 
 def test_what_the_template_is_given(engine):
     seen = "{{ messages | map('tojson') | join }} {{ reasoning_effort }} {{ enable_thinking }}"
-    _, engine.template = load_text_tools(dataclasses.replace(engine.config, chat_template=seen))
-    engine.info = dataclasses.replace(INFO, max_model_len=1000)
+    engine.use_template(seen)
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     messages = [
         {"role": "user", "name": None, "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "2"},
     ]
-    request = engine.sent(messages=messages, reasoning_effort="low", chat_template_kwargs={"enable_thinking": False})
-    assert b"".join(map(engine.tokenizer.token_bytes, request.prompt)).decode() == (
+    engine.sent(messages=messages, reasoning_effort="low", chat_template_kwargs={"enable_thinking": False})
+    assert engine.prompt == (
         '{"role": "user", "content": "a\\nb"}'
         '{"role": "assistant", "content": "", "tool_calls": '
         '[{"id": "1", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}]}'
@@ -179,3 +92,22 @@ def test_a_stream_is_refused_without_an_engine(engine):
     engine.unavailable = "The engine has died."
     reply = engine.post(stream=True)
     assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
+
+
+def test_a_stream_that_is_not_read_is_cut_short(engine):
+    script = [first([5]), *[later([5])] * 2 * MAX_UNREAD_DELTAS]  # all before the reader's next turn
+    *chunks, failure = parse_events(engine.post(script, prompt="a", stream=True).text)
+    assert (len(chunks), engine.aborts) == (MAX_UNREAD_DELTAS + 1, [None])
+    assert "too far behind" in failure["error"]["message"]
+
+
+def test_a_reply_reports_its_drafts(engine):
+    drafts = DraftStats(drafts=4, draft_tokens=10, accepted_tokens=4, accepted_per_position=[3, 1, 0])
+    script = [first([5]), later([5, 6, 7], finish_reason="length", speculation=drafts)]
+    metrics = engine.post(script).json()["metrics"]
+    figures = metrics["speculative_decoding"]
+    assert (figures["mean_acceptance_length"], figures["draft_acceptance_rate"]) == (2, 0.4)
+    assert (figures["acceptance_histogram"], figures["num_spec_tokens"]) == ([1, 2, 1, 0], 3)
+    stream = engine.post(script, stream=True, stream_options={"include_usage": True})
+    assert parse_events(stream.text)[-1]["metrics"] == metrics
+    assert "metrics" not in engine.post().json()

@@ -1,0 +1,165 @@
+"""Structured output and forced calls. A random model writes nothing valid unless the masks make it."""
+
+import json
+import random
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from scripted import INFO
+from serving import save_byte_fallback_tokenizer, save_byte_level_tokenizer
+from spillgate.engine.config import EngineConfig
+from spillgate.server.grammar import writing
+from spillgate.server.grammar.compiler import Compiler
+from spillgate.server.text.loading import load_tokenizer
+from spillgate.server.text.parser import ReplyParser, ReplySyntax, merged
+from spillgate.server.text.syntax import HERMES, LLAMA, MISTRAL, MISTRAL_LIST, THINK_TAGS
+
+EOS = 2
+SCHEMA = {
+    "$defs": {"pet": {"enum": ["cat", "🦊"]}},
+    "type": "object",
+    "properties": {"pet": {"$ref": "#/$defs/pet"}},
+    "required": ["pet"],
+    "additionalProperties": False,
+}
+ANSWERS = [{"pet": "cat"}, {"pet": "🦊"}]
+TOOLS = [{"type": "function", "function": f} for f in ({"name": "pick", "parameters": SCHEMA}, {"name": "rest"})]
+SAMPLED = {"temperature": 1, "seed": 0, "n": 8, "max_tokens": 400}
+
+
+def texts(server, **fields):
+    choices = server.ask(**SAMPLED | fields)["choices"]
+    assert {choice["finish_reason"] for choice in choices} == {"stop"}
+    return [choice["text"] if "text" in choice else choice["message"]["content"] for choice in choices]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}},
+        {"structured_outputs": {"json": SCHEMA}, "ignore_eos": True},
+        {"guided_json": json.dumps(SCHEMA), "prompt": ["a", "b"]},
+    ],
+)
+def test_a_schema(server, fields):
+    assert all(json.loads(text) in ANSWERS for text in texts(server, **fields))
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"regex": r"\d{2}/[a-c]"}}, "[0-9]{2}/[a-c]"),
+        ({"regex": ""}, ""),
+        ({"guided_choice": ['"é"\n', "<|end|>\x7f"]}, '"é"\n|<\\|end\\|>\x7f'),
+        ({"structured_outputs": {"grammar": 'root ::= "a" rest\nrest ::= [x-z] | "b"'}}, "a[bxyz]"),
+        ({"guided_grammar": 'start: "a" REST\nREST: /[x-z]/'}, "a[xyz]"),
+    ],
+)
+def test_the_other_kinds(server, fields, pattern):
+    assert all(re.fullmatch(pattern, text) for text in texts(server, **fields))
+
+
+def test_any_object(server, always):
+    assert texts(server, response_format={"type": "json_object"}, **always("}")) == ["{}"] * 8
+
+
+@pytest.mark.parametrize("space", [" ", "\n", "\t"])
+def test_space_is_bounded(server, always, space):
+    assert all(json.loads(text) in ANSWERS for text in texts(server, guided_json=SCHEMA, **always(space)))
+
+
+def test_forced_calls(server):
+    choices = server.ask(tools=TOOLS, tool_choice="required", **SAMPLED | {"max_tokens": 4000})["choices"]
+    assert {(choice["finish_reason"], choice["message"]["content"]) for choice in choices} == {("tool_calls", None)}
+    for call in (call["function"] for choice in choices for call in choice["message"]["tool_calls"]):
+        assert json.loads(call["arguments"]) in {"pick": ANSWERS, "rest": [{}]}[call["name"]]
+    for choice in server.ask(tools=TOOLS, tool_choice=TOOLS[1], **SAMPLED)["choices"]:
+        (call,) = choice["message"]["tool_calls"]
+        assert (choice["finish_reason"], call["function"]["name"]) == ("stop", "rest")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"guided_json": {"type": "strng"}}, "strng"),
+        ({"guided_grammar": "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(40_000))}, "too deeply"),
+        ({"guided_regex": "a?" * 20_000}, "to compile"),
+    ],
+    ids=["wrong", "deep", "slow"],
+)
+def test_a_bad_grammar_costs_only_its_request(server, fields, cause):
+    reply = server.post(stream=True, **fields)
+    assert reply.status_code == 400
+    assert cause in reply.json()["error"]["message"]
+    assert texts(server, guided_choice=[cause]) == [cause] * 8
+
+
+@pytest.fixture(scope="module", params=["markers as text", "markers as tokens", "a leading space"])
+def tools(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    saved = (save_byte_fallback_tokenizer if "space" in request.param else save_byte_level_tokenizer)(folder)
+    if "tokens" in request.param:
+        saved.add_tokens(["</think>", "<tool_call>", "</tool_call>"])
+        saved.add_special_tokens(["[TOOL_CALLS]", "[ARGS]"])
+        saved.save(str(folder / "tokenizer.json"))
+    config = EngineConfig(model=str(folder))
+    compiler = Compiler(config.model, config, INFO)
+    return load_tokenizer(config.model, config), lambda grammar: compiler.submit(grammar.text).result().copy()
+
+
+def allowed(constraint):
+    bits = np.empty(INFO.vocab_size // 32, np.int32)
+    constraint.fill_mask(bits)
+    return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little")).tolist()
+
+
+@pytest.mark.parametrize("calls", [HERMES, LLAMA, MISTRAL, MISTRAL_LIST], ids=["hermes", "llama", "mistral", "list"])
+def test_the_parser_reads_whatever_the_grammar_allows(tools, calls):
+    (tokenizer, compiled), rng, counts = tools, random.Random(0), set()
+    syntax = ReplySyntax(thinking=THINK_TAGS, starts_thinking=True, calls=calls, tool_names=frozenset("fg"))
+    grammar = writing.for_reply(None, {"f": SCHEMA, "g": SCHEMA}, syntax, tokenizer.markers)
+    for _ in range(20):
+        constraint, tokens = compiled(grammar), tokenizer.encode_within("one cat</think>")
+        assert all(map(constraint.accept, tokens))
+        while (token := rng.choice(allowed(constraint))) != EOS:
+            assert constraint.accept(token)
+            tokens.append(token)
+        text = b"".join(map(tokenizer.token_bytes, tokens)).decode()
+        thought, *parts = merged(ReplyParser(syntax).push(text, is_last=True))
+        assert thought == ("reasoning", "one cat")
+        assert {*parts[::2]} <= {("call", "f"), ("call", "g")}
+        assert all(json.loads(part.text) in ANSWERS for part in parts[1::2])
+        counts.add(len(parts) / 2)
+    assert min(counts) == 1 < max(counts)
+
+
+def test_reasoning_is_optional_before_an_answer_or_a_call(tools):
+    tokenizer, compiled = tools
+    syntax = ReplySyntax(thinking=THINK_TAGS, calls=HERMES)
+    call = '<tool_call>\n{"name": "f", "arguments": {"pet": "cat"}}\n</tool_call>'
+
+    def allows(text, syntax=syntax):
+        grammar = writing.for_reply(writing.from_choices("", ["yes"]), {"f": SCHEMA}, syntax, tokenizer.markers)
+        return all(map(compiled(grammar).accept, [*tokenizer.encode_within(text), EOS]))
+
+    assert all(map(allows, ["yes", "<think>no</think>\n\nyes", call, f"{call}\n{call}"]))
+    assert not any(map(allows, ["no", "<think>yes", "<think></think>no"]))
+    assert not allows(f"{call}\n{call}", replace(syntax, single_call=True))
+
+
+@pytest.mark.parametrize("pattern", ["the cat", "the cat( dog)?"])
+def test_drafts_can_be_refused_and_taken_back(tools, pattern):
+    tokenizer, compiled = tools
+    constraint, tokens = compiled(writing.from_regex("", pattern)), tokenizer.encode_within("the cat")
+    at_first = allowed(constraint)
+    assert not any(map(constraint.accept, [EOS, tokens[-1]]))
+    assert all(map(constraint.accept, tokens))
+    other = constraint.copy()
+    assert constraint.accept(EOS)
+    assert not any(map(constraint.accept, tokenizer.encode_within(" dog")))
+    constraint.rollback(len(tokens) + 1)
+    assert allowed(constraint) == at_first
+    assert EOS in allowed(other)

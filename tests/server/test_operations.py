@@ -1,0 +1,135 @@
+"""What an operator leans on: the queue's bound, draining, probes, tiers, CORS and the log."""
+
+import json
+import logging
+
+import pytest
+
+from serving import parse_events, run_spillgate, serve, wait_until
+from spillgate.engine.api import DraftStats, EngineStats, TierStats
+from spillgate.server import logs
+from spillgate.server.activity import Reading, describe
+from spillgate.server.config import ServerConfig
+
+ENDLESS = {"prompt": "Hello", "max_tokens": 32000, "ignore_eos": True}
+
+
+def statuses(server, *paths):
+    return [server.http.get(path).status_code for path in paths]
+
+
+def test_a_full_queue_a_stall_and_a_drain(model_folder):
+    with serve(model_folder, "--max-num-queued-reqs", 3, "--stall-timeout", 0.5, "--shutdown-timeout", 600) as server:
+        engine = server.engine_process()
+        engine.suspend()  # so that no request ends before its time
+        try:
+            assert statuses(server, "/health", "/ready") == [200, 200], "silence without work is no stall"
+            with server.open_stream(prompt="Hello", max_tokens=50, ignore_eos=True) as short:
+                with server.open_stream(**ENDLESS, n=2):
+                    refusal = server.post()
+                    assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+                    assert server.http.get("/load").json()["server_load"] == 3
+                wait_until(lambda: server.http.get("/get_load").json()["load"] == 1)
+                wait_until(lambda: statuses(server, "/health", "/ready") == [503, 503])
+
+                with server.open_stream(**ENDLESS):
+                    server.process.terminate()
+                    wait_until(lambda: "Draining" in server.log)
+                    engine.resume()
+                    assert parse_events(short.read().decode())[-1]["choices"][0]["finish_reason"] == "length"
+                    wait_until(lambda: statuses(server, "/health", "/ready") == [200, 503])
+                    assert server.post().status_code == 503
+                    for reason in "queue_full", "draining":
+                        assert server.metric("vllm:admission_rejections_total", reason=reason) == 1
+        finally:
+            engine.resume()
+        assert server.process.wait(60) == 0
+
+
+def test_tiers_as_a_client_and_an_operator_see_them(model_folder, tmp_path):
+    def cached(token):
+        return server.ask(prompt=[token] * 100)["usage"]["prompt_tokens_details"]
+
+    tiers = ["--kv-offloading-size", 0.01, "--kv-disk-dir", tmp_path, "--kv-disk-size", 0.02]
+    with serve(model_folder, "--num-gpu-blocks-override", 8, "--max-model-len", 128, *tiers) as server:
+        assert "KV on disk" in server.log
+        assert server.metric("spillgate:kv_tier_capacity_bytes", tier="host") > 0
+        assert [cached(token)["cached_tokens"] for token in (5, 6, 7)] == [0, 0, 0]
+        details = cached(5)
+        assert details == {"cached_tokens": 96, "cached_tokens_by_tier": {"device": 0, "host": 96, "disk": 0}}
+        assert server.metric("spillgate:kv_tier_hit_tokens_total", tier="host") == 96
+        assert server.http.post("/reset_prefix_cache").status_code == 200
+        assert cached(5)["cached_tokens"] == cached(6)["cached_tokens"] == 0
+        wait_until(lambda: "KV device 0%, host" in server.log)
+
+
+@pytest.mark.parametrize(
+    ("host", "keys", "status"),
+    [("0.0.0.0", (), 403), ("0.0.0.0", ("k",), 200), ("::1", (), 200), ("localhost", (), 200)],
+)
+def test_admin_routes_need_loopback_or_a_key(engine, host, keys, status):
+    engine.config, resets = ServerConfig(model="m", host=host, api_key=keys), []
+    engine.reset_prefix_cache = lambda: resets.append(200)
+    assert engine.call("/reset_prefix_cache", None, headers={"X-Api-Key": "k"}).status_code == status
+    assert len(resets) == (status == 200)
+
+
+def test_cors_is_off_unless_asked_for(engine):
+    def allowed(origin):
+        return engine.post(headers={"Origin": origin}).headers.get("access-control-allow-origin")
+
+    assert allowed("http://app.test") is None
+    engine.config = ServerConfig(model="m", allowed_origins=("http://app.test",), api_key=("k",))
+    assert (allowed("http://app.test"), allowed("http://other.test")) == ("http://app.test", None)
+
+
+def test_the_small_routes(server):
+    assert statuses(server, "/ready", "/health_generate", "/openapi.json") == [200] * 3
+    assert server.http.get("/version").json()["version"] == run_spillgate("--version").stdout.strip()
+
+
+def test_tokenize_gives_what_a_request_would_use(server):
+    for fields in {"prompt": "the cat 🦊"}, {"messages": [{"role": "user", "content": "Hi"}]}:
+        reply = server.http.post("/tokenize", json=fields | {"return_token_strs": True}).json()
+        assert reply["count"] == len(reply["token_strs"]) == server.ask(**fields)["usage"]["prompt_tokens"]
+    text = server.http.post("/detokenize", json={"tokens": reply["tokens"]}).json()["prompt"]
+    assert text == "<|start|>user\nHi<|end|>\n<|start|>assistant\n"
+    refusals = server.http.post("/tokenize", json={}), server.http.post("/detokenize", json={"tokens": [2**40]})
+    assert [refusal.json()["error"]["param"] for refusal in refusals] == ["messages", "tokens"]
+
+
+def test_the_log_line_covers_its_interval():
+    before = EngineStats(step_tokens=100, prefix_query_tokens=900, speculation=DraftStats(draft_tokens=70))
+    now = EngineStats(
+        running=3,
+        waiting=1,
+        kv_usage=0.5,
+        step_tokens=600,
+        prefix_query_tokens=1000,
+        prefix_hit_tokens=75,
+        tiers={"device": TierStats(), "host": TierStats(capacity_bytes=10, used_bytes=1), "disk": TierStats()},
+        speculation=DraftStats(draft_tokens=80, accepted_tokens=6),
+    )
+    assert describe(Reading(10, 7, before), Reading(15, 57, now)) == (
+        "3 running, 1 waiting | 10.0 tokens/s out, 100.0 computed | KV device 50%, host 10%, disk off | "
+        "cache hits 75% | drafts accepted 60%"
+    )
+
+
+def test_quoted_text_cannot_pose_as_a_log_line():
+    record = logging.makeLogRecord({"msg": "a\n12:00:00 ERROR b\r\x1b[2K"})
+    assert logs.Formatter("%(message)s").format(record) == "a\n  12:00:00 ERROR b\\r\\x1b[2K"
+
+
+def test_the_terminal_client_keeps_its_history(server, always):
+    def chat(lines):
+        body = json.dumps({"max_tokens": 2, **always(" cat")})
+        before = server.metric("vllm:prompt_tokens_total")
+        result = run_spillgate("chat", "--url", server.url, "--extra-body", body, input=lines)
+        return result.stdout, server.metric("vllm:prompt_tokens_total") - before
+
+    (one, short), (two, long) = chat("Hi\n"), chat("Hi\n\nHi\n")
+    assert (one, two) == (" cat cat\n", " cat cat\n" * 2)
+    assert long > 3 * short
+    refused = run_spillgate("chat", "--url", server.url, "--model", "other", "--quick", "Hi")
+    assert (refused.returncode, "does not exist" in refused.stderr) == (1, True)
