@@ -5,6 +5,7 @@ import json
 import random
 import time
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any, Literal
 
 import httpx
@@ -16,7 +17,7 @@ from spillgate.engine.errors import StartupError
 from spillgate.server import flags
 from spillgate.server.bench.client import LoadClient, connection_options, describe_refusal
 from spillgate.server.bench.report import Result, print_table, summarize
-from spillgate.server.bench.workloads import WORKLOADS, Conversation, Workload
+from spillgate.server.bench.workloads import TASKS, WORKLOADS, Conversation, Workload
 from spillgate.server.settings import suggestion
 
 _OVERRIDES = "concurrency", "requests", "prompt_tokens", "output_tokens", "turns", "follow_up_tokens"
@@ -26,7 +27,10 @@ _OVERRIDES = "concurrency", "requests", "prompt_tokens", "output_tokens", "turns
 class BenchConfig:
     """Put a load on an OpenAI-compatible server, and report its throughput and latency."""
 
-    workload: tuple[str, ...] = setting(tuple(WORKLOADS), f"any of {', '.join(WORKLOADS)} (default: all)")
+    workload: tuple[str, ...] = setting(
+        tuple(name for name in WORKLOADS if name not in TASKS),
+        f"any of {', '.join(WORKLOADS)} (default: the first four)",
+    )
     url: str = setting("http://127.0.0.1:8000", "the server, with or without /v1")
     model: str | None = setting(None, "the model to ask for (default: the first that the server lists)")
     api_key: str | None = setting(None, "sent as a bearer token")
@@ -78,11 +82,17 @@ async def _measure(config: BenchConfig) -> list[Result]:
             raise StartupError(f"the warm-up request to {http.base_url} failed: {error}")
         for name in config.workload:
             load = config.load(name)
-            conversations = [Conversation(random.Random(rng.random())) for _ in range(load.requests)]
+            prompts, own_fields = TASKS.get(name, ((None,), {}))
+            conversations = [
+                Conversation(random.Random(rng.random()), task=task) for task in islice(cycle(prompts), load.requests)
+            ]
+            caller = dataclasses.replace(
+                client, chat=client.chat or name in TASKS, fields=fields | own_fields | (config.extra_body or {})
+            )
             for label, says, turns in _phases(name, load):
                 with Console(stderr=True).status(f"Running {label}", refresh_per_second=2):
                     started = time.perf_counter()
-                    traces = await client.run(conversations, load, says, turns)
+                    traces = await caller.run(conversations, load, says, turns)
                     results.append(summarize(label, load, traces, time.perf_counter() - started))
     return results
 

@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass, field
 
+from spillgate.server.bench import tasks
+
 # Each is one token, after a space, in the common vocabularies. So the client needs no tokenizer.
 _WORDS = (  # noqa: SIM905 (a list would take a line for each)
     "time year people way day man thing life child world school state family group country problem hand part place "
@@ -14,13 +16,17 @@ _WORDS = (  # noqa: SIM905 (a list would take a line for each)
 
 @dataclass
 class Conversation:
-    """Random words, so that no conversation finds its beginning in a prefix cache."""
+    """Random words, so that no conversation finds its beginning in a prefix cache; or else one given task."""
 
     rng: random.Random  # its own, so that a seed gives the same words whatever order the replies come in
     texts: list[str] = field(default_factory=list)  # the client's and the server's, in turn
+    task: str | None = None
 
     def say(self, tokens: int) -> None:
-        self.texts.append(" " * bool(self.texts) + " ".join(self.rng.choices(_WORDS, k=tokens)))
+        if self.task and not self.texts:
+            self.texts.append(self.task)
+        else:
+            self.texts.append(" " * bool(self.texts) + " ".join(self.rng.choices(_WORDS, k=tokens)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,4 +44,15 @@ WORKLOADS = {
     "batch": Workload(concurrency=16, requests=16, prompt_tokens=128, output_tokens=128),
     "prefill": Workload(concurrency=1, requests=2, prompt_tokens=2048, output_tokens=1),
     "multi-turn": Workload(concurrency=4, requests=8, prompt_tokens=512, output_tokens=32, turns=4),
+    "edit": Workload(concurrency=1, requests=3, prompt_tokens=0, output_tokens=256),
+    "chat": Workload(concurrency=1, requests=4, prompt_tokens=0, output_tokens=128),
+    "story": Workload(concurrency=1, requests=4, prompt_tokens=0, output_tokens=96),
+}
+
+# Workloads of real prompts, which go to the chat route, and the request fields that each sets.
+_NATURAL = {"temperature": 0, "ignore_eos": False}
+TASKS: dict[str, tuple[tuple[str, ...], dict[str, object]]] = {
+    "edit": (tasks.EDITS, _NATURAL),
+    "chat": (tasks.QUESTIONS, _NATURAL),
+    "story": (tasks.STORIES, {"temperature": 1.2, "top_p": 1}),
 }

@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from counting import Counting
 from spillgate.engine import Request, RequestError, SamplingParams, StartupError
 from spillgate.engine.runner.stages import Stages
 from spillgate.kernels.cpu.backend import CpuKernels
@@ -184,35 +185,12 @@ def test_cuda_without_a_gpu_says_what_to_pass(start):
         start(device="cuda")
 
 
-class Counting:
-    """A constraint that allows only the two tokens after the last one."""
-
-    def __init__(self, *history):
-        self.history = list(history)
-
-    def allowed(self):
-        return [(self.history[-1] + step) % VOCAB for step in (1, 2)]
-
-    def fill_mask(self, bits):
-        bits[:] = 0
-        for token in self.allowed():
-            bits.view("uint32")[token // 32] |= 1 << token % 32
-
-    def accept(self, token):
-        if allowed := token in self.allowed():
-            self.history.append(token)
-        return allowed
-
-    def rollback(self, tokens):
-        del self.history[len(self.history) - tokens :]
-
-    def copy(self):
-        return type(self)(*self.history)
-
-
 def test_a_constraint_holds_at_every_step_and_spares_its_neighbours(start):
     engine = start(num_gpu_blocks_override=26, block_size=4)
-    engine.add(Request(id="held", prompt=PROMPTS[0], sampling=replace(SAMPLED, logprobs=3), n=2), Counting(20))
+    engine.add(
+        Request(id="held", prompt=PROMPTS[0], sampling=replace(SAMPLED, logprobs=3), n=2),
+        Counting(20, vocab_size=VOCAB),
+    )
     outputs = run(engine, Request(id="free", prompt=PROMPTS[2], sampling=SAMPLED))
     for index in range(2):
         tokens = tokens_in(outputs["held", index])
@@ -223,9 +201,9 @@ def test_a_constraint_holds_at_every_step_and_spares_its_neighbours(start):
     assert [tokens_in(outputs["free", 0])] == start().generate([PROMPTS[2]], SAMPLED)
 
 
-@pytest.mark.parametrize("method", ["fill_mask", "accept"])
-def test_a_constraint_that_raises_fails_its_own_request(start, method):
+@pytest.mark.parametrize("broken", ["fill_mask", "accept"])
+def test_a_constraint_that_raises_fails_its_own_request(start, broken):
     engine = start()
-    engine.add(Request(id="held", prompt=[5]), type("Broken", (Counting,), {method: None})(20))
+    engine.add(Request(id="held", prompt=[5]), type("Broken", (Counting,), {broken: None})(20, vocab_size=VOCAB))
     outputs = run(engine, Request(id="free", prompt=[5], sampling=GREEDY))
     assert [outputs[name, 0][-1].finish_reason for name in ("held", "free")] == ["error", "length"]

@@ -43,7 +43,7 @@ class Drafter(ABC):
         return replace(like, layers=self.spec.layers, heads=self.spec.kv_heads, head_size=self.spec.head_size)
 
     def ingest(self, step: Step, features: list[Tensor], states: Tensor) -> None:  # noqa: B027
-        """Extend the cache by a step that the target has run and sampled. `features` has each tap, or else its output."""
+        """Extend the cache by a step that the target has sampled. `features` has each tap, or else its output."""
 
     @abstractmethod
     def forward(self, step: Step, previous: Tensor, states: Tensor) -> None:

@@ -1,0 +1,79 @@
+"""Features compose: seeded draws of them all give, to the bit, what a plain engine gives each request alone."""
+
+import random
+
+import pytest
+
+from counting import Counting
+from heads import VOCAB
+from spillgate.engine import Request, SamplingParams
+from tiny import FAMILIES, run, save_tiny_model, tokens_in
+
+METHODS = ["none", "ngram", "draft_model", "eagle3", "eagle3-speculators", "mtp", "dflash", "dspark"]
+
+
+def draw_request(rng, name):
+    stem = random.Random(rng.randrange(2)).choices(range(VOCAB), k=rng.randint(0, 30))
+    optional = {
+        "temperature": rng.choice([0, 0.3]),
+        "top_k": 5,
+        "top_p": 0.8,
+        "repetition_penalty": 1.1,
+        "frequency_penalty": 0.2,
+        "logit_bias": {4: 1.5},
+        "min_tokens": 6,
+        "stop_token_ids": (rng.randrange(VOCAB),),
+        "logprobs": 2,
+        "prompt_logprobs": 1,
+    }
+    chosen = {key: value for key, value in optional.items() if rng.random() < 0.4}
+    sampling = SamplingParams(
+        seed=rng.randrange(99), max_tokens=rng.randint(6, 30), ignore_eos=rng.random() < 0.7, **chosen
+    )
+    prompt = stem + rng.choices(range(VOCAB), k=rng.randint(1, 6))
+    request = Request(id=name, prompt=prompt, sampling=sampling, n=rng.choice([1, 1, 2]), priority=rng.randrange(2))
+    return request, Counting(0, vocab_size=VOCAB, choices=12) if rng.random() < 0.3 else None
+
+
+def replies(engine, requests):
+    for each in requests:
+        engine.add(*each)
+    return {
+        key: (
+            tokens_in(outputs),
+            [score for output in outputs for score in output.logprobs or ()],
+            outputs[0].prefill.logprobs,
+            outputs[-1].finish_reason,
+        )
+        for key, outputs in run(engine).items()
+    }
+
+
+@pytest.mark.parametrize("seed", range(2 * len(METHODS)))
+def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed):
+    rng, method = random.Random(seed), METHODS[seed % len(METHODS)]
+    settings = drafters.settings(method, length=rng.choice([None, 1, 3]))
+    if method in ("none", "ngram"):  # the others were made for one target
+        settings["model"] = tmp_path / "model"
+        save_tiny_model(settings["model"], rng.choice(list(FAMILIES)), vocab_size=VOCAB, head_dim=16)
+    numerics = {"dtype": rng.choice(["float32", "bfloat16", "float16"])}
+    block_size = rng.choice([2, 4, 16])
+    settings |= {
+        "block_size": block_size,
+        "num_gpu_blocks_override": rng.choice([80, 112, 512]) // block_size,
+        "max_num_batched_tokens": rng.choice([8, 24, 64]),
+        "max_num_seqs": rng.choice([2, 8]),
+        "enforce_eager": rng.random() < 0.3,
+    }
+    disk = {"kv_offloading_size": 1e-4, "kv_disk_dir": str(tmp_path), "kv_disk_size": 0.01}
+    settings |= rng.choice([{}, {"enable_prefix_caching": False}, {"kv_offloading_size": 0.01}, disk, disk])
+    requests = [draw_request(rng, str(name)) for name in range(8)]
+
+    plain, right = start(settings["model"], max_num_batched_tokens=64, **numerics), {}
+    for each in requests:
+        plain.reset_prefix_cache()
+        right |= replies(plain, [each])
+    engine = start(**settings, **numerics)
+    assert replies(engine, requests) == right
+    assert replies(engine, requests[::-1]) == right
+    assert engine.stats().kv_usage == 0
