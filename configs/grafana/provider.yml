@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: Spillgate
+    options:
+      path: /etc/grafana/boards

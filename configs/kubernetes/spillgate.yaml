@@ -1,0 +1,75 @@
+# First push the image to your registry and name it below, and make the key:
+#   kubectl create secret generic spillgate --from-literal=api-key=KEY
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: spillgate
+spec:
+  selector:
+    matchLabels: {app: spillgate}
+  template:
+    metadata:
+      labels: {app: spillgate}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8000"
+    spec:
+      terminationGracePeriodSeconds: 105 # the sleep, the drain, and 30 s to flush a disk tier
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: spillgate
+          image: spillgate:0.1.0
+          args: ["Qwen/Qwen3-8B", "--max-model-len=32K", "--kv-offloading-size=24", "--shutdown-timeout=60"]
+          env:
+            - name: VLLM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: spillgate, key: api-key}
+          ports:
+            - {name: http, containerPort: 8000}
+          resources:
+            requests: {cpu: "4", memory: 48Gi}
+            limits: {memory: 48Gi, nvidia.com/gpu: 1}
+          startupProbe: # half an hour, for the download
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            failureThreshold: 360
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          lifecycle:
+            preStop: # proxies learn that the pod is leaving before it starts to refuse work
+              exec:
+                command: [sleep, "10"]
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+      volumes:
+        - name: cache
+          emptyDir: {}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: spillgate
+spec:
+  selector: {app: spillgate}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: spillgate
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: spillgate}

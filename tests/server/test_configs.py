@@ -1,0 +1,92 @@
+"""The files in configs/, held to the real flags, the real metrics and a real Prometheus."""
+
+import json
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from serving import wait_until
+from spillgate.server import flags
+from spillgate.server.config import ServerConfig
+from spillgate.server.ipc.client import SHUTDOWN_SECONDS
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus and its promtool")
+
+
+def load(name):
+    return next(yaml.safe_load_all((CONFIGS / name).read_text()))
+
+
+@pytest.mark.parametrize("path", sorted((CONFIGS / "serve").iterdir()), ids=lambda path: path.name)
+def test_a_ready_file_is_valid(path):
+    assert flags.parse(ServerConfig, ["--config", str(path)], command="serve").model
+
+
+def test_the_pod_has_real_flags_real_probes_and_time_to_drain(server):
+    pod = load("kubernetes/spillgate.yaml")["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    config = flags.parse(ServerConfig, container["args"], command="serve")
+    sleep = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert pod["terminationGracePeriodSeconds"] > sleep + config.shutdown_timeout + SHUTDOWN_SECONDS
+    for probe in "startupProbe", "livenessProbe", "readinessProbe":
+        assert server.http.get(container[probe]["httpGet"]["path"]).status_code == 200
+
+
+def test_every_metric_that_is_named_exists(server):
+    texts = "\n".join(path.read_text() for path in CONFIGS.rglob("*.*"))
+    named = set(re.findall(r"(?<!/)\b(?:vllm|spillgate):[a-z]\w+", texts))
+    assert len(named) > 20
+    assert named <= set(re.findall(r"^[\w:]+", server.http.get("/metrics").text, re.MULTILINE))
+
+
+@needs_prometheus
+def test_promtool_accepts_the_config_and_its_rules():
+    result = subprocess.run(["promtool", "check", "config", CONFIGS / "prometheus/prometheus.yml"], capture_output=True)
+    assert (result.returncode, b"rules found" in result.stdout) == (0, True), result
+
+
+@pytest.fixture
+def prometheus(server, tmp_path):
+    """`prometheus(expression)`: its series, from a real one that scrapes the server."""
+    config = load("prometheus/prometheus.yml") | {"global": {"scrape_interval": "500ms"}, "rule_files": []}
+    config["scrape_configs"][0]["static_configs"] = [{"targets": [server.url.removeprefix("http://")]}]
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+
+    def query(expression):
+        try:
+            reply = httpx.get(f"http://{address}/api/v1/query", params={"query": expression}, trust_env=False)
+        except httpx.ConnectError:
+            return []
+        assert reply.status_code in (200, 503), (expression, reply.text)
+        return reply.json()["data"]["result"] if reply.status_code == 200 else []
+
+    with subprocess.Popen(["prometheus", *options], cwd=tmp_path) as process:
+        yield query
+        process.kill()
+
+
+@needs_prometheus
+def test_prometheus_evaluates_every_query(server, prometheus):
+    wait_until(lambda: prometheus("sum_over_time(up[1m]) > 0"))
+    server.ask(prompt="Hello")
+    wait_until(lambda: prometheus("rate(vllm:request_generation_tokens_count[1m]) > 0"))
+
+    board = json.loads((CONFIGS / "grafana/spillgate.json").read_text())
+    for target in (target for panel in board["panels"] for target in panel.get("targets", [])):
+        expression = target["expr"].replace("$model", "tiny").replace("$__rate_interval", "1m")
+        assert prometheus(expression.replace('tier!="device"', 'tier="device"')), expression  # it has no other tier
+    for rule in load("prometheus/alerts.yml")["groups"][0]["rules"]:
+        prometheus(rule["expr"])
+    assert not prometheus('up{job="spillgate"} == 0')
+    trigger = load("kubernetes/autoscaling.yaml")["spec"]["triggers"][0]["metadata"]["query"]
+    assert prometheus(trigger.replace("Qwen/Qwen3-8B", "tiny"))
