@@ -1,6 +1,5 @@
 """A check for each kernel between logits and tokens. Each returns the outputs that are defined."""
 
-
 import numpy as np
 import torch
 from torch import Tensor
