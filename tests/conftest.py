@@ -21,3 +21,10 @@ if not torch.cuda.is_available():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def drafters(tmp_path_factory):
+    from heads import Drafters  # loads transformers, which not every test needs
+
+    return Drafters(tmp_path_factory.mktemp("drafters"))

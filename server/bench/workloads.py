@@ -50,7 +50,7 @@ WORKLOADS = {
 }
 
 # Workloads of real prompts, which go to the chat route, and the request fields that each sets.
-_NATURAL = {"temperature": 0, "ignore_eos": False}
+_NATURAL: dict[str, object] = {"temperature": 0, "ignore_eos": False}
 TASKS: dict[str, tuple[tuple[str, ...], dict[str, object]]] = {
     "edit": (tasks.EDITS, _NATURAL),
     "chat": (tasks.QUESTIONS, _NATURAL),

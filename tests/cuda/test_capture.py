@@ -15,6 +15,7 @@ from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError
 from spillgate.engine.arena import ArenaError
 from spillgate.engine.runner.inputs import Inputs
 from spillgate.engine.runner.stages import Stages
+from spillgate.engine.sequence import Sequence
 from spillgate.kernels.checks import CHECKS, Rig, Shapes
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.triton_backend import TritonKernels
@@ -32,7 +33,7 @@ def start(qwen, monkeypatch):
     """Starts an engine on a strict device. Interpreting is slow, so a test pays only for the start-up that it needs."""
     engines = []
 
-    def start(checks=(), rehearse=False, separate_memory=None, prepare=lambda device: None, **settings):
+    def start(model=qwen[0], checks=(), rehearse=False, separate_memory=None, prepare=lambda device: None, **settings):
         device = StrictDevice(monkeypatch, separate_memory=not checks if separate_memory is None else separate_memory)
         device.tuning = replace(device.tuning, reserve=int(rehearse))
         prepare(device)
@@ -40,7 +41,7 @@ def start(qwen, monkeypatch):
         monkeypatch.setattr("spillgate.engine.backends.CHECKS", checks)
         limits = {"max_num_seqs": 2, "max_num_batched_tokens": 6, "num_gpu_blocks_override": 16, "block_size": 4}
         defaults = {"attention_backend": "triton", "dtype": "float32", **limits}
-        engines.append(Engine(EngineConfig(model=str(qwen[0]), **defaults | settings)))
+        engines.append(Engine(EngineConfig(model=str(model), **defaults | settings)))
         return engines[-1], device
 
     yield start
@@ -78,6 +79,18 @@ def test_flashinfer_serves_the_real_runner_after_the_trial_one(start, qwen, monk
     )
     assert engine.generate(PROMPTS, GREEDY) == expected(qwen)
     assert engine.stats().eager_steps and engine.stats().replayed_steps
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dspark"])
+def test_drafters_keep_the_rules_too(start, drafters, monkeypatch, name):
+    proposed, propose = [], Sequence.propose
+    monkeypatch.setattr(Sequence, "propose", lambda *args: (proposed.append(args[1]), propose(*args)))
+    limits = {"max_num_seqs": 1, "max_num_batched_tokens": 3}
+    engine, _ = start(**drafters.settings(name, length=2), **limits)
+    prompt, head = drafters.texts[0, 8:11].tolist(), drafters.head(name)
+    right = greedy_tokens(drafters.target, prompt, 4)
+    assert engine.generate([prompt], replace(GREEDY, max_tokens=4)) == [right]
+    assert proposed[0] == head.draft(prompt + right[:1], 2)
 
 
 def test_a_host_sync_is_caught(start, monkeypatch):

@@ -59,3 +59,9 @@ def test_serving_needs_no_variant_that_rehearsal_did_not_compile(qwen):
     variants = dry_gpu("variants", qwen[0])
     assert {name.split()[0] for name in variants["rehearsed"]} >= KERNELS
     assert variants["late"] == []
+
+
+@pytest.mark.parametrize("name", ["mtp", "dspark"])
+def test_nor_does_drafting(drafters, name):
+    settings = drafters.settings(name)
+    assert dry_gpu("variants", settings["model"], json.dumps(settings["speculative_config"]))["late"] == []

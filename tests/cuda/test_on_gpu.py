@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from backends import open_backend
+from heads import METHODS
 from spillgate.engine import Engine, EngineConfig, Request, SamplingParams
 from spillgate.engine.backends import model_shapes, run_check
 from spillgate.engine.models.spec import load_spec
 from spillgate.kernels.checks import CHECKS, Shapes
-from tiny import FAMILIES, logprobs_of, random_prompt, save_tiny_model
+from tiny import FAMILIES, greedy_tokens, logprobs_of, random_prompt, save_tiny_model
 
 pytestmark = pytest.mark.gpu
 
@@ -86,6 +87,18 @@ def test_graphs_give_the_tokens_of_eager_steps(qwen):
         with started(qwen[0], "triton", "float32", enforce_eager=eager) as engine:
             replies.append(engine.generate(PROMPTS, SAMPLING))
     assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_speculation_through_the_tiers_gives_the_targets_tokens(drafters, tmp_path, method):
+    settings = drafters.settings(method)
+    tiers = {"kv_offloading_size": 0.01, "kv_disk_dir": str(tmp_path), "kv_disk_size": 0.01}
+    prompts = drafters.texts[:8].tolist()
+    right = [greedy_tokens(drafters.target, prompt, 20) for prompt in prompts]
+    with started(settings.pop("model"), "triton", "float32", num_gpu_blocks_override=8, **settings, **tiers) as engine:
+        for _ in range(2):
+            assert engine.generate(prompts, SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)) == right
+        assert engine.stats().speculation.accepted_tokens and engine.stats().tiers["host"].hit_tokens
 
 
 @pytest.mark.parametrize("backend", ["triton", "flashinfer"])

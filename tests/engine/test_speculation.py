@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from heads import HEADS_BY_NAME, VOCAB
+from heads import HEADS_BY_NAME, METHODS, VOCAB
 from spillgate.engine import Request, SamplingParams, StartupError
 from spillgate.engine.runner import results
 from spillgate.engine.sequence import Sequence
@@ -27,6 +27,7 @@ def prompt(seed, length=8):
     return random.Random(seed).choices(range(VOCAB), k=length)
 
 
+@pytest.mark.parametrize("method", METHODS)
 def test_greedy_output_is_the_targets_through_preemption_and_spill(start, drafters, method):
     small = {"block_size": 4, "num_gpu_blocks_override": 24, "kv_offloading_size": 400 * PAGE}
     engine = start(**drafters.settings(method), **small)
@@ -107,6 +108,7 @@ def chi_square_of_first_two_tokens(engine, target):
     return sum((seen[pair] - count) ** 2 / count for pair, count in expected.items())
 
 
+@pytest.mark.parametrize("method", METHODS)
 def test_sampled_output_has_the_targets_distribution(start, drafters, method, monkeypatch):
     engine = start(**drafters.settings(method))
     assert chi_square_of_first_two_tokens(engine, drafters.target) < 26.1  # p = 0.001 at 8 degrees of freedom

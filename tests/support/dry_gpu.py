@@ -109,7 +109,7 @@ def compile_for(model, dtype, *capabilities):
     return found
 
 
-def list_variants(folder):
+def list_variants(folder, speculative_config="null"):
     from dataclasses import replace
 
     from spillgate.engine import Engine, EngineConfig, Request, SamplingParams, backends, core
@@ -123,6 +123,7 @@ def list_variants(folder):
     triton_backend.describe_card = lambda _: Card(PROCESSORS, 90)
     backends.CHECKS = {}
     limits = {"max_num_seqs": 5, "max_num_batched_tokens": 150, "num_gpu_blocks_override": 200}
+    limits["speculative_config"] = json.loads(speculative_config) or {"method": "none"}
     with Engine(EngineConfig(model=folder, attention_backend="triton", enforce_eager=True, **limits)) as engine:
         rehearsed = set(seen)
         sampling = SamplingParams(max_tokens=3, logprobs=2, prompt_logprobs=1, ignore_eos=True)
