@@ -16,13 +16,14 @@ def read_entries(path: Path) -> Iterator[tuple[str, Any, str]]:
     revision 0123456 into an octal number, and the model name `no` into false.
     """
     try:
-        loader = yaml.SafeLoader(path.expanduser().read_bytes())
-        yield from _entries(loader, path)
+        content = path.expanduser().read_bytes()
+        yield from _entries(yaml.SafeLoader(content), path)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise StartupError(f"{path}{line}: not valid YAML: {error.problem}") from error
+        unseen = "; the file holds a no-break space, which looks like a plain one" * ("\xa0".encode() in content)
+        raise StartupError(f"{path}{line}: not valid YAML: {error.problem}{unseen}") from error
     except yaml.YAMLError as error:
         raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8") from error
 

@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
     config = flags.parse(ServerConfig, argv, command="serve", foreign=VLLM_FLAGS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes both signals over
     try:
-        with _listen(config.host, config.port) as listener, EngineProcess(config) as engine:
+        with listen(config.host, config.port) as listener, EngineProcess(config) as engine:
             # Imported only now, so that the two processes load their libraries side by side.
             from spillgate.server import frontend
 
@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
         return 0
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")

@@ -96,7 +96,7 @@ class StreamOptions(Body):
 
 
 class NamedSchema(Body):
-    definition: Schema = Field({}, alias="schema")
+    definition: Schema = Field(default={}, alias="schema")
 
 
 class ResponseFormat(Body):

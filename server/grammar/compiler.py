@@ -44,6 +44,9 @@ class Compiler:
         """The result is shared, so it is only for copying."""
         return self._threads.submit(self._compile_once, grammar)
 
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
     def _compile(self, grammar: str) -> Constraint:
         with self._loading:
             tokens, vocabulary = self._vocabulary

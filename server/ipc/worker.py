@@ -44,7 +44,9 @@ def main(folder: str, address: str) -> None:
         watchdog.join()  # exiting now could overtake the message
     else:
         socket.send(messages.encode(messages.Ready(engine.info, engine.stats())))
-        _Loop(engine, socket, Compiler(tokenizer_name, config, engine.info)).run()
+        compiler = Compiler(tokenizer_name, config, engine.info)
+        _Loop(engine, socket, compiler).run()
+        compiler.close()
         engine.close()
 
 

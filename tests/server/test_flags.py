@@ -160,6 +160,7 @@ def test_an_empty_file_and_a_negated_key(from_file):
         ("enforce-eager: maybe", "line 1: --enforce-eager must be true or false"),
         ("port: [1, 2]", "--port must be a whole number"),
         ("port: 1\n\thost: x", "line 2: not valid YAML"),
+        ("host:\xa0x\nport: 1", "no-break space"),
         ("port=1", "must hold lines of the form"),
         ("host: é".encode("latin-1"), "UTF-8"),
     ],

@@ -1,13 +1,16 @@
 """What an operator leans on: the queue's bound, draining, probes, tiers, CORS and the log."""
 
+import errno
 import json
 import logging
+import os
+import socket
 
 import pytest
 
 from serving import parse_events, run_spillgate, serve, wait_until
 from spillgate.engine.api import DraftStats, EngineStats, TierStats
-from spillgate.server import logs
+from spillgate.server import launch, logs
 from spillgate.server.activity import Reading, describe
 from spillgate.server.config import ServerConfig
 
@@ -63,6 +66,15 @@ def test_tiers_as_a_client_and_an_operator_see_them(model_folder, tmp_path):
         wait_until(lambda: "KV device 0%, host" in server.log)
 
 
+def test_speculation_under_a_grammar_is_reported(model_folder, always):
+    with serve(model_folder, "--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}') as server:
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total", position="2") == 0
+        reply = server.ask(prompt=" cat" * 20, guided_regex="( cat){10} dog", max_tokens=40, **always(" cat"))
+        assert (reply["choices"][0]["text"], reply["choices"][0]["finish_reason"]) == (" cat" * 10 + " dog", "stop")
+        figures = reply["metrics"]["speculative_decoding"]
+        assert 0 < figures["num_accepted_draft_tokens"] == server.metric("vllm:spec_decode_num_accepted_tokens_total")
+
+
 @pytest.mark.parametrize(
     ("host", "keys", "status"),
     [("0.0.0.0", (), 403), ("0.0.0.0", ("k",), 200), ("::1", (), 200), ("localhost", (), 200)],
@@ -72,6 +84,16 @@ def test_admin_routes_need_loopback_or_a_key(engine, host, keys, status):
     engine.reset_prefix_cache = lambda: resets.append(200)
     assert engine.call("/reset_prefix_cache", None, headers={"X-Api-Key": "k"}).status_code == status
     assert len(resets) == (status == 200)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has this")
+def test_a_client_that_takes_no_bytes_is_dropped(monkeypatch):
+    monkeypatch.setattr(launch, "UNREAD_SECONDS", 1)
+    with launch.listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
+        connection, _ = listener.accept()
+        connection.settimeout(120)
+        with connection, pytest.raises(OSError, match=os.strerror(errno.ETIMEDOUT)):
+            connection.sendall(bytes(2**26))
 
 
 def test_cors_is_off_unless_asked_for(engine):
