@@ -183,6 +183,7 @@ class EngineInfo:
     backend: str
     failed_backends: tuple[str, ...]  # those that were passed over because their start-up check failed
     dtype: str
+    kv_cache_dtype: str = "auto"
     vocab_size: int
     max_model_len: int
     max_num_seqs: int

@@ -12,6 +12,7 @@ from spillgate.engine.errors import StartupError
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import frozen_garbage, record
 from spillgate.kernels.checks import CHECKS, Shapes, check
+from spillgate.kernels.formats import FORMATS
 from spillgate.kernels.interface import Kernels, UnavailableError
 from spillgate.kernels.reference import ReferenceKernels
 
@@ -84,7 +85,13 @@ def _load_and_check(name: str, device: Device, shapes: Shapes) -> Kernels:
     return kernels
 
 
-def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int) -> Shapes:
+def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_dtype: str = "auto") -> Shapes:
+    format = FORMATS[kv_cache_dtype]
+    if spec.head_size % format.head_multiple:
+        raise StartupError(
+            f"--kv-cache-dtype {kv_cache_dtype} needs a head size that is a multiple of {format.head_multiple}, "
+            f"and {spec.architecture}'s is {spec.head_size}"
+        )
     return Shapes(
         dtype=dtype,
         inputs=spec.hidden_size,
@@ -94,6 +101,7 @@ def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int) -> Shapes:
         head_size=spec.head_size,
         vocab_size=spec.vocab_size,
         page_size=page_size,
+        kv_format=format,
         qk_norm=spec.qk_norm,
     )
 

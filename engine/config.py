@@ -45,6 +45,9 @@ class EngineConfig:
     max_num_seqs: int | None = setting(None, "how many choices run at once")
     max_num_batched_tokens: int | None = setting(None, "the token budget of one step", unit="tokens")
 
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "mxfp8", "k8v4", "nvfp4"] = setting(
+        "auto", "how KV is stored: as --dtype, in 8 bits, with 8-bit keys and 4-bit values, or in 4 bits"
+    )
     block_size: int = setting(16, "tokens in a KV page: a power of two")
     enable_prefix_caching: bool = setting(True, "reuse the KV of prompts that begin alike")
     gpu_memory_utilization: float | None = setting(

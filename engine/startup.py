@@ -13,6 +13,7 @@ from spillgate.engine import sizing
 from spillgate.engine.api import EngineInfo
 from spillgate.engine.arena import Arena
 from spillgate.engine.backends import choose_backend, model_shapes
+from spillgate.engine.calibration import calibrated_groups
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
@@ -63,11 +64,13 @@ class _Startup:
         self.context = sizing.wanted_context(config, spec)
         self.limits = limits = sizing.choose_limits(config, device.tuning)
         self.dtype = dtype = sizing.choose_dtype(config, spec, device.tuning)
-        self.kernels, self.failed = choose_backend(config, device, model_shapes(spec, dtype, config.block_size))
+        shapes = model_shapes(spec, dtype, config.block_size, config.kv_cache_dtype)
+        self.kernels, self.failed = choose_backend(config, device, shapes)
 
         target = load(lambda weights: Decoder(spec, weights), folder, config, device, self.kernels, dtype)
         self.memory["weights"] = target.nbytes
-        self.groups = target.model.cache_groups(config.block_size)
+        groups = target.model.cache_groups(config.block_size, shapes.kv_format)
+        self.groups = calibrated_groups(target.model, self.kernels, device, groups)
         self.shapers: list[list[Loaded[Any]]] = [[target] for _ in self.groups]  # the models behind each group's bytes
         self.drafter, drafting = None, None
         if loaded := self.speculation.load_drafter(target.model, self.kernels, dtype):
@@ -107,6 +110,7 @@ class _Startup:
             backend=self.kernels.name,
             failed_backends=self.failed,
             dtype=str(self.dtype).removeprefix("torch."),
+            kv_cache_dtype=self.groups[0].format.name,
             vocab_size=self.spec.vocab_size,
             max_model_len=context,
             max_num_seqs=self.limits.sequences,

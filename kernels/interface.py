@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spillgate.kernels.formats import PLAIN, KVFormat
 from spillgate.kernels.tracing import trace
 
 
@@ -55,6 +56,11 @@ class PagedKV:
     values: Tensor
     page_starts: Tensor
     pages: Tensor
+    # In a quantized format the last axis is a row's bytes, and the four planes have the same gaps.
+    format: KVFormat = PLAIN
+    key_scales: Tensor | None = None
+    value_scales: Tensor | None = None
+    key_centers: Tensor | None = None  # float32 [kv heads, head size]
 
 
 @dataclass(frozen=True)
@@ -159,6 +165,8 @@ class Kernels(ABC):
         """Norm and rotate queries in place, and put the normed, rotated keys and the values in the cache.
 
         `qkv` is [rows, query heads + 2 * kv heads, head size]. Its key heads are undefined afterwards.
+        For a quantized cache, keys then lose their center, and both they and the queries are mixed by a Hadamard
+        transform. Neither changes attention's result, and both leave less to rounding.
         """
 
     @abstractmethod

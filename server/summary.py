@@ -18,7 +18,8 @@ def print_summary(service: Service, port: int) -> None:
     table.add_row("Replay", f"{info.graphs} recordings, made in {info.capture_seconds:.1f} s" if info.graphs else "off")
     table.add_row("Context", f"{info.max_model_len:,} tokens")
     table.add_row("Step", f"up to {info.max_num_seqs:,} choices and {info.max_num_batched_tokens:,} tokens")
-    table.add_row("KV pool", f"{info.num_blocks * info.block_size:,} tokens, in pages of {info.block_size}")
+    stored = info.dtype if info.kv_cache_dtype == "auto" else info.kv_cache_dtype
+    table.add_row("KV pool", f"{info.num_blocks * info.block_size:,} tokens as {stored}, in pages of {info.block_size}")
     for name, tier in tiers.items():
         if name != "device":
             found = f", {tier.used_bytes / 2**30:,.2f} in use" if tier.used_bytes else ""

@@ -10,6 +10,7 @@ from spillgate.engine.arena import Arena
 from spillgate.engine.kv.layout import PageLayout
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
+from spillgate.kernels.formats import KVFormat
 from spillgate.kernels.interface import Batch, Kernels, Norm, PagedKV, Rotary, Rows
 
 Taps = Sequence[tuple[int, Tensor]]  # a layer, and where to copy the residual stream that enters it
@@ -128,8 +129,8 @@ class Decoder:
         self.embedding = weights.matrix({"model.embed_tokens": vocabulary}, width)
         self.head = self.embedding if spec.tied_embeddings else weights.matrix({"lm_head": vocabulary}, width)
 
-    def cache_groups(self, page_size: int) -> list[PageLayout]:
-        return [PageLayout(self.spec.layers, self.spec.kv_heads, page_size, self.spec.head_size, self.dtype)]
+    def cache_groups(self, page_size: int, format: KVFormat) -> list[PageLayout]:
+        return [PageLayout(self.spec.layers, self.spec.kv_heads, page_size, self.spec.head_size, self.dtype, format)]
 
     def forward(self, step: Step, hidden: Tensor, taps: Taps = ()) -> None:
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""

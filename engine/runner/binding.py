@@ -8,7 +8,7 @@ from spillgate.engine.models.decoder import Step
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import GraphPool, Stage
 from spillgate.engine.runner.inputs import HostBatch, Inputs
-from spillgate.kernels.interface import AttentionPlan, Kernels, PagedKV
+from spillgate.kernels.interface import AttentionPlan, Kernels
 
 
 class Binding:
@@ -17,8 +17,8 @@ class Binding:
     ) -> None:
         """`pools` has the model's own cache groups, by their numbers among all groups."""
         self._spec, self._inputs, self._slot_table = spec, inputs, slot_table
-        self._caches = {
-            group: [PagedKV(*views, inputs.page_starts(group), inputs.pages) for views in layout.layer_views(pool)]
+        self.caches = {
+            group: layout.layer_views(pool, inputs.page_starts(group), inputs.pages)
             for group, (layout, pool) in pools.items()
         }
 
@@ -29,7 +29,7 @@ class Binding:
             arena,
             inputs.batch(rows),
             self._slot_table,
-            list(self._caches.values()),
+            list(self.caches.values()),
             drafts=inputs["drafts"][:rows],
             order=inputs.order[:rows],
             past_first=inputs["past_first"][:rows],
@@ -39,18 +39,18 @@ class Binding:
     def record(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, sizes: list[int]) -> None:
         """`batch`, of one token, must be on the device."""
         for rows in sizes:
-            self._prepare_attention(kernels, batch, rows, recorded=True)
+            self.prepare_attention(kernels, batch, rows, recorded=True)
             graphs.record(kernels, stage, rows)
 
     def run(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch) -> int | None:
         """Returns the size of the recording that ran, if one did."""
         bucket = graphs.bucket(stage, batch.tokens)
-        self._prepare_attention(kernels, batch, bucket or batch.tokens, recorded=bool(bucket))
+        self.prepare_attention(kernels, batch, bucket or batch.tokens, recorded=bool(bucket))
         graphs.run(kernels, stage, batch.tokens)
         return bucket
 
-    def _prepare_attention(self, kernels: Kernels, batch: HostBatch, rows: int, recorded: bool) -> None:
+    def prepare_attention(self, kernels: Kernels, batch: HostBatch, rows: int, recorded: bool) -> None:
         heads, scale = self._spec.heads, self._spec.attention_scale
-        for group, layers in self._caches.items():
+        for group, layers in self.caches.items():
             tables = batch.row_starts, batch.page_starts[group], batch.lengths
             kernels.prepare_attention(AttentionPlan(rows, recorded, heads, scale, layers[0], *tables))

@@ -59,7 +59,8 @@ class SpeculationSetup:
         if not (recipe := self._recipe):
             return None
         # The target's back end, as the two share packed weights, made and checked for the drafter's own shapes.
-        kernels = check_backend_on(kernels, self._device, model_shapes(recipe.spec, dtype, self._config.block_size))
+        shapes = model_shapes(recipe.spec, dtype, self._config.block_size, self._config.kv_cache_dtype)
+        kernels = check_backend_on(kernels, self._device, shapes)
         return load(
             lambda weights: recipe.build(weights, target), self._folder, self._config, self._device, kernels, dtype
         ), kernels

@@ -7,8 +7,9 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
+from spillgate.kernels.checks.caches import Rotation, planes, watch_store
 from spillgate.kernels.checks.rig import Rig
-from spillgate.kernels.interface import Batch, Kernels, Norm, PagedKV, Rotary
+from spillgate.kernels.interface import Batch, Kernels, PagedKV, Rotary
 
 
 def check_embed(rig: Rig) -> list[Tensor]:
@@ -47,7 +48,7 @@ def check_gated_silu(rig: Rig) -> list[Tensor]:
     return [out[: rig.count]]
 
 
-def _rotation(rig: Rig) -> tuple[Tensor, Norm | None, Norm | None, Rotary]:
+def _rotation(rig: Rig) -> Rotation:
     shapes, size = rig.shapes, rig.shapes.head_size
     q_norm, k_norm = (rig.norm(size) if shapes.qk_norm else None for _ in range(2))
     rotary = Rotary((1e4 ** -(torch.arange(0, size, 2) / size)).to(rig.device), 1.1)
@@ -55,9 +56,10 @@ def _rotation(rig: Rig) -> tuple[Tensor, Norm | None, Norm | None, Rotary]:
 
 
 def check_rotate_and_store(rig: Rig) -> list[Tensor]:
-    rotation, kv = _rotation(rig), rig.cache()
-    rig.kernels.rotate_and_store(*rotation, kv, rig.batch(rig.shapes.runs))
-    return [rotation[0][: rig.count, : rig.shapes.heads], kv.keys, kv.values]
+    rotation, kv, batch = _rotation(rig), rig.cache(), rig.batch(rig.shapes.runs)
+    stored = watch_store(rotation, kv, batch)
+    rig.kernels.rotate_and_store(*rotation, kv, batch)
+    return [rotation[0][: rig.count, : rig.shapes.heads], *stored()]
 
 
 def _attention(rig: Rig, kv: PagedKV, batch: Batch) -> tuple[Tensor, Callable[[Kernels], None]]:
@@ -87,9 +89,11 @@ def _replay_layer(rig: Rig) -> list[Tensor]:
     """Record a layer on one token, then replay it on a whole batch."""
     shapes, first = rig.shapes, ((0, 1),)
     kv, rotation, batch = rig.cache(), _rotation(rig), rig.batch(first)
-    attended, attend = _attention(rig, kv, batch)
+    # A quantized row that rounds the other way would move the output, so there the two kernels get a cache each.
+    read = rig.cache() if kv.format.quantized else kv
+    attended, attend = _attention(rig, read, batch)
     weight, out = rig.matrix(shapes.outputs, shapes.heads * shapes.head_size), rig.buffer(shapes.outputs)
-    changing = [rotation[0], kv.keys, kv.values, kv.page_starts]
+    changing = [rotation[0], *planes(kv), kv.page_starts]
     wanted = [tensor.clone() for tensor in changing]
 
     def step(kernels: Kernels) -> None:
@@ -97,13 +101,14 @@ def _replay_layer(rig: Rig) -> list[Tensor]:
         attend(kernels)
         kernels.linear(out, attended.flatten(1), weight, None, batch.rows.live)
 
-    rig.prepare_attention(kv, first, recorded=True)
+    rig.prepare_attention(read, first, recorded=True)
     replay = rig.record(rig.kernels, step)
     for tensor, value in zip(changing + _tensors(batch), wanted + _tensors(rig.batch(shapes.runs)), strict=True):
         tensor.copy_(value)
-    rig.prepare_attention(kv, shapes.runs, recorded=True)
+    rig.prepare_attention(read, shapes.runs, recorded=True)
+    stored = watch_store(rotation, kv, batch)
     replay()
-    return [out[: rig.count].to(shapes.dtype)]  # it has passed through the cache, so it is no finer than that
+    return [out[: rig.count].to(shapes.dtype), *stored()]  # it has passed through the cache, so it is no finer
 
 
 def _tensors(batch: Batch) -> list[Tensor]:

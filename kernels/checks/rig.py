@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spillgate.kernels.formats import PLAIN, KVFormat
 from spillgate.kernels.interface import AttentionPlan, Batch, Kernels, Matrix, Norm, PagedKV, Replay, Rows
+from spillgate.kernels.reference.encodings import encode
 from spillgate.kernels.slots import HEADER, HEADER_WORDS
 
 Runs = tuple[tuple[int, int], ...]  # each sequence's first position and number of rows
@@ -25,6 +27,7 @@ class Shapes:
     head_size: int
     vocab_size: int
     page_size: int
+    kv_format: KVFormat = PLAIN
     qk_norm: bool = True
     runs: Runs = ((0, 1), (150, 1), (60, 9), (0, 5))
     padding: int = 3
@@ -90,10 +93,17 @@ class Rig:
         """The second of two layers, in pages that are out of order."""
         shapes, page_starts = self.shapes, self.page_starts(self.shapes.runs)
         pages = page_starts[-1] + 2
-        pool = self.floats(pages, 2, 2, shapes.kv_heads, shapes.page_size, shapes.head_size, dtype=shapes.dtype)
-        return PagedKV(
-            pool[:, 1, 0], pool[:, 1, 1], self.ints([*page_starts, 0]), self.ints(self._random.permutation(pages))
-        )
+        rows, size, format = (2, shapes.kv_heads, shapes.page_size), shapes.head_size, shapes.kv_format
+        pool = self.floats(pages, 2, *rows, size, dtype=shapes.dtype)
+        tables = self.ints([*page_starts, 0]), self.ints(self._random.permutation(pages))
+        if not format.quantized:
+            return PagedKV(pool[:, 1, 0], pool[:, 1, 1], *tables)
+        memory = self.scratch(pages * format.page_bytes(rows, size))
+        keys, values, key_scales, value_scales = (plane[:, 1] for plane in format.planes(memory, rows, size))
+        keys[:], key_scales[:] = encode(format.keys, pool[:, 1, 0])
+        values[:], value_scales[:] = encode(format.values, pool[:, 1, 1])
+        centers = self.floats(shapes.kv_heads, size, dtype=torch.float32)
+        return PagedKV(keys, values, *tables, format, key_scales, value_scales, centers)
 
     def page_starts(self, runs: Runs) -> list[int]:
         return list(accumulate((-(-sum(run) // self.shapes.page_size) for run in runs), initial=0))

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spillgate.kernels.cuda.encodings import read_rows
 from spillgate.kernels.cuda.fields import INF
 from spillgate.kernels.interface import Batch, PagedKV
 
@@ -75,13 +76,16 @@ def attend(out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float
     most_tiles = sequences + (rows - sequences) // (tiling.height // group)
     _attend[((most_tiles + tiling.shares) * kv_heads,)](
         out, partials, sums, row_parts, queries, queries.stride(0), scale * _LOG2_E,
-        kv.keys, kv.values, kv.keys.stride(0), kv.page_starts, kv.pages,
+        kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), kv.page_starts, kv.pages,
         batch.rows.live, batch.rows.positions, batch.sequences, batch.row_starts, capacity,
         **shape,
         PAGE=page_size,
         SHARES=tiling.shares,
         SEQUENCES=max(256, triton.next_power_of_2(capacity)),
         KEYS=tiling.keys if out.itemsize == 2 else 16,
+        KEY_ENCODING=kv.format.keys.value,
+        VALUE_ENCODING=kv.format.values.value,
+        HAS_E4M3=card.capability >= 89,
         num_stages=5 if tiling.height == 16 else 3,  # the page look-up takes half; decodes need the deeper prefetch
     )  # fmt: skip
     members = triton.next_power_of_2(group)
@@ -96,9 +100,11 @@ def attend(out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float
 @triton.jit(do_not_specialize=["capacity"])
 def _attend(
     out, partials, sums, row_parts, queries, query_stride, scale,
-    keys, values, page_stride, page_starts, pages, live, positions, sequences, row_starts, capacity,
+    keys, values, key_scales, value_scales, page_stride, page_starts, pages,
+    live, positions, sequences, row_starts, capacity,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, HEIGHT: tl.constexpr, CHANNELS: tl.constexpr,
     PAGE: tl.constexpr, SHARES: tl.constexpr, SEQUENCES: tl.constexpr, KEYS: tl.constexpr,
+    KEY_ENCODING: tl.constexpr, VALUE_ENCODING: tl.constexpr, HAS_E4M3: tl.constexpr,
 ):  # fmt: skip
     TOKENS: tl.constexpr = HEIGHT // GROUP
     kv_head = tl.program_id(0) % KV_HEADS
@@ -132,13 +138,16 @@ def _attend(
     for start in range(part * span, end, KEYS):
         at = start + tl.arange(0, KEYS)
         page = tl.load(pages + first_page + at // PAGE, at < end, 0)
-        entries = page.to(tl.int64) * page_stride + (kv_head * PAGE + at % PAGE) * HEAD
-        scores = _dot(tile, tl.trans(_read_cache(keys, entries, at < end, HEAD, CHANNELS)), None) * scale
+        page_at, entry, present = page.to(tl.int64) * page_stride, kv_head * PAGE + at % PAGE, at < end
+        block = read_rows(keys, key_scales, page_at, entry, present, tile.dtype, KEY_ENCODING, HEAD, CHANNELS, HAS_E4M3)
+        scores = _dot(tile, tl.trans(block), None) * scale
         scores = tl.where(at[None, :] <= (first_position + token)[:, None], scores, -INF)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        block = _read_cache(values, entries, at < end, HEAD, CHANNELS)
+        block = read_rows(
+            values, value_scales, page_at, entry, present, tile.dtype, VALUE_ENCODING, HEAD, CHANNELS, HAS_E4M3
+        )
         weighted = _dot(weights.to(block.dtype), block, weighted * decay[:, None])
         peak = new_peak
 
@@ -180,13 +189,6 @@ def _schedule(
     item = job - tl.sum(tl.where(before, jobs, 0))
     first_partial = tl.sum(tl.where(before & (blocks > share), jobs, 0))
     return tl.where(sequence < SEQUENCES, sequence, -1), item, first_partial, share
-
-
-@triton.jit
-def _read_cache(cache, entries, present, HEAD: tl.constexpr, CHANNELS: tl.constexpr):
-    """The only place that decodes the cache's format. Absent entries read as 0: a page's tail may hold NaN."""
-    channels = tl.arange(0, CHANNELS)[None, :]
-    return tl.load(cache + entries[:, None] + channels, present[:, None] & (channels < HEAD), 0.0)
 
 
 @triton.jit

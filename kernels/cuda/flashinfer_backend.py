@@ -31,13 +31,14 @@ class FlashInferKernels(TritonKernels):
         self._planners = WeakTensorKeyDictionary()
 
     def prepare_attention(self, plan: AttentionPlan) -> None:
+        if plan.kv.format.quantized:  # the formats are our own, so Triton reads them
+            return
         if plan.kv.page_starts not in self._planners:
             self._planners[plan.kv.page_starts] = _Planner(plan, self._card.processors)
         self._planners[plan.kv.page_starts].prepare(plan)
 
     def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
-        planner = self._planners[kv.page_starts]
-        if planner.wrapper is None:
+        if kv.format.quantized or (planner := self._planners[kv.page_starts]).wrapper is None:
             super().attend(out, queries, kv, batch, scale, scratch)
         else:
             # Only FlashInfer's Python checks see the row count. A replay takes it from the latest plan.

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from spillgate.kernels.cuda.encodings import PLAIN, mix, write_row
 from spillgate.kernels.cuda.fields import INF, NO_TOKEN, TOKENS
 
 
@@ -92,9 +93,9 @@ def gated_silu(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit
 def rotate_and_store(
     qkv, q_gain, q_eps, k_gain, k_eps, frequencies, rotary_scale,
-    keys, values, page_stride, page_starts, pages, live, positions, sequences,
+    keys, values, key_scales, value_scales, key_centers, page_stride, page_starts, pages, live, positions, sequences,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, PAGE: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, KEY_ENCODING: tl.constexpr, VALUE_ENCODING: tl.constexpr,
 ):  # fmt: skip
     """One warp takes one token's KV head and the query heads that share it. A head is held as [2 halves, channels]."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -115,10 +116,14 @@ def rotate_and_store(
         cos, sin = tl.cos(angles) * rotary_scale, tl.sin(angles) * rotary_scale
         queries = _rotate(_normalize(queries, q_gain, q_eps, channels, inside, HEAD), cos, sin)
         key = _rotate(_normalize(key, k_gain, k_eps, channels, inside, HEAD), cos, sin)
+        if key_centers is not None:
+            key -= tl.load(key_centers + kv_head * HEAD + channels, inside, 0.0)
+        if KEY_ENCODING != PLAIN:
+            queries, key = mix(queries, HEAD), mix(key, HEAD)
         tl.store(query_at, queries, inside & (members < GROUP))
-        entry = page.to(tl.int64) * page_stride + (kv_head * PAGE + position % PAGE) * HEAD
-        _write_cache(keys + entry, key, channels, inside)
-        _write_cache(values + entry, value, channels, inside)
+        page_at, entry = page.to(tl.int64) * page_stride, kv_head * PAGE + position % PAGE
+        write_row(keys, key_scales, page_at, entry, key, KEY_ENCODING, HEAD)
+        write_row(values, value_scales, page_at, entry, value, VALUE_ENCODING, HEAD)
 
 
 @triton.jit
@@ -135,9 +140,3 @@ def _rotate(heads, cos, sin):
     first, second = tl.split(tl.permute(heads, 0, 2, 1))
     twins = tl.permute(tl.join(-second, first), 0, 2, 1)
     return heads * cos + twins * sin
-
-
-@triton.jit
-def _write_cache(entry, head, channels, inside):
-    """The only place that encodes the cache's format."""
-    tl.store(entry + channels, head, inside)

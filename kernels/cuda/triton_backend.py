@@ -57,14 +57,15 @@ class TritonKernels(Kernels):
     def rotate_and_store(
         self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary, kv: PagedKV, batch: Batch
     ) -> None:
-        _, kv_heads, page_size, head_size = kv.keys.shape
+        (_, kv_heads, page_size, _), head_size = kv.keys.shape, qkv.shape[2]
         group = qkv.shape[1] // kv_heads - 2
         rowwise.rotate_and_store[(len(qkv), kv_heads)](
             qkv, *_parts(q_norm), *_parts(k_norm), rotary.frequencies, float(rotary.scale),
-            kv.keys, kv.values, kv.keys.stride(0), kv.page_starts, kv.pages,
-            batch.rows.live, batch.rows.positions, batch.sequences,
+            kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.key_centers, kv.keys.stride(0),
+            kv.page_starts, kv.pages, batch.rows.live, batch.rows.positions, batch.sequences,
             kv_heads, group, head_size, page_size,
             triton.next_power_of_2(group), triton.next_power_of_2(head_size // 2),
+            kv.format.keys.value, kv.format.values.value,
             num_warps=1,
         )  # fmt: skip
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from spillgate.kernels.interface import Batch, Kernels, Matrix, Norm, PagedKV, Rotary, Rows
+from spillgate.kernels.reference.encodings import decode, encode, mix
 from spillgate.kernels.slots import HEADER_WORDS
 
 
@@ -39,11 +40,17 @@ class ReferenceLayers(Kernels):
         _, kv_heads, page_size, _ = kv.keys.shape
         queries, keys, values = qkv[live].split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         positions = batch.rows.positions[live]
-        queries.copy_(_rotate(_normalize(queries, q_norm), positions, rotary))
+        rotated = _rotate(_normalize(queries, q_norm), positions, rotary)
+        queries.copy_(mix(rotated) if kv.format.quantized else rotated)
+        keys = _rotate(_normalize(keys, k_norm), positions, rotary)
         pages = kv.pages[kv.page_starts[batch.sequences[live]] + positions // page_size]
-        rotated = _rotate(_normalize(keys, k_norm), positions, rotary)
-        kv.keys[pages, :, positions % page_size] = rotated.to(kv.keys.dtype)
-        kv.values[pages, :, positions % page_size] = values.to(kv.values.dtype)
+        rows = pages, slice(None), positions % page_size
+        if kv.key_scales is None or kv.value_scales is None:
+            kv.keys[rows], kv.values[rows] = keys.to(kv.keys.dtype), values.to(kv.values.dtype)
+        else:
+            keys = mix(keys if kv.key_centers is None else keys - kv.key_centers)
+            kv.keys[rows], kv.key_scales[rows] = encode(kv.format.keys, keys)
+            kv.values[rows], kv.value_scales[rows] = encode(kv.format.values, values)
 
     def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
         group = queries.shape[1] // kv.keys.shape[1]
@@ -53,12 +60,18 @@ class ReferenceLayers(Kernels):
             positions = batch.rows.positions[run]
             length = int(positions[-1]) + 1
             keys, values = (
-                part[pages].transpose(0, 1).flatten(1, 2)[:, :length].float().repeat_interleave(group, dim=0)
-                for part in (kv.keys, kv.values)
+                part.transpose(0, 1).flatten(1, 2)[:, :length].repeat_interleave(group, dim=0)
+                for part in read_pages(kv, pages)
             )
             scores = torch.einsum("qhd,hkd->hqk", queries[run].float(), keys) * scale
             future = torch.arange(length, device=out.device) > positions[:, None]
             out[run] = torch.einsum("hqk,hkd->qhd", scores.masked_fill(future, -math.inf).softmax(-1), values)
+
+
+def read_pages(kv: PagedKV, pages: Tensor) -> list[Tensor]:
+    """Their keys and values as stored, in float32."""
+    parts = (kv.format.keys, kv.keys, kv.key_scales), (kv.format.values, kv.values, kv.value_scales)
+    return [decode(how, codes[pages], None if scales is None else scales[pages]) for how, codes, scales in parts]
 
 
 def _normalize(x: Tensor, norm: Norm | None) -> Tensor:

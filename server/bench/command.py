@@ -25,7 +25,7 @@ _OVERRIDES = "concurrency", "requests", "prompt_tokens", "output_tokens", "turns
 
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
-    """Put a load on an OpenAI-compatible server, and report its throughput and latency."""
+    """Put a load on an OpenAI-compatible server, and report its throughput and latency. See also `bench quality`."""
 
     workload: tuple[str, ...] = setting(
         tuple(name for name in WORKLOADS if name not in TASKS),
@@ -62,6 +62,10 @@ class BenchConfig:
 
 
 def main(argv: list[str]) -> int:
+    if argv[:1] == ["quality"]:
+        from spillgate.server.bench import quality  # it imports torch
+
+        return quality.main(argv[1:])
     config = flags.parse(BenchConfig, argv, command="bench")
     results = uvloop.run(_measure(config))
     if config.json:

@@ -18,6 +18,7 @@ TARGETS = [
     ("SmolLM2-360M", "bfloat16", 89),
     ("wide-heads", "bfloat16", 86),
 ]
+FORMAT_TARGETS = [("Qwen3-4B", "nvfp4", 90), ("Qwen3-4B", "mxfp8", 80), ("SmolLM2-360M", "k8v4", 86)]
 KERNELS = {"embed", "gather", "add_norm", "gated_silu", "rotate_and_store", "_attend", "_merge"}
 KERNELS |= {"restrict", "_survey", "_pick", "_summarize", "_report"}
 
@@ -38,7 +39,8 @@ def dry_gpu(*arguments):
 def compiled():
     """Every target's kernels, two compilers at a time."""
     with ThreadPoolExecutor(2) as pool:
-        yield {target: pool.submit(dry_gpu, "compile", *target) for target in TARGETS}
+        jobs = [("compile", target) for target in TARGETS] + [("format", target) for target in FORMAT_TARGETS]
+        yield {target: pool.submit(dry_gpu, command, *target) for command, target in jobs}
         pool.shutdown(cancel_futures=True)
 
 
@@ -46,6 +48,17 @@ def compiled():
 def test_every_kernel_fits(compiled, target):
     kernels = compiled[target].result()
     assert {kernel["kernel"] for kernel in kernels} == KERNELS | {"put_tokens", "spread"}
+    assert_within_limits(kernels)
+
+
+@pytest.mark.parametrize("target", FORMAT_TARGETS, ids=lambda target: "-".join(map(str, target)))
+def test_every_encoding_fits(compiled, target):
+    kernels = compiled[target].result()
+    assert [kernel["kernel"] for kernel in kernels] == ["rotate_and_store", "_attend", "_attend"]
+    assert_within_limits(kernels)
+
+
+def assert_within_limits(kernels):
     for kernel in kernels:
         assert kernel["shared"] <= 1024 * SHARED_MEMORY_KIB[kernel["sm"]], kernel
         assert kernel["registers"] * kernel["threads"] <= 65536, kernel

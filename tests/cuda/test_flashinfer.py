@@ -9,6 +9,7 @@ import torch
 
 import paper_flashinfer
 from spillgate.kernels.checks import Rig, Shapes, check
+from spillgate.kernels.formats import QUANTIZED
 from spillgate.kernels.interface import UnavailableError
 
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -54,6 +55,12 @@ def test_the_page_tables_give_the_reference_result(backend, module, changes):
     shapes = replace(SHAPES, **changes)
     check("attend", rig_for(backend, shapes).kernels, shapes, CPU, record)
     assert [(plan.graph, plan.batch) for plan in module.plans] == [(False, len(shapes.runs))]
+
+
+def test_quantized_kv_goes_to_triton(backend, module):
+    shapes = replace(SHAPES, kv_format=QUANTIZED["fp8"], runs=((20, 2),))
+    check("attend", rig_for(backend, shapes).kernels, shapes, CPU, record)
+    assert module.plans == []
 
 
 def test_a_recording_is_planned_anew_for_another_batch_and_a_long_one_goes_to_triton(backend, module):

@@ -9,6 +9,7 @@ import torch
 from backends import open_backend
 from spillgate.engine.backends import run_check
 from spillgate.kernels.checks import Rig, Shapes, slot_header
+from spillgate.kernels.formats import QUANTIZED
 from spillgate.kernels.interface import PagedKV, Rotary, Rows, UnavailableError
 from spillgate.kernels.reference import ReferenceKernels
 from spillgate.kernels.reference.sampling import gumbel_noise
@@ -43,6 +44,11 @@ def test_split_contexts(backend, processors, runs):
         backend[1],
         replace(SHAPES, runs=runs),
     )
+
+
+def test_eight_bits_are_read_on_a_card_with_no_such_type(backend):
+    kernels = triton_backend.TritonKernels(1, attention.Card(4, 80))
+    run_check("attend", kernels, backend[1], replace(SHAPES, kv_format=QUANTIZED["k8v4"], runs=((30, 2),)))
 
 
 def test_attention_reaches_far_pages_and_ignores_what_follows_a_context(backend):

@@ -57,6 +57,7 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
         settings["model"] = tmp_path / "model"
         save_tiny_model(settings["model"], rng.choice(list(FAMILIES)), vocab_size=VOCAB, head_dim=16)
     numerics = {"dtype": rng.choice(["float32", "bfloat16", "float16"])}
+    numerics["kv_cache_dtype"] = rng.choice(["fp8", "k8v4", "nvfp4"]) if seed >= len(METHODS) else "auto"
     block_size = rng.choice([2, 4, 16])
     settings |= {
         "block_size": block_size,

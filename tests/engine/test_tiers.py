@@ -3,6 +3,7 @@
 import errno
 import shutil
 import stat
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,23 @@ def test_a_bad_page_is_a_counted_miss_and_is_replaced(with_disk, tmp_path, damag
 def test_another_format_never_hits(with_disk, change):
     stored(with_disk, dtype="bfloat16" if change.get("dtype") == "float16" else "float32")
     assert ask(with_disk(**change), PROMPTS[0])[1] == {}
+
+
+@pytest.mark.parametrize(("name", "other"), [("fp8", "auto"), ("k8v4", "fp8"), ("nvfp4", "k8v4")])
+def test_quantized_pages_come_back_whole_and_only_to_their_own_format(with_disk, name, other):
+    def scores(engine, prompt):
+        outputs = run(engine, Request(id="", prompt=prompt, sampling=replace(GREEDY, logprobs=3)))["", 0]
+        return [each.logprobs for each in outputs], outputs[0].prefill.cached_by_tier
+
+    stored(with_disk, kv_cache_dtype=other)
+    with with_disk(kv_cache_dtype=name) as engine:
+        right, supplied = scores(engine, PROMPTS[0])
+        assert not any(supplied.values())
+        ask(engine, PROMPTS[1] + PROMPTS[2][:20])  # fills the pool
+        again, supplied = scores(engine, PROMPTS[0])
+        assert (again, supplied["host"]) == (right, 64)
+    again, supplied = scores(with_disk(kv_cache_dtype=name, max_num_batched_tokens=8), PROMPTS[0])
+    assert (again, supplied["disk"]) == (right, 64)
 
 
 def test_weights_are_known_by_their_contents(with_disk, llama, tmp_path):

@@ -8,6 +8,7 @@ import torch
 from backends import BACKENDS, NATIVE, open_backend
 from spillgate.engine.backends import run_check
 from spillgate.kernels.checks import CHECKS, MismatchError, Shapes
+from spillgate.kernels.formats import QUANTIZED
 
 USUAL = Shapes(
     dtype=torch.bfloat16, inputs=128, outputs=256, heads=4, kv_heads=2, head_size=64, vocab_size=1024, page_size=16
@@ -62,6 +63,28 @@ def test_linear_with_every_tile_height_and_several_passes(backend, dtype):
 def test_attention_shapes(backend, heads, kv_heads, head_size, page_size, runs):
     shapes = replace(USUAL, heads=heads, kv_heads=kv_heads, head_size=head_size, page_size=page_size, runs=runs)
     holds(backend, "attend", shapes)
+
+
+FORMAT_SHAPES = {
+    "usual": replace(USUAL, heads=2, kv_heads=1, runs=((150, 1), (60, 5))),
+    "ragged": replace(RAGGED, head_size=96, page_size=1, runs=((63, 2), (0, 3))),
+    "narrow": replace(RAGGED, dtype=torch.float16, heads=1, kv_heads=1, head_size=80, runs=((30, 4),)),
+}
+
+
+@pytest.mark.parametrize(
+    ("format", "shapes"),
+    [(name, key) for name in QUANTIZED for key in FORMAT_SHAPES if (name, key) != ("mxfp8", "narrow")],
+)
+@pytest.mark.parametrize("name", ["rotate_and_store", "attend"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_kv_format(backend, name, format, shapes):
+    holds(backend, name, replace(FORMAT_SHAPES[shapes], kv_format=QUANTIZED[format]))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_replay_with_quantized_kv(backend):
+    holds(backend, "replay", replace(FORMAT_SHAPES["narrow"], kv_format=QUANTIZED["fp8"], head_size=16))
 
 
 @pytest.mark.parametrize("name", CHECKS)

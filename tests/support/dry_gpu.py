@@ -3,6 +3,7 @@
 A script, as Triton cannot both interpret and compile in one process. Nothing is computed.
 
     dry_gpu.py compile MODEL DTYPE SM...   each kernel's registers, stack and shared memory
+    dry_gpu.py format MODEL FORMAT SM      the same, for the kernels that touch a quantized cache
     dry_gpu.py variants FOLDER             the variants that rehearsal needs, and those that only serving does
 """
 
@@ -19,9 +20,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from spillgate.engine.arena import endless_arena
+from spillgate.engine.kv.layout import PageLayout
 from spillgate.kernels.cuda import triton_backend
 from spillgate.kernels.cuda.attention import Card
-from spillgate.kernels.interface import Batch, Matrix, Norm, PagedKV, Rotary, Rows
+from spillgate.kernels.formats import FORMATS
+from spillgate.kernels.interface import Batch, Matrix, Norm, Rotary, Rows
 
 # Width, MLP width, heads, KV heads, head size, vocabulary, and whether queries and keys are normed.
 MODELS = {
@@ -48,7 +51,7 @@ def pretend(capability, on_variant):
     JITFunction._do_compile = intercept
 
 
-def launch_everything(model, dtype, capability):
+def launch_everything(model, dtype, capability, format="auto"):
     width, mlp, heads, kv_heads, head_size, vocab, normed = MODELS[model]
     kernels, arena = triton_backend.TritonKernels(kv_heads, Card(PROCESSORS, capability)), endless_arena()
 
@@ -61,8 +64,9 @@ def launch_everything(model, dtype, capability):
     def scratch(size):
         return arena.take(size, dtype=torch.uint8)
 
-    pool, slot_table = floats(100, 36, 2, kv_heads, 16, head_size), ints(256, 35000)
-    kv = PagedKV(pool[:, 1, 0], pool[:, 1, 1], ints(257), ints(9999))
+    centers = None if format == "auto" else arena.take(36, kv_heads, head_size, dtype=torch.float32)
+    layout, slot_table = PageLayout(36, kv_heads, 16, head_size, dtype, FORMATS[format], centers), ints(256, 35000)
+    kv = layout.layer_views(scratch(100 * layout.nbytes), ints(257), ints(9999))[1]
     for count in 1, 256:
         rows = Rows(ints(1), ints(count), ints(count))
         batch, x, logits = Batch(rows, ints(count), ints(257)), floats(count, width), floats(count, vocab)
@@ -109,6 +113,14 @@ def compile_for(model, dtype, *capabilities):
     return found
 
 
+def compile_format(model, format, capability):
+    variants = {}
+    pretend(int(capability), variants.__setitem__)
+    launch_everything(model, torch.bfloat16, int(capability), format)
+    builds = [build for name, build in variants.items() if name.split()[0] in ("rotate_and_store", "_attend")]
+    return [{"sm": int(capability)} | resources(build()) for build in builds]
+
+
 def list_variants(folder, speculative_config="null"):
     from dataclasses import replace
 
@@ -137,4 +149,5 @@ def list_variants(folder, speculative_config="null"):
 
 
 if __name__ == "__main__":
-    print(json.dumps({"compile": compile_for, "variants": list_variants}[sys.argv[1]](*sys.argv[2:])))
+    commands = {"compile": compile_for, "format": compile_format, "variants": list_variants}
+    print(json.dumps(commands[sys.argv[1]](*sys.argv[2:])))

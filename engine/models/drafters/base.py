@@ -40,7 +40,9 @@ class Drafter(ABC):
     follows_target = True  # whether `ingest` runs on every step of the target
 
     def cache_group(self, like: PageLayout) -> PageLayout:
-        return replace(like, layers=self.spec.layers, heads=self.spec.kv_heads, head_size=self.spec.head_size)
+        """Its keys are not centered: their rounding can cost a draft, but never changes a reply."""
+        spec = self.spec
+        return replace(like, layers=spec.layers, heads=spec.kv_heads, head_size=spec.head_size, key_centers=None)
 
     def ingest(self, step: Step, features: list[Tensor], states: Tensor) -> None:  # noqa: B027
         """Extend the cache by a step that the target has sampled. `features` has each tap, or else its output."""

@@ -3,7 +3,7 @@
 // A task is one KV head and a few neighbouring tokens of one sequence. It walks the context in blocks: widens the
 // block into panels, multiplies, and folds the result into a running softmax. Blocks begin at fixed positions, so a
 // token's output does not depend on how its prompt was cut into steps.
-#include "ops.h"
+#include "encodings.h"
 #include "tile.h"
 
 namespace ISA {
@@ -13,13 +13,13 @@ constexpr long kBlock = 64;        // context tokens at a time
 constexpr long kTaskQueries = 96;  // (token, head) pairs that share one widened block
 static_assert(kBlock <= std::size(kZeros) && kBlock % kPanel == 0);
 
-template <class T>
+template <class Keys, class Values>
 class Attention {
  public:
-  Attention(const PagedKV& kv, int sequence, long kv_head, long tokens, long group, long first_position)
-      : keys_(kv.keys, kv, sequence, kv_head),
-        values_(kv.values, kv, sequence, kv_head),
-        size_(kv.keys.shape[3]),
+  Attention(const PagedKV& kv, int sequence, long kv_head, long size, long tokens, long group, long first_position)
+      : keys_(kv.keys, kv.key_scales, kv, sequence, kv_head),
+        values_(kv.values, kv.value_scales, kv, sequence, kv_head),
+        size_(size),
         padded_(round_up(size_, kPanel)),
         group_(group),
         queries_(tokens * group),
@@ -61,44 +61,67 @@ class Attention {
  private:
   // Panels of kPanel tokens, channel by channel. Past the context, the last token stands in; `fold` masks it.
   void widen_keys(long start, long count) {
+    constexpr long kStep = kLanes * Keys::kPerWord;
+    const CacheRows keys = keys_, values = values_;  // copies, which the stores below cannot touch
+    const long size = size_, last = end_ - 1;
     for (long token = 0; token < round_up(count, kPanel); token += kLanes) {
-      const T* rows[kLanes];
+      Row rows[kLanes];
       for (int i = 0; i < kLanes; ++i) {
-        const long position = std::min(start + token + i, end_ - 1);
-        rows[i] = keys_[position];
-        prefetch(values_[position]);
+        const long position = std::min(start + token + i, last);
+        rows[i] = keys[position];
+        prefetch<Values>(values, position);
       }
       float* to = block_ + token / kPanel * padded_ * kPanel + token % kPanel;
-      for (long channel = 0; channel < size_; channel += kLanes) {
-        Vec square[kLanes];
-        if (size_ - channel >= kLanes) {
-          UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = load(rows[i] + channel);
-        } else {
-          UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = load(rows[i] + channel, size_ - channel);
+      long channel = 0;
+      for (; channel + kStep <= size; channel += kStep) widen_square(to, rows, channel, kStep);
+      if (channel < size) widen_square(to, rows, channel, size - channel);
+    }
+  }
+
+  // A word of kLanes tokens becomes a vector, so narrower keys need fewer transposes.
+  static INLINE void widen_square(float* to, const Row (&rows)[kLanes], long channel, long channels) {
+    Vec square[kLanes], scales = splat(1);
+    UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = Keys::words(rows[i], channel, channels);
+    transpose(square);
+    UNROLLED for (int word = 0; word < kLanes; ++word) {
+      const long at = word * Keys::kPerWord;
+      if (at >= channels) break;
+      if constexpr (Keys::kBlock)
+        if (at % Keys::kBlock == 0) {
+          UNROLLED for (int i = 0; i < kLanes; ++i) scales[i] = Keys::scale(rows[i], channel + at);
         }
-        transpose(square);
-        UNROLLED for (int i = 0; i < kLanes; ++i) store(to + (channel + i) * kPanel, square[i]);
+      UNROLLED for (int i = 0; i < Keys::kPerWord; ++i) {
+        const Vec numbers = Keys::unpack(square[word], i);
+        store(to + (channel + at + i) * kPanel, Keys::kBlock ? numbers * scales : numbers);
       }
     }
   }
 
   // Panels of kPanel channels, token by token.
   void widen_values(long start, long count) {
-    const long size = size_, whole = size / kPanel * kPanel;
+    const CacheRows keys = keys_, values = values_;
+    const long size = size_, whole = size / kPanel * kPanel, last = end_ - 1;
     for (long token = 0; token < count; ++token) {
-      const T* row = values_[start + token];
-      prefetch(keys_[std::min(start + kBlock + token, end_ - 1)]);
+      const Row row = values[start + token];
+      prefetch<Keys>(keys, std::min(start + kBlock + token, last));
       float* to = block_ + token * kPanel;
-      for (long channel = 0; channel < whole; channel += kPanel, to += kBlock * kPanel)
-        store(to, load(row + channel)), store(to + kLanes, load(row + channel + kLanes));
-      if (const long left = size - whole)
-        store(to, load(row + whole, left)), store(to + kLanes, load(row + whole + kLanes, left - kLanes));
+      for (long channel = 0; channel < whole; channel += kPanel, to += kBlock * kPanel) {
+        const Vec low = Values::decode(row, channel, kLanes), high = Values::decode(row, channel + kLanes, kLanes);
+        store(to, low), store(to + kLanes, high);
+      }
+      if (const long left = size - whole) {
+        store(to, Values::decode(row, whole, left));
+        store(to + kLanes, left > kLanes ? Values::decode(row, whole + kLanes, left - kLanes) : Vec{});
+      }
     }
   }
 
   // Pages are scattered, so the hardware cannot guess the next one.
-  INLINE void prefetch(const T* row) const {
-    for (long i = 0; i < size_; i += kCacheLine / sizeof(T)) __builtin_prefetch(row + i, 0, 2);
+  template <class Stored>
+  static INLINE void prefetch(const CacheRows& rows, long position) {
+    const Row row = rows[position];
+    for (long i = 0; i < rows.code_bytes; i += kCacheLine) __builtin_prefetch(row.codes + i, 0, 2);
+    if constexpr (Stored::kBlock) __builtin_prefetch(row.scales, 0, 2);
   }
 
   // Turns a query's scores into weights, of which the first `visible` count, and rescales what it has so far.
@@ -123,7 +146,7 @@ class Attention {
     store(total_ + q * kLanes, total);
   }
 
-  const CacheRows<const T> keys_, values_;
+  const CacheRows keys_, values_;
   const long size_, padded_, group_, queries_, first_position_, end_;
   float *block_, *query_, *sum_, *weights_, *total_, *peak_;
 };
@@ -133,10 +156,9 @@ class Attention {
 Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused) {
   const long kv_heads = kv.keys.shape[1], group = queries.shape[1] / kv_heads, capacity = batch.sequences.shape[0];
   REQUIRE(std::equal(out.shape, out.shape + 3, queries.shape) && out.shape[0] == capacity);
-  REQUIRE(group * kv_heads == out.shape[1] && kv.keys.shape[3] == out.shape[2] &&
-          std::has_single_bit<uint64_t>(kv.keys.shape[2]));
+  REQUIRE(group * kv_heads == out.shape[1]);
   const long span = std::max(1L, kTaskQueries / group);
-  return for_type(kv.keys.type, [&]<class T>(T) -> Op {
+  return for_format(kv, out.shape[2], [&]<class Keys, class Values>(Keys, Values) -> Op {
     return {[=] { return live_rows(batch.rows.live, capacity) * kv_heads; },
             [=](long task) {
               const long rows = live_rows(batch.rows.live, capacity), row = task % rows, kv_head = task / rows;
@@ -146,7 +168,7 @@ Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused
               const auto pairs_of = [=](const Heads& heads) {
                 return [=](long q) { return heads[row + q / group] + (kv_head * group + q % group) * heads.stride[1]; };
               };
-              Attention<T>(kv, sequence, kv_head, tokens, group, *batch.rows.positions[row])
+              Attention<Keys, Values>(kv, sequence, kv_head, out.shape[2], tokens, group, *batch.rows.positions[row])
                   .run(pairs_of(queries), pairs_of(out), scale);
             }};
   });

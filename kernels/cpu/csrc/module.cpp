@@ -15,6 +15,7 @@ Type type_of(nb::handle tensor) {
   const std::string name = nb::repr(tensor.attr("dtype")).c_str();
   if (name == "torch.float32") return Type::f32;
   if (name == "torch.int32") return Type::i32;
+  if (name == "torch.uint8") return Type::u8;
   if (name == "torch.bfloat16") return Type::bf16;
   REQUIRE(name == "torch.float16");
   return Type::f16;
@@ -37,13 +38,19 @@ void unwrap(nb::handle, Unused&) {}
 void unwrap(nb::handle from, float& to) { to = nb::cast<float>(from); }
 void unwrap(nb::handle from, Rows& to) { FIELD(live), FIELD(slots), FIELD(positions); }
 void unwrap(nb::handle from, Batch& to) { FIELD(rows), FIELD(sequences), FIELD(row_starts); }
-void unwrap(nb::handle from, PagedKV& to) { FIELD(keys), FIELD(values), FIELD(page_starts), FIELD(pages); }
+void unwrap(nb::handle from, Encoding& to) { to = Encoding(nb::cast<int>(from.attr("value"))); }
+void unwrap(nb::handle from, KVFormat& to) { FIELD(keys), FIELD(values); }
 void unwrap(nb::handle from, Norm& to) { FIELD(weight), FIELD(eps); }
 void unwrap(nb::handle from, Rotary& to) { FIELD(frequencies), FIELD(scale); }
 
 template <class T>
 void unwrap(nb::handle from, std::optional<T>& to) {
   if (!from.is_none()) unwrap(from, to.emplace());
+}
+
+void unwrap(nb::handle from, PagedKV& to) {
+  FIELD(keys), FIELD(values), FIELD(page_starts), FIELD(pages);
+  FIELD(format), FIELD(key_scales), FIELD(value_scales), FIELD(key_centers);
 }
 
 // A method that appends the op that `make` builds from the method's arguments.

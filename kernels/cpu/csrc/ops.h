@@ -9,7 +9,7 @@
 
 namespace ISA {
 
-enum class Type { f32, bf16, f16, i32 };
+enum class Type { f32, bf16, f16, i32, u8 };
 
 // A borrowed tensor whose last axis is contiguous. Python keeps it alive for as long as the program.
 template <class T, int Axes>
@@ -37,9 +37,20 @@ struct Batch {
   IntList sequences, row_starts;
 };
 
+enum class Encoding { plain, fp8, mxfp8, nvfp4 };
+
+struct KVFormat {
+  Encoding keys, values;
+};
+
+using Plane = Tensor<void, 4>;  // [pages, kv heads, page size, a row's codes or scales]
+
 struct PagedKV {
-  Tensor<void, 4> keys, values;
+  Plane keys, values;
   IntList page_starts, pages;
+  KVFormat format;
+  std::optional<Plane> key_scales, value_scales;
+  std::optional<Floats> key_centers;
 };
 
 struct Norm {
@@ -68,7 +79,7 @@ Op for_rows(IntList live, long capacity, Task task) {
 // Calls `make` with a value of the C++ type that `type` names.
 template <class Make>
 Op for_type(Type type, Make make) {
-  REQUIRE(type != Type::i32);
+  REQUIRE(type != Type::i32 && type != Type::u8);
   return type == Type::bf16 ? make(bf16{}) : type == Type::f16 ? make(f16{}) : make(float{});
 }
 
@@ -81,28 +92,6 @@ inline float* scratch(long floats) {
   if (long(lines.size()) * 16 < floats) lines.resize(ceil_div(floats, 16));
   return reinterpret_cast<float*>(lines.data());
 }
-
-// Finds the rows of one sequence in a layer's cache.
-template <class T>
-class CacheRows {
- public:
-  CacheRows(const Tensor<void, 4>& cache, const PagedKV& kv, int sequence, long head)
-      : base_(static_cast<T*>(cache.data) + head * cache.stride[1]),
-        pages_(kv.pages[*kv.page_starts[sequence]]),
-        page_stride_(cache.stride[0]),
-        row_stride_(cache.stride[2]),
-        shift_(std::countr_zero<uint64_t>(cache.shape[2])) {}
-
-  T* operator[](long position) const {
-    return base_ + pages_[position >> shift_] * page_stride_ + (position & ((1L << shift_) - 1)) * row_stride_;
-  }
-
- private:
-  T* base_;
-  const int32_t* pages_;
-  long page_stride_, row_stride_;
-  int shift_;
-};
 
 Op pack(Panels out, Tensor<void, 2> weight);
 Op embed(Floats out, Panels table, Table slot_table, Rows rows);

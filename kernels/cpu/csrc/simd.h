@@ -37,6 +37,7 @@ typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
 enum class bf16 : uint16_t {};
 enum class f16 : uint16_t {};
@@ -147,6 +148,58 @@ INLINE void store(T* to, Vec x, long count) {
   T padded[kLanes];
   store(padded, x);
   for (long i = 0; i < count; ++i) to[i] = padded[i];
+}
+
+// `count` words of 32 bits, whatever they hold.
+INLINE Vec load_words(const void* from, long count) {
+  if (count >= kLanes) [[likely]]
+    return read<Vec>(from);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+#else
+  Vec words = {};
+  std::memcpy(&words, from, 4 * count);
+  return words;
+#endif
+}
+
+INLINE Ints sign_extend_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xFFFF, read<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
+#elif defined(USE_NEON)
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from)))));
+#else
+  return __builtin_convertvector(read<Bytes>(from), Ints);
+#endif
+}
+
+INLINE void store_low_bytes(void* to, Bits x) {
+  const Bytes bytes = __builtin_convertvector(x, Bytes);
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+// Lane i gets the i-th nibble in its low bits, and garbage above them.
+INLINE Bits spread_nibbles(const uint8_t* from) {
+  Bits words = Bits{} + read<std::conditional_t<kLanes == 4, uint16_t, uint32_t>>(from);
+  if constexpr (kLanes == 16) words = lane_numbers() < 8 ? words : Bits{} + read<uint32_t>(from + 4);
+  return words >> (Bits)(lane_numbers() % 8 * 4);
+}
+
+// The e2m1 in each lane's low four bits.
+INLINE Vec widen_e2m1(Bits codes) {
+#if defined(__AVX512F__)
+  constexpr Vec kAll = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0., -0.5, -1, -1.5, -2, -3, -4, -6};
+  return _mm512_maskz_permutexvar_ps(0xFFFF, (__m512i)codes, kAll);
+#elif defined(__AVX2__)
+  // The sign comes with three bits of the code below it, which the table cancels.
+  const Bits table = (Bits)Vec{0, 0.5, 1, 1.5, 2, 3, 4, 6} ^ (Bits)lane_numbers() << 28;
+  return (Vec)((Bits)_mm256_permutevar8x32_epi32((__m256i)table, (__m256i)codes) ^ codes << 28);
+#else
+  const Vec normal = (Vec)(((codes & 7) << 22) + 0x3F000000), subnormal = normal + normal - 1;
+  return (Vec)((Bits)(subnormal < normal ? subnormal : normal) | codes >> 3 << 31);
+#endif
 }
 
 // Lane i of the result is lane Pick(i) of a followed by b.

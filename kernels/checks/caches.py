@@ -1,0 +1,44 @@
+"""Judges what a kernel wrote to a quantized cache.
+
+Its bytes cannot be compared with the reference's: a sine that differs in its last bit may tip a value to the next
+code. But a value at a tipping point is as far from one code as from the other, so the size of the rounding error
+stays, whereas a wrong row, code or scale changes it.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from spillgate.kernels.formats import PLAIN
+from spillgate.kernels.interface import Batch, Norm, PagedKV, Rotary
+from spillgate.kernels.reference import ReferenceKernels
+from spillgate.kernels.reference.encodings import mix
+from spillgate.kernels.reference.layers import read_pages
+
+Rotation = tuple[Tensor, Norm | None, Norm | None, Rotary]
+
+
+def planes(kv: PagedKV) -> list[Tensor]:
+    return [each for each in (kv.keys, kv.values, kv.key_scales, kv.value_scales) if each is not None]
+
+
+def watch_store(rotation: Rotation, kv: PagedKV, batch: Batch) -> Callable[[], list[Tensor]]:
+    """Call it before `rotate_and_store`. The result gives the rows that were to be left, and the others' error."""
+    if not kv.format.quantized:
+        return lambda: planes(kv)
+    qkv = rotation[0]
+    keys, values = qkv.new_full((2, *kv.keys.shape[:3], qkv.shape[2]), torch.nan, dtype=torch.float32)
+    exact = replace(kv, keys=keys, values=values, format=PLAIN, key_scales=None, value_scales=None)
+    ReferenceKernels().rotate_and_store(qkv.clone(), *rotation[1:], exact, batch)
+    written = ~keys[..., 0].isnan()
+    keys = mix(keys if kv.key_centers is None else keys - kv.key_centers[:, None])
+
+    def outputs() -> list[Tensor]:
+        stored = read_pages(kv, torch.arange(len(keys), device=keys.device))
+        errors = [(ours - wanted)[written].norm() for ours, wanted in zip(stored, (keys, values), strict=True)]
+        # In bfloat16, for that type's tolerance: which of a block's scales are tried can tip as well.
+        return [plane[~written] for plane in planes(kv)] + [error.bfloat16() for error in errors]
+
+    return outputs

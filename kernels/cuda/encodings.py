@@ -1,0 +1,140 @@
+"""Reading and writing a KV row in Triton, as ../reference/encodings.py defines its bytes.
+
+Rounding is done by integer steps: sm_80 has no 8-bit float, and the interpreter rounds to one wrongly.
+"""
+
+import triton
+import triton.language as tl
+
+from spillgate.kernels import formats
+from spillgate.kernels.cuda.fields import INF
+
+PLAIN, FP8, MXFP8, NVFP4 = (tl.constexpr(each.value) for each in formats.Encoding)
+_LEAST_PEAK, _GREATEST_PEAK = tl.constexpr(formats.LEAST_PEAK), tl.constexpr(formats.GREATEST_PEAK)
+_FIRST_STEP, _END_STEP = tl.constexpr(formats.SCALE_STEPS.start), tl.constexpr(formats.SCALE_STEPS.stop)
+
+
+@triton.jit
+def read_rows(
+    codes, scales, page_at, row, present, DTYPE: tl.constexpr,
+    ENCODING: tl.constexpr, HEAD: tl.constexpr, CHANNELS: tl.constexpr, HAS_E4M3: tl.constexpr,
+):  # fmt: skip
+    """[rows, CHANNELS] of DTYPE. Absent rows read as 0: a page's tail may hold NaN."""
+    if ENCODING == PLAIN:
+        return _load(codes + page_at + row * HEAD, present, HEAD, CHANNELS)
+    if ENCODING == NVFP4:
+        pairs = _load(codes + page_at + row * (HEAD // 2), present, HEAD // 2, CHANNELS // 2).to(tl.uint16)
+        halves = tl.interleave(pairs << 12, pairs << 8).to(tl.int16, bitcast=True)
+        # Shifted into place, an e2m1 is the right float16 but for its exponent's bias.
+        numbers = ((halves >> 3) & -0x7200).to(tl.float16, bitcast=True)
+        factors = _load(scales + page_at + row * (HEAD // 16), present, HEAD // 16, CHANNELS // 16)
+        factors = _from_e4m3(factors, HAS_E4M3).to(tl.float32) * 2.0**14
+    else:
+        numbers = _from_e4m3(_load(codes + page_at + row * HEAD, present, HEAD, CHANNELS), HAS_E4M3)
+        if ENCODING == MXFP8:
+            exponents = _load(scales + page_at + row * (HEAD // 32), present, HEAD // 32, CHANNELS // 32)
+            factors = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        else:
+            factors = _load((scales + page_at).to(tl.pointer_type(tl.float32)) + row, present, 1, 1)
+    blocks = tl.reshape(numbers, [row.shape[0], factors.shape[1], CHANNELS // factors.shape[1]])
+    return tl.reshape((blocks.to(tl.float32) * factors[:, :, None]).to(DTYPE), [row.shape[0], CHANNELS])
+
+
+@triton.jit
+def _load(starts, present, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)[None, :]
+    return tl.load(starts[:, None] + columns, present[:, None] & (columns < WIDTH), 0)
+
+
+@triton.jit
+def _from_e4m3(codes, HAS_E4M3: tl.constexpr):
+    if HAS_E4M3:
+        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    halves = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7
+    return (halves & -0x4080).to(tl.float16, bitcast=True) * 256
+
+
+@triton.jit
+def write_row(codes, scales, page_at, row, head, ENCODING: tl.constexpr, HEAD: tl.constexpr):
+    """`head` is [1, 2 halves, channels], with zeros past each half."""
+    HALF_BLOCK: tl.constexpr = head.shape[2]
+    channels = tl.arange(0, 2 * HALF_BLOCK)
+    x = tl.reshape(head, [2 * HALF_BLOCK])
+    if HEAD != 2 * HALF_BLOCK:
+        sources = tl.where(channels < HEAD // 2, channels, channels + (HALF_BLOCK - HEAD // 2))
+        x = tl.gather(x, tl.minimum(sources, 2 * HALF_BLOCK - 1), 0)
+    if ENCODING == PLAIN:
+        _store(codes + page_at + row * HEAD, x, HEAD)
+    elif ENCODING == NVFP4:
+        blocks = tl.reshape(x.to(tl.float32), [HALF_BLOCK // 8, 16])
+        scale_codes, factors = _best_scales(blocks)
+        _, nibbles = _round(tl.div_rn(blocks, factors[:, None]), 2, 1, 6.0)
+        low, high = tl.split(tl.reshape(nibbles, [HALF_BLOCK, 2]))
+        _store(codes + page_at + row * (HEAD // 2), low | high << 4, HEAD // 2)
+        _store(scales + page_at + row * (HEAD // 16), scale_codes, HEAD // 16)
+    else:
+        BLOCK: tl.constexpr = 32 if ENCODING == MXFP8 else 2 * HALF_BLOCK
+        blocks = tl.reshape(x.to(tl.float32), [2 * HALF_BLOCK // BLOCK, BLOCK])
+        factors = tl.div_rn(tl.minimum(tl.maximum(tl.max(tl.abs(blocks), 1), _LEAST_PEAK), _GREATEST_PEAK), 448.0)
+        if ENCODING == MXFP8:
+            exponents = (factors.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+            factors = (exponents << 23).to(tl.float32, bitcast=True)
+            _store(scales + page_at + row * (HEAD // 32), exponents, HEAD // 32)
+        else:
+            _store((scales + page_at).to(tl.pointer_type(tl.float32)) + row, factors, 1)
+        _, numbers = _round(tl.div_rn(blocks, factors[:, None]), 4, 3, 448.0)
+        _store(codes + page_at + row * HEAD, tl.reshape(numbers, [2 * HALF_BLOCK]), HEAD)
+
+
+@triton.jit
+def _store(start, x, WIDTH: tl.constexpr):
+    columns = tl.arange(0, x.shape[0])
+    tl.store(start + columns, x, columns < WIDTH)
+
+
+@triton.jit
+def _best_scales(blocks):
+    """Each block's e4m3 scale of least squared error, as a code and as a number."""
+    sizes = tl.abs(blocks)
+    _, fitted = _round(tl.div_rn(tl.max(sizes, 1), 6.0), 4, 3, 448.0)
+    best, least = fitted, tl.full(fitted.shape, INF, tl.float32)
+    for step in range(_FIRST_STEP, _END_STEP):
+        tried = tl.minimum(tl.maximum(fitted + step, 1), 126)
+        factors = _from_e4m3(tried.to(tl.uint8), False).to(tl.float32)[:, None]
+        nearest, _codes = _round(tl.div_rn(sizes, factors), 2, 1, 6.0)
+        misses = nearest * factors - sizes
+        error = tl.sum(misses * misses, 1)
+        best, least = tl.where(error < least, tried, best), tl.minimum(error, least)
+    return best, _from_e4m3(best.to(tl.uint8), False).to(tl.float32)
+
+
+@triton.jit
+def _round(x, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, LARGEST: tl.constexpr):
+    """To a float of a few bits: the nearest magnitude that it has, and its code with the sign. Ties go to even."""
+    LEAST_NORMAL: tl.constexpr = (129 - (1 << (EXPONENT_BITS - 1))) << 23
+    size = tl.minimum(tl.abs(x), LARGEST)
+    binade = tl.maximum(size.to(tl.int32, bitcast=True) & 0x7F800000, LEAST_NORMAL)
+    magic = binade + ((23 - MANTISSA_BITS) << 23)  # as a float, its ulp is our step
+    total = size + magic.to(tl.float32, bitcast=True)
+    codes = total.to(tl.int32, bitcast=True) - magic + ((binade - LEAST_NORMAL) >> (23 - MANTISSA_BITS))
+    sign = (x.to(tl.int32, bitcast=True) >> 31) & (1 << (EXPONENT_BITS + MANTISSA_BITS))
+    return total - magic.to(tl.float32, bitcast=True), codes | sign
+
+
+@triton.jit
+def mix(heads, HEAD: tl.constexpr):
+    """The Hadamard transform of [heads, 2 halves, channels]."""
+    RUN: tl.constexpr = (HEAD // 2) & -(HEAD // 2)
+    for bit in tl.static_range(8):
+        if (1 << bit) < RUN:
+            heads = _butterflies(heads, 1 << bit)
+    return _butterflies(heads, heads.shape[2]) * (2 * RUN) ** -0.5
+
+
+@triton.jit
+def _butterflies(x, SPAN: tl.constexpr):
+    pairs = tl.reshape(x, [x.numel // (2 * SPAN), 2, SPAN])
+    # Integer sums wrap, so this is exactly the partner, whichever thread holds it.
+    bits = pairs.to(tl.int32, bitcast=True)
+    partners = (tl.sum(bits, 1, keep_dims=True) - bits).to(tl.float32, bitcast=True)
+    return tl.reshape(partners + tl.where(tl.arange(0, 2)[None, :, None] == 0, pairs, -pairs), x.shape)

@@ -1,0 +1,67 @@
+"""The ways to store a KV row, which is one token's key or value for one head. docs/kv-formats.md has the bytes."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+
+from torch import Tensor
+
+# Both 8-bit encodings clamp a block's largest magnitude to this range before they take its scale.
+LEAST_PEAK, GREATEST_PEAK = 1e-4, 448.0 * 128
+# NVFP4 tries these steps from the scale that fits a block's largest value to 6. They span an octave, from clipping
+# that value a little to fitting it to 4.
+SCALE_STEPS = range(-2, 6)
+
+
+class Encoding(IntEnum):
+    """The C++ kernels know these numbers."""
+
+    PLAIN = 0  # the model's own type
+    FP8 = 1  # e4m3, and a float32 scale for the row
+    MXFP8 = 2  # e4m3, and a power of two for every 32
+    NVFP4 = 3  # e2m1, and an e4m3 scale for every 16
+
+    def code_bytes(self, head_size: int) -> int:
+        return head_size // 2 if self is Encoding.NVFP4 else head_size
+
+    def scale_bytes(self, head_size: int) -> int:
+        return {Encoding.FP8: 4, Encoding.MXFP8: head_size // 32, Encoding.NVFP4: head_size // 16}[self]
+
+
+@dataclass(frozen=True)
+class KVFormat:
+    name: str
+    keys: Encoding
+    values: Encoding
+    head_multiple: int  # of the head sizes that it can take
+
+    @property
+    def quantized(self) -> bool:
+        return self.keys is not Encoding.PLAIN
+
+    def page_bytes(self, rows: tuple[int, ...], head_size: int) -> int:
+        """Of a quantized page with so many keys. It is padded, so that every page is aligned alike."""
+        return -(-math.prod(rows) * sum(self._row_bytes(head_size)) // 16) * 16
+
+    def planes(self, pool: Tensor, rows: tuple[int, ...], head_size: int) -> list[Tensor]:
+        """The keys' codes, the values' codes, then the scales of each: [pages, *rows, a row's bytes]."""
+        pages, sizes = pool.view(-1, self.page_bytes(rows, head_size)), self._row_bytes(head_size)
+        parts = pages[:, : math.prod(rows) * sum(sizes)].split([math.prod(rows) * size for size in sizes], dim=1)
+        return [part.unflatten(1, (*rows, -1)) for part in parts]
+
+    def _row_bytes(self, head_size: int) -> list[int]:
+        both = self.keys, self.values
+        return [each.code_bytes(head_size) for each in both] + [each.scale_bytes(head_size) for each in both]
+
+
+PLAIN = KVFormat("auto", Encoding.PLAIN, Encoding.PLAIN, 1)
+QUANTIZED = {
+    each.name: each
+    for each in [
+        KVFormat("fp8", Encoding.FP8, Encoding.FP8, 16),
+        KVFormat("mxfp8", Encoding.MXFP8, Encoding.MXFP8, 32),
+        KVFormat("k8v4", Encoding.FP8, Encoding.NVFP4, 16),
+        KVFormat("nvfp4", Encoding.NVFP4, Encoding.NVFP4, 16),
+    ]
+}
+FORMATS = {"auto": PLAIN, "fp8_e4m3": QUANTIZED["fp8"], **QUANTIZED}  # by --kv-cache-dtype

@@ -1,0 +1,85 @@
+"""What the bytes of a quantized row mean. Each function works along its tensors' last axis."""
+
+import torch
+from torch import Tensor
+
+from spillgate.kernels.formats import GREATEST_PEAK, LEAST_PEAK, SCALE_STEPS, Encoding
+
+_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+
+def mix(heads: Tensor) -> Tensor:
+    """The orthonormal Hadamard transform, which spreads an outlier over the head. It is its own inverse.
+
+    If the size is no power of two, it mixes a run of channels with the same run in the head's other half.
+    """
+    half = heads.shape[-1] // 2
+    run = half & -half
+    for span in [*(1 << bit for bit in range(run.bit_length() - 1)), half]:
+        first, second = heads.unflatten(-1, (-1, 2, span)).unbind(-2)
+        heads = torch.stack([first + second, first - second], -2).flatten(-3)
+    return heads * float((2 * run) ** -0.5)
+
+
+def encode(encoding: Encoding, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The bytes of the codes, and of the scales."""
+    if encoding is Encoding.NVFP4:
+        return _encode_nvfp4(rows.float().unflatten(-1, (-1, 16)))
+    blocks = rows.float().unflatten(-1, (-1, 32) if encoding is Encoding.MXFP8 else (1, -1))
+    exact = _divide(blocks.abs().amax(-1).clamp(LEAST_PEAK, GREATEST_PEAK), 448)
+    if encoding is Encoding.MXFP8:
+        scales = ((exact.view(torch.int32) + 0x7FFFFF) >> 23).byte()  # up to a power of two
+    else:
+        scales = exact.flatten().view(torch.uint8).view(*rows.shape[:-1], 4)
+    return _to_e4m3(blocks / _decode_scales(encoding, scales)[..., None]).flatten(-2), scales
+
+
+def decode(encoding: Encoding, codes: Tensor, scales: Tensor | None) -> Tensor:
+    if scales is None:
+        return codes.float()
+    if encoding is Encoding.NVFP4:
+        numbers = _from_e2m1(torch.stack([codes & 15, codes >> 4], -1).flatten(-2))
+    else:
+        numbers = _from_e4m3(codes)
+    factors = _decode_scales(encoding, scales)
+    return numbers * factors.repeat_interleave(numbers.shape[-1] // factors.shape[-1], -1)
+
+
+def _decode_scales(encoding: Encoding, scales: Tensor) -> Tensor:
+    if encoding is Encoding.FP8:
+        return scales.contiguous().view(torch.float32)
+    return (scales.int() << 23).view(torch.float32) if encoding is Encoding.MXFP8 else _from_e4m3(scales)
+
+
+def _encode_nvfp4(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Each block takes the scale that leaves the least squared error; of equals, the smallest."""
+    fitted = _to_e4m3(_divide(blocks.abs().amax(-1, keepdim=True), 6))
+    tried = (fitted + torch.tensor(SCALE_STEPS, device=blocks.device)).clamp(1, 126).byte()
+    factors, blocks = _from_e4m3(tried)[..., None], blocks[..., None, :]
+    codes = _to_e2m1(blocks / factors)
+    best = (_from_e2m1(codes) * factors - blocks).square().sum(-1).argmin(-1, keepdim=True)
+    codes = codes.take_along_dim(best[..., None], -2).flatten(-3)
+    return codes[..., ::2] | codes[..., 1::2] << 4, tried.take_along_dim(best, -1)[..., 0]
+
+
+def _divide(x: Tensor, by: float) -> Tensor:
+    return x / torch.full_like(x, by)  # given a number, CUDA would multiply by its reciprocal
+
+
+def _to_e4m3(x: Tensor) -> Tensor:
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def _from_e4m3(codes: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float()
+
+
+def _to_e2m1(x: Tensor) -> Tensor:
+    """Steps are 0.5 below 2, 1 below 4 and then 2. Like `round`, a tie goes to the even code."""
+    size = x.abs().clamp(max=6)
+    codes = torch.where(size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
+    return codes.byte() | x.signbit().byte() << 3
+
+
+def _from_e2m1(codes: Tensor) -> Tensor:
+    return torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=codes.device)[codes.int()]
