@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from spillgate.engine.config import EngineConfig
-from spillgate.engine.devices.base import Device
+from spillgate.engine.devices.base import Device, is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import frozen_garbage, record
@@ -53,9 +53,9 @@ def choose_backend(config: EngineConfig, device: Device, shapes: Shapes) -> tupl
             if named:
                 raise StartupError(f"the {name} back end cannot be used: {error}") from error
             logger.warning("Passing over the %s back end: %s", name, error)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # a JIT compiler or a driver can raise anything
+            if is_out_of_memory(error):
+                raise
             cause = f"the {name} back end failed its check ({type(error).__name__}: {summarize(error)})"
             if named or not _responds(device):
                 raise StartupError(f"{cause}; choose another with --attention-backend") from error
@@ -70,9 +70,9 @@ def check_backend_on(chosen: Kernels, device: Device, shapes: Shapes) -> Kernels
     """The same back end as `chosen`, for a drafter's shapes."""
     try:
         return _load_and_check(chosen.name.partition("-")[0], device, shapes)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         cause = f"the {chosen.name} back end cannot run the drafter ({summarize(error)})"
         raise StartupError(f"{cause}; choose another with --attention-backend") from error
 

@@ -1,6 +1,5 @@
 """The engine's settings. Each field is also a command-line flag and a config-file key, with this help text."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -52,8 +51,8 @@ class EngineConfig:
     enable_prefix_caching: bool = setting(True, "reuse the KV of prompts that begin alike")
     gpu_memory_utilization: float | None = setting(
         None,
-        "the share of the GPU's memory to use in all (default: 0.92); on a CPU, the share of the memory left after "
-        "loading that KV may fill (default: 0.5)",
+        "the share of the GPU's memory to use, besides CUDA's own context (default: 0.92); on a CPU, the share of "
+        "the memory left after loading that KV may fill (default: 0.5)",
     )
     kv_cache_memory_bytes: int | None = setting(None, "the KV pool's size, instead of a share of memory", unit="bytes")
     num_gpu_blocks_override: int | None = setting(None, "the KV pool's size in pages, on any device")
@@ -80,8 +79,8 @@ class EngineConfig:
         self._require("gpu_memory_utilization", share is None or 0 < share <= 1, "above 0 and at most 1")
         self._require("block_size", self.block_size > 0 and self.block_size.bit_count() == 1, "a power of two")
         host, disk = self.kv_offloading_size, self.kv_disk_size
-        self._require("kv_offloading_size", host is None or 0 <= host < math.inf, "0 or more")
-        self._require("kv_disk_size", disk is None or 0 < disk < math.inf, "positive")
+        self._require("kv_offloading_size", host is None or 0 <= host < 2**30, "0 or more, in GiB")
+        self._require("kv_disk_size", disk is None or 0 < disk < 2**30, "positive, in GiB")
         if bool(self.kv_disk_dir) != bool(disk):
             raise StartupError("--kv-disk-dir and --kv-disk-size need each other")
         if disk and (host == 0 or not self.enable_prefix_caching):

@@ -2,6 +2,7 @@
 
 import os
 import random
+from array import array
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from copy import deepcopy
@@ -13,6 +14,7 @@ from spillgate.engine.api import Constraint, DraftStats, EngineStats, Output, Re
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device
 from spillgate.engine.errors import RequestError
+from spillgate.engine.kv.lease import Lease
 from spillgate.engine.runner.runner import MAX_STEPS_IN_FLIGHT
 from spillgate.engine.sequence import Sequence
 from spillgate.engine.startup import start
@@ -48,18 +50,22 @@ class Engine:
         # With the prefix cache off, a salt that nobody else has still lets the request's own choices share.
         salt = (request.cache_salt or "").encode(errors="surrogatepass")
         salt = salt if self._config.enable_prefix_caching else os.urandom(16)
-        choices = self._requests[request.id] = {}
-        for index in range(request.n):
-            choices[index] = Sequence(
+        prompt = Lease(array("i", request.prompt), salt, request.priority)
+        choices = {
+            index: Sequence(
                 request,
                 index,
                 order=next(self._order),
                 seed=_choice_seed(seed, index),
-                salt=salt,
+                lease=prompt.fork(),
                 eos_tokens=self.info.eos_token_ids,
                 constraint=constraint.copy() if constraint else None,
             )
-            self._scheduler.add(choices[index])
+            for index in range(request.n)
+        }
+        self._requests[request.id] = choices  # only now, so that a constraint that raises leaves nothing behind
+        for sequence in choices.values():
+            self._scheduler.add(sequence)
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         """Drop one choice of a request, or all. Nothing more is heard of them. Finished ones are ignored."""

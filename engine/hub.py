@@ -12,7 +12,7 @@ from spillgate.engine.errors import StartupError
 
 def fetch(model: str, patterns: list[str], config: EngineConfig, *, progress: bool = False) -> Path:
     """The folder that holds those of `model`'s files that match `patterns`."""
-    folder = Path(model).expanduser()
+    folder = expand_home(model)
     if folder.is_dir():
         return folder
     if folder.exists() or model.startswith(("/", ".", "~")):
@@ -30,6 +30,13 @@ def fetch(model: str, patterns: list[str], config: EngineConfig, *, progress: bo
         )
     except (OSError, ValueError, errors.HfHubHTTPError) as error:
         raise StartupError(f"cannot get the model {model}: {_explain(error, config)}") from error
+
+
+def expand_home(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise StartupError(f"{path} names a home folder that does not exist") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

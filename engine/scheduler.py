@@ -23,6 +23,7 @@ class StepLimits:
     sequences: int
     tokens: int  # at least `sequences`, so that every stream advances at every step
     prefill_beside_streams: int  # prompt tokens that a step may take on while clients wait for its tokens
+    samples: int  # rows that may yield a token: one for each sequence, and the rest for drafts
 
 
 class Scheduler:
@@ -55,12 +56,11 @@ class Scheduler:
         chosen = [sequence for sequence in self.running if sequence.gap == 1]
         prefilling = [sequence for sequence in self.running if sequence.gap > 1]
         prefill_budget = self._prefill_budget()
-        spare = self._limits.tokens - len(chosen)
-        plan = []
-        for sequence in chosen:  # drafts never starve a prompt
-            plan.append(sequence.advance(1, self.cache, most_drafts=spare // 2 if prefilling else spare))
+        plan, spare = [], self.draft_rows()
+        for sequence in chosen:
+            plan.append(sequence.advance(1, self.cache, most_drafts=spare))
             spare -= len(plan[-1].drafts)
-        budget = min(spare, prefill_budget)
+        budget = min(self._limits.tokens - sum(work.length for work in plan), prefill_budget)
         for sequence in prefilling:
             if budget:
                 chosen.append(sequence)
@@ -87,8 +87,12 @@ class Scheduler:
                 self._unseat(sequence)
         return outputs
 
+    def draft_rows(self) -> int:
+        """How many drafts a step has room for. Every running sequence keeps a row, so no prompt starves."""
+        return self._limits.samples - len(self.running)
+
     def reserve(self, sequence: Sequence, drafts: int) -> bool:
-        """Get pages for drafts, but not at the risk of a preemption."""
+        """Get pages for drafts, if that leaves one for every other sequence."""
         return self.cache.grow(sequence.lease, len(sequence.tokens) + drafts, headroom=len(self.running) - 1)
 
     def upcoming_tokens(self) -> int:
@@ -114,21 +118,32 @@ class Scheduler:
             return True
         budget = self._prefill_budget()
         prefilling = [sequence for sequence in self.running if sequence.gap > 1]
-        at = 0
+        at, awaiting = 0, None
         while at < len(self.waiting):
             sequence = self.waiting[at]
+            if sequence.request is awaiting:  # its other choices want the same pages
+                at += 1
+                continue
             if sum(other.gap for other in prefilling if other.rank < sequence.rank) >= budget:
                 break
             admission = self._seat(sequence)
             if admission is Admission.GRANTED:
                 prefilling.append(self.waiting.pop(at))
             elif admission is Admission.PAGES_COMING:
-                at += 1
-            elif not self.running or self.running[-1].request.priority <= sequence.request.priority:
+                awaiting = sequence.request
+            elif not self._preempting_helps(sequence):
                 break  # nobody overtakes, or a long prompt could wait for ever
             elif not self._preempt_last():
                 return False
         return True
+
+    def _preempting_helps(self, sequence: Sequence) -> bool:
+        """Whether it would fit if all that are less urgent left."""
+        priority = sequence.request.priority
+        if not self.running or self.running[-1].request.priority <= priority:
+            return False
+        staying = [other.lease for other in self.running if other.request.priority <= priority]
+        return self.cache.fits_beside(sequence.lease, sequence.reusable, staying)
 
     def _seat(self, sequence: Sequence) -> Admission:
         if not self._free_slots:

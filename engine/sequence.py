@@ -20,15 +20,14 @@ class Sequence:
         *,
         order: int,
         seed: int,
-        salt: bytes,
+        lease: Lease,
         eos_tokens: tuple[int, ...],
         constraint: Constraint | None = None,
     ) -> None:
         sampling = request.sampling
         self.request, self.index = request, index
         self.rank = (request.priority, order)  # lower is more urgent
-        self.tokens = array("i", request.prompt)  # only those that the host has seen
-        self.lease = Lease(self.tokens, salt, request.priority)
+        self.lease = lease
         self.slot = -1
         self.planned = 0  # tokens whose KV is computed, or will be by a step in flight
         self.steps_in_flight = 0
@@ -44,6 +43,10 @@ class Sequence:
         self._drafts: list[int] = []  # for the next step
         self._draft_stats: DraftStats | None = None
         self._first_admission: Prefill | None = None
+
+    @property
+    def tokens(self) -> "array[int]":
+        return self.lease.tokens
 
     @property
     def needed(self) -> int:
@@ -134,7 +137,7 @@ class Sequence:
         limit = self._prompt_length + sampling.max_tokens
         reason: FinishReason | None = None
         for token in outcome.tokens[: limit - before]:
-            self.tokens.append(token)
+            self.lease.append(token)
             if token in self._stop_tokens:
                 reason = "stop"
                 break

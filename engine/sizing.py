@@ -23,15 +23,13 @@ def choose_dtype(config: EngineConfig, spec: ModelSpec, tuning: Tuning) -> torch
     return dtype
 
 
-def choose_limits(config: EngineConfig, tuning: Tuning) -> StepLimits:
+def choose_limits(config: EngineConfig, tuning: Tuning, longest_draft: int) -> StepLimits:
     tokens = config.max_num_batched_tokens or max(tuning.step_tokens, config.max_num_seqs or 0)
     beside_streams = config.max_num_batched_tokens or min(tokens, tuning.prefill_beside_streams)
-    return StepLimits(min(config.max_num_seqs or tuning.sequences, tokens), tokens, beside_streams)
-
-
-def count_sampled_rows(limits: StepLimits, longest_draft: int) -> int:
-    """Each costs a row of logits. Drafts pay only in small batches, so the largest need no room for them."""
-    return min(limits.tokens, limits.sequences * (1 + longest_draft), max(2 * limits.sequences, 512))
+    sequences = min(config.max_num_seqs or tuning.sequences, tokens)
+    # Each sampled row costs a row of logits. Drafts pay only in small batches, so the largest need no room for them.
+    samples = min(tokens, sequences * (1 + longest_draft), max(2 * sequences, 512))
+    return StepLimits(sequences, tokens, beside_streams, samples)
 
 
 def wanted_context(config: EngineConfig, spec: ModelSpec) -> int:

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from spillgate.engine import sizing
@@ -15,7 +14,7 @@ from spillgate.engine.arena import Arena
 from spillgate.engine.backends import choose_backend, model_shapes
 from spillgate.engine.calibration import calibrated_groups
 from spillgate.engine.config import EngineConfig
-from spillgate.engine.devices.base import Device
+from spillgate.engine.devices.base import Device, is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.kv.cache import Group, KVCache
 from spillgate.engine.kv.identity import identity
@@ -44,7 +43,9 @@ class Parts(NamedTuple):
 def start(config: EngineConfig, device: Device, resources: ExitStack) -> Parts:
     try:
         return _Startup(config, device, resources).run()
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise StartupError(
             f"the device ran out of memory at start-up; lower --gpu-memory-utilization, or {sizing.SHRINK_STEPS}"
         ) from error
@@ -62,7 +63,7 @@ class _Startup:
         self.defaults = load_generation_defaults(folder, config, spec.vocab_size)
         self.speculation = SpeculationSetup(config, device, folder, spec)
         self.context = sizing.wanted_context(config, spec)
-        self.limits = limits = sizing.choose_limits(config, device.tuning)
+        self.limits = limits = sizing.choose_limits(config, device.tuning, self.speculation.longest)
         self.dtype = dtype = sizing.choose_dtype(config, spec, device.tuning)
         shapes = model_shapes(spec, dtype, config.block_size, config.kv_cache_dtype)
         self.kernels, self.failed = choose_backend(config, device, shapes)
@@ -85,8 +86,7 @@ class _Startup:
         self.offload.open_disk(self._identify_groups)
         # Buffers grow with the context, so they are sized for no more of it than memory could hold.
         bound = min(self.context, max(1, device.available_memory() // self.page_bytes) * config.block_size)
-        samples = sizing.count_sampled_rows(limits, self.speculation.longest)
-        capacity = Capacity(limits.tokens, limits.sequences, samples, bound, config.block_size, len(self.groups))
+        capacity = Capacity(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(self.groups))
         self.workspace = Workspace(target.model, self.kernels, drafting, self.groups, capacity)
         self.memory["buffers"], self.memory["arena"] = self.workspace.measure()
 
@@ -125,7 +125,7 @@ class _Startup:
             speculation=self.speculation.describe(),
         )
         scheduler = Scheduler(KVCache(config.block_size, groups, tiers), self.limits)
-        speculator = self.speculation.build(scheduler, self.drafter, runner.drafter, self.workspace.capacity.samples)
+        speculator = self.speculation.build(scheduler, self.drafter, runner.drafter)
         return Parts(info, scheduler, runner, speculator)
 
     def _identify_groups(self, files: PageFiles) -> list[bytes]:

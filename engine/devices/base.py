@@ -13,6 +13,12 @@ from spillgate.kernels.interface import Replay
 Wait = Callable[[], None]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's own allocator raises OutOfMemoryError; the driver and cuBLAS say it in words."""
+    in_words = isinstance(error, RuntimeError) and ("out of memory" in str(error) or "ALLOC_FAILED" in str(error))
+    return in_words or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
     """The defaults that suit a device."""

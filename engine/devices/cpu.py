@@ -66,7 +66,10 @@ class CpuDevice(Device):
 
 def map_memory(size: int) -> Tensor:
     """Zeroed host memory. The OS supplies each page when it is first written."""
-    mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError from error
     with suppress(AttributeError, OSError):  # huge pages spare the weights' stream its TLB misses
         mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(mapping, dtype=torch.uint8)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from spillgate.engine.devices.base import Device, Tuning, Wait
+from spillgate.engine.devices.base import Device, Tuning, Wait, is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.kernels.interface import Replay
 
@@ -38,9 +38,12 @@ class CudaDevice(Device):
             reserve=256 << 20,
             host_tier_share=1 / 3,
         )
-        self._capture_stream = torch.cuda.Stream()
         self._side = threading.local()  # each copying thread has a stream
-        self._free_at_start, self._total = torch.cuda.mem_get_info()
+        try:
+            self._capture_stream = torch.cuda.Stream()
+            self._free_at_start, self._total = torch.cuda.mem_get_info()
+        except RuntimeError as error:  # the card is full, or set aside for another process
+            raise StartupError(f"cannot use the {self.name}: {str(error).splitlines()[0]}") from error
 
     def allocate(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.uint8, device=self.torch_device)
@@ -61,7 +64,9 @@ class CudaDevice(Device):
         failure = None
         try:
             job()
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             failure = str(error)  # not the error itself, whose frames hold tensors
         done = torch.cuda.Event(blocking=True)  # a waiting engine leaves its core to the frontend
         done.record()

@@ -75,6 +75,16 @@ class KVCache:
                 holding.restore = self.tiers.restore(index, wanted[run], holding.pages[run].tolist(), self.page_size)
         return Admission.GRANTED
 
+    def fits_beside(self, lease: Lease, reusable: int, others: list[Lease]) -> bool:
+        """Whether `admit` would grant it if only `others` held pages."""
+        wanted = lease.keys(self.page_size)[: reusable // self.page_size]
+        for index, group in enumerate(self._groups):
+            held = {page for other in others for page in other.holdings[index].pages}
+            needed = self._pages_for(len(lease.tokens)) - len(held.intersection(group.pool.find_run(wanted)))
+            if len(held) + needed + len(others) > group.pool.size:
+                return False
+        return True
+
     def settle(self, lease: Lease) -> dict[str, int] | None:
         """How many leading tokens each tier supplied, or None while pages are still on their way."""
         restores = [holding.restore for holding in lease.holdings if holding.restore]

@@ -104,7 +104,7 @@ class Disk:
         unlocked = self._writer.submit(self._files.close)
         for threads in self._writer, self._reader, self._read_workers:
             threads.shutdown(wait=False)
-        wait([unlocked], timeout=2)  # a disk that hangs must not hang us
+        wait([unlocked], timeout=2)  # a slow disk must not hold up the caller
 
     def _turn_on(self, found: tuple[list[bytes], list[tuple[bytes, int]]] | None) -> None:
         if found:

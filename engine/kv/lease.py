@@ -1,7 +1,7 @@
 """What the cache knows of one sequence. A page's key hashes its parent's key and its tokens, so it names a prefix."""
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 
 from spillgate.engine.kv.restore import Restore
@@ -18,13 +18,23 @@ class Holding:
 
 @dataclass(eq=False)
 class Lease:
-    tokens: "array[int]"  # shared with the sequence, which appends only tokens that were read back
+    tokens: "array[int]"  # only those that the host has read
     salt: bytes
     priority: int
     holdings: list[Holding] = field(default_factory=list)  # for each group, while the sequence has a slot
     drafted: int = 0  # leading tokens that have KV in a lagging group
     looked_up: int = 0  # pages that the last admission would have liked to hit
     _keys: list[bytes] = field(default_factory=list)
+    _shared: bool = False
+
+    def fork(self) -> "Lease":
+        """For a choice of the same prompt. Thousands may wait, so each copies the tokens and keys only to add one."""
+        return replace(self, holdings=[], _shared=True)
+
+    def append(self, token: int) -> None:
+        if self._shared:
+            self.tokens, self._keys, self._shared = self.tokens[:], self._keys[:], False
+        self.tokens.append(token)
 
     def keys(self, page_size: int) -> list[bytes]:
         """One for each full page of the tokens."""

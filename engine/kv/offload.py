@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from spillgate.engine.devices import machine
 from spillgate.engine.devices.base import Device
 from spillgate.engine.devices.cpu import map_memory
 from spillgate.engine.errors import StartupError
+from spillgate.engine.hub import expand_home
 from spillgate.engine.kv.copies import Copies
 from spillgate.engine.kv.disk import Disk, DiskStore
 from spillgate.engine.kv.host import HostStore
@@ -35,7 +35,7 @@ class Offload:
         self._config, self._device, self._resources = config, device, resources
         self._copies = Copies()
         self._disk: Disk | None = None
-        self._files = PageFiles(Path(config.kv_disk_dir).expanduser()) if config.kv_disk_dir else None
+        self._files = PageFiles(expand_home(config.kv_disk_dir)) if config.kv_disk_dir else None
         resources.callback(self._close_disk)
         self.host_bytes(page_bytes=1)  # refuse an impossible size before the weights are loaded
 

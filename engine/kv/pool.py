@@ -36,6 +36,10 @@ class PagePool:
             pages.append(page)
         return pages
 
+    def keys_by_age(self) -> list[bytes]:
+        """Those of idle pages, least recently used first, then those of held ones."""
+        return [self._key_of[page] for page in dict.fromkeys([*self._idle, *self._key_of]) if page in self._key_of]
+
     def is_taken(self, page: int) -> bool:
         """Whether `available` already leaves it out."""
         return self._holders[page] > 0 or page in self.pinned

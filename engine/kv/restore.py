@@ -23,7 +23,7 @@ class Restore:
         rest = self._keys[len(self.sources) :]
         if not self._waiting_on and (run := list(takewhile(host.store.__contains__, rest))):
             self._load(run)
-        elif self._overdue():
+        elif rest and self._overdue():
             self.ended = True
             if below:
                 below.stats.late_reads += 1

@@ -63,9 +63,9 @@ class Pace:
     def estimate(self, units: float) -> float | None:
         return units * self._seconds / self._units if self._units else None
 
-    def relent(self) -> None:
+    def relent(self, factor: float) -> None:
         """Grow hopeful, so that work which was passed over as too slow is tried, and timed, again some day."""
-        self._seconds *= 0.9
+        self._seconds *= factor
 
 
 class Link:
@@ -80,7 +80,9 @@ class Link:
         self.pages_reading = 0
         # Keys only: a copy that has not begun holds no page, so evicting the page cancels it.
         self._queue: OrderedDict[bytes, None] = OrderedDict()
-        self._batch = max(1, min(self.BATCH_BYTES // store.page_bytes, above.size // 4))
+        # A quarter of the smaller pool at most, so that the link below has time to pass a batch on.
+        pages = min(above.size, then.above.size if then else above.size)
+        self._batch = max(1, min(self.BATCH_BYTES // store.page_bytes, pages // 4))
 
     @property
     def writing(self) -> bool:

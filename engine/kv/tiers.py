@@ -41,7 +41,7 @@ class Tiers:
             load = link.pace.estimate(link.pages_reading + pages) or 0
             compute = self.compute_pace.estimate(pages * page_size)
             if compute is not None and load > max(compute, _NEGLIGIBLE):
-                link.pace.relent()
+                link.pace.relent(0.9)
                 link.stats.skipped_reads += 1
                 count = min(count, sources.index(link))
         return count
@@ -60,12 +60,24 @@ class Tiers:
             link.pump()
 
     def flush(self, seconds: float) -> None:
-        """Finish writing what is queued, or as much as `seconds` allow."""
+        """Write all that the device and the host hold to the tier below them, or as much as `seconds` allow."""
         deadline = self.copies.clock() + seconds
-        self.poll()
-        while self.copies and (left := deadline - self.copies.clock()) > 0:
-            self.copies.wait(left)
+        self._drain(deadline)
+        for link in self._links:
+            if (below := link.then) and below.store.writable:
+                # A slow tier may have let the host evict pages unwritten. They go again, a poolful at a time.
+                missing = [key for key in link.above.keys_by_age() if key not in below.store]
+                share = max(1, below.above.size // 2)
+                for start in range(0, len(missing), share):
+                    link.offer(missing[start : start + share])
+                    self._drain(deadline)
+
+    def _drain(self, deadline: float) -> None:
+        while (left := deadline - self.copies.clock()) > 0:
             self.poll()
+            if not self.copies:
+                return
+            self.copies.wait(left)
 
     def clear(self) -> None:
         for link in self._all():

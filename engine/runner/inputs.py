@@ -124,7 +124,7 @@ class Inputs:
         self._fields = {name: self.buffer[part] for name, part in layout.fields.items()}
         self.pages = self._fields["pages"]
         self.order = static.take(layout.capacity.tokens, dtype=torch.int32)
-        self.order.copy_(torch.arange(len(self.order)))
+        self.order.copy_(torch.arange(len(self.order), device=self.order.device))
 
     def __getitem__(self, name: str) -> Tensor:
         return self._fields[name]

@@ -75,6 +75,9 @@ class CostCurve:
         self._level += 0.3 * (1 - share) * error
         self._points = sorted(self._knots.values())
 
+    def relent(self, factor: float) -> None:
+        self._level += math.log(factor)
+
     def _shape(self, x: float) -> float:
         points = self._points
         if not points:

@@ -65,9 +65,7 @@ class SpeculationSetup:
             lambda weights: recipe.build(weights, target), self._folder, self._config, self._device, kernels, dtype
         ), kernels
 
-    def build(
-        self, scheduler: Scheduler, drafter: Drafter | None, runner: DraftRunner | None, rows: int
-    ) -> Speculator | None:
+    def build(self, scheduler: Scheduler, drafter: Drafter | None, runner: DraftRunner | None) -> Speculator | None:
         if not self.longest:
             return None
         proposer: Proposer
@@ -79,4 +77,4 @@ class SpeculationSetup:
             proposer = (FeatureProposer if drafter.follows_target else DraftModelProposer)(
                 self.longest, runner, scheduler.cache
             )
-        return Speculator(proposer, scheduler, adaptive=self._settings.adaptive, rows=rows)
+        return Speculator(proposer, scheduler, adaptive=self._settings.adaptive)

@@ -17,6 +17,7 @@ from spillgate.engine.speculation.proposer import Job, Offer, Proposer
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 16  # rounds without a draft, after which steps overlap again
+_SMALL_BACKLOG = 8  # rows; so few ride along with a pass
 _VERDICT_AFTER = 64  # drafts, after which a drafter that is nearly never right is reported
 
 
@@ -29,10 +30,9 @@ class _Stream:
 
 
 class Speculator:
-    def __init__(self, proposer: Proposer, scheduler: Scheduler, *, adaptive: bool, rows: int) -> None:
-        """A step may sample `rows` rows at most."""
+    def __init__(self, proposer: Proposer, scheduler: Scheduler, *, adaptive: bool) -> None:
         self.stats = DraftStats(accepted_per_position=[0] * proposer.longest)
-        self._proposer, self._scheduler, self._adaptive, self._rows = proposer, scheduler, adaptive, rows
+        self._proposer, self._scheduler, self._adaptive = proposer, scheduler, adaptive
         self._streams: WeakKeyDictionary[Sequence, _Stream] = WeakKeyDictionary()
         self._acceptance = Acceptance(proposer.prior)
         self._step_cost, self._pass_cost, self._backlog_pace = CostCurve(), CostCurve(), Pace()
@@ -64,6 +64,9 @@ class Speculator:
         wanted = zip(sequences, self._lengths(sequences, offers), offers, strict=True)
         jobs = [Job(sequence, length, offer, rows[sequence.slot]) for sequence, length, offer in wanted if length]
         self._quiet_rounds = 0 if jobs else self._quiet_rounds + bool(sequences)
+        if sequences and not jobs:  # costs that are not paid are not measured, so one bad reading must not stand
+            self._pass_cost.relent(0.998)
+            self._backlog_pace.relent(0.998)
         if last_in_flight:
             self._jobs = [job for job in jobs if self._scheduler.reserve(job.sequence, job.length)]
             if self._jobs:
@@ -76,7 +79,8 @@ class Speculator:
         if not jobs:
             return
         drafts = self._proposer.finish()
-        self._time_drafting(jobs, time.perf_counter() - self._began)
+        if not any(job.sequence.done for job in jobs):  # after an abort, the engine may have stood idle since
+            self._time_drafting(jobs, time.perf_counter() - self._began)
         for job, tokens in zip(jobs, drafts, strict=True):
             if not job.sequence.done:
                 job.sequence.propose(tokens, self._proposer.longest)
@@ -97,7 +101,7 @@ class Speculator:
     def _lengths(self, sequences: list[Sequence], offers: list[Offer]) -> list[int]:
         if not any(offer.kinds for offer in offers):
             return [0] * len(offers)
-        spare = self._rows - len(self._scheduler.running)
+        spare = self._scheduler.draft_rows()
         if not self._adaptive:
             return [min(len(offer.kinds), spare // len(offers)) for offer in offers]
 
@@ -119,12 +123,12 @@ class Speculator:
 
     def _time_drafting(self, jobs: list[Job], seconds: float) -> None:
         if passes := self._proposer.passes(max(job.length for job in jobs)):
-            if self._backlog:
+            if self._backlog < _SMALL_BACKLOG:
+                self._pass_cost.observe(len(jobs), seconds / passes)
+            elif self._pass_cost:
                 self._backlog_pace.observe(
                     max(0, seconds - passes * self._pass_cost.estimate(len(jobs))), self._backlog
                 )
-            else:
-                self._pass_cost.observe(len(jobs), seconds / passes)
 
     def _judge(self) -> None:
         if not self._judged and self.stats.drafts >= _VERDICT_AFTER:

@@ -100,6 +100,15 @@ def test_how_a_choice_ends(start, settings, length, reason):
     assert (len(tokens_in(outputs)), outputs[-1].finish_reason) == (length, reason)
 
 
+def test_waiting_choices_hold_one_copy_of_their_prompt(start):
+    engine = start()
+    engine.add(Request(id="", prompt=random_prompt(0, 65), n=100))
+    engine.step()
+    leases = [sequence.lease for sequence in engine._scheduler.waiting]
+    assert len(leases) == 99
+    assert len({(id(lease.tokens), id(lease.keys(16))) for lease in leases}) == 1
+
+
 def test_an_abort_frees_its_pages_within_a_step_and_disturbs_nobody(start, llama):
     engine = start()
     engine.add(Request(id="gone", prompt=PROMPTS[0], sampling=GREEDY, n=2))
@@ -163,6 +172,11 @@ def test_a_context_that_does_not_fit_is_lowered_unless_it_was_asked_for(start, c
     assert len(engine.generate([PROMPTS[0]], replace(GREEDY, max_tokens=24))[0]) == 24
     with pytest.raises(StartupError, match="--max-model-len 65 does not fit in a KV pool of 64"):
         start(num_gpu_blocks_override=4, max_model_len=65)
+
+
+def test_a_step_too_large_for_memory_names_its_flag(start):
+    with pytest.raises(StartupError, match="--max-num-batched-tokens"):
+        start(max_num_batched_tokens=10**11)
 
 
 @pytest.mark.parametrize("size", [100, 2**50])

@@ -140,6 +140,16 @@ def test_an_urgent_request_pushes_out_the_latest_of_the_less_urgent(scarce):
     sim.drain()
 
 
+def test_nobody_is_pushed_out_for_a_request_that_would_not_fit_anyway():
+    sim = Simulation(pages=32, tokens=128)
+    sim.add(prompt(0, 76), max_tokens=10)
+    sim.add(prompt(1, 4), max_tokens=8, priority=5)
+    sim.step()
+    sim.add(prompt(2, 76))
+    sim.drain()
+    assert sim.scheduler.preemptions == 0
+
+
 def test_a_pool_that_is_too_small_does_not_thrash():
     sim = Simulation(pages=32, tokens=64)
     for seed in range(16):

@@ -94,6 +94,25 @@ def test_an_accepted_run_does_not_overshoot(start, drafters, limit):
     assert tokens_in(outputs) == [5] * limit
 
 
+def test_drafts_leave_a_sampled_row_for_a_request_that_arrives_with_them(start, drafters):
+    limits = {"max_num_seqs": 256, "max_num_batched_tokens": 1024, "num_gpu_blocks_override": 1024}
+    engine, sampling = start(**drafters.settings("ngram"), **limits), replace(GREEDY, logit_bias={5: 100})
+    engine.add(Request(id="streams", prompt=[5] * 4, sampling=sampling, n=128))
+    engine.step()
+    outputs = run(engine, Request(id="late", prompt=[5] * 4, sampling=sampling))
+    assert tokens_in(outputs["late", 0]) == [5] * 16
+    assert engine.stats().speculation.drafts > 128
+
+
+def test_time_spent_idle_after_an_abort_is_not_taken_for_drafting(start, drafters):
+    engine = start(**drafting_for_itself(drafters))
+    engine.add(Request(id="", prompt=prompt(0), sampling=GREEDY))
+    engine.step()
+    engine.abort("")
+    engine.step()
+    assert engine._speculator._pass_cost.estimate(1) == 0
+
+
 def chi_square_of_first_two_tokens(engine, target):
     text = [*range(VOCAB), 7]
     sampling = SamplingParams(temperature=2, top_k=3, max_tokens=3, ignore_eos=True, seed=0, logprobs=1)

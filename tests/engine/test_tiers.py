@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from spillgate.engine import Request, SamplingParams, StartupError
-from spillgate.engine.kv import page_files, tiers
+from spillgate.engine.kv import disk, page_files, tiers
 from tiny import greedy_tokens, random_prompt, run, tokens_in
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
@@ -27,8 +27,8 @@ def always_load(monkeypatch):
 @pytest.fixture
 def with_disk(start, llama, tmp_path):
     def with_disk(model=llama[0], **settings):
-        disk = {"kv_disk_dir": str(tmp_path / "kv"), "kv_disk_size": 0.01, "kv_offloading_size": 6 * PAGE}
-        engine = start(model, **{"num_gpu_blocks_override": 6, "enforce_eager": True} | disk | settings)
+        sizes = {"kv_disk_dir": str(tmp_path / "kv"), "kv_disk_size": 0.01, "kv_offloading_size": 6 * PAGE}
+        engine = start(model, **{"num_gpu_blocks_override": 6, "enforce_eager": True} | sizes | settings)
         run(engine)  # until the folder has been read
         return engine
 
@@ -74,6 +74,15 @@ def test_closing_flushes_what_is_pending(with_disk):
         while not engine.step():
             pass
     assert ask(with_disk(), PROMPTS[0])[1] == {"disk": 64}
+
+
+def test_closing_also_writes_what_a_small_host_pool_dropped_on_the_way(with_disk, tmp_path, monkeypatch):
+    engine = with_disk(num_gpu_blocks_override=64)
+    with monkeypatch.context() as stalled:
+        stalled.setattr(disk.DiskStore, "writable", False)
+        engine.generate(PROMPTS, GREEDY)
+    engine.close()
+    assert len(pages_in(tmp_path)) == 4 * len(PROMPTS)
 
 
 def test_the_disk_keeps_the_most_recently_used_within_its_size_across_restarts(with_disk, tmp_path):
@@ -187,6 +196,8 @@ def test_a_second_server_on_the_folder_is_refused(with_disk):
     [
         ({"kv_offloading_size": 1e6}, "--kv-offloading-size asks for"),
         ({"kv_offloading_size": 1e-9}, "at least one KV page"),
+        ({"kv_disk_dir": "~nobody_at_all/kv", "kv_disk_size": 1}, "home folder"),
+        ({"kv_disk_dir": "kv", "kv_disk_size": 1e308}, "--kv-disk-size must be"),
         ({"kv_disk_size": 1}, "need each other"),
         ({"kv_disk_dir": __file__, "kv_disk_size": 1}, "--kv-disk-dir: cannot use"),
     ],

@@ -4,12 +4,14 @@ A token's "KV" is a hash of everything up to it, and the next token follows from
 context back through its page table, so a page that is stale, shared wrongly or not yet written cannot go unseen.
 """
 
+from array import array
 from collections import defaultdict, deque
 from itertools import accumulate, count
 
 from lower_tiers import LowerTiers
 from spillgate.engine.api import Request, SamplingParams, TokenLogprobs
 from spillgate.engine.kv.cache import Group, KVCache
+from spillgate.engine.kv.lease import Lease
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.plan import Outcome
 from spillgate.engine.scheduler import Scheduler, StepLimits
@@ -47,7 +49,7 @@ class Simulation:
         self.below = below or LowerTiers()
         tiers = self.below.build(self.pools, self.memory)
         self.cache = KVCache(page_size, [Group(pool, 1) for pool in self.pools], tiers)
-        self.limits = StepLimits(sequences, tokens, beside_streams or tokens)
+        self.limits = StepLimits(sequences, tokens, beside_streams or tokens, sequences)
         self.scheduler = Scheduler(self.cache, self.limits)
         self.slots = {}
         self.in_flight = deque()
@@ -62,7 +64,8 @@ class Simulation:
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos, prompt_logprobs=0 if score else None)
         request = Request(id=str(order), prompt=list(prompt), sampling=sampling, priority=priority)
         seed = self.seeds[request.id] = 2 * order + salt
-        sequence = Sequence(request, 0, order=order, seed=seed, salt=bytes([salt]), eos_tokens=(EOS,))
+        lease = Lease(array("i", prompt), bytes([salt]), priority)
+        sequence = Sequence(request, 0, order=order, seed=seed, lease=lease, eos_tokens=(EOS,))
         self.sequences[request.id] = sequence
         self.scheduler.add(sequence)
         return sequence
