@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 FinishReason = Literal["stop", "length", "error"]
 
+MAX_MASKED_TOP_K = 4096  # a sampling mask lists about top_k ids for every token
+_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would pick the same token
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SamplingParams:
@@ -34,6 +37,12 @@ class SamplingParams:
     seed: int | None = None
     logprobs: int | None = None  # how many alternatives to report beside each generated token
     prompt_logprobs: int | None = None  # the same for the prompt
+    return_sampling_mask: bool = False  # report the ids that each generated token was drawn from
+    watermarking: bool = True  # if the engine has a watermark
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
 
     def check(self) -> None:
         """Raise RequestError if a value is out of range."""
@@ -59,6 +68,8 @@ class SamplingParams:
         for param, limit in ("logit_bias", MAX_LOGIT_BIASES), ("stop_token_ids", MAX_STOP_TOKENS):
             if len(getattr(self, param)) > limit:
                 raise RequestError(param, f"{param} may hold at most {limit} tokens")
+        if self.return_sampling_mask and not (self.is_greedy or 0 < self.top_k <= MAX_MASKED_TOP_K):
+            raise RequestError("top_k", f"return_sampling_mask needs a top_k between 1 and {MAX_MASKED_TOP_K}")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -130,6 +141,7 @@ class Output:
     index: int
     token_ids: list[int]  # a stop token is included
     logprobs: list[TokenLogprobs] | None = None
+    sampling_masks: list[list[int]] | None = None  # for each token, the ids that the filters left, in order
     prefill: Prefill | None = None  # on a choice's first output, unless that is an error
     finish_reason: FinishReason | None = None
     error: str | None = None

@@ -8,9 +8,9 @@ from spillgate.engine.errors import StartupError
 T = TypeVar("T")
 
 
-def setting(default: T, description: str, *, unit: Literal["tokens", "bytes"] | None = None) -> T:
-    """A config field. With a unit, its flag also takes forms such as 8k or 4GiB."""
-    return field(default=default, metadata={"help": description, "unit": unit})
+def setting(default: T, description: str, *, unit: Literal["tokens", "bytes"] | None = None, secret: bool = False) -> T:
+    """A config field. With a unit, its flag also takes forms such as 8k or 4GiB. A secret is never shown."""
+    return field(default=default, repr=not secret, metadata={"help": description, "unit": unit})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +68,9 @@ class EngineConfig:
         None,
         'JSON: a "method" (ngram, draft_model, eagle3, mtp, dflash, dspark or none), its "model", and a fixed '
         '"num_speculative_tokens" (default: adaptive)',
+    )
+    watermark_config: dict[str, Any] | None = setting(
+        None, 'JSON: a "key_file" or a "key" to watermark sampled text with, and options', secret=True
     )
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ from spillgate.engine.kv.lease import Lease
 from spillgate.engine.runner.runner import MAX_STEPS_IN_FLIGHT
 from spillgate.engine.sequence import Sequence
 from spillgate.engine.startup import start
+from spillgate.engine.watermark.config import parse_watermark_config
 
 _COPY_WAIT = 0.005  # seconds; the caller gets its turn back to take in new requests
 
@@ -27,6 +28,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
+        self._watermark = parse_watermark_config(config.watermark_config)
         with ExitStack() as resources:
             device = resources.enter_context(closing(open_device(config.device)))
             self.info, self._scheduler, self._runner, self._speculator = start(config, device, resources)
@@ -60,6 +62,7 @@ class Engine:
                 lease=prompt.fork(),
                 eos_tokens=self.info.eos_token_ids,
                 constraint=constraint.copy() if constraint else None,
+                watermark=self._watermark,
             )
             for index in range(request.n)
         }

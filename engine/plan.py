@@ -4,6 +4,7 @@ from array import array
 from typing import NamedTuple
 
 from spillgate.engine.api import Constraint, SamplingParams, TokenLogprobs
+from spillgate.engine.watermark.config import Watermark
 
 
 class Arrival(NamedTuple):
@@ -14,6 +15,7 @@ class Arrival(NamedTuple):
     sampling: SamplingParams
     seed: int
     stop_tokens: frozenset[int]
+    watermark: Watermark | None = None  # the engine's, whether or not the request takes it
 
 
 class Work(NamedTuple):
@@ -30,6 +32,7 @@ class Work(NamedTuple):
     arrival: Arrival | None
     constraint: Constraint | None = None  # it has seen the sequence's tokens once the steps before this one have ended
     drafts: tuple[int, ...] = ()  # the tokens of the last rows, which the host supplies
+    reports_masks: bool = False
 
 
 Plan = list[Work]
@@ -42,3 +45,4 @@ class Outcome(NamedTuple):
     logprobs: list[TokenLogprobs]
     prompt_logprobs: list[TokenLogprobs]
     error: str | None = None  # if set, the KV that this work wrote is not to be trusted either
+    sampling_masks: list[list[int]] | None = None

@@ -10,6 +10,7 @@ from spillgate.engine.constraints import accepts, allowed_prefix
 from spillgate.engine.kv.cache import KVCache
 from spillgate.engine.kv.lease import Lease
 from spillgate.engine.plan import Arrival, Outcome, Work
+from spillgate.engine.watermark.config import Watermark
 
 
 class Sequence:
@@ -23,6 +24,7 @@ class Sequence:
         lease: Lease,
         eos_tokens: tuple[int, ...],
         constraint: Constraint | None = None,
+        watermark: Watermark | None = None,
     ) -> None:
         sampling = request.sampling
         self.request, self.index = request, index
@@ -32,7 +34,7 @@ class Sequence:
         self.planned = 0  # tokens whose KV is computed, or will be by a step in flight
         self.steps_in_flight = 0
         self.done = False
-        self._seed = seed
+        self._seed, self._watermark = seed, watermark
         self._constraint = constraint
         self._stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else eos_tokens)
         self._prompt_length = len(request.prompt)
@@ -100,7 +102,9 @@ class Sequence:
         sampling, start, unscored = self.request.sampling, self.planned, self._unscored
         arrival = None
         if self._arriving:
-            arrival = Arrival(self.tokens[:], self._prompt_length, sampling, self._seed, self._stop_tokens)
+            arrival = Arrival(
+                self.tokens[:], self._prompt_length, sampling, self._seed, self._stop_tokens, self._watermark
+            )
             self._arriving = False
         drafts, self._drafts = tuple(self._drafts[:most_drafts]), []
         samples = int(length == self.gap) + len(drafts)
@@ -120,6 +124,7 @@ class Sequence:
             arrival,
             self._constraint if samples else None,
             drafts,
+            sampling.return_sampling_mask,
         )
 
     def absorb(self, work: Work, outcome: Outcome) -> Output | None:
@@ -153,6 +158,7 @@ class Sequence:
             index=self.index,
             token_ids=self.tokens[before:].tolist(),
             logprobs=None if sampling.logprobs is None else outcome.logprobs[: len(self.tokens) - before],
+            sampling_masks=outcome.sampling_masks and outcome.sampling_masks[: len(self.tokens) - before],
             prefill=prefill,
             finish_reason=reason,
             speculation=self._draft_stats if reason else None,

@@ -186,12 +186,17 @@ class Kernels(ABC):
         """In each row where `masked` is not 0, set logit t to -inf unless bit t % 32 of masks[row, t // 32] is set."""
 
     @abstractmethod
-    def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
+    def sample(
+        self, tokens: Tensor, kept: Tensor | None, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor
+    ) -> None:
         """Pick each row's next token, and append it to its sequence in the slot table. `logits` is left as it is.
 
         The order is bias, bans, penalties, temperature, min-p, top-k, top-p; ties at a cut are all kept. The pick is
         the argmax of logit + Gumbel noise, and the noise is a hash of (seed, position, token) that every back end
         shares. A row with no valid pick reports NO_TOKEN and appends token 0.
+
+        With a watermark, the noise after a new context of generated tokens is a keyed hash of (context, token). If a
+        row's slot asks, its row of `kept` gets the tokens that could have been picked, as bits like `restrict`'s.
         """
 
     @abstractmethod

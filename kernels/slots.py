@@ -28,6 +28,12 @@ HEADER = np.dtype(
         ("bias_count", "i4"),
         ("ban_count", "i4"),
         ("ban_before", "i4"),  # banned tokens may not take a position below this
+        ("reports_kept", "i4"),  # whether the sampler says which tokens its filters left
+        ("mark_width", "i4"),  # tokens in the watermark's context; 0 is no watermark
+        ("mark_search_from", "i4"),  # a context is a repeat if it also starts at or after this position,
+        ("mark_history", "i4"),  # and no more than this many tokens earlier
+        ("mark_share", "f4"),  # the chance that a position takes the second key
+        ("mark_keys", "u4", 4),  # the first key's low and high words, then the second's
         ("bias_tokens", "i4", MAX_LOGIT_BIASES),
         ("bias_values", "f4", MAX_LOGIT_BIASES),
         ("ban_tokens", "i4", MAX_BANS),

@@ -12,6 +12,7 @@ COMMANDS = {
     "serve": ("spillgate.server.launch", "serve a model over the OpenAI API"),
     "chat": ("spillgate.server.terminal", "talk to a running server"),
     "bench": ("spillgate.server.bench.command", "put a load on an OpenAI-compatible server and time it"),
+    "watermark": ("spillgate.server.watermark", "detect the watermark in a text"),
     "doctor": ("spillgate.server.doctor", "check every kernel on this machine, and print a table for a bug report"),
 }
 

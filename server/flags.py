@@ -36,6 +36,12 @@ def parse(
     first = next(iter(settings.values()))
     parser = _build_parser(command, config.__doc__, first, settings, foreign)
     namespace, unknown = parser.parse_known_args([_with_dashes(word) for word in argv])
+    # A shell splits unquoted JSON. Refuse its first piece now, or the others, a key among them, would be echoed below.
+    if "watermark_config" in namespace:
+        try:
+            settings["watermark_config"].read(namespace.watermark_config)
+        except ValueError as error:
+            raise StartupError(str(error)) from error
     if unknown:
         word = unknown[0].partition("=")[0]
         raise StartupError(f"unknown argument {word}{suggestion(word, (s.flag for s in settings.values()))}")

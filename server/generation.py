@@ -13,6 +13,7 @@ from spillgate.server.text.detokenizer import Detokenizer, StopScanner
 from spillgate.server.text.parser import Part, ReplyParser, ReplySyntax
 
 MAX_UNREAD_DELTAS = 2**13  # beyond what the socket's buffers hold
+MAX_MASK_IDS = 2**23  # in all the sampling masks of one call, which may all be in memory at once
 
 
 class GenerationFailed(Exception):
@@ -43,6 +44,7 @@ class Delta:
     token_ids: list[int] = field(default_factory=list)
     text_offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's whole text
     logprobs: list[TokenLogprobs] = field(default_factory=list)
+    sampling_masks: list[list[int]] = field(default_factory=list)
     finish_reason: str | None = None
     stop_reason: str | int | None = None  # the stop string or stop token that the request named
 
@@ -52,6 +54,7 @@ class Delta:
         self.token_ids += later.token_ids
         self.text_offsets += later.text_offsets
         self.logprobs += later.logprobs
+        self.sampling_masks += later.sampling_masks
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
 
 
@@ -85,6 +88,7 @@ class Generation:
             sum(len(request.prompt) for request in requests), dict.fromkeys(service.engine.stats.tiers, 0)
         )
         self._engine, self._metrics = service.engine, service.metrics
+        self._watermark = service.watermark
         self._running = {
             (request.id, sample): _Choice(service, request, rules, arrived_at, position, sample)
             for position, request in enumerate(requests)
@@ -92,7 +96,7 @@ class Generation:
         }
         self._is_single = len(self._running) == 1
         self._grammar, self._is_compiled = grammar, grammar is None
-        self._longest = 0
+        self._longest = self._mask_ids = 0
         self._early: dict[int, list[Output]] = {}
         self._unread: list[Delta] = []
         self._failure: GenerationFailed | RequestError | None = None
@@ -100,6 +104,9 @@ class Generation:
 
     def __enter__(self) -> "Generation":
         self._engine.add(self.requests, self._grammar.text if self._grammar else None, self)
+        for request in self.requests:
+            status = self._watermark.status(request.sampling) if self._watermark else "not_watermarked"
+            self._metrics.watermark[status].inc(request.n)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -176,6 +183,11 @@ class Generation:
             self._early.setdefault(choice.prompt, []).append(output)
 
     def _advance(self, choice: "_Choice", output: Output) -> None:
+        self._mask_ids += sum(map(len, output.sampling_masks or ()))
+        if self._mask_ids > MAX_MASK_IDS:
+            message = f"The sampling masks hold over {MAX_MASK_IDS:,} ids; lower top_k, top_p, n or max_tokens."
+            self._fail(GenerationFailed(message), "abort")
+            return
         delta = choice.advance(output, self.usage)
         if self._is_single:
             self.usage.speculation = output.speculation
@@ -236,6 +248,8 @@ class _Choice:
                 break
         if output.logprobs:
             delta.logprobs = output.logprobs[: len(delta.token_ids)]
+        if output.sampling_masks:
+            delta.sampling_masks = output.sampling_masks[: len(delta.token_ids)]
 
         if scanner.found:
             delta.finish_reason, delta.stop_reason = "stop", scanner.found

@@ -3,8 +3,10 @@
 import errno
 import signal
 import socket
+from dataclasses import asdict, replace
 
 from spillgate.engine.errors import StartupError
+from spillgate.engine.watermark.config import parse_watermark_config
 from spillgate.server import flags
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.process import EngineProcess
@@ -15,6 +17,9 @@ UNREAD_SECONDS = 60
 
 def main(argv: list[str]) -> int:
     config = flags.parse(ServerConfig, argv, command="serve", foreign=VLLM_FLAGS)
+    if watermark := parse_watermark_config(config.watermark_config):
+        # A key file is read once, so that the two processes agree even if it is a pipe or is replaced.
+        config = replace(config, watermark_config=asdict(watermark))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes both signals over
     try:
         with listen(config.host, config.port) as listener, EngineProcess(config) as engine:

@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
+from typing import get_args
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from spillgate.engine.api import EngineInfo, EngineStats, Prefill, Request
+from spillgate.engine.watermark.config import Status
 from spillgate.server.config import ServerConfig
 
 # The name, its field in EngineStats, and its help. A name that ends in _total is a counter.
@@ -79,6 +81,10 @@ class Metrics:
             "vllm:admission_rejections", "Requests refused with 503.", ["model_name", "reason"], registry=registry
         )
         self.refused = {why: refused.labels(labels["model_name"], why) for why in ("queue_full", "draining")}
+        marked = prometheus.Counter(
+            "vllm:watermark_requests", "Choices, by their watermark.", [*labels, "status"], registry=registry
+        )
+        self.watermark = {status: marked.labels(**labels, status=status) for status in get_args(Status)}
 
         self.first_token = histogram("time_to_first_token_seconds", "Arrival to first token.", _FIRST_TOKEN_EDGES)
         self.token_gap = histogram("inter_token_latency_seconds", "Time between outputs.", _TOKEN_GAP_EDGES)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from spillgate.engine.api import EngineInfo
+from spillgate.engine.watermark.config import Watermark, parse_watermark_config
 from spillgate.server.admission import Admission
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.client import EngineClient
@@ -24,6 +25,10 @@ class Service:
     @cached_property
     def syntax(self) -> ModelSyntax:
         return infer_syntax(self.config, self.template)
+
+    @cached_property
+    def watermark(self) -> Watermark | None:
+        return parse_watermark_config(self.config.watermark_config)
 
     @cached_property
     def metrics(self) -> Metrics:

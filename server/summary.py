@@ -26,6 +26,8 @@ def print_summary(service: Service, port: int) -> None:
             table.add_row(f"KV on {name}", f"{tier.capacity_bytes / 2**30:,.2f} GiB{found}")
     if longest := len(service.engine.stats.speculation.accepted_per_position):
         table.add_row("Drafts", f"up to {longest} tokens")
+    if mark := service.watermark:
+        table.add_row("Watermark", mark.algorithm + ", enforced" * mark.enforce)
     if service.template:
         calls, thinking = service.syntax.calls, service.syntax.thinking
         table.add_row("Tools", f"{calls.name} syntax" if calls else "forced calls only; see --tool-call-parser")

@@ -72,7 +72,7 @@ class DraftStages:
         kernels.gather(self._picked[:rows], self._states, index, samples.live)
         logits = self.drafter.logits(SampleStep(kernels, arena, samples, slot_table), self._picked[:rows])
         scratch = arena.take(kernels.sampling_scratch(*logits.shape), dtype=torch.uint8)
-        kernels.sample(self.tokens[:rows], logits, slot_table, samples, scratch)
+        kernels.sample(self.tokens[:rows], None, logits, slot_table, samples, scratch)
 
 
 class DraftRunner:

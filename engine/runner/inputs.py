@@ -16,8 +16,6 @@ from spillgate.engine.plan import Arrival, Plan, Work
 from spillgate.kernels.interface import Batch, Rows
 from spillgate.kernels.slots import HEADER, HEADER_WORDS, NO_TOKEN
 
-_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would pick the same token
-
 
 @dataclass(frozen=True)
 class Capacity:
@@ -154,7 +152,7 @@ def encode_slot(arrival: Arrival) -> NDArray[np.int32]:
         header[name] = getattr(sampling, name)
     for name in "logprobs", "prompt_logprobs":
         header[name] = -1 if getattr(sampling, name) is None else getattr(sampling, name)
-    header["temperature"] = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0
+    header["temperature"] = 0 if sampling.is_greedy else sampling.temperature
     header["top_k"] = sampling.top_k if 0 < sampling.top_k < 2**31 else 0
     header["seed_high"], header["seed_low"] = divmod(arrival.seed % 2**64, 2**32)
     header["prompt_length"] = arrival.prompt_length
@@ -164,6 +162,12 @@ def encode_slot(arrival: Arrival) -> NDArray[np.int32]:
     header["ban_before"] = arrival.prompt_length + sampling.min_tokens
     header["ban_count"] = bans = len(arrival.stop_tokens)
     header["ban_tokens"][:bans] = list(arrival.stop_tokens)
+    header["reports_kept"] = sampling.return_sampling_mask
+    if (mark := arrival.watermark) and mark.status(sampling) == "watermarked":
+        header["mark_width"], header["mark_share"] = mark.context_width, mark.second_share
+        header["mark_keys"] = np.array(mark.keys, "<u8").view("<u4")
+        header["mark_search_from"] = 0 if mark.deduplicate_contexts == "all" else arrival.prompt_length
+        header["mark_history"] = 0 if mark.deduplicate_contexts == "none" else mark.deduplicate_contexts_max_history
     return row
 
 

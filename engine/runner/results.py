@@ -1,10 +1,11 @@
 """What a step leaves for the host."""
 
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from operator import eq
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,15 +18,17 @@ from spillgate.kernels.slots import NO_TOKEN, SCORE, SCORE_WORDS
 
 @dataclass(frozen=True)
 class Results:
-    tokens: Tensor  # these two have a row for each sampled row
+    tokens: Tensor  # these three have a row for each sampled row
     scores: Tensor
+    masks: Tensor  # a bit a token: what a grammar allows on the way in, and what the sampler kept on the way out
     prompt_scores: Tensor  # and this one for each row of the batch
 
     @classmethod
-    def take(cls, arena: Arena, capacity: Capacity) -> Self:
+    def take(cls, arena: Arena, capacity: Capacity, vocab_size: int) -> Self:
         return cls(
             arena.take(capacity.samples, dtype=torch.int32),
             arena.take(capacity.samples, SCORE_WORDS, dtype=torch.int32),
+            arena.take(capacity.samples, -(-vocab_size // 32), dtype=torch.int32),
             arena.take(capacity.tokens, SCORE_WORDS, dtype=torch.int32),
         )
 
@@ -34,6 +37,11 @@ class Results:
         host.tokens.copy_(self.tokens, non_blocking=True)
         if any(work.logprobs is not None for work in plan):
             host.scores.copy_(self.scores, non_blocking=True)
+        if any(work.reports_masks for work in plan):
+            starts = list(accumulate((work.samples for work in plan), initial=0))
+            asking = [index for index, work in enumerate(plan) if work.reports_masks]
+            rows = slice(starts[asking[0]], starts[asking[-1] + 1])
+            host.masks[rows].copy_(self.masks[rows], non_blocking=True)
         if any(work.scored for work in plan):
             host.prompt_scores.copy_(self.prompt_scores, non_blocking=True)
 
@@ -53,10 +61,20 @@ class Results:
                 if NO_TOKEN in tokens
                 else None
             )
-            outcomes.append(Outcome(tokens, logprobs, prompt_logprobs, error))
+            masks = _read_masks(self.masks, sample, len(tokens)) if work.reports_masks else None
+            outcomes.append(Outcome(tokens, logprobs, prompt_logprobs, error, masks))
             sample += work.samples
             row += work.length
         return outcomes
+
+
+def _read_masks(masks: Tensor, first: int, count: int) -> list[list[int]]:
+    ids = []
+    for row in masks.numpy()[first : first + count]:
+        words = np.flatnonzero(row != 0)  # few are, so only those are unpacked
+        bits = np.flatnonzero(np.unpackbits(row[words].view(np.uint8), bitorder="little"))
+        ids.append((words[bits // 32] * 32 + bits % 32).tolist())
+    return ids
 
 
 def _read_scores(scores: Tensor, first: int, count: int, alternatives: int | None) -> list[TokenLogprobs]:

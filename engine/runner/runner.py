@@ -33,7 +33,6 @@ class Staging:
     """Host buffers that belong to one step, from its launch until it is collected."""
 
     inputs: Tensor
-    masks: Tensor
     results: Results
 
 
@@ -93,7 +92,7 @@ class Runner:
             if any(work.constraint for work in step.plan):
                 if step is not self._in_flight[0]:
                     return
-                fill_masks(step.plan, step.staging.masks.numpy())
+                fill_masks(step.plan, step.staging.results.masks.numpy())
             step.sampling = True
             step.waits.append(self._device.submit(partial(self._sample, step)))
 
@@ -159,7 +158,7 @@ class Runner:
             return
         stages, samples = self._stages, step.batch.samples
         if any(work.constraint for work in step.plan):
-            stages.masks[:samples].copy_(step.staging.masks[:samples], non_blocking=True)
+            stages.results.masks[:samples].copy_(step.staging.results.masks[:samples], non_blocking=True)
         if samples:
             self.graphs.run(self._kernels, stages.sample, samples)
         for work, row in zip(step.plan, step.batch.row_starts.tolist(), strict=False):
@@ -183,7 +182,6 @@ class Runner:
     def _new_staging(self) -> Staging:
         def take(arena: Arena) -> Staging:
             inputs = arena.take(self._stages.layout.words, dtype=torch.int32)
-            masks = arena.take(*self._stages.masks.shape, dtype=torch.int32)
-            return Staging(inputs, masks, Results.take(arena, self._stages.capacity))
+            return Staging(inputs, Results.take(arena, self._stages.capacity, self._stages.model.spec.vocab_size))
 
         return take(Arena(self._device.allocate_staging(measure(take))))

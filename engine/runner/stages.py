@@ -28,8 +28,7 @@ class Stages:
         self.model, self.capacity, self.groups, self._taps = model, capacity, groups, taps
         self.layout = InputLayout(capacity)
         self.inputs = Inputs(self.layout, static)
-        self.results = Results.take(static, capacity)
-        self.masks = static.take(capacity.samples, -(-model.spec.vocab_size // 32), dtype=torch.int32)
+        self.results = Results.take(static, capacity, model.spec.vocab_size)
         self.hidden, *self.features = (
             static.take(capacity.tokens, model.spec.hidden_size, dtype=model.activation_dtype)
             for _ in range(1 + len(taps))
@@ -51,8 +50,9 @@ class Stages:
         states = arena.take(rows, self.hidden.shape[1], dtype=self.hidden.dtype)
         kernels.gather(states, self.hidden, index, samples.live)
         logits, scratch = self._logits(kernels, arena, states, samples.live)
-        kernels.restrict(logits, self.masks[:rows], self.inputs["sample_masked"][:rows], samples.live)
-        kernels.sample(self.results.tokens[:rows], logits, self.slot_table, samples, scratch)
+        masks = self.results.masks[:rows]
+        kernels.restrict(logits, masks, self.inputs["sample_masked"][:rows], samples.live)
+        kernels.sample(self.results.tokens[:rows], masks, logits, self.slot_table, samples, scratch)
         kernels.score(self.results.scores[:rows], logits, self.slot_table, samples, scratch)
 
     def score_prompt(self, kernels: Kernels, arena: Arena, rows: range) -> None:

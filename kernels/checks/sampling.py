@@ -35,12 +35,13 @@ def _sampler_inputs(rig: Rig) -> tuple[Tensor, Tensor, Rows, Tensor]:
     """A row for each of several settings, then one row of padding."""
     vocab = rig.shapes.vocab_size
     biases = {"bias_count": 2, "bias_tokens": [3, vocab - 1], "bias_values": [90.0, 60.0]}
+    marked = {"temperature": 4, "mark_width": 5, "mark_history": 99, "mark_keys": [1, 2**32 - 2, 2**31 + 3, 4]}
     headers: list[dict[str, object]] = [
-        {"temperature": 0, "logprobs": 0},
+        {"temperature": 0, "logprobs": 0, "reports_kept": 1},
         {"temperature": 1.5, "logprobs": 5},
         {"temperature": 2, "top_k": 7, "logprobs": 20},
         {"temperature": 2, "top_p": 0.3, "prompt_length": rig.context + 1, "prompt_logprobs": 2},
-        {"temperature": 2, "min_p": 0.2, "top_k": 50, "top_p": 0.9},
+        {"temperature": 2, "min_p": 0.2, "top_k": 50, "top_p": 0.9, "reports_kept": 1},
         {**biases, "ban_count": 1, "ban_tokens": [3], "ban_before": rig.context + 1},
         {
             "temperature": 0,
@@ -49,6 +50,8 @@ def _sampler_inputs(rig: Rig) -> tuple[Tensor, Tensor, Rows, Tensor]:
             "presence_penalty": 1,
             "prompt_length": 1,
         },
+        marked,
+        {**marked, "mark_share": 1, "top_k": 30, "reports_kept": 1},
     ]
     slot_table, count = rig.slot_table(headers, min(vocab, 40)), len(headers)
     rows = Rows(rig.ints([count]), rig.ints([*range(count), 0]), rig.ints([rig.context - 1] * count + [0]))
@@ -59,8 +62,9 @@ def _sampler_inputs(rig: Rig) -> tuple[Tensor, Tensor, Rows, Tensor]:
 def check_sample(rig: Rig) -> list[Tensor]:
     logits, slot_table, rows, scratch = _sampler_inputs(rig)
     tokens = rig.ints([0] * len(logits))
-    rig.kernels.sample(tokens, logits, slot_table, rows, scratch)
-    return [tokens[:-1], slot_table, logits]
+    kept = rig.ints(np.full((len(logits), -(-rig.shapes.vocab_size // 32)), 0x55555555))
+    rig.kernels.sample(tokens, kept, logits, slot_table, rows, scratch)
+    return [tokens[:-1], kept, slot_table, logits]
 
 
 def check_score(rig: Rig) -> list[Tensor]:

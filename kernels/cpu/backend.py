@@ -81,8 +81,10 @@ class CpuKernels(Kernels):
     def restrict(self, logits: Tensor, masks: Tensor, masked: Tensor, live: Tensor) -> None:
         self._run("restrict", logits, masks, masked, live)
 
-    def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
-        self._run("sample", tokens, logits, slot_table, rows, scratch)
+    def sample(
+        self, tokens: Tensor, kept: Tensor | None, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor
+    ) -> None:
+        self._run("sample", tokens, kept, logits, slot_table, rows, scratch)
 
     def score(self, scores: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
         self._run("score", scores, logits, slot_table, rows, scratch)

@@ -6,7 +6,7 @@ of 32, so that `_pick`, one program a row, reads only the groups that reach a cu
 
 Top-p's cut is never found. The noise is fixed, so the pick is the best noisy token of those kept. If the best one
 lies outside the nucleus, then the nucleus is wholly above it, and the best of the tokens above is tried next. The
-first try succeeds with probability p or more.
+first try succeeds with probability p or more. Only a row that reports what it kept bisects for the cut.
 """
 
 from collections.abc import Iterator
@@ -18,9 +18,10 @@ from torch import Tensor
 
 from spillgate.kernels.cuda import fields
 from spillgate.kernels.cuda.fields import INF, NO_KEY, as_float, as_word, from_key, to_key
+from spillgate.kernels.cuda.noise import SOURCE_WORDS, find_source, gumbel, load_source, store_source
 from spillgate.kernels.interface import Rows
 
-_GROUP = tl.constexpr(32)  # tokens: one cache line of keys
+_GROUP = tl.constexpr(32)  # tokens: one cache line of keys, and one word of a mask
 _SWEEP = tl.constexpr(64)  # groups that `_pick` reads at once
 _NOTES = tl.constexpr(4)  # words for each block: its highest logit, its mass, its best noisy score, and whose that is
 _ROWS_AT_ONCE = 64  # enough to fill a GPU; more would only take scratch memory from the KV cache
@@ -46,32 +47,38 @@ def turns(rows: int, words: int, scratch: Tensor) -> Iterator[tuple[int, int]]:
 
 def _row_words(vocab_size: int) -> int:
     sizes = blocking(vocab_size)
-    return int(sizes["BLOCKS"] * (sizes["BLOCK"] + 2 * sizes["BLOCK"] // _GROUP.value + _NOTES.value))
+    return int(
+        sizes["BLOCKS"] * (sizes["BLOCK"] + 2 * sizes["BLOCK"] // _GROUP.value + _NOTES.value) + SOURCE_WORDS.value
+    )
 
 
-def sample(tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
+def sample(
+    tokens: Tensor, kept: Tensor | None, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor
+) -> None:
     sizes = blocking(logits.shape[1])
     shared = scratch.view(torch.int32), slot_table, slot_table.stride(0), rows.live, rows.slots, rows.positions
     for first, count in turns(len(logits), _row_words(logits.shape[1]), scratch):
         _survey[(count, sizes["BLOCKS"])](logits, *shared, first, **sizes, num_warps=8)
         # Left alone, the assembler spills registers to fit more programs on a processor than there ever are.
-        _pick[(count,)](tokens, *shared, first, **sizes, num_warps=8, maxnreg=255)
+        _pick[(count,)](tokens, kept, *shared, first, **sizes, num_warps=8, maxnreg=255)
 
 
 @triton.jit
 def _row_scratch(scratch, BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
-    """Every token's key, each group's highest key, a list of groups, and the blocks' notes."""
+    """Every token's key, each group's highest key, a list of groups, the noise's source, and the blocks' notes."""
     GROUPS: tl.constexpr = BLOCKS * BLOCK // _GROUP
-    keys = scratch + tl.program_id(0) * (BLOCKS * BLOCK + 2 * GROUPS + BLOCKS * _NOTES)
+    keys = scratch + tl.program_id(0) * (BLOCKS * BLOCK + 2 * GROUPS + SOURCE_WORDS + BLOCKS * _NOTES)
     group_keys = keys + BLOCKS * BLOCK
-    return keys, group_keys, group_keys + GROUPS, group_keys + 2 * GROUPS
+    return keys, group_keys, group_keys + GROUPS, group_keys + 2 * GROUPS, group_keys + 2 * GROUPS + SOURCE_WORDS
 
 
 @triton.jit
 def _settings(slot, VOCAB: tl.constexpr):
     temperature, top_k = as_float(tl.load(slot + fields.TEMPERATURE)), tl.load(slot + fields.TOP_K)
     top_p, min_p = as_float(tl.load(slot + fields.TOP_P)), as_float(tl.load(slot + fields.MIN_P))
-    return temperature, tl.where(top_k < VOCAB, top_k, 0), top_p, min_p
+    top_k = tl.where(top_k < VOCAB, top_k, 0)
+    has_cut = (top_k > 0) | (min_p > 0) | (tl.load(slot + fields.REPORTS_KEPT) != 0)
+    return temperature, top_k, top_p, min_p, has_cut
 
 
 @triton.jit(do_not_specialize=SLICED)
@@ -84,8 +91,8 @@ def _survey(
         return
     slot = slot_table + tl.load(slots + row).to(tl.int64) * slot_stride
     length = tl.load(positions + row) + 1
-    temperature, top_k, top_p, min_p = _settings(slot, VOCAB)
-    keys, group_keys, _, notes = _row_scratch(scratch, BLOCK, BLOCKS)
+    temperature, _top_k, top_p, _min_p, has_cut = _settings(slot, VOCAB)
+    keys, group_keys, _shortlist, source_words, notes = _row_scratch(scratch, BLOCK, BLOCKS)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(logits + row.to(tl.int64) * VOCAB + ids, ids < VOCAB, 0.0).to(tl.float32)
     x = _bias_and_ban(x, ids, keys, slot, length, BLOCK)
@@ -96,15 +103,19 @@ def _survey(
     mass = 0.0
     score = 0.0
     if temperature > 0:
-        if (top_k > 0) | (min_p > 0) | (top_p < 1):
+        if has_cut | (top_p < 1):
             key = to_key(x)
             tl.store(keys + ids, key)
             groups = block * (BLOCK // _GROUP) + tl.arange(0, BLOCK // _GROUP)
             tl.store(group_keys + groups, tl.max(tl.reshape(key, BLOCK // _GROUP, _GROUP), 1))
-        if (top_k == 0) & (min_p == 0) & (tl.abs(peak) < INF):
-            scaled = (x - peak) / temperature
-            mass = tl.sum(tl.exp(scaled))
-            score, best = tl.max(scaled + _noise(slot, length, ids), 0, return_indices=True)
+        if (block == 0) | ~has_cut:
+            source = find_source(slot, length)
+            if block == 0:
+                store_source(source_words, source)
+            if ~has_cut & (tl.abs(peak) < INF):
+                scaled = (x - peak) / temperature
+                mass = tl.sum(tl.exp(scaled))
+                score, best = tl.max(scaled + gumbel(source, ids), 0, return_indices=True)
     notes += block * _NOTES
     tl.store(notes, as_word(peak))
     tl.store(notes + 1, as_word(mass))
@@ -164,28 +175,9 @@ def _listed(tokens, start, count, BLOCK: tl.constexpr, SIZE: tl.constexpr):
     return at, token, (at < count) & (token // BLOCK == tl.program_id(1))
 
 
-@triton.jit
-def _noise(slot, position, ids):
-    """The reference's Gumbel noise."""
-    first = _mix(tl.load(slot + fields.SEED_LOW).to(tl.uint32) ^ _mix(position.to(tl.uint32)))
-    second = _mix(tl.load(slot + fields.SEED_HIGH).to(tl.uint32) ^ _mix(first ^ 0x9E3779B9))
-    bits = _mix(_mix(ids.to(tl.uint32) ^ first) ^ second)
-    uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    # -log1p(-uniform), which Triton lacks: the ratio undoes the rounding of 1 - uniform.
-    rest = 1 - uniform
-    return -tl.log(tl.where(rest == 1, uniform, -tl.log(rest) * (uniform / tl.maximum(1 - rest, 1e-30))))
-
-
-@triton.jit
-def _mix(x):
-    x = (x ^ (x >> 16)) * 0x7FEB352D
-    x = (x ^ (x >> 15)) * 0x846CA68B
-    return x ^ (x >> 16)
-
-
 @triton.jit(do_not_specialize=SLICED)
 def _pick(
-    tokens, scratch, slot_table, slot_stride, live, slots, positions, first_row,
+    tokens, kept, scratch, slot_table, slot_stride, live, slots, positions, first_row,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, ALL_BLOCKS: tl.constexpr,
 ):  # fmt: skip
     row = first_row + tl.program_id(0)
@@ -193,8 +185,8 @@ def _pick(
         return
     slot = slot_table + tl.load(slots + row).to(tl.int64) * slot_stride
     length = tl.load(positions + row) + 1
-    temperature, top_k, top_p, min_p = _settings(slot, VOCAB)
-    keys, group_keys, shortlist, notes = _row_scratch(scratch, BLOCK, BLOCKS)
+    temperature, top_k, top_p, min_p, has_cut = _settings(slot, VOCAB)
+    keys, group_keys, shortlist, source_words, notes = _row_scratch(scratch, BLOCK, BLOCKS)
     blocks = tl.arange(0, ALL_BLOCKS)
     noted = blocks < BLOCKS
     peaks = tl.where(noted, as_float(tl.load(notes + blocks * _NOTES, noted, 0)), -INF)
@@ -207,8 +199,14 @@ def _pick(
         best_block = tl.argmax(as_float(tl.load(notes + blocks * _NOTES + 2, noted, 0)) + offsets, 0)
     token = tl.load(notes + best_block * _NOTES + 3)
 
-    has_cut = (top_k > 0) | (min_p > 0)
+    WORDS: tl.constexpr = (VOCAB + _GROUP - 1) // _GROUP
+    reports = tl.load(slot + fields.REPORTS_KEPT) != 0
+    if kept is not None:  # noqa: SIM102 (decided when compiling)
+        if reports:
+            _report_one(kept + row * WORDS, token, valid & (temperature == 0), WORDS)
+
     if valid & (temperature > 0) & (has_cut | (top_p < 1)):
+        source = load_source(source_words)
         groups = tl.arange(0, ALL_BLOCKS * BLOCK // _GROUP)
         highest = tl.load(group_keys + groups, groups < BLOCKS * BLOCK // _GROUP, NO_KEY)
         if has_cut:
@@ -224,17 +222,23 @@ def _pick(
 
         if has_cut:
             if top_k > 0:
-                cut = _kth(listed, top_k, cut, to_key(peak))
-            token = _draw(listed, cut, peak, temperature, slot, length)
+                cut = _find_cut(listed, top_k, cut, to_key(peak), None, None)
+            token = _draw(listed, cut, peak, temperature, source)
             if top_p < 1:
                 total = _mass(listed, cut, peak, temperature)
         outside = top_p < 1
         while outside:
-            cut = tl.load(keys + token) + 1
-            above = _mass(listed, cut, peak, temperature)
+            higher = tl.load(keys + token) + 1
+            above = _mass(listed, higher, peak, temperature)
             outside = (above > 0) & (above >= top_p * total)
             if outside:
-                token = _draw(listed, cut, peak, temperature, slot, length)
+                token = _draw(listed, higher, peak, temperature, source)
+
+        if kept is not None:  # noqa: SIM102
+            if reports:
+                if top_p < 1:
+                    cut = _find_cut(listed, top_p * total, cut, tl.load(keys + token), peak, temperature)
+                _report_listed(kept + row * WORDS, listed, cut)
 
     tl.store(tokens + row, tl.where(valid, token, fields.NO_TOKEN))
     tl.store(slot + fields.TOKENS + length, tl.where(valid, token, 0))
@@ -260,18 +264,22 @@ def _read(listed, start):
 
 
 @triton.jit
-def _kth(listed, k, low, high):
-    """The kth highest key, or `low` if that is higher. The bounds jump to keys that occur, so few rounds are needed."""
+def _find_cut(listed, goal, low, high, peak, temperature):
+    """The highest cut from `low` to `high` that leaves `goal` tokens or, given a temperature, that much mass.
+
+    The bounds jump to keys that occur, so few rounds are needed.
+    """
     while low < high:
         middle = (low | high) - ((low ^ high) >> 1)  # the mean, rounded up, with no overflow
-        reached = tl.zeros([_SWEEP, _GROUP], tl.int32)
-        over, under = reached + high, reached + low
+        reached = tl.full([_SWEEP, _GROUP], 0, tl.float32)
+        over, under = tl.full([_SWEEP, _GROUP], high, tl.int32), tl.full([_SWEEP, _GROUP], low, tl.int32)
         for start in range(0, listed[2], _SWEEP):
             _, key = _read(listed, start)
-            reached += (key >= middle).to(tl.int32)
+            weight = 1.0 if temperature is None else tl.exp((from_key(key) - peak) / temperature)
+            reached += tl.where(key >= middle, weight, 0.0)
             over = tl.where(key >= middle, tl.minimum(over, key), over)
             under = tl.where(key < middle, tl.maximum(under, key), under)
-        if tl.sum(reached) >= k:
+        if tl.sum(reached) >= goal:
             low = tl.min(over)
         else:
             high = tl.max(under)
@@ -288,13 +296,31 @@ def _mass(listed, cut, peak, temperature):
 
 
 @triton.jit
-def _draw(listed, cut, peak, temperature, slot, position):
+def _draw(listed, cut, peak, temperature, source):
     """The best noisy token of those that reach `cut`."""
     best = tl.full([_SWEEP, _GROUP], -INF, tl.float32)
     owner = tl.zeros([_SWEEP, _GROUP], tl.int32)
     for start in range(0, listed[2], _SWEEP):
         ids, key = _read(listed, start)
-        score = (tl.where(key >= cut, from_key(key), -INF) - peak) / temperature + _noise(slot, position, ids)
+        score = (tl.where(key >= cut, from_key(key), -INF) - peak) / temperature + gumbel(source, ids)
         owner = tl.where(score > best, ids, owner)
         best = tl.maximum(best, score)
     return tl.min(tl.where(best == tl.max(best), owner, 2**31 - 1))
+
+
+@triton.jit
+def _report_one(bits, token, is_kept, WORDS: tl.constexpr):
+    """Clear every bit but `token`'s."""
+    own_word = tl.where(is_kept, token // _GROUP, -1)
+    for start in range(0, WORDS, 1024):
+        words = start + tl.arange(0, 1024)
+        tl.store(bits + words, (words == own_word).to(tl.int32) << (token % _GROUP), words < WORDS)
+
+
+@triton.jit
+def _report_listed(bits, listed, cut):
+    for start in range(0, listed[2], _SWEEP):
+        ids, key = _read(listed, start)
+        is_kept = (key >= cut) & (from_key(key) > -INF)
+        word = tl.sum(is_kept.to(tl.int32) << (ids % _GROUP), 1)
+        tl.store(bits + tl.min(ids, 1) // _GROUP, word, word != 0)

@@ -86,8 +86,10 @@ class TritonKernels(Kernels):
             logits, masks, masks.stride(0), masked, live, logits.shape[1], _COLUMNS
         )
 
-    def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
-        sampling.sample(tokens, logits, slot_table, rows, scratch)
+    def sample(
+        self, tokens: Tensor, kept: Tensor | None, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor
+    ) -> None:
+        sampling.sample(tokens, kept, logits, slot_table, rows, scratch)
 
     def score(self, scores: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
         scoring.score(scores, logits, slot_table, rows, scratch)

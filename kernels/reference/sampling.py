@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from spillgate.kernels.interface import Kernels, Rows
+from spillgate.kernels.philox import as_uniform, keyed_bits
 from spillgate.kernels.slots import HEADER, HEADER_WORDS, NO_TOKEN, SCORE
 
 
@@ -27,10 +28,17 @@ class ReferenceSampling(Kernels):
         allowed = (masks[rows, tokens // 32] >> (tokens % 32)) & 1
         logits[rows].masked_fill_((allowed == 0) & (masked[rows, None] != 0), -math.inf)
 
-    def sample(self, tokens: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
+    def sample(
+        self, tokens: Tensor, kept: Tensor | None, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor
+    ) -> None:
         for row, slot, position, header in _each_row(slot_table, rows):
             history = slot_table[slot, HEADER_WORDS:][: position + 1].cpu().long()
-            token = _pick(_adjust(logits[row].float().cpu().clone(), history, header), position + 1, header)
+            scaled = _filter(_adjust(logits[row].float().cpu().clone(), history, header), header)
+            left = scaled > -math.inf
+            token = int((scaled + _noise(history, header, len(scaled))).argmax()) if left.any() else NO_TOKEN
+            if kept is not None and header["reports_kept"]:
+                bits = np.packbits(np.pad(left.numpy(), (0, -len(left) % 32)), bitorder="little")
+                kept[row] = torch.from_numpy(bits.view(np.int32))
             tokens[row] = token
             slot_table[slot, HEADER_WORDS + position + 1] = max(token, 0)
 
@@ -51,12 +59,36 @@ class ReferenceSampling(Kernels):
 
 def gumbel_noise(seed_low: int, seed_high: int, position: int, count: int) -> Tensor:
     """The noise of tokens 0 to count - 1 for the token at `position`."""
-    first = _mix(seed_low ^ _mix(position))
-    second = _mix(seed_high ^ _mix(first ^ 0x9E3779B9))
+    first, second = _position_seeds(seed_low, seed_high, position)
     bits = _mix(_mix(torch.arange(count) ^ first) ^ second)
     # Winners have tiny draws, where float32 is finest, so the tail keeps all 32 bits.
     uniform = ((bits.float() + 0.5) * 2**-32).clamp(max=1 - 2**-24)
     return -torch.log(-torch.log1p(-uniform))
+
+
+def _noise(history: Tensor, header: Any, count: int) -> Tensor:
+    seeding = int(header["seed_low"]), int(header["seed_high"]), len(history)
+    if not _is_marked(history, header):
+        return gumbel_noise(*seeding, count)
+    coin = (_position_seeds(*seeding)[1] >> 8) / 2**24
+    key = int(header["mark_keys"].copy().view(np.uint64)[int(coin < header["mark_share"])])
+    bits = keyed_bits(key, history[-header["mark_width"] :].numpy(), np.arange(count))
+    return -torch.log(-torch.log(torch.from_numpy(as_uniform(bits))))
+
+
+def _is_marked(history: Tensor, header: Any) -> bool:
+    """A repeated context is not: it would repeat its noise too, and the text would loop."""
+    width = int(header["mark_width"])
+    start = len(history) - width
+    if not width or start < header["prompt_length"]:
+        return False
+    earlier = history.unfold(0, width, 1)[max(header["mark_search_from"], start - header["mark_history"]) : start]
+    return not (earlier == history[start:]).all(1).any()
+
+
+def _position_seeds(seed_low: int, seed_high: int, position: int) -> tuple[int, int]:
+    first = _mix(seed_low ^ _mix(position))
+    return first, _mix(seed_high ^ _mix(first ^ 0x9E3779B9))
 
 
 def _mix(x: Any) -> Any:
@@ -83,11 +115,12 @@ def _adjust(logits: Tensor, history: Tensor, header: Any) -> Tensor:
     return logits - (counts * float(header["frequency_penalty"]) + (counts > 0) * float(header["presence_penalty"]))
 
 
-def _pick(logits: Tensor, position: int, header: Any) -> int:
+def _filter(logits: Tensor, header: Any) -> Tensor:
+    """The tempered logits, with -inf for every token that may not be picked."""
     if not logits.max().isfinite():
-        return NO_TOKEN
+        return torch.full_like(logits, -math.inf)
     if header["temperature"] == 0:
-        return int(logits.argmax())
+        return torch.where(torch.arange(len(logits)) == logits.argmax(), 0, -math.inf)
     scaled = (logits - logits.max()) / float(header["temperature"])
     keep = scaled.exp() >= float(header["min_p"])
     ranked, order = logits.sort(descending=True)
@@ -96,5 +129,4 @@ def _pick(logits: Tensor, position: int, header: Any) -> int:
     if header["top_p"] < 1:
         mass = (scaled.exp() * keep)[order].double().cumsum(0)
         keep &= logits >= ranked[torch.searchsorted(mass, mass[-1] * float(header["top_p"]))]
-    noise = gumbel_noise(int(header["seed_low"]), int(header["seed_high"]), position, len(logits))
-    return int((scaled + noise).masked_fill(~keep, -math.inf).argmax())
+    return scaled.masked_fill(~keep, -math.inf)

@@ -11,7 +11,16 @@ from fastapi import APIRouter, FastAPI, Header
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from spillgate.server.api import chat_completions, completions, errors, messages, operations, responses, tokens
+from spillgate.server.api import (
+    chat_completions,
+    completions,
+    errors,
+    messages,
+    operations,
+    responses,
+    tokens,
+    watermark,
+)
 from spillgate.server.api.bodies import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody, Int64
 from spillgate.server.api.errors import ApiError
 from spillgate.server.api.guards import SPARE_VALUES, EchoRequestId, RequireKey, StrictJsonRoute
@@ -107,6 +116,10 @@ def _add_routes(router: APIRouter, service: Service) -> None:
     @router.post("/detokenize")
     async def detokenize(body: tokens.DetokenizeBody) -> Response:
         return compute(body.model, lambda: tokens.detokenize(service, body))
+
+    @router.post("/v1/watermark/detect")
+    async def detect_watermark(body: watermark.DetectBody) -> Response:
+        return compute(body.model, lambda: watermark.respond(service, body))
 
     @router.get("/v1/models")
     async def models() -> Json:

@@ -136,6 +136,7 @@ class GenerationBody(Body):
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, float] | None, must_be("an object that maps token ids to numbers")] = None
     seed: Int64 | None = None
+    watermarking: bool = True
 
     stop: Annotated[
         StopString | Annotated[List[StopString], Field(max_length=MAX_STOP_STRINGS)],
@@ -157,6 +158,7 @@ class GenerationBody(Body):
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     prompt_logprobs: LogprobCount | None = None
     return_token_ids: bool = False
+    return_sampling_mask: bool = False
     return_tokens_as_token_ids: bool = False
     priority: Int64 = 0
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None

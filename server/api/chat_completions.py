@@ -84,4 +84,6 @@ class ChatFormat:
                 choice["finish_reason"] = "tool_calls"
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids
+        if self._body.return_sampling_mask:
+            choice["sampling_mask"] = delta.sampling_masks
         return choice

@@ -98,6 +98,8 @@ class CompletionFormat:
             choice["token_ids"] = delta.token_ids
             if delta.is_first:
                 choice["prompt_token_ids"] = prompt
+        if body.return_sampling_mask:
+            choice["sampling_mask"] = delta.sampling_masks
         if body.prompt_logprobs is not None:
             scores = self._generation.prompt_scores[delta.prompt]
             choice["prompt_logprobs"] = self._logprobs.for_prompt(prompt, scores, body.prompt_logprobs)

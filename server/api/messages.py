@@ -103,10 +103,11 @@ class MessagesBody(Body):
     output_config: OutputConfig = OutputConfig()
 
     cache_salt: str | None = None
+    watermarking: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
     def as_chat(self) -> ChatBody:
-        same = {"model", "stream", "max_tokens", "temperature", "top_k", "top_p", "cache_salt"}
+        same = {"model", "stream", "max_tokens", "temperature", "top_k", "top_p", "cache_salt", "watermarking"}
         system = [{"role": "system", "content": self.system}] if self.system else []
         choice, form = self.tool_choice, self.output_config.format
         thinking = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}

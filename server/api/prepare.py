@@ -28,6 +28,8 @@ _SAMPLING_FIELDS = (
     "logit_bias",
     "seed",
     "ignore_eos",
+    "watermarking",
+    "return_sampling_mask",
 )
 _LONG_TEXT = 2**19  # characters
 

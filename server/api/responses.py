@@ -91,11 +91,12 @@ class ResponsesBody(Body):
     seed: int | None = None
     priority: int = 0
     cache_salt: str | None = None
+    watermarking: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
     def as_chat(self) -> ChatBody:
         same = {"model", "stream", "temperature", "top_p", "parallel_tool_calls"}
-        same |= {"top_k", "seed", "priority", "cache_salt", "chat_template_kwargs"}
+        same |= {"top_k", "seed", "priority", "cache_salt", "watermarking", "chat_template_kwargs"}
         choice, form = self.tool_choice, self.text.format
         translated = {
             "messages": self._messages(),

@@ -34,13 +34,13 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
     if body.prompt is None:
         tokens = of_chat(service, ChatBody.model_validate(body.model_dump()))
     else:
-        tokens = _encode(service, "prompt", body.prompt, body.add_special_tokens is not False)
+        tokens = encode(service, "prompt", body.prompt, body.add_special_tokens is not False)
     pieces = [service.tokenizer.piece_of(token) for token in tokens] if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": service.info.max_model_len, "tokens": tokens, "token_strs": pieces}
 
 
 def of_chat(service: Service, body: ChatBody) -> list[int]:
-    return _encode(service, "messages", chat.render(service, body), body.add_special_tokens)
+    return encode(service, "messages", chat.render(service, body), body.add_special_tokens)
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Json:
@@ -49,7 +49,7 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
     return {"prompt": "".join(decode_pieces(service.tokenizer, body.tokens, skip_special_tokens=False))}
 
 
-def _encode(service: Service, param: str, text: str, add_special_tokens: bool) -> list[int]:
+def encode(service: Service, param: str, text: str, add_special_tokens: bool) -> list[int]:
     if len(text) > MAX_TEXT_LENGTH:
         raise RequestError(param, f"At most {MAX_TEXT_LENGTH:,} characters can be tokenized at once.")
     return service.tokenizer.encode(text, add_special_tokens)

@@ -11,6 +11,7 @@ from spillgate.engine.backends import run_check
 from spillgate.kernels.checks import Rig, Shapes, slot_header
 from spillgate.kernels.formats import QUANTIZED
 from spillgate.kernels.interface import PagedKV, Rotary, Rows, UnavailableError
+from spillgate.kernels.philox import as_uniform, keyed_bits
 from spillgate.kernels.reference import ReferenceKernels
 from spillgate.kernels.reference.sampling import gumbel_noise
 from spillgate.kernels.slots import SCORE, SCORE_WORDS
@@ -20,7 +21,7 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from spillgate.kernels.cuda import attention, fields, sampling, triton_backend
+from spillgate.kernels.cuda import attention, fields, noise, sampling, triton_backend
 
 SHAPES = Shapes(
     dtype=torch.float32, inputs=64, outputs=64, heads=3, kv_heads=1, head_size=32, vocab_size=9001, page_size=16
@@ -94,10 +95,16 @@ def test_sampling_and_scoring_agree_with_the_reference_across_blocks_and_turns(b
         "bias_count": 300,
         "bias_tokens": random.permutation(vocab)[:300].tolist(),
         "bias_values": [4.0] * 300,
+        "mark_width": 3,
+        "mark_history": 2000,
+        "mark_share": 0.5,
+        "mark_keys": [5, 6, 7, 8],
     }
     headers = [
-        slot_header(**each | more, seed_low=row, seed_high=2**32 - 1, logprobs=[-1, 3, 0][row % 3])
-        for more in ({}, extras)
+        slot_header(
+            **each | more, seed_low=row, seed_high=2**32 - 1, logprobs=[-1, 3, 0][row % 3], reports_kept=row % 2 == turn
+        )
+        for turn, more in enumerate([{}, extras])
         for row, each in enumerate(filters)
     ]
     logits = torch.from_numpy(random.standard_normal((len(headers), vocab)) * 2).bfloat16()  # with many ties
@@ -110,11 +117,12 @@ def test_sampling_and_scoring_agree_with_the_reference_across_blocks_and_turns(b
         table = rig.ints([[*header, *history, 0] for header in headers])
         tokens, scores = rig.ints([0] * len(headers)), rig.ints(np.zeros((len(headers), SCORE_WORDS)))
         shared = logits.to(rig.device), table, rows, rig.scratch(kernels.sampling_scratch(*logits.shape))
-        each.sample(tokens, *shared)
+        kept = rig.ints(np.full((len(headers), -(-vocab // 32)), 7))
+        each.sample(tokens, kept, *shared)
         each.score(scores, *shared)
-        results.append((tokens.tolist(), scores.cpu().numpy().view(SCORE)))
-    (tokens, scores), (wanted_tokens, wanted_scores) = results
-    assert tokens == wanted_tokens
+        results.append(((tokens.tolist(), kept.tolist()), scores.cpu().numpy().view(SCORE)))
+    (picks, scores), (wanted_picks, wanted_scores) = results
+    assert picks == wanted_picks
     for field in SCORE.names:
         np.testing.assert_allclose(scores[field], wanted_scores[field], atol=1e-4, err_msg=field)
 
@@ -122,15 +130,24 @@ def test_sampling_and_scoring_agree_with_the_reference_across_blocks_and_turns(b
 @triton.jit
 def write_noise(out, slot):
     ids = tl.arange(0, 4096) + 4096 * tl.program_id(0)
-    tl.store(out + ids, sampling._noise(slot, tl.load(slot + fields.PROMPT_LENGTH), ids))
+    tl.store(out + ids, noise.gumbel(noise.find_source(slot, tl.load(slot + fields.BAN_BEFORE)), ids))
 
 
 def test_the_noise_is_the_references_even_in_its_tail(backend):
     device = backend[1].torch_device
-    header = slot_header(seed_low=2**32 - 5, seed_high=2**31 + 7, prompt_length=77)
+    header = slot_header(seed_low=2**32 - 5, seed_high=2**31 + 7, ban_before=77)
     out = torch.empty(40 * 4096, device=device)
     write_noise[(40,)](out, torch.from_numpy(header).to(device))
     torch.testing.assert_close(out.cpu(), gumbel_noise(2**32 - 5, 2**31 + 7, 77, len(out)), atol=1e-5, rtol=0)
+
+
+def test_the_watermarks_noise_is_the_references_even_in_its_tail(backend):
+    device, context = backend[1].torch_device, [9, 150000, 0, 4, 4]
+    header = slot_header(mark_width=5, mark_keys=[2**32 - 1, 2**31], ban_before=5)
+    out = torch.empty(10 * 4096, device=device)
+    write_noise[(10,)](out, torch.tensor([*header, *context], dtype=torch.int32).to(device))
+    uniform = torch.from_numpy(as_uniform(keyed_bits(2**63 + 2**32 - 1, context, np.arange(len(out)))))
+    torch.testing.assert_close(out.cpu(), -(-uniform.log()).log(), atol=1e-5, rtol=0)
 
 
 def test_the_cpu_is_refused_unless_triton_is_interpreted(monkeypatch):

@@ -27,6 +27,7 @@ def draw_request(rng, name):
         "prompt_logprobs": 1,
     }
     chosen = {key: value for key, value in optional.items() if rng.random() < 0.4}
+    chosen |= {"return_sampling_mask": "top_k" in chosen, "watermarking": "min_tokens" not in chosen}
     sampling = SamplingParams(
         seed=rng.randrange(99), max_tokens=rng.randint(6, 30), ignore_eos=rng.random() < 0.7, **chosen
     )
@@ -42,6 +43,7 @@ def replies(engine, requests):
         key: (
             tokens_in(outputs),
             [score for output in outputs for score in output.logprobs or ()],
+            [mask for output in outputs for mask in output.sampling_masks or ()],
             outputs[0].prefill.logprobs,
             outputs[-1].finish_reason,
         )
@@ -58,6 +60,7 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
         save_tiny_model(settings["model"], rng.choice(list(FAMILIES)), vocab_size=VOCAB, head_dim=16)
     numerics = {"dtype": rng.choice(["float32", "bfloat16", "float16"])}
     numerics["kv_cache_dtype"] = rng.choice(["fp8", "k8v4", "nvfp4"]) if seed >= len(METHODS) else "auto"
+    numerics["watermark_config"] = {"key": seed, "context_width": 2} if seed >= len(METHODS) else None
     block_size = rng.choice([2, 4, 16])
     settings |= {
         "block_size": block_size,

@@ -83,7 +83,8 @@ def launch_everything(model, dtype, capability, format="auto"):
         kernels.put_tokens(slot_table, ints(count), rows)
         kernels.spread(logits, floats(count, 32000), floats(count, 32000), ints(vocab), rows.live)
         kernels.restrict(logits, ints(count, vocab // 32), ints(count), rows.live)
-        kernels.sample(ints(count), logits, slot_table, rows, scratch(kernels.sampling_scratch(count, vocab)))
+        kept = ints(count, vocab // 32)
+        kernels.sample(ints(count), kept, logits, slot_table, rows, scratch(kernels.sampling_scratch(count, vocab)))
         kernels.score(ints(count, 42), logits, slot_table, rows, scratch(kernels.sampling_scratch(count, vocab)))
 
 

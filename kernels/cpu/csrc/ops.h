@@ -105,7 +105,7 @@ Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused
 Op put_tokens(Table slot_table, IntList tokens, Rows rows);
 Op spread(Floats out, Floats x, std::optional<Floats> extra, std::optional<IntList> columns, IntList live);
 Op restrict_logits(Floats logits, Table masks, IntList masked, IntList live);
-Op sample(IntList tokens, Floats logits, Table slot_table, Rows rows, Unused);
+Op sample(IntList tokens, std::optional<Table> kept, Floats logits, Table slot_table, Rows rows, Unused);
 Op score(Table scores, Floats logits, Table slot_table, Rows rows, Unused);
 
 }  // namespace ISA

@@ -1,5 +1,5 @@
 // Sampling and scoring, one task a row. Cuts are found by bisection, so nothing sorts the vocabulary.
-#include "slots.h"
+#include "noise.h"
 
 namespace ISA {
 namespace {
@@ -92,20 +92,14 @@ void apply_penalties(Candidates& all, Slot& slot, int position) {
   }
 }
 
-uint32_t mix(uint32_t x) {
-  x = (x ^ x >> 16) * 0x7FEB352D;
-  x = (x ^ x >> 15) * 0x846CA68B;
-  return x ^ x >> 16;
-}
-
 // Gumbel-max as a race: each token draws an exponential time, divided by its weight, and the earliest wins.
-int32_t race(const Candidates& field, float floor, const Slot& slot, int position) {
-  const uint32_t first = mix(slot.seed_low ^ mix(position)), second = mix(slot.seed_high ^ mix(first ^ 0x9E3779B9));
+template <class Noise>
+int32_t race(const Candidates& field, float floor, Noise noise) {
   float earliest = kInfinity;
   int32_t winner = kNoToken;
   for (long i = 0; i < field.size; ++i) {
     if (field.logits[i] < floor) continue;
-    const float uniform = std::min((mix(mix(field.ids[i] ^ first) ^ second) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+    const float uniform = noise(field.ids[i]);
     if (uniform >= earliest * field.weights[i]) continue;  // the draw is at least `uniform`: few need the logarithm
     const float time = -std::log1p(-uniform) / field.weights[i];
     if (time < earliest) earliest = time, winner = field.ids[i];
@@ -113,8 +107,10 @@ int32_t race(const Candidates& field, float floor, const Slot& slot, int positio
   return winner;
 }
 
-// The token for `position`.
-int32_t pick(Candidates field, Slot& slot, int position) {
+void set_bit(int32_t* bits, int32_t token) { bits[token / 32] |= 1u << token % 32; }
+
+// The token for `position`. Its rivals' bits are set in `kept`, if that is not null.
+int32_t pick(Candidates field, Slot& slot, int position, int32_t* kept) {
   for (int i = 0; i < slot.bias_count; ++i) field.logits[slot.bias_tokens[i]] += slot.bias_values[i];
   if (position < slot.ban_before)
     for (int i = 0; i < slot.ban_count; ++i) field.logits[slot.ban_tokens[i]] = -kInfinity;
@@ -130,7 +126,14 @@ int32_t pick(Candidates field, Slot& slot, int position) {
   const float total = field.weigh(peak, slot.temperature);
   // The peak weighs 1, so a goal of 1 keeps it however small top-p is.
   if (slot.top_p < 1) floor = field.cut<true>(std::max(total * slot.top_p, 1.f));
-  return race(field, floor, slot, position);
+  if (kept)
+    for (long i = 0; i < field.size; ++i)
+      if (field.logits[i] >= floor && field.logits[i] > -kInfinity) set_bit(kept, field.ids[i]);
+
+  const SeededNoise seeded(slot, position);
+  if (!is_marked(slot, position)) return race(field, floor, seeded);
+  const auto& key = slot.mark_keys[seeded.coin() < slot.mark_share];
+  return race(field, floor, KeyedNoise(key, slot.tokens() + position - slot.mark_width, slot.mark_width));
 }
 
 void write_score(Score& out, Candidates field, int32_t token, long wanted) {
@@ -150,13 +153,17 @@ void write_score(Score& out, Candidates field, int32_t token, long wanted) {
 
 }  // namespace
 
-Op sample(IntList tokens, Floats logits, Table slot_table, Rows rows, Unused) {
+Op sample(IntList tokens, std::optional<Table> kept, Floats logits, Table slot_table, Rows rows, Unused) {
   REQUIRE(tokens.shape[0] == logits.shape[0] && rows.slots.shape[0] == logits.shape[0]);
+  REQUIRE(!kept || (kept->shape[0] == logits.shape[0] && kept->shape[1] == ceil_div(logits.shape[1], 32)));
   return for_rows(rows.live, logits.shape[0], [=](long row) {
     Slot& slot = slot_of(slot_table, rows, row);
     const int next = *rows.positions[row] + 1;
-    *tokens[row] = pick({logits[row], logits.shape[1]}, slot, next);
-    slot.tokens()[next] = std::max(*tokens[row], 0);
+    int32_t* bits = kept && slot.reports_kept ? (*kept)[row] : nullptr;
+    if (bits) std::fill_n(bits, kept->shape[1], 0);
+    const int32_t token = *tokens[row] = pick({logits[row], logits.shape[1]}, slot, next, bits);
+    if (bits && token != kNoToken) set_bit(bits, token);
+    slot.tokens()[next] = std::max(token, 0);
   });
 }
 
