@@ -14,8 +14,9 @@ from spillgate.engine.devices.base import Device
 from spillgate.engine.kv.layout import PageLayout
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.runner.probe import CHUNK, Probe
+from spillgate.kernels.formats import QUANTIZED, Encoding
 from spillgate.kernels.interface import Kernels, PagedKV
-from spillgate.kernels.reference.encodings import mix
+from spillgate.kernels.reference.encodings import decode, encode, mix
 from spillgate.kernels.reference.layers import read_pages
 
 _HORIZON = 4096  # RoPE turns the mean as positions grow; the center is its average over this many
@@ -25,19 +26,36 @@ def calibrated_groups(model: Decoder, kernels: Kernels, device: Device, groups: 
     """`groups`, with their keys' centers if they are quantized."""
     if not any(group.format.quantized for group in groups):
         return groups
-    probe = Probe(model, kernels, device, groups, CHUNK)
+    fine = [replace(group, format=QUANTIZED["fp8"]) for group in groups]  # not 16 bits, which FlashInfer would take
+    probe = Probe(model, kernels, device, fine, CHUNK)
     probe.extend([(place + 1) * 2654435761 % 2**32 % model.spec.vocab_size for place in range(CHUNK)])
-    centers = [torch.stack([_center(kv, model.spec.rope_frequencies) for kv in layers]) for layers in probe.caches]
-    return [
-        replace(group, key_centers=each.to(device.torch_device)) for group, each in zip(groups, centers, strict=True)
-    ]
+    calibrated = []
+    for group, layers in zip(groups, probe.caches, strict=True):
+        keys = torch.stack([_read_keys(kv) for kv in layers])
+        centers = _spare_first_key(_mean_key(keys, model.spec.rope_frequencies), keys[:, :, 0], group.format.keys)
+        calibrated.append(replace(group, key_centers=centers.to(device.torch_device)))
+    return calibrated
 
 
-def _center(kv: PagedKV, frequencies: Tensor) -> Tensor:
+def _read_keys(kv: PagedKV) -> Tensor:
+    """[heads, tokens, head size], as RoPE left them."""
     pages = read_pages(kv, torch.arange(len(kv.keys), device=kv.keys.device))[0].cpu()
-    keys = mix(pages.transpose(0, 1).flatten(1, 2)[:, :CHUNK])
+    return mix(pages.transpose(0, 1).flatten(1, 2)[:, :CHUNK])
+
+
+def _mean_key(keys: Tensor, frequencies: Tensor) -> Tensor:
     # To RoPE, a channel and its twin are one complex number. The first token is left out, as it is like no other.
     angles = torch.arange(_HORIZON)[:, None] * frequencies.double()
     turns = torch.polar(torch.ones_like(angles), angles)
-    center = (torch.complex(*keys.chunk(2, -1)) / turns[:CHUNK])[:, 1:].mean(1) * turns.mean(0)
-    return torch.cat([center.real, center.imag], -1).float()
+    mean = (torch.complex(*keys.chunk(2, -1)) / turns[:CHUNK])[..., 1:, :].mean(-2) * turns.mean(0)
+    return torch.cat([mean.real, mean.imag], -1).float()
+
+
+def _spare_first_key(centers: Tensor, first: Tensor, encoding: Encoding) -> Tensor:
+    """Move each center by less than a rounding, so that the first token's key is stored exactly.
+
+    Most heads park their spare attention on that key, so its error meets every query. In all but the lowest layers
+    it is nearly the same whatever the token.
+    """
+    stored = mix(first - centers)
+    return centers + mix(stored - decode(encoding, *encode(encoding, stored)))

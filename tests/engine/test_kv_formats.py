@@ -5,7 +5,8 @@ import torch
 
 from spillgate.engine import Request, SamplingParams, StartupError, calibration
 from spillgate.engine.kv.layout import PageLayout
-from spillgate.kernels.formats import QUANTIZED
+from spillgate.kernels.formats import QUANTIZED, Encoding
+from spillgate.kernels.reference.encodings import decode, encode, mix
 from tiny import logprobs_of, random_prompt, run, save_tiny_model
 
 PROMPT = random_prompt(0, 200)
@@ -41,8 +42,19 @@ def test_fewer_bits_hold_more_tokens_and_stay_near_transformers(start, biased):
 
 def test_centering_removes_the_error_that_a_mean_causes(start, biased, monkeypatch):
     centered = logprob_error(start(biased[0], kv_cache_dtype="nvfp4"), biased[1])
-    monkeypatch.setattr(calibration, "_center", lambda *_: torch.zeros(2, 32))
+    monkeypatch.setattr(calibration, "_mean_key", lambda *_: torch.zeros(2, 2, 32))
     assert logprob_error(start(biased[0], kv_cache_dtype="nvfp4"), biased[1]) > 2 * centered
+
+
+@pytest.mark.parametrize("encoding", [Encoding.FP8, Encoding.MXFP8, Encoding.NVFP4], ids=lambda each: each.name)
+def test_the_center_puts_the_first_key_on_the_grid(encoding):
+    centers, first = torch.randn(2, 50, 64, generator=torch.Generator().manual_seed(0))
+
+    def error(centers):
+        stored = mix(first - centers)
+        return (decode(encoding, *encode(encoding, stored)) - stored).norm()
+
+    assert error(calibration._spare_first_key(centers, first, encoding)) < error(centers) / 1000
 
 
 def test_a_page_is_named_by_its_format_and_its_centers():

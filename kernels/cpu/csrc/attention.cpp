@@ -11,6 +11,7 @@ namespace {
 
 constexpr long kBlock = 64;        // context tokens at a time
 constexpr long kTaskQueries = 96;  // (token, head) pairs that share one widened block
+constexpr long kRun = 64;          // channels of a value that are widened in straight-line code
 static_assert(kBlock <= std::size(kZeros) && kBlock % kPanel == 0);
 
 template <class Keys, class Values>
@@ -39,16 +40,20 @@ class Attention {
   void run(auto query, auto out, float scale) {
     for (long q = 0; q < queries_; ++q)
       std::transform(query(q), query(q) + size_, query_ + q * padded_, [=](float x) { return x * scale; });
+    Block blocks[2];
+    locate(blocks[0], 0);
     for (long start = 0; start < end_; start += kBlock) {
+      Block &block = blocks[start / kBlock % 2], &next = blocks[1 - start / kBlock % 2];
+      locate(next, std::min(start + kBlock, end_ - 1));
       const long count = std::min(kBlock, end_ - start);
       const long skip = std::max(0L, start - first_position_) * group_;  // queries that come before this block
       float *weights = weights_ + skip * kBlock, *sum = sum_ + skip * padded_;
-      widen_keys(start, count);
+      widen_keys(block, count);
       multiply<false, float>(
           {weights, kBlock, kZeros, 0, query_ + skip * padded_, padded_, block_, padded_ * kPanel, size_},
           queries_ - skip, ceil_div(count, kPanel));
       for (long q = skip; q < queries_; ++q) fold(q, std::min(count, first_position_ + q / group_ + 1 - start));
-      widen_values(start, count);
+      widen_values(block, next, count);
       multiply<false, float>({sum, padded_, sum, padded_, weights, kBlock, block_, kBlock * kPanel, count},
                              queries_ - skip, padded_ / kPanel);
     }
@@ -59,69 +64,88 @@ class Attention {
   }
 
  private:
-  // Panels of kPanel tokens, channel by channel. Past the context, the last token stands in; `fold` masks it.
-  void widen_keys(long start, long count) {
+  struct Block {
+    Row keys[kBlock], values[kBlock];
+  };
+
+  // Past the context, the last token stands in; `fold` masks it.
+  void locate(Block& block, long start) const {
+    const long count = std::min(kBlock, end_ - start);
+    keys_.list(block.keys, start, count), values_.list(block.values, start, count);
+    std::fill(block.keys + count, block.keys + kBlock, block.keys[count - 1]);
+    std::fill(block.values + count, block.values + kBlock, block.values[count - 1]);
+  }
+
+  // Panels of kPanel tokens, channel by channel.
+  void widen_keys(const Block& block, long count) {
     constexpr long kStep = kLanes * Keys::kPerWord;
-    const CacheRows keys = keys_, values = values_;  // copies, which the stores below cannot touch
-    const long size = size_, last = end_ - 1;
+    const long size = size_;
     for (long token = 0; token < round_up(count, kPanel); token += kLanes) {
-      Row rows[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        const long position = std::min(start + token + i, last);
-        rows[i] = keys[position];
-        prefetch<Values>(values, position);
-      }
+      const Row *rows = block.keys + token, *ahead = block.values + token;
       float* to = block_ + token / kPanel * padded_ * kPanel + token % kPanel;
       long channel = 0;
-      for (; channel + kStep <= size; channel += kStep) widen_square(to, rows, channel, kStep);
-      if (channel < size) widen_square(to, rows, channel, size - channel);
+      for (; channel + kStep <= size; channel += kStep) widen_square(to, rows, ahead, channel, kStep);
+      if (channel < size) widen_square(to, rows, ahead, channel, size - channel);
     }
   }
 
   // A word of kLanes tokens becomes a vector, so narrower keys need fewer transposes.
-  static INLINE void widen_square(float* to, const Row (&rows)[kLanes], long channel, long channels) {
-    Vec square[kLanes], scales = splat(1);
+  static INLINE void widen_square(float* to, const Row* rows, const Row* ahead, size_t channel, long channels) {
+    Vec square[kLanes], scales = {}, scale = {};
     UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = Keys::words(rows[i], channel, channels);
     transpose(square);
     UNROLLED for (int word = 0; word < kLanes; ++word) {
       const long at = word * Keys::kPerWord;
-      if (at >= channels) break;
-      if constexpr (Keys::kBlock)
-        if (at % Keys::kBlock == 0) {
-          UNROLLED for (int i = 0; i < kLanes; ++i) scales[i] = Keys::scale(rows[i], channel + at);
-        }
+      prefetch<Values, kLanes * Keys::kPerWord>(ahead[word], channel);
+      if (at >= channels) continue;
+      if constexpr (Keys::kBlock) {
+        // A word may end beyond the row's scales, but not beyond the page, as the values' scales follow.
+        const long first = (channel + at) / Keys::kBlock;
+        if (at % (4L * Keys::kBlock) == 0)
+          scales = from_lanes([=](int i) INLINED { return read<float>(rows[i].scales + first); });
+        scale = Keys::unpack_scale(scales, at / Keys::kBlock % 4);
+      }
       UNROLLED for (int i = 0; i < Keys::kPerWord; ++i) {
         const Vec numbers = Keys::unpack(square[word], i);
-        store(to + (channel + at + i) * kPanel, Keys::kBlock ? numbers * scales : numbers);
+        store(to + (channel + at + i) * kPanel, Keys::kBlock ? numbers * scale : numbers);
       }
     }
   }
 
   // Panels of kPanel channels, token by token.
-  void widen_values(long start, long count) {
-    const CacheRows keys = keys_, values = values_;
-    const long size = size_, whole = size / kPanel * kPanel, last = end_ - 1;
-    for (long token = 0; token < count; ++token) {
-      const Row row = values[start + token];
-      prefetch<Keys>(keys, std::min(start + kBlock + token, last));
-      float* to = block_ + token * kPanel;
-      for (long channel = 0; channel < whole; channel += kPanel, to += kBlock * kPanel) {
-        const Vec low = Values::decode(row, channel, kLanes), high = Values::decode(row, channel + kLanes, kLanes);
-        store(to, low), store(to + kLanes, high);
-      }
-      if (const long left = size - whole) {
-        store(to, Values::decode(row, whole, left));
-        store(to + kLanes, left > kLanes ? Values::decode(row, whole + kLanes, left - kLanes) : Vec{});
+  void widen_values(const Block& block, const Block& next, long count) {
+    const long size = size_;
+    for (long first = 0; first < count; first += kLanes) {
+      const Row *rows = block.values + first, *ahead = next.keys + first;
+      float* to = block_ + first * kPanel;
+      long channel = 0;
+      for (; channel + kRun <= size; channel += kRun) widen_run(to + channel * kBlock, rows, ahead, channel, kRun);
+      if (channel < size) widen_run(to + channel * kBlock, rows, ahead, channel, size - channel);
+    }
+  }
+
+  // Up to kRun channels of kLanes tokens.
+  static INLINE void widen_run(float* to, const Row* rows, const Row* ahead, long channel, long channels) {
+    for (int token = 0; token < kLanes; ++token, to += kPanel) {
+      prefetch<Keys, kRun>(ahead[token], channel);
+      const auto decode = Values::decoder(rows[token], channel);
+      UNROLLED for (int at = 0; at < kRun; at += kPanel) {
+        if (at >= channels) break;
+        const Vec low = decode(at, channels - at);
+        const Vec high = at + kLanes < channels ? decode(at + kLanes, channels - at - kLanes) : Vec{};
+        store(to + at * kBlock, low), store(to + at * kBlock + kLanes, high);
       }
     }
   }
 
-  // Pages are scattered, so the hardware cannot guess the next one.
-  template <class Stored>
-  static INLINE void prefetch(const CacheRows& rows, long position) {
-    const Row row = rows[position];
-    for (long i = 0; i < rows.code_bytes; i += kCacheLine) __builtin_prefetch(row.codes + i, 0, 2);
-    if constexpr (Stored::kBlock) __builtin_prefetch(row.scales, 0, 2);
+  // Pages are scattered, so the hardware cannot guess the next one. A few lines at a time, as a burst would stall.
+  template <class Stored, int Channels>
+  static INLINE void prefetch(const Row& row, size_t channel) {
+    const size_t first = channel * Stored::kBits / 8;
+    if (first % kCacheLine) return;
+    for (int at = 0; at < Channels * Stored::kBits / 8; at += kCacheLine)
+      __builtin_prefetch(row.codes + first + at, 0, 2);
+    if (Stored::kBlock && !channel) __builtin_prefetch(row.scales, 0, 2);
   }
 
   // Turns a query's scores into weights, of which the first `visible` count, and rescales what it has so far.

@@ -1,10 +1,10 @@
 // The ways to store a KV row, as ../../reference/encodings.py defines them. Each offers:
 //
-//   encode(row, x, size)         writes a row
-//   decode(row, channel, left)   kLanes channels of it; `left` is how many the row has from there on
-//   words(row, channel, left)    kLanes words of kPerWord channels each, still packed, so that a transpose moves more
-//   unpack(words, i)             the i-th channel of each word, which is yet to be multiplied by...
-//   scale(row, channel)          ...this, which holds for a block of kBlock channels; with kBlock 0 there is none
+//   encode(row, x, size)       writes a row
+//   decoder(row, from)         reads kLanes channels, given their offset from `from` and how many the row has left
+//   words(row, channel, left)  kLanes words of kPerWord channels each, still packed, so that a transpose moves more
+//   unpack(words, i)           the i-th channel of each word, which is yet to be multiplied by...
+//   unpack_scale(words, i)     ...the i-th scale in a word of them. One serves kBlock channels; with 0 there is none
 #pragma once
 
 #include <array>
@@ -23,7 +23,7 @@ class CacheRows {
   CacheRows(const Plane& codes, const std::optional<Plane>& scales, const PagedKV& kv, int sequence, long head)
       : pages_(kv.pages[*kv.page_starts[sequence]]), shift_(std::countr_zero<uint64_t>(codes.shape[2])) {
     const long unit = codes.type == Type::u8 ? 1 : codes.type == Type::f32 ? 4 : 2;
-    page_bytes_ = codes.stride[0] * unit, code_bytes = codes.stride[2] * unit;
+    page_bytes_ = codes.stride[0] * unit, code_bytes_ = codes.stride[2] * unit;
     first_.codes = static_cast<uint8_t*>(codes.data) + head * codes.stride[1] * unit;
     first_.scales = scales ? static_cast<uint8_t*>(scales->data) + head * scales->stride[1] : first_.codes;
     scale_bytes_ = scales ? scales->stride[2] : 0;
@@ -31,30 +31,39 @@ class CacheRows {
 
   INLINE Row operator[](long position) const {
     const long page = pages_[position >> shift_] * page_bytes_, row = position & ((1L << shift_) - 1);
-    return {first_.codes + page + row * code_bytes, first_.scales + page + row * scale_bytes_};
+    return {first_.codes + page + row * code_bytes_, first_.scales + page + row * scale_bytes_};
   }
 
-  long code_bytes;
+  // `count` rows from `position` on, with one look-up a page.
+  INLINE void list(Row* rows, long position, long count) const {
+    const long code_step = code_bytes_, scale_step = scale_bytes_;
+    for (long i = 0; i < count;) {
+      Row row = (*this)[position + i];
+      const long end = std::min(count, ((position + i) | ((1L << shift_) - 1)) + 1 - position);
+      for (; i < end; ++i, row.codes += code_step, row.scales += scale_step) rows[i] = row;
+    }
+  }
 
  private:
   Row first_;
   const int32_t* pages_;
-  long page_bytes_, scale_bytes_;
+  long page_bytes_, code_bytes_, scale_bytes_;
   int shift_;
 };
 
 template <class T>
 struct Plain {
-  static constexpr int kPerWord = std::is_same_v<T, bf16> ? 2 : 1, kBlock = 0;
+  static constexpr int kBits = 8 * sizeof(T), kPerWord = std::is_same_v<T, bf16> ? 2 : 1, kBlock = 0;
 
   static void encode(Row row, const float* x, long size) {
     for (long i = 0; i < size; i += kLanes) store(reinterpret_cast<T*>(row.codes) + i, load(x + i, size - i), size - i);
   }
-  static INLINE Vec decode(Row row, long channel, long left) {
-    return load(reinterpret_cast<const T*>(row.codes) + channel, left);
+  static INLINE auto decoder(Row row, long from) {
+    const T* values = reinterpret_cast<const T*>(row.codes) + from;
+    return [=](int at, long left) INLINED { return load(values + at, left); };
   }
   static INLINE Vec words(Row row, long channel, long left) {
-    return kPerWord == 1 ? decode(row, channel, left) : load_words(row.codes + 2 * channel, left / 2);
+    return kPerWord == 1 ? decoder(row, channel)(0, left) : load_words(row.codes + 2 * channel, left / 2);
   }
   static INLINE Vec unpack(Vec words, int i) {
     return kPerWord == 1 ? words : (Vec)(i ? (Bits)words & 0xFFFF0000 : (Bits)words << 16);
@@ -91,8 +100,14 @@ using E2m1 = Minifloat<2, 1, 6>;
 // Shifted into place, an e4m3 is the right float but for its exponent's bias, which goes into the scale for free.
 template <bool PowersOfTwo>
 struct EightBit {
-  static constexpr int kPerWord = 4, kBlock = PowersOfTwo ? 32 : 1 << 30;
+  static constexpr int kBits = 8, kPerWord = 4, kBlock = PowersOfTwo ? 32 : 1 << 30;
   static constexpr uint32_t kFields = 0x87F00000;
+  static constexpr auto kPowers = [] {  // by an exponent's byte; a load is cheaper than building and spreading one
+    std::array<float, 256> all = {};
+    for (uint32_t exponent = 0; exponent + 120 < 255; ++exponent)
+      all[exponent] = std::bit_cast<float>((exponent + 120) << 23);
+    return all;
+  }();
 
   static void encode(Row row, const float* x, long size) {
     for (long start = 0, count = std::min<long>(kBlock, size); start < size; start += count) {
@@ -107,12 +122,15 @@ struct EightBit {
         store_low_bytes(row.codes + i, E4m3(load(x + i) / scale).codes);
     }
   }
-  static INLINE float scale(Row row, size_t channel) {
-    if constexpr (PowersOfTwo) return std::bit_cast<float>((row.scales[channel / kBlock] + 120u) << 23);
-    else return read<float>(row.scales) * 0x1p120f;
+  static INLINE auto decoder(Row row, size_t from) {
+    const Vec whole_row = PowersOfTwo ? Vec{} : splat(read<float>(row.scales)) * 0x1p120f;
+    return [=](int at, long) INLINED {
+      const Vec scale = PowersOfTwo ? splat(kPowers[row.scales[from / kBlock + at / kBlock]]) : whole_row;
+      return (Vec)((Bits)sign_extend_bytes(row.codes + from + at) << 20 & kFields) * scale;
+    };
   }
-  static INLINE Vec decode(Row row, long channel, long) {
-    return (Vec)((Bits)sign_extend_bytes(row.codes + channel) << 20 & kFields) * scale(row, channel);
+  static INLINE Vec unpack_scale(Vec words, int i) {
+    return (PowersOfTwo ? (Vec)(((Bits)words >> 8 * i & 0xFF) << 23) : words) * 0x1p120f;
   }
   static INLINE Vec words(Row row, long channel, long left) { return load_words(row.codes + channel, left / 4); }
   static INLINE Vec unpack(Vec words, int i) {
@@ -123,7 +141,7 @@ using Fp8 = EightBit<false>;
 using Mxfp8 = EightBit<true>;
 
 struct Nvfp4 {
-  static constexpr int kPerWord = 8, kBlock = 16;
+  static constexpr int kBits = 4, kPerWord = 8, kBlock = 16;
   static constexpr auto kScales = [] {  // every e4m3; a scale has no sign
     std::array<float, 256> all = {};
     for (uint32_t code = 0; code < 128; ++code)
@@ -139,10 +157,12 @@ struct Nvfp4 {
       for (int i = 0; i < kBlock; i += 2) row.codes[(start + i) / 2] = codes[i] | codes[i + 1] << 4;
     }
   }
-  static INLINE float scale(Row row, size_t channel) { return kScales[row.scales[channel / kBlock]]; }
-  static INLINE Vec decode(Row row, size_t channel, long) {
-    return widen_e2m1(spread_nibbles(row.codes + channel / 2)) * scale(row, channel);
+  static INLINE auto decoder(Row row, size_t from) {
+    const uint8_t *codes = row.codes + from / 2, *scales = row.scales + from / kBlock;
+    return [=](int at, long)
+               INLINED { return widen_e2m1(spread_nibbles(codes + at / 2)) * kScales[scales[at / kBlock]]; };
   }
+  static INLINE Vec unpack_scale(Vec words, int i) { return Fp8::unpack(words, i) * 0x1p120f; }
   static INLINE Vec words(Row row, long channel, long left) { return load_words(row.codes + channel / 2, left / 8); }
   static INLINE Vec unpack(Vec words, int i) { return widen_e2m1((Bits)words >> 4 * i); }
 

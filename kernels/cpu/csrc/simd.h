@@ -16,6 +16,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
 #define UNROLLED _Pragma("GCC unroll 32")
 
 namespace ISA {
@@ -58,6 +59,11 @@ INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Ints lane_numbers() {
   return
       []<int... I>(std::integer_sequence<int, I...>) { return Ints{I...}; }(std::make_integer_sequence<int, kLanes>{});
+}
+
+INLINE Vec from_lanes(auto lane) {
+  return [&]<int... I>(std::integer_sequence<int, I...>)
+             INLINED { return Vec{lane(I)...}; }(std::make_integer_sequence<int, kLanes>{});
 }
 
 INLINE Vec fma(Vec a, Vec b, Vec c) {
@@ -205,7 +211,7 @@ INLINE Vec widen_e2m1(Bits codes) {
 // Lane i of the result is lane Pick(i) of a followed by b.
 template <auto Pick>
 INLINE Vec shuffle(Vec a, Vec b) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) INLINED {
 #ifdef __clang__
     return __builtin_shufflevector(a, b, Pick(I)...);
 #else
