@@ -17,8 +17,8 @@ ENDLESS = {"prompt": "Hello", "max_tokens": 32000, "ignore_eos": True}
 
 def assert_one_line(result, cause):
     assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    assert cause in line
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    assert cause in result.stderr
 
 
 def end_during_a_stream(server, end):
