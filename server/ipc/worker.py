@@ -1,5 +1,6 @@
 """The engine's process: one synchronous loop that takes commands, steps, and reports."""
 
+import gc
 import json
 import logging
 import os
@@ -43,6 +44,7 @@ def main(folder: str, address: str) -> None:
         socket.send(messages.encode(messages.StartupFailed(str(error))))
         watchdog.join()  # exiting now could overtake the message
     else:
+        gc.freeze()  # a full collection of torch's objects would stall every stream
         socket.send(messages.encode(messages.Ready(engine.info, engine.stats())))
         compiler = Compiler(tokenizer_name, config, engine.info)
         _Loop(engine, socket, compiler).run()
