@@ -24,8 +24,8 @@ def print_summary(service: Service, port: int) -> None:
         if name != "device":
             found = f", {tier.used_bytes / 2**30:,.2f} in use" if tier.used_bytes else ""
             table.add_row(f"KV on {name}", f"{tier.capacity_bytes / 2**30:,.2f} GiB{found}")
-    if longest := len(service.engine.stats.speculation.accepted_per_position):
-        table.add_row("Drafts", f"up to {longest} tokens")
+    if info.speculation:
+        table.add_row("Drafts", info.speculation)
     if mark := service.watermark:
         table.add_row("Watermark", mark.algorithm + ", enforced" * mark.enforce)
     if service.template:
