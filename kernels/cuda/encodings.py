@@ -20,24 +20,27 @@ def read_rows(
     ENCODING: tl.constexpr, HEAD: tl.constexpr, CHANNELS: tl.constexpr, HAS_E4M3: tl.constexpr,
 ):  # fmt: skip
     """[rows, CHANNELS] of DTYPE. Absent rows read as 0: a page's tail may hold NaN."""
+    # No early returns here or below: Triton would still compile what follows them.
     if ENCODING == PLAIN:
-        return _load(codes + page_at + row * HEAD, present, HEAD, CHANNELS)
-    if ENCODING == NVFP4:
-        pairs = _load(codes + page_at + row * (HEAD // 2), present, HEAD // 2, CHANNELS // 2).to(tl.uint16)
-        halves = tl.interleave(pairs << 12, pairs << 8).to(tl.int16, bitcast=True)
-        # Shifted into place, an e2m1 is the right float16 but for its exponent's bias.
-        numbers = ((halves >> 3) & -0x7200).to(tl.float16, bitcast=True)
-        factors = _load(scales + page_at + row * (HEAD // 16), present, HEAD // 16, CHANNELS // 16)
-        factors = _from_e4m3(factors, HAS_E4M3).to(tl.float32) * 2.0**14
+        rows = _load(codes + page_at + row * HEAD, present, HEAD, CHANNELS)
     else:
-        numbers = _from_e4m3(_load(codes + page_at + row * HEAD, present, HEAD, CHANNELS), HAS_E4M3)
-        if ENCODING == MXFP8:
-            exponents = _load(scales + page_at + row * (HEAD // 32), present, HEAD // 32, CHANNELS // 32)
-            factors = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        if ENCODING == NVFP4:
+            pairs = _load(codes + page_at + row * (HEAD // 2), present, HEAD // 2, CHANNELS // 2).to(tl.uint16)
+            halves = tl.interleave(pairs << 12, pairs << 8).to(tl.int16, bitcast=True)
+            # Shifted into place, an e2m1 is the right float16 but for its exponent's bias.
+            numbers = ((halves >> 3) & -0x7200).to(tl.float16, bitcast=True)
+            factors = _load(scales + page_at + row * (HEAD // 16), present, HEAD // 16, CHANNELS // 16)
+            factors = _from_e4m3(factors, HAS_E4M3).to(tl.float32) * 2.0**14
         else:
-            factors = _load((scales + page_at).to(tl.pointer_type(tl.float32)) + row, present, 1, 1)
-    blocks = tl.reshape(numbers, [row.shape[0], factors.shape[1], CHANNELS // factors.shape[1]])
-    return tl.reshape((blocks.to(tl.float32) * factors[:, :, None]).to(DTYPE), [row.shape[0], CHANNELS])
+            numbers = _from_e4m3(_load(codes + page_at + row * HEAD, present, HEAD, CHANNELS), HAS_E4M3)
+            if ENCODING == MXFP8:
+                exponents = _load(scales + page_at + row * (HEAD // 32), present, HEAD // 32, CHANNELS // 32)
+                factors = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+            else:
+                factors = _load((scales + page_at).to(tl.pointer_type(tl.float32)) + row, present, 1, 1)
+        blocks = tl.reshape(numbers, [row.shape[0], factors.shape[1], CHANNELS // factors.shape[1]])
+        rows = tl.reshape((blocks.to(tl.float32) * factors[:, :, None]).to(DTYPE), [row.shape[0], CHANNELS])
+    return rows
 
 
 @triton.jit
@@ -49,9 +52,11 @@ def _load(starts, present, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit
 def _from_e4m3(codes, HAS_E4M3: tl.constexpr):
     if HAS_E4M3:
-        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    halves = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7
-    return (halves & -0x4080).to(tl.float16, bitcast=True) * 256
+        numbers = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        halves = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7
+        numbers = (halves & -0x4080).to(tl.float16, bitcast=True) * 256
+    return numbers
 
 
 @triton.jit
