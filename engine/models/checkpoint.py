@@ -12,6 +12,7 @@ from torch import Tensor
 from spillgate.engine import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
+from spillgate.kernels.quantized import Quantized
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,12 @@ class Checkpoint(Protocol):
     label: str
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    def stored_bits(self, module: str) -> int | None:
+        """4 or 8 if the module's weight was published quantized: the packed form that suits it."""
+
+    def read_matrix(self, module: str, shape: tuple[int, int]) -> Tensor | Quantized:
+        """A module's weight. It comes as codes if a packed form of `stored_bits` can keep those as they are."""
 
     def read_indices(self, name: str, size: int) -> Tensor: ...
 
@@ -68,6 +75,12 @@ class SafetensorsCheckpoint:
             raise StartupError(f"{name} is stored as {tensor.dtype}; quantized checkpoints are not supported")
         return tensor
 
+    def stored_bits(self, module: str) -> int | None:
+        return None
+
+    def read_matrix(self, module: str, shape: tuple[int, int]) -> Tensor | Quantized:
+        return self.read(f"{module}.weight", shape)
+
     def read_indices(self, name: str, size: int) -> Tensor:
         return self._read(name, (size,)).long()
 
@@ -103,6 +116,12 @@ class RandomCheckpoint:
         return (
             tensor.fill_(1) if name.endswith("norm.weight") else tensor.uniform_(-0.03, 0.03, generator=self._generator)
         )
+
+    def stored_bits(self, module: str) -> int | None:
+        return None
+
+    def read_matrix(self, module: str, shape: tuple[int, int]) -> Tensor | Quantized:
+        return self.read(f"{module}.weight", shape)
 
     def read_indices(self, name: str, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.long)

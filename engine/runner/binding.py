@@ -4,7 +4,7 @@ from torch import Tensor
 
 from spillgate.engine.arena import Arena
 from spillgate.engine.kv.layout import PageLayout
-from spillgate.engine.models.decoder import Step
+from spillgate.engine.models.blocks import Step
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import GraphPool, Stage
 from spillgate.engine.runner.inputs import HostBatch, Inputs

@@ -10,7 +10,8 @@ from torch import Tensor
 from spillgate.engine.arena import Arena
 from spillgate.engine.errors import StartupError
 from spillgate.engine.kv.layout import PageLayout
-from spillgate.engine.models.decoder import Decoder, Step
+from spillgate.engine.models.blocks import Step
+from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.interface import Kernels, Matrix, Norm, Rows

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from spillgate.engine.models.decoder import Attention, Decoder, Linear, Stack, Step, load_norm
+from spillgate.engine.models.blocks import Attention, Linear, Step, load_norm
+from spillgate.engine.models.decoder import Decoder, Stack
 from spillgate.engine.models.drafters.base import Drafter, SampleStep, Vocabulary, joined, normed
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights

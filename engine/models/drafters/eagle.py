@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spillgate.engine.models.decoder import Attention, Decoder, GatedMlp, Linear, Stack, Step, load_norm, load_rotary
+from spillgate.engine.models.blocks import Attention, GatedMlp, Linear, Step, load_norm, load_rotary
+from spillgate.engine.models.decoder import Decoder, Stack
 from spillgate.engine.models.drafters.base import Drafter, SampleStep, Vocabulary, joined, next_embeddings, normed
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights

@@ -1,0 +1,91 @@
+"""The parts that a decoder is stacked from. Every fusion is a kernel call that you can see here."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from spillgate.engine.arena import Arena
+from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.models.weights import Weights
+from spillgate.kernels.interface import Batch, Kernels, Norm, PagedKV, Rotary, Rows
+
+
+@dataclass(frozen=True)
+class Step:
+    """All that a forward pass may touch besides its weights. Tensors of indices have an entry for each row."""
+
+    kernels: Kernels
+    arena: Arena
+    batch: Batch
+    slot_table: Tensor
+    caches: list[list[PagedKV]]  # by the model's cache group, then by layer within it
+    drafts: Tensor  # a token that the host gives the row, or NO_TOKEN
+    order: Tensor  # 0, 1, 2, ...
+    past_first: Tensor  # the same plus 1, but 0 at a sequence's position 0
+    places: Rows  # the step's samples; a block of drafts gives its rows' true positions here
+    horizons: Batch | None = None  # how far each row may attend, if not to its own position
+
+    def copy(self, out: Tensor, x: Tensor) -> None:
+        self.kernels.gather(out, x, self.order[: len(out)], self.batch.rows.live)
+
+
+class Linear:
+    def __init__(self, weights: Weights, parts: dict[str, int], inputs: int, bias: bool) -> None:
+        self.matrix = weights.matrix(parts, inputs)
+        self.bias = weights.vector(parts, "bias") if bias else None
+
+    def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = step.arena.take(len(x), self.matrix.outputs, dtype=x.dtype)
+        step.kernels.linear(out, x, self.matrix, self.bias, step.batch.rows.live)
+        return out
+
+
+def load_norm(spec: ModelSpec, weights: Weights, name: str, size: int | None = None) -> Norm:
+    return Norm(weights.vector({name: size or spec.hidden_size}, "weight"), spec.norm_eps)
+
+
+def load_rotary(spec: ModelSpec, weights: Weights) -> Rotary:
+    return Rotary(weights.constant(spec.rope_frequencies), spec.rope_scale)
+
+
+class Attention:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, name: str, rotary: Rotary, layer: int, inputs: int | None = None
+    ) -> None:
+        self.heads, self.head_size, self.scale, self.rotary = spec.heads, spec.head_size, spec.attention_scale, rotary
+        self.group, self.layer = 0, layer
+        q, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        self.qkv = Linear(weights, parts, inputs or spec.hidden_size, spec.qkv_bias)
+        self.q_norm = load_norm(spec, weights, f"{name}.q_norm", spec.head_size) if spec.qk_norm else None
+        self.k_norm = load_norm(spec, weights, f"{name}.k_norm", spec.head_size) if spec.qk_norm else None
+        self.output = Linear(weights, {f"{name}.o_proj": spec.hidden_size}, q, spec.output_bias)
+
+    def store(self, step: Step, x: Tensor) -> Tensor:
+        """Put the rows' keys and values in the cache, and return their queries."""
+        qkv = self.qkv(step, x).view(len(x), -1, self.head_size)
+        kv = step.caches[self.group][self.layer]
+        step.kernels.rotate_and_store(qkv, self.q_norm, self.k_norm, self.rotary, kv, step.batch)
+        return qkv[:, : self.heads]
+
+    def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> None:
+        queries, kv = self.store(step, x), step.caches[self.group][self.layer]
+        attended = step.arena.take(*queries.shape, dtype=x.dtype)
+        scratch = step.arena.take(step.kernels.attention_scratch(*attended.shape), dtype=torch.uint8)
+        step.kernels.attend(attended, queries, kv, step.horizons or step.batch, self.scale, scratch)
+        self.output(step, attended.view(len(x), -1), out=x if out is None else out)
+
+
+class GatedMlp:
+    def __init__(self, spec: ModelSpec, weights: Weights, name: str) -> None:
+        self.size = spec.intermediate_size
+        parts = {f"{name}.gate_proj": self.size, f"{name}.up_proj": self.size}
+        self.gate_up = Linear(weights, parts, spec.hidden_size, spec.mlp_bias)
+        self.down = Linear(weights, {f"{name}.down_proj": spec.hidden_size}, self.size, spec.mlp_bias)
+
+    def __call__(self, step: Step, x: Tensor) -> None:
+        gated = step.arena.take(len(x), self.size, dtype=x.dtype)
+        step.kernels.gated_silu(gated, self.gate_up(step, x), step.batch.rows.live)
+        self.down(step, gated, out=x)
