@@ -16,4 +16,4 @@ class Quantized:
 
     def dequantize(self) -> Tensor:
         codes = self.codes.unflatten(1, (self.scales.shape[1], -1))
-        return ((codes.float() - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
+        return codes.float().sub(self.zeros[..., None]).mul(self.scales[..., None]).flatten(1)
