@@ -103,6 +103,8 @@ def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_d
         page_size=page_size,
         kv_format=format,
         qk_norm=spec.qk_norm,
+        experts=spec.experts.count if spec.experts else 0,
+        picks=spec.experts.picks if spec.experts else 0,
     )
 
 

@@ -7,7 +7,7 @@ their outputs are undefined, and they never reach the KV cache or the slot table
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -21,10 +21,13 @@ from spillgate.kernels.tracing import trace
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight of `outputs` rows, in the layout that its back end's `pack` chose."""
+    """A weight of `outputs` rows, in the layout that its back end's `pack` chose. A stack has a leading axis."""
 
     data: Tensor
     outputs: int
+
+    def __getitem__(self, index: int) -> Self:
+        return replace(self, data=self.data[index])
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ class Norm:
 
     weight: Tensor
     eps: float
+    update_scale: float = 1.0  # for `add_norm`
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,39 @@ class Rotary:
 
     frequencies: Tensor  # float32 [head size / 2]
     scale: float  # multiplies the rotated head
+
+
+@dataclass(frozen=True)
+class Router:
+    """How a row's logits become its experts. An expert's merit is its score plus its bias, and the best are picked."""
+
+    sigmoid: bool = False  # scores are the logits' sigmoids, or else their softmax
+    bias: Tensor | None = None  # float32 [experts]
+    groups: int = 1  # equal runs of experts, each worth the sum of its two best merits
+    open_groups: int = 1  # only so many of the worthiest are picked from
+    normalize: bool = False  # a pick's share is its score, over the sum of the picks' scores if this is set,
+    scale: float = 1.0  # times this
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Each row's experts, and where its copies for them stand once all copies are sorted by expert, then by row."""
+
+    picks: Tensor  # [rows, picks], best first
+    shares: Tensor  # float32 [rows, picks]
+    places: Tensor  # [rows, picks]
+    sources: Tensor  # [rows * picks]: the row that each copy is of
+    starts: Tensor  # [experts + 1]: where each expert's copies begin
+
+    @classmethod
+    def take(cls, take: Callable[..., Tensor], rows: int, picks: int, experts: int) -> Self:
+        ints = [take(*shape, dtype=torch.int32) for shape in [(rows, picks)] * 2 + [(rows * picks,), (experts + 1,)]]
+        return cls(ints[0], take(rows, picks, dtype=torch.float32), *ints[1:])
+
+    @property
+    def live(self) -> Tensor:
+        """How many copies are real."""
+        return self.starts[-1:]
 
 
 Replay = Callable[[], None]
@@ -148,11 +185,27 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
-        """out = x @ weight.T + bias."""
+        """out = x @ weight.T + bias. `out` may be float32 whatever `x` is."""
+
+    @abstractmethod
+    def grouped_linear(self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor) -> None:
+        """Rows starts[e] up to starts[e + 1] are multiplied by the stack's matrix e. Later rows are padding."""
+
+    @abstractmethod
+    def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
+        """Fill in `picks` and `shares` from float32 logits. Of equal merits, the first is picked."""
+
+    @abstractmethod
+    def group_by_expert(self, routes: Routes, live: Tensor) -> None:
+        """Fill in `places`, `sources` and `starts` from `picks`."""
+
+    @abstractmethod
+    def combine_experts(self, out: Tensor, x: Tensor, shared: Tensor | None, routes: Routes, live: Tensor) -> None:
+        """out[i] = shared[i] + the sum over k of shares[i, k] * x[places[i, k]]. `out` may be `shared`."""
 
     @abstractmethod
     def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
-        """residual += update, then out = norm(residual). `out` may be `update`."""
+        """residual += update * norm.update_scale, then out = norm(residual). `update` may be either of the others."""
 
     @abstractmethod
     def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:

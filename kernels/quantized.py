@@ -15,5 +15,5 @@ class Quantized:
     zeros: Tensor  # uint8, shaped like `scales`; with 8 bits, all are 128
 
     def dequantize(self) -> Tensor:
-        codes = self.codes.unflatten(1, (self.scales.shape[1], -1))
+        codes: Tensor = self.codes.unflatten(1, (self.scales.shape[1], -1))
         return codes.float().sub(self.zeros[..., None]).mul(self.scales[..., None]).flatten(1)

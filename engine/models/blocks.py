@@ -79,8 +79,8 @@ class Attention:
 
 
 class GatedMlp:
-    def __init__(self, spec: ModelSpec, weights: Weights, name: str) -> None:
-        self.size = spec.intermediate_size
+    def __init__(self, spec: ModelSpec, weights: Weights, name: str, size: int | None = None) -> None:
+        self.size = size or spec.intermediate_size
         parts = {f"{name}.gate_proj": self.size, f"{name}.up_proj": self.size}
         self.gate_up = Linear(weights, parts, spec.hidden_size, spec.mlp_bias)
         self.down = Linear(weights, {f"{name}.down_proj": spec.hidden_size}, self.size, spec.mlp_bias)

@@ -1,11 +1,13 @@
 """The one decoder: an embedding, a stack of blocks that the spec chooses, and a head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from spillgate.engine.kv.layout import PageLayout
 from spillgate.engine.models.blocks import Attention, GatedMlp, Step, load_norm, load_rotary
+from spillgate.engine.models.experts import Experts, load_feed_forward
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.formats import KVFormat
@@ -19,18 +21,24 @@ class Stack:
 
     def __init__(self, spec: ModelSpec, weights: Weights, layers: list[str], final_norm: str) -> None:
         rotary = load_rotary(spec, weights)
-        self.blocks: list[tuple[Norm, Attention | GatedMlp]] = []
+        self.blocks: list[tuple[Norm, Attention | GatedMlp | Experts]] = []
         for layer, name in enumerate(layers):
             attention = Attention(spec, weights, f"{name}.self_attn", rotary, layer)
             self.blocks.append((load_norm(spec, weights, f"{name}.input_layernorm"), attention))
-            mlp = GatedMlp(spec, weights, f"{name}.mlp")
+            mlp = load_feed_forward(spec, weights, name)
             self.blocks.append((load_norm(spec, weights, f"{name}.post_attention_layernorm"), mlp))
-        self.final_norm = load_norm(spec, weights, final_norm)
+        # The head is linear, so the scale of its logits can go into the norm before it.
+        gain = weights.vector({final_norm: spec.hidden_size}, "weight", scale=spec.logit_scale)
+        self.final_norm = Norm(gain, spec.norm_eps)
+        self._embedding_scale, self._residual_scale = spec.embedding_scale, spec.residual_scale
 
     def __call__(self, step: Step, residual: Tensor, hidden: Tensor, taps: Taps = ()) -> None:
         """Leave the final, normed states in `hidden`."""
         for index, (norm, block) in enumerate([*self.blocks, (self.final_norm, None)]):
-            step.kernels.add_norm(hidden, residual, hidden if index else None, norm, step.batch.rows.live)
+            # The first norm has no update to add, but scales the embedding by adding more of it.
+            update, scale = (hidden, self._residual_scale) if index else (residual, self._embedding_scale - 1)
+            scaled = replace(norm, update_scale=scale)
+            step.kernels.add_norm(hidden, residual, update if scale else None, scaled, step.batch.rows.live)
             for layer, out in taps:
                 if index == 2 * layer:
                     step.copy(out, residual)

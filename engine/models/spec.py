@@ -15,6 +15,41 @@ from spillgate.engine.errors import StartupError
 from spillgate.engine.hub import read_json
 
 
+@dataclass(frozen=True)
+class ExpertNames:
+    """What a family's checkpoints call the modules of a mixture of experts."""
+
+    block: str = "mlp"
+    router: str = "gate"
+    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    stacked: bool = False  # one tensor holds all the experts' matrices
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """The routing's fields are those of the kernels' `Router`."""
+
+    count: int
+    picks: int  # by each token
+    size: int
+    shared_size: int = 0  # of the experts that every token passes through, side by side
+    dense_layers: frozenset[int] = frozenset()
+    names: ExpertNames = ExpertNames()
+    sigmoid: bool = False
+    biased: bool = False
+    groups: int = 1
+    open_groups: int = 1
+    normalize: bool = True
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.open_groups <= self.groups or self.count % self.groups or self.count < 2 * self.groups:
+            raise ValueError(f"{self.count} experts do not make {self.groups} groups with {self.open_groups} open")
+        if not 0 < self.picks <= (available := self.count // self.groups * self.open_groups):
+            raise ValueError(f"a token cannot pick {self.picks} experts out of {available}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     architecture: str
@@ -36,10 +71,15 @@ class ModelSpec:
     mlp_bias: bool = False
     qk_norm: bool = False
     window: int | None = None  # some layers attend to only this many tokens
+    experts: ExpertsSpec | None = None
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of each block's update
+    logit_scale: float = 1.0
+    stated_attention_scale: float | None = None
 
     @property
     def attention_scale(self) -> float:
-        return float(self.head_size**-0.5)
+        return float(self.stated_attention_scale or self.head_size**-0.5)
 
 
 def _attention_bias(config: Any) -> dict[str, bool]:
@@ -50,12 +90,68 @@ def _qwen_window(config: Any) -> int | None:
     return config.sliding_window if "sliding_attention" in config.layer_types else None
 
 
+def _qwen3_moe(config: Any) -> dict[str, Any]:
+    layers = range(config.num_hidden_layers)
+    dense = {layer for layer in layers if (layer + 1) % config.decoder_sparse_step}.union(config.mlp_only_layers)
+    experts = ExpertsSpec(
+        count=config.num_experts,
+        picks=config.num_experts_per_tok,
+        size=config.moe_intermediate_size,
+        dense_layers=frozenset(dense),
+        normalize=bool(config.norm_topk_prob),
+    )
+    return {**_attention_bias(config), "qk_norm": True, "window": config.sliding_window, "experts": experts}
+
+
+def _experts_everywhere(config: Any, names: ExpertNames) -> ExpertsSpec:
+    return ExpertsSpec(
+        count=config.num_local_experts, picks=config.num_experts_per_tok, size=config.intermediate_size, names=names
+    )
+
+
+def _mixtral(config: Any) -> dict[str, Any]:
+    names = ExpertNames("block_sparse_moe", "gate", ("w1", "w3"), "w2")
+    return {"window": config.sliding_window, "experts": _experts_everywhere(config, names)}
+
+
+def _granite_moe(config: Any) -> dict[str, Any]:
+    names = ExpertNames("block_sparse_moe", "router.layer", ("input_linear",), "output_linear", stacked=True)
+    return _attention_bias(config) | {
+        "experts": _experts_everywhere(config, names),
+        "embedding_scale": float(config.embedding_multiplier),
+        "residual_scale": float(config.residual_multiplier),
+        "logit_scale": 1 / config.logits_scaling,
+        "stated_attention_scale": config.attention_multiplier,
+    }
+
+
+def deepseek_experts(config: Any) -> ExpertsSpec:
+    """DeepSeek-V3's routing and shared experts. GLM has them too, and may list its dense layers."""
+    kinds = getattr(config, "mlp_layer_types", None) or ["dense"] * config.first_k_dense_replace
+    return ExpertsSpec(
+        count=config.n_routed_experts,
+        picks=config.num_experts_per_tok,
+        size=config.moe_intermediate_size,
+        shared_size=config.moe_intermediate_size * (config.n_shared_experts or 0),
+        dense_layers=frozenset(layer for layer, kind in enumerate(kinds) if kind == "dense"),
+        sigmoid=True,
+        biased=True,
+        groups=config.n_group or 1,
+        open_groups=config.topk_group or 1,
+        normalize=bool(config.norm_topk_prob),
+        scale=float(config.routed_scaling_factor),
+    )
+
+
 # What sets each family apart, given its transformers config.
 FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "LlamaForCausalLM": lambda config: {**_attention_bias(config), "mlp_bias": config.mlp_bias},
     "MistralForCausalLM": lambda config: {"window": config.sliding_window},
     "Qwen2ForCausalLM": lambda config: {"qkv_bias": True, "window": _qwen_window(config)},
     "Qwen3ForCausalLM": lambda config: {**_attention_bias(config), "qk_norm": True, "window": _qwen_window(config)},
+    "Qwen3MoeForCausalLM": _qwen3_moe,
+    "MixtralForCausalLM": _mixtral,
+    "GraniteMoeForCausalLM": _granite_moe,
 }
 
 # The other kinds change their frequencies as a sequence grows, which cached keys cannot follow.

@@ -27,17 +27,32 @@ class Weights:
 
     def matrix(self, parts: dict[str, int], inputs: int) -> Matrix:
         """The named modules' weights, each of so many outputs, stacked so that one product serves them all."""
-        outputs = sum(parts.values())
-        matrix = Matrix(self._blob.take(*self._kernels.packed_shape(outputs, inputs), dtype=self.dtype), outputs)
-        if self._fill:
-            stack = [self._checkpoint.read(f"{name}.weight", (rows, inputs)) for name, rows in parts.items()]
-            self._kernels.pack(matrix, torch.cat(stack) if len(stack) > 1 else stack[0])
-        return matrix
+        return self.stack([parts], inputs)[0]
 
-    def vector(self, parts: dict[str, int], kind: str) -> Tensor:
-        vector = self._blob.take(sum(parts.values()), dtype=self.activation_dtype)
+    def stack(self, matrices: list[dict[str, int]], inputs: int) -> Matrix:
+        """Matrices of one shape, each given as for `matrix`."""
+        stack = self._take_stack(len(matrices), sum(matrices[0].values()), inputs)
+        for index, parts in enumerate(matrices if self._fill else ()):
+            read = [self._checkpoint.read(f"{name}.weight", (rows, inputs)) for name, rows in parts.items()]
+            self._kernels.pack(stack[index], torch.cat(read) if len(read) > 1 else read[0])
+        return stack
+
+    def stored_stack(self, module: str, count: int, outputs: int, inputs: int) -> Matrix:
+        """Matrices that the checkpoint has in one tensor."""
+        stack = self._take_stack(count, outputs, inputs)
         if self._fill:
-            vector.copy_(torch.cat([self._checkpoint.read(f"{name}.{kind}", (size,)) for name, size in parts.items()]))
+            for index, weight in enumerate(self._checkpoint.read(f"{module}.weight", (count, outputs, inputs))):
+                self._kernels.pack(stack[index], weight)
+        return stack
+
+    def _take_stack(self, count: int, outputs: int, inputs: int) -> Matrix:
+        return Matrix(self._blob.take(count, *self._kernels.packed_shape(outputs, inputs), dtype=self.dtype), outputs)
+
+    def vector(self, parts: dict[str, int], kind: str, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
+        vector = self._blob.take(sum(parts.values()), dtype=dtype or self.activation_dtype)
+        if self._fill:
+            read = [self._checkpoint.read(f"{name}.{kind}", (size,)) for name, size in parts.items()]
+            vector.copy_(torch.cat(read).float() * scale)
         return vector
 
     def derived(self, name: str, stored_size: int, size: int, convert: Callable[[Tensor], Tensor]) -> Tensor:

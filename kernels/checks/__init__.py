@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from spillgate.kernels.checks import layers, sampling
+from spillgate.kernels.checks import experts, layers, sampling
 from spillgate.kernels.checks.rig import Recorder, Rig, Shapes, slot_header
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.reference import ReferenceKernels
@@ -17,7 +17,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 CHECKS: dict[str, Callable[[Rig], list[Tensor]]] = {
     name.removeprefix("check_"): case
-    for name, case in (vars(layers) | vars(sampling)).items()
+    for name, case in (vars(layers) | vars(experts) | vars(sampling)).items()
     if name.startswith("check_")
 }
 

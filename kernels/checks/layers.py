@@ -32,13 +32,17 @@ def check_linear(rig: Rig) -> list[Tensor]:
     plain, biased = rig.buffer(weight.outputs), rig.buffer(weight.outputs)
     rig.kernels.linear(plain, x, weight, None, rig.live)
     rig.kernels.linear(biased, x, weight, rig.floats(weight.outputs), rig.live)
-    return [plain[: rig.count], biased[: rig.count]]
+    if not rig.shapes.experts:
+        return [plain[: rig.count], biased[: rig.count]]
+    logits = rig.buffer(weight.outputs).float()  # as a router's are
+    rig.kernels.linear(logits, x, weight, None, rig.live)
+    return [each[: rig.count] for each in (plain, biased, logits.half())]  # tensor cores round their sums coarsely
 
 
 def check_add_norm(rig: Rig) -> list[Tensor]:
     first, second, residual = (rig.buffer(rig.shapes.inputs) for _ in range(3))
     rig.kernels.add_norm(first, residual, None, rig.norm(rig.shapes.inputs), rig.live)
-    rig.kernels.add_norm(second, residual, second, rig.norm(rig.shapes.inputs), rig.live)
+    rig.kernels.add_norm(second, residual, second, replace(rig.norm(rig.shapes.inputs), update_scale=0.3), rig.live)
     return [each[: rig.count] for each in (first, second, residual)]
 
 

@@ -29,6 +29,8 @@ class Shapes:
     page_size: int
     kv_format: KVFormat = PLAIN
     qk_norm: bool = True
+    experts: int = 12
+    picks: int = 3  # of experts, by a row
     runs: Runs = ((0, 1), (150, 1), (60, 9), (0, 5))
     padding: int = 3
 
@@ -68,13 +70,12 @@ class Rig:
     def scratch(self, size: int) -> Tensor:
         return torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)
 
-    def matrix(self, outputs: int, inputs: int) -> Matrix:
-        dtype = self.shapes.dtype
-        matrix = Matrix(
-            torch.empty(self.kernels.packed_shape(outputs, inputs), dtype=dtype, device=self.device), outputs
-        )
-        self.kernels.pack(matrix, self.floats(outputs, inputs, scale=inputs**-0.5, dtype=dtype))
-        return matrix
+    def matrix(self, outputs: int, inputs: int, stacked: int = 0) -> Matrix:
+        dtype, shape = self.shapes.dtype, self.kernels.packed_shape(outputs, inputs)
+        stack = Matrix(torch.empty(stacked or 1, *shape, dtype=dtype, device=self.device), outputs)
+        for index in range(stacked or 1):
+            self.kernels.pack(stack[index], self.floats(outputs, inputs, scale=inputs**-0.5, dtype=dtype))
+        return stack if stacked else stack[0]
 
     def norm(self, size: int) -> Norm:
         return Norm(self.floats(size), 1e-5)

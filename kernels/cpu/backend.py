@@ -9,7 +9,19 @@ import torch
 from torch import Tensor
 
 from spillgate.kernels.checks import Shapes
-from spillgate.kernels.interface import Batch, Kernels, Matrix, Norm, PagedKV, Replay, Rotary, Rows, UnavailableError
+from spillgate.kernels.interface import (
+    Batch,
+    Kernels,
+    Matrix,
+    Norm,
+    PagedKV,
+    Replay,
+    Rotary,
+    Router,
+    Routes,
+    Rows,
+    UnavailableError,
+)
 from spillgate.kernels.slots import HEADER, SCORE
 from spillgate.kernels.tracing import Call, trace
 
@@ -57,6 +69,18 @@ class CpuKernels(Kernels):
 
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
         self._run("linear", out, x, weight, bias, live)
+
+    def grouped_linear(self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor) -> None:
+        self._run("grouped_linear", out, x, weights, starts)
+
+    def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
+        self._run("pick_experts", routes, logits, router, live)
+
+    def group_by_expert(self, routes: Routes, live: Tensor) -> None:
+        self._run("group_by_expert", routes, live)
+
+    def combine_experts(self, out: Tensor, x: Tensor, shared: Tensor | None, routes: Routes, live: Tensor) -> None:
+        self._run("combine_experts", out, x, shared, routes, live)
 
     def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
         self._run("add_norm", out, residual, update, norm, live)

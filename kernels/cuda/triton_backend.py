@@ -1,4 +1,4 @@
-"""The GPU back end that needs nothing but Triton. Matrix products go to cuBLAS.
+"""The GPU back end that needs nothing but Triton. Plain matrix products go to cuBLAS.
 
 A kernel is compiled for each set of constants, and for whether each integer and address divides by 16. Row counts
 reach the kernels only as grid sizes, so that serving meets no variant that start-up did not.
@@ -9,9 +9,20 @@ import triton
 from torch import Tensor
 
 from spillgate.kernels.checks import Shapes
-from spillgate.kernels.cuda import attention, rowwise, sampling, scoring
+from spillgate.kernels.cuda import attention, experts, products, rowwise, sampling, scoring
 from spillgate.kernels.cuda.attention import Card
-from spillgate.kernels.interface import Batch, Kernels, Matrix, Norm, PagedKV, Rotary, Rows, UnavailableError
+from spillgate.kernels.interface import (
+    Batch,
+    Kernels,
+    Matrix,
+    Norm,
+    PagedKV,
+    Rotary,
+    Router,
+    Routes,
+    Rows,
+    UnavailableError,
+)
 
 _COLUMNS = 1024  # that a program copies or activates: 16 bytes for each of its threads
 _INTERPRETER = Card(4, 90)  # few enough processors to be quick, and enough that long contexts are still split
@@ -40,16 +51,40 @@ class TritonKernels(Kernels):
         rowwise.gather[_by_columns(out)](out, out.stride(0), x, index, live, out.shape[1], _COLUMNS)
 
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
-        if bias is None:
+        if out.dtype != x.dtype:
+            products.multiply(out, x, weight, bias, live, None)
+        elif bias is None:
             torch.mm(x, weight.data.T, out=out)
         else:
             torch.addmm(bias, x, weight.data.T, out=out)
 
+    def grouped_linear(self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor) -> None:
+        products.multiply(out, x, weights, None, None, starts)
+
+    def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
+        picks, size = routes.picks.shape[1], logits.shape[1] // router.groups
+        experts.pick_experts[(len(logits),)](
+            routes.picks, routes.shares, logits, router.bias, float(router.scale), live,
+            router.sigmoid, router.normalize, picks, router.open_groups, router.groups, size,
+            *map(triton.next_power_of_2, (picks, router.groups, size)), num_warps=1,
+        )  # fmt: skip
+
+    def group_by_expert(self, routes: Routes, live: Tensor) -> None:
+        experts.group_by_expert[(len(routes.starts),)](
+            routes.sources, routes.places, routes.starts, routes.picks, live, *routes.picks.shape, _COLUMNS
+        )
+
+    def combine_experts(self, out: Tensor, x: Tensor, shared: Tensor | None, routes: Routes, live: Tensor) -> None:
+        experts.combine_experts[_by_columns(out)](
+            out, x, shared, routes.places, routes.shares, live, routes.places.shape[1], out.shape[1], _COLUMNS
+        )
+
     def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
         block = triton.next_power_of_2(out.shape[1])
         rowwise.add_norm[(len(out),)](
-            out, residual, update, *_parts(norm), out.shape[1], block, num_warps=min(16, max(1, block // 512))
-        )
+            out, residual, update, float(norm.update_scale), *_parts(norm), out.shape[1], block,
+            num_warps=min(16, max(1, block // 512)),
+        )  # fmt: skip
 
     def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:
         rowwise.gated_silu[_by_columns(out)](out, gate_up, out.shape[1], _COLUMNS)

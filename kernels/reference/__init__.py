@@ -2,11 +2,12 @@
 
 import torch
 
+from spillgate.kernels.reference.experts import ReferenceExperts
 from spillgate.kernels.reference.layers import ReferenceLayers
 from spillgate.kernels.reference.sampling import ReferenceSampling
 
 
-class ReferenceKernels(ReferenceLayers, ReferenceSampling):
+class ReferenceKernels(ReferenceLayers, ReferenceExperts, ReferenceSampling):
     name = "reference"
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:

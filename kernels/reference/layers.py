@@ -26,7 +26,7 @@ class ReferenceLayers(Kernels):
     def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
         count = int(live)
         if update is not None:
-            residual[:count] += update[:count]
+            residual[:count] += update[:count].float() * norm.update_scale
         out[:count] = _normalize(residual[:count], norm)
 
     def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:

@@ -20,7 +20,7 @@ from spillgate.kernels.checks import CHECKS, Rig, Shapes
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.triton_backend import TritonKernels
 from strict import GpuRuleError, StrictDevice, tensors_in
-from tiny import greedy_tokens, random_prompt
+from tiny import greedy_tokens, random_prompt, save_tiny_model
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -64,6 +64,11 @@ def test_the_engine_gives_the_reference_tokens_after_rehearsing_and_recording(st
     assert engine.generate([random_prompt(2, 3)], sampling) == sampled
     stats = engine.stats()
     assert stats.eager_steps and stats.replayed_steps and stats.padding_tokens and device.replays > replays
+
+
+def test_experts_keep_the_rules_too(start, tmp_path):
+    model = save_tiny_model(tmp_path, "granitemoe", num_hidden_layers=1, num_local_experts=3, embedding_multiplier=3.0)
+    assert start(tmp_path)[0].generate(PROMPTS, GREEDY) == expected((tmp_path, model))
 
 
 def test_flashinfer_serves_the_real_runner_after_the_trial_one(start, qwen, monkeypatch):
@@ -168,4 +173,4 @@ def test_the_start_up_checks_put_every_input_on_the_device(name, monkeypatch):
         CHECKS[name](
             Rig(TritonKernels(2, Card(4, 90)), shapes, shapes.dtype, meta, lambda kernels, step: lambda: step(kernels))
         )
-    assert devices == (set() if name == "linear" else {meta})
+    assert devices == {meta}

@@ -23,6 +23,16 @@ MODELS = {
     "mistral": {"sliding_window": None, "head_dim": 24},
     "qwen2": {"num_key_value_heads": 1, "shard_size": "100KB"},
     "qwen3": {"head_dim": 32},
+    "qwen3_moe": {},
+    "qwen3_moe-mixed": {
+        "norm_topk_prob": True,
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+    },
+    "mixtral": {},
+    "granitemoe": {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1}
+    | {"logits_scaling": 6.0, "tie_word_embeddings": True, "attention_bias": True},
 }
 
 

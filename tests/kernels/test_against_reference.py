@@ -49,6 +49,12 @@ def test_linear_with_every_tile_height_and_several_passes(backend, dtype):
         holds(backend, "linear", replace(RAGGED, dtype=dtype, inputs=1100, runs=((0, rows),)))
 
 
+@pytest.mark.parametrize("name", ["group_by_expert", "grouped_linear"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_experts_with_many_rows(backend, name):
+    holds(backend, name, replace(RAGGED, runs=((0, 350),)))
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size", "page_size", "runs"),
     [

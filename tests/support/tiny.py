@@ -1,5 +1,7 @@
 """Tiny random models, and what transformers makes of them."""
 
+from functools import partial
+
 import torch
 import transformers
 
@@ -8,6 +10,9 @@ FAMILIES = {
     "mistral": transformers.MistralConfig,
     "qwen2": transformers.Qwen2Config,
     "qwen3": transformers.Qwen3Config,
+    "qwen3_moe": partial(transformers.Qwen3MoeConfig, num_experts=20, num_experts_per_tok=3, moe_intermediate_size=24),
+    "mixtral": transformers.MixtralConfig,
+    "granitemoe": transformers.GraniteMoeConfig,
 }
 VOCAB = 211
 SHAPE = {

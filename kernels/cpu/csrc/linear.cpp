@@ -56,6 +56,30 @@ Op linear(Floats out, Floats x, Panels weight, std::optional<FloatList> bias, In
   });
 }
 
+Op grouped_linear(Floats out, Floats x, Tensor<void, 4> weights, IntList starts) {
+  const long experts = weights.shape[0], panels = weights.shape[1], groups = ceil_div(panels, kTaskPanels);
+  REQUIRE(out.shape[0] == x.shape[0] && x.shape[1] == weights.shape[2] && weights.shape[3] == kPanel);
+  REQUIRE(ceil_div(out.shape[1], kPanel) == panels && starts.shape[0] == experts + 1);
+  const auto rows_of = [=](long expert) { return long(starts.data[expert + 1]) - starts.data[expert]; };
+  return for_type(weights.type, [&]<class W>(W) -> Op {
+    return {[=] {
+              long blocks = 0;
+              for (long expert = 0; expert < experts; ++expert) blocks += ceil_div(rows_of(expert), kTaskRows);
+              return blocks * groups;
+            },
+            [=](long task) {
+              long expert = 0, block = task / groups, blocks;
+              while (block >= (blocks = ceil_div(rows_of(expert), kTaskRows))) block -= blocks, ++expert;
+              const long rows = rows_of(expert), panel = task % groups * kTaskPanels;
+              const long first = rows * block / blocks, last = rows * (block + 1) / blocks;
+              const Panels weight{
+                  static_cast<W*>(weights.data) + expert * weights.stride[0], weights.type, {}, {weights.stride[1]}};
+              linear_task<W>(out, x, weight, nullptr, starts.data[expert] + first, last - first, panel,
+                             std::min(kTaskPanels, panels - panel));
+            }};
+  });
+}
+
 Op pack(Panels out, Tensor<void, 2> weight) {
   REQUIRE(out.type == weight.type && out.shape[0] == ceil_div(weight.shape[0], kPanel));
   REQUIRE(out.shape[1] == weight.shape[1] && out.shape[2] == kPanel);

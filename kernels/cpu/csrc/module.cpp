@@ -36,16 +36,23 @@ void unwrap(nb::handle from, Tensor<T, Axes>& to) {
 #define FIELD(name) unwrap(from.attr(#name), to.name)
 void unwrap(nb::handle, Unused&) {}
 void unwrap(nb::handle from, float& to) { to = nb::cast<float>(from); }
+void unwrap(nb::handle from, long& to) { to = nb::cast<long>(from); }
+void unwrap(nb::handle from, bool& to) { to = nb::cast<bool>(from); }
+void unwrap(nb::handle from, Routes& to) { FIELD(picks), FIELD(shares), FIELD(places), FIELD(sources), FIELD(starts); }
 void unwrap(nb::handle from, Rows& to) { FIELD(live), FIELD(slots), FIELD(positions); }
 void unwrap(nb::handle from, Batch& to) { FIELD(rows), FIELD(sequences), FIELD(row_starts); }
 void unwrap(nb::handle from, Encoding& to) { to = Encoding(nb::cast<int>(from.attr("value"))); }
 void unwrap(nb::handle from, KVFormat& to) { FIELD(keys), FIELD(values); }
-void unwrap(nb::handle from, Norm& to) { FIELD(weight), FIELD(eps); }
+void unwrap(nb::handle from, Norm& to) { FIELD(weight), FIELD(eps), FIELD(update_scale); }
 void unwrap(nb::handle from, Rotary& to) { FIELD(frequencies), FIELD(scale); }
 
 template <class T>
 void unwrap(nb::handle from, std::optional<T>& to) {
   if (!from.is_none()) unwrap(from, to.emplace());
+}
+
+void unwrap(nb::handle from, Router& to) {
+  FIELD(sigmoid), FIELD(bias), FIELD(groups), FIELD(open_groups), FIELD(normalize), FIELD(scale);
 }
 
 void unwrap(nb::handle from, PagedKV& to) {
@@ -96,6 +103,10 @@ DEFINE_MODULE(MODULE, module) {
       .def("embed", appender(embed))
       .def("gather", appender(gather))
       .def("linear", appender(linear))
+      .def("grouped_linear", appender(grouped_linear))
+      .def("pick_experts", appender(pick_experts))
+      .def("group_by_expert", appender(group_by_expert))
+      .def("combine_experts", appender(combine_experts))
       .def("add_norm", appender(add_norm))
       .def("gated_silu", appender(gated_silu))
       .def("rotate_and_store", appender(rotate_and_store))

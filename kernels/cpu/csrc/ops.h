@@ -55,12 +55,25 @@ struct PagedKV {
 
 struct Norm {
   FloatList weight;
-  float eps;
+  float eps, update_scale;
 };
 
 struct Rotary {
   FloatList frequencies;
   float scale;
+};
+
+struct Router {
+  bool sigmoid, normalize;
+  std::optional<FloatList> bias;
+  long groups, open_groups;
+  float scale;
+};
+
+struct Routes {
+  Table picks, places;
+  Floats shares;
+  IntList sources, starts;
 };
 
 // The scratch tensor that GPU kernels need. Ours have `scratch()`.
@@ -96,6 +109,10 @@ inline float* scratch(long floats) {
 Op pack(Panels out, Tensor<void, 2> weight);
 Op embed(Floats out, Panels table, Table slot_table, Rows rows);
 Op linear(Floats out, Floats x, Panels weight, std::optional<FloatList> bias, IntList live);
+Op grouped_linear(Floats out, Floats x, Tensor<void, 4> weights, IntList starts);
+Op pick_experts(Routes routes, Floats logits, Router router, IntList live);
+Op group_by_expert(Routes routes, IntList live);
+Op combine_experts(Floats out, Floats x, std::optional<Floats> shared, Routes routes, IntList live);
 Op gather(Floats out, Floats x, IntList index, IntList live);
 Op add_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm, IntList live);
 Op gated_silu(Floats out, Floats gate_up, IntList live);

@@ -23,18 +23,25 @@ class Program {
   // An op ends when its tasks are done, not when every thread has arrived. So a thread that the OS has put aside
   // for the HTTP frontend holds nobody up unless it is inside a task.
   void run(int threads) const {
-    std::vector<Counter> claimed(ops_.size() * threads), done(ops_.size());
+    std::vector<Counter> claimed(ops_.size() * threads);
+    std::vector<Progress> progress(ops_.size());
 #pragma omp parallel num_threads(threads)
     for (size_t i = 0; i < ops_.size(); ++i) {
-      const long count = ops_[i].count();
-      if (const long mine = work(ops_[i], count, &claimed[i * threads], threads)) done[i].value += mine;
-      for (int spins = 0; done[i].value.load(std::memory_order_acquire) < count; ++spins) relax(spins);
+      // The first thread's count stands: a late one may have read what later ops have since overwritten.
+      long count = ops_[i].count();
+      if (long first = -1; !progress[i].count.compare_exchange_strong(first, count)) count = first;
+      if (const long mine = work(ops_[i], count, &claimed[i * threads], threads)) progress[i].done += mine;
+      for (int spins = 0; progress[i].done.load(std::memory_order_acquire) < count; ++spins) relax(spins);
     }
   }
 
  private:
   struct alignas(64) Counter {
     std::atomic<long> value{0};
+  };
+
+  struct alignas(64) Progress {
+    std::atomic<long> count{-1}, done{0};
   };
 
   // Each thread has a run of neighbouring tasks, which keeps its memory stream unbroken. Then it helps the others.

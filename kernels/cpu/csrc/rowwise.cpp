@@ -89,7 +89,8 @@ Op add_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm
   for (const Floats& each : {residual, update.value_or(out), out})
     REQUIRE(each.shape[0] == out.shape[0] && each.shape[1] == size);
   return for_rows(live, out.shape[0], [=](long row) {
-    if (update) std::transform(residual[row], residual[row] + size, (*update)[row], residual[row], std::plus());
+    const auto add = [scale = norm.update_scale](float stream, float change) { return stream + change * scale; };
+    if (update) std::transform(residual[row], residual[row] + size, (*update)[row], residual[row], add);
     normalize(out[row], residual[row], size, norm);
   });
 }
