@@ -43,6 +43,9 @@ class EngineConfig:
     )
     max_num_seqs: int | None = setting(None, "how many choices run at once")
     max_num_batched_tokens: int | None = setting(None, "the token budget of one step", unit="tokens")
+    target_itl_ms: float | None = setting(
+        None, "the time between tokens that prompts may stretch a step to (default: 100, more if streams are slow)"
+    )
 
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "mxfp8", "k8v4", "nvfp4"] = setting(
         "auto", "how KV is stored: as --dtype, in 8 bits, with 8-bit keys and 4-bit values, or in 4 bits"
@@ -81,6 +84,7 @@ class EngineConfig:
         self._require("max_model_len", length is None or length == -1 or length > 0, "positive, or -1")
         self._require("gpu_memory_utilization", share is None or 0 < share <= 1, "above 0 and at most 1")
         self._require("block_size", self.block_size > 0 and self.block_size.bit_count() == 1, "a power of two")
+        self._require("target_itl_ms", self.target_itl_ms is None or 0 < self.target_itl_ms < 2**30, "positive")
         host, disk = self.kv_offloading_size, self.kv_disk_size
         self._require("kv_offloading_size", host is None or 0 <= host < 2**30, "0 or more, in GiB")
         self._require("kv_disk_size", disk is None or 0 < disk < 2**30, "positive, in GiB")
