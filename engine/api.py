@@ -133,7 +133,7 @@ class Prefill:
     logprobs: list[TokenLogprobs] | None = None  # for prompt[1:]; only choice 0 carries them
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(slots=True)  # one is made for every token; frozen and by keyword, that takes several times as long
 class Output:
     """What one step added to one choice of a request."""
 

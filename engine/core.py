@@ -92,7 +92,7 @@ class Engine:
         step = self._runner.collect()
         if step.prefilled:
             self._tiers.compute_pace.observe(step.seconds, step.tokens)
-        outputs = self._scheduler.complete(step.outcomes)
+        outputs = self._scheduler.complete(step.outcomes, step.seconds)
         self._runner.resume()
         if speculator:
             speculator.after_step(step, last_in_flight=not self._runner.steps_in_flight)

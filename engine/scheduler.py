@@ -9,6 +9,7 @@ from bisect import bisect_left, insort
 from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple, Protocol
 
 from spillgate.engine.api import Output
 from spillgate.engine.kv.cache import Admission, KVCache
@@ -22,20 +23,43 @@ _rank = attrgetter("rank")
 class StepLimits:
     sequences: int
     tokens: int  # at least `sequences`, so that every stream advances at every step
-    prefill_beside_streams: int  # prompt tokens that a step may take on while clients wait for its tokens
     samples: int  # rows that may yield a token: one for each sequence, and the rest for drafts
 
 
+class Streams(NamedTuple):
+    """The part of a step that is not prompts."""
+
+    rows: int  # one each, and their drafts
+    context: int  # the tokens that they attend to, summed
+
+
+class Pacer(Protocol):
+    """Says how much of the prompts a step may take on while clients wait for its tokens."""
+
+    def budget(self, streams: Streams, prompts: list[range]) -> int:
+        """A token count, at least 1. It is spent on the positions of `prompts` in order, and then on new prompts."""
+
+    def observe(self, streams: Streams, chunks: list[range], seconds: float) -> None:
+        """Hear how long a step took that computed these positions of prompts."""
+
+
+class _Step(NamedTuple):
+    sequences: list[Sequence]
+    plan: Plan
+    streams: Streams
+    chunks: list[range]
+
+
 class Scheduler:
-    def __init__(self, cache: KVCache, limits: StepLimits) -> None:
+    def __init__(self, cache: KVCache, limits: StepLimits, pacer: Pacer) -> None:
         self.waiting: list[Sequence] = []  # both lists are most urgent first
         self.running: list[Sequence] = []
         self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
         self.cache = cache
-        self._limits = limits
+        self._limits, self._pacer = limits, pacer
         self._free_slots = list(reversed(range(limits.sequences)))
         self._loading: list[Sequence] = []  # running, but with no gap until their pages have come
-        self._in_flight: deque[tuple[list[Sequence], Plan]] = deque()
+        self._in_flight: deque[_Step] = deque()
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_rank)
@@ -53,35 +77,40 @@ class Scheduler:
         self._loading = [sequence for sequence in self._loading if not self._begin(sequence)]
         if not (self._grow() and self._admit()):
             return []
-        chosen = [sequence for sequence in self.running if sequence.gap == 1]
-        prefilling = [sequence for sequence in self.running if sequence.gap > 1]
-        prefill_budget = self._prefill_budget()
-        plan, spare = [], self.draft_rows()
+        chosen, prefilling = self._split()
+        spare = self.draft_rows()
         for sequence in chosen:
-            plan.append(sequence.advance(1, self.cache, most_drafts=spare))
-            spare -= len(plan[-1].drafts)
-        budget = min(self._limits.tokens - sum(work.length for work in plan), prefill_budget)
+            if sequence.drafts:
+                sequence.drafts = sequence.drafts[:spare]
+                spare -= len(sequence.drafts)
+        streams, chunks = _streams(chosen, drafts=self.draft_rows() - spare), []
+        budget = self._prefill_budget(streams, prefilling) if prefilling else 0
+        plan = [sequence.advance(1, self.cache) for sequence in chosen]
         for sequence in prefilling:
-            if budget:
+            if length := min(sequence.gap, budget):
                 chosen.append(sequence)
-                plan.append(sequence.advance(min(sequence.gap, budget), self.cache))
-                budget -= plan[-1].length
+                chunks.append(range(sequence.planned, sequence.planned + length))
+                plan.append(sequence.advance(length, self.cache))
+                budget -= length
         if plan:
-            self._in_flight.append((chosen, plan))
+            self._in_flight.append(_Step(chosen, plan, streams, chunks))
         return plan
 
-    def complete(self, outcomes: list[Outcome]) -> list[Output]:
-        """Take in the result of the oldest step in flight."""
-        outputs = []
-        for sequence, work, outcome in zip(*self._in_flight.popleft(), outcomes, strict=True):
+    def complete(self, outcomes: list[Outcome], seconds: float) -> list[Output]:
+        """Take in the result of the oldest step in flight, and how long it took."""
+        sequences, plan, streams, chunks = self._in_flight.popleft()
+        self._pacer.observe(streams, chunks, seconds)
+        outputs, page_size = [], self.cache.page_size
+        for sequence, work, outcome in zip(sequences, plan, outcomes, strict=True):
             if not sequence.done:
                 output = sequence.failure(outcome.error) if outcome.error else sequence.absorb(work, outcome)
-                if not outcome.error:
+                ends = output is not None and output.finish_reason is not None
+                if (ends or work.start % page_size + work.length >= page_size) and not outcome.error:
                     self.cache.publish(sequence.lease, min(work.start + work.length, len(sequence.tokens) - 1))
-                if output:
+                if output is not None:
                     outputs.append(output)
-                    if output.finish_reason:
-                        self.finish(sequence)
+                if ends:
+                    self.finish(sequence)
             sequence.steps_in_flight -= 1
             if sequence.done and not sequence.steps_in_flight:
                 self._unseat(sequence)
@@ -97,38 +126,56 @@ class Scheduler:
 
     def upcoming_tokens(self) -> int:
         """About how many tokens the next step has without drafts."""
-        gaps = [sequence.gap for sequence in self.running]
-        return gaps.count(1) + min(sum(gap for gap in gaps if gap > 1), self._prefill_budget())
+        decoding, prefilling = self._split()
+        wanted = sum(sequence.gap for sequence in prefilling)
+        return len(decoding) + (wanted and min(wanted, self._prefill_budget(_streams(decoding), prefilling)))
 
-    def _prefill_budget(self) -> int:
-        streams = any(sequence.is_streaming and sequence.gap == 1 for sequence in self.running)
-        return self._limits.prefill_beside_streams if streams else self._limits.tokens
+    def _split(self) -> tuple[list[Sequence], list[Sequence]]:
+        """The running sequences that lack one token's KV, and those that lack more."""
+        decoding, prefilling = [], []
+        for sequence in self.running:
+            if sequence.gap == 1:
+                decoding.append(sequence)
+            elif sequence.gap > 1:
+                prefilling.append(sequence)
+        return decoding, prefilling
+
+    def _prefill_budget(self, streams: Streams, prefilling: list[Sequence]) -> int:
+        room = self._limits.tokens - streams.rows
+        if not any(sequence.gap == 1 and sequence.is_streaming for sequence in self.running):
+            return room
+        return min(room, self._pacer.budget(streams, [range(each.planned, each.needed) for each in prefilling]))
 
     def _grow(self) -> bool:
         """Give running sequences the pages that they need next. False if that must wait for what is in flight."""
         for sequence in self.running:  # victims leave from the far end, so the walk stays valid
-            while sequence.slot >= 0 and not self.cache.grow(sequence.lease, sequence.needed):
-                if not self._preempt_last():
+            while sequence.needed > sequence.room and sequence.slot >= 0:
+                if self.cache.grow(sequence.lease, sequence.needed):
+                    sequence.room = sequence.needed + -sequence.needed % self.cache.page_size
+                elif not self._preempt_last():
                     return False
         return True
 
     def _admit(self) -> bool:
         """Seat as many waiting sequences as this step has tokens for. False as in `_grow`."""
-        if not self.waiting:
+        if not self.waiting or not (self._free_slots or self._outranks_last(self.waiting[0])):
             return True
-        budget = self._prefill_budget()
-        prefilling = [sequence for sequence in self.running if sequence.gap > 1]
+        decoding, prefilling = self._split()
+        budget = self._prefill_budget(_streams(decoding), prefilling)
+        ahead = 0  # the gaps of the prompts that are more urgent than the one in hand
         at, awaiting = 0, None
-        while at < len(self.waiting):
+        while at < min(len(self.waiting), self._limits.sequences):  # a whole queue may be waiting for the same pages
             sequence = self.waiting[at]
             if sequence.request is awaiting:  # its other choices want the same pages
                 at += 1
                 continue
-            if sum(other.gap for other in prefilling if other.rank < sequence.rank) >= budget:
+            while prefilling and prefilling[0].rank < sequence.rank:
+                ahead += prefilling.pop(0).gap
+            if ahead and ahead >= budget:
                 break
             admission = self._seat(sequence)
             if admission is Admission.GRANTED:
-                prefilling.append(self.waiting.pop(at))
+                ahead += self.waiting.pop(at).gap
             elif admission is Admission.PAGES_COMING:
                 awaiting = sequence.request
             elif not self._preempting_helps(sequence):
@@ -137,12 +184,14 @@ class Scheduler:
                 return False
         return True
 
+    def _outranks_last(self, sequence: Sequence) -> bool:
+        return bool(self.running) and sequence.request.priority < self.running[-1].request.priority
+
     def _preempting_helps(self, sequence: Sequence) -> bool:
         """Whether it would fit if all that are less urgent left."""
-        priority = sequence.request.priority
-        if not self.running or self.running[-1].request.priority <= priority:
+        if not self._outranks_last(sequence):
             return False
-        staying = [other.lease for other in self.running if other.request.priority <= priority]
+        staying = [other.lease for other in self.running if other.request.priority <= sequence.request.priority]
         return self.cache.fits_beside(sequence.lease, sequence.reusable, staying)
 
     def _seat(self, sequence: Sequence) -> Admission:
@@ -180,6 +229,10 @@ class Scheduler:
         self.cache.release(sequence.lease)
         self._free_slots.append(sequence.slot)
         sequence.slot = -1
+
+
+def _streams(decoding: list[Sequence], drafts: int = 0) -> Streams:
+    return Streams(len(decoding) + drafts, sum([sequence.planned for sequence in decoding]))
 
 
 def _remove(ranked: list[Sequence], sequence: Sequence) -> None:

@@ -8,7 +8,8 @@ from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Tuning
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.spec import ModelSpec
-from spillgate.engine.scheduler import StepLimits
+from spillgate.engine.pacing import FixedPacer, TimedPacer
+from spillgate.engine.scheduler import Pacer, StepLimits
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +26,17 @@ def choose_dtype(config: EngineConfig, spec: ModelSpec, tuning: Tuning) -> torch
 
 def choose_limits(config: EngineConfig, tuning: Tuning, longest_draft: int) -> StepLimits:
     tokens = config.max_num_batched_tokens or max(tuning.step_tokens, config.max_num_seqs or 0)
-    beside_streams = config.max_num_batched_tokens or min(tokens, tuning.prefill_beside_streams)
     sequences = min(config.max_num_seqs or tuning.sequences, tokens)
     # Each sampled row costs a row of logits. Drafts pay only in small batches, so the largest need no room for them.
     samples = min(tokens, sequences * (1 + longest_draft), max(2 * sequences, 512))
-    return StepLimits(sequences, tokens, beside_streams, samples)
+    return StepLimits(sequences, tokens, samples)
+
+
+def choose_pacer(config: EngineConfig, tuning: Tuning, limits: StepLimits) -> Pacer:
+    if config.max_num_batched_tokens and not config.target_itl_ms:
+        return FixedPacer(limits.tokens)
+    target = config.target_itl_ms and config.target_itl_ms / 1000
+    return TimedPacer(target, first_guess=min(limits.tokens, tuning.prefill_beside_streams))
 
 
 def wanted_context(config: EngineConfig, spec: ModelSpec) -> int:

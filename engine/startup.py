@@ -124,7 +124,8 @@ class _Startup:
             sampling_defaults=self.defaults.sampling,
             speculation=self.speculation.describe(),
         )
-        scheduler = Scheduler(KVCache(config.block_size, groups, tiers), self.limits)
+        pacer = sizing.choose_pacer(config, self.device.tuning, self.limits)
+        scheduler = Scheduler(KVCache(config.block_size, groups, tiers), self.limits, pacer)
         speculator = self.speculation.build(scheduler, self.drafter, runner.drafter)
         return Parts(info, scheduler, runner, speculator)
 

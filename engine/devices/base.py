@@ -26,7 +26,7 @@ class Tuning:
     backends: tuple[str, ...]  # best first
     sequences: int
     step_tokens: int
-    prefill_beside_streams: int
+    prefill_beside_streams: int  # until steps have been timed; a quarter of it is the least from then on
     speculation: str = "none"
     has_bfloat16: bool = True
     largest_recording: int | None = None  # longer steps run eagerly

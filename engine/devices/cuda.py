@@ -32,7 +32,7 @@ class CudaDevice(Device):
             backends=("flashinfer", "triton", "reference"),
             sequences=256,
             step_tokens=step_tokens,
-            prefill_beside_streams=step_tokens,
+            prefill_beside_streams=step_tokens // 4,
             has_bfloat16=card.major >= 8,
             largest_recording=512,
             reserve=256 << 20,

@@ -1,6 +1,5 @@
 """The engine's process: one synchronous loop that takes commands, steps, and reports."""
 
-import gc
 import json
 import logging
 import os
@@ -16,6 +15,7 @@ import zmq
 from spillgate.engine.api import Constraint, Output, Request
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
+from spillgate.engine.garbage import calm_collector
 from spillgate.server import logs
 from spillgate.server.grammar.compiler import Compiler, GrammarError
 from spillgate.server.ipc import messages
@@ -44,7 +44,7 @@ def main(folder: str, address: str) -> None:
         socket.send(messages.encode(messages.StartupFailed(str(error))))
         watchdog.join()  # exiting now could overtake the message
     else:
-        gc.freeze()  # a full collection of torch's objects would stall every stream
+        calm_collector()
         socket.send(messages.encode(messages.Ready(engine.info, engine.stats())))
         compiler = Compiler(tokenizer_name, config, engine.info)
         _Loop(engine, socket, compiler).run()

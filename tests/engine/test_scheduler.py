@@ -4,6 +4,7 @@ import pytest
 
 from lower_tiers import LowerTiers
 from simulation import VOCAB, Simulation
+from spillgate.engine.pacing import FixedPacer
 
 
 def prompt(seed, length):
@@ -16,7 +17,7 @@ def hostile_run(seed, tiers=False):
     tokens = rng.randint(sequences, 20)
     faults = {"failures": rng.choice([0, 0.2]), "hangs": rng.choice([0, 0, 0.05])}
     below = LowerTiers(rng.randint(1, 3 * pages), rng.random() < 0.7, seed, **faults) if tiers else None
-    sim = Simulation(pages, page_size, rng.randint(1, 2), sequences, tokens, rng.randint(1, tokens), below)
+    sim = Simulation(pages, page_size, rng.randint(1, 2), sequences, tokens, FixedPacer(rng.randint(1, tokens)), below)
     context = pages * page_size
     for _ in range(250 if tiers else 150):
         action = rng.random()
@@ -63,7 +64,7 @@ def test_so_do_they_with_copies_that_end_late_out_of_order_or_never():
 
 
 def test_a_long_prompt_is_chunked_beside_a_stream_that_never_pauses():
-    sim = Simulation(tokens=32, beside_streams=8)
+    sim = Simulation(tokens=32, pacer=FixedPacer(8))
     stream = sim.add(prompt(0, 3), max_tokens=40)
     sim.step()
     sim.plans.clear()
@@ -75,7 +76,7 @@ def test_a_long_prompt_is_chunked_beside_a_stream_that_never_pauses():
 
 
 def test_a_prompt_alone_gets_the_whole_budget():
-    sim = Simulation(tokens=32, beside_streams=8)
+    sim = Simulation(tokens=32, pacer=FixedPacer(8))
     sim.add(prompt(1, 70), max_tokens=1)
     sim.drain()
     assert [plan[0].length for plan in sim.plans] == [32, 32, 6]
@@ -213,3 +214,14 @@ def test_a_slow_disk_is_passed_over_and_tried_again_later():
         hits.append(supplied(sim, again).get("disk", 0))
     assert hits[:3] == [32, 0, 0]
     assert 32 in hits[3:]
+
+
+def test_a_queue_that_waits_for_one_prefix_is_not_walked_at_every_step(monkeypatch):
+    sim = Simulation(tokens=32)
+    for seed in range(200):
+        sim.add(prompt(0, 20) + prompt(seed, 3), max_tokens=1)
+    tries, admit = [], sim.cache.admit
+    monkeypatch.setattr(sim.cache, "admit", lambda *args, **kwargs: tries.append(1) or admit(*args, **kwargs))
+    sim.launch()
+    assert len(tries) == 1 + sim.limits.sequences
+    sim.drain()

@@ -13,6 +13,7 @@ from spillgate.engine.api import Request, SamplingParams, TokenLogprobs
 from spillgate.engine.kv.cache import Group, KVCache
 from spillgate.engine.kv.lease import Lease
 from spillgate.engine.kv.pool import PagePool
+from spillgate.engine.pacing import FixedPacer
 from spillgate.engine.plan import Outcome
 from spillgate.engine.scheduler import Scheduler, StepLimits
 from spillgate.engine.sequence import Sequence
@@ -43,14 +44,14 @@ def salt_of(seed):
 
 
 class Simulation:
-    def __init__(self, pages=64, page_size=4, groups=1, sequences=8, tokens=16, beside_streams=None, below=None):
+    def __init__(self, pages=64, page_size=4, groups=1, sequences=8, tokens=16, pacer=None, below=None):
         self.pools = [PagePool(pages + group) for group in range(groups)]  # unequal, so that the groups drift apart
         self.memory = [{} for _ in range(groups)]  # page -> offset -> state
         self.below = below or LowerTiers()
         tiers = self.below.build(self.pools, self.memory)
         self.cache = KVCache(page_size, [Group(pool, 1) for pool in self.pools], tiers)
-        self.limits = StepLimits(sequences, tokens, beside_streams or tokens, sequences)
-        self.scheduler = Scheduler(self.cache, self.limits)
+        self.limits = StepLimits(sequences, tokens, sequences)
+        self.scheduler = Scheduler(self.cache, self.limits, pacer or FixedPacer(tokens))
         self.slots = {}
         self.in_flight = deque()
         self.plans = []
@@ -87,7 +88,8 @@ class Simulation:
     def collect(self):
         """A step runs as late as it can, which is when a page freed too early does harm."""
         if self.in_flight:
-            for output in self.scheduler.complete([self._run(work) for work in self.in_flight.popleft()]):
+            plan = self.in_flight.popleft()
+            for output in self.scheduler.complete([self._run(work) for work in plan], seconds=0.01):
                 assert output.request_id not in self.aborted
                 self.outputs[output.request_id].append(output)
 
