@@ -114,7 +114,7 @@ def _metavar(setting: Setting) -> str:
         return "{" + ",".join(setting.choices) + "}"
     if setting.takes_json:
         return "JSON"
-    return (setting.unit or {int: "N", float: "X"}.get(setting.kind) or setting.name.rpartition("_")[2]).upper()
+    return (setting.unit or {int: "N", float: "X"}.get(setting.item_kind) or setting.name.rpartition("_")[2]).upper()
 
 
 def _with_dashes(word: str) -> str:

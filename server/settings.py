@@ -37,9 +37,12 @@ class Setting:
         return get_origin(self.kind) is dict or dataclasses.is_dataclass(self.kind)
 
     @property
+    def item_kind(self) -> Any:
+        return get_args(self.kind)[0] if self.takes_several else self.kind
+
+    @property
     def choices(self) -> list[str]:
-        kind = get_args(self.kind)[0] if self.takes_several else self.kind
-        return [str(choice) for choice in get_args(kind)] if get_origin(kind) is Literal else []
+        return [str(choice) for choice in get_args(self.item_kind)] if get_origin(self.item_kind) is Literal else []
 
     def read(self, given: Any) -> Any:
         """The value that `given` stands for: text, a list of texts, or a mapping. Raises ValueError with the cause."""
@@ -50,6 +53,8 @@ class Setting:
             raise ValueError(f"{self.flag} must be {self._expectation()}{found}") from error
 
     def _interpret(self, given: Any) -> Any:
+        if self.takes_several and self.unit:
+            return [_quantity(str(each)) for each in (given if isinstance(given, list) else [given])]
         if self.takes_several and isinstance(given, list) and len(given) == 1:
             given = given[0] if isinstance(given[0], str) else given  # it may be a JSON list, as some of vLLM's are
         if not isinstance(given, str):
@@ -71,7 +76,7 @@ class Setting:
             return f"a number of {self.unit}, such as {'4GiB' if self.unit == 'bytes' else '8192 or 8K'}"
         if self.takes_json:
             return "a JSON object"
-        return {bool: "true or false", int: "a whole number", float: "a number"}.get(self.kind, "text")
+        return {bool: "true or false", int: "a whole number", float: "a number"}.get(self.item_kind, "text")
 
 
 def settings_of(config: type) -> dict[str, Setting]:

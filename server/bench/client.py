@@ -3,9 +3,10 @@
 import asyncio
 import json
 import time
-from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from itertools import cycle
+from itertools import accumulate, cycle, islice, pairwise
 from typing import Any
 
 import httpx
@@ -26,6 +27,10 @@ class Trace:
     cached_tokens: int = 0
     cached_by_tier: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def gaps(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self.token_times)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoadClient:
@@ -34,21 +39,46 @@ class LoadClient:
     fields: dict[str, Any]  # sent with every request
     timeout: float
 
-    async def run(self, conversations: list[Conversation], load: Workload, says: int, turns: int) -> list[Trace]:
+    async def run(
+        self,
+        conversations: list[Conversation],
+        load: Workload,
+        says: int,
+        turns: int,
+        on_reply: Callable[[], None] = lambda: None,
+    ) -> list[Trace]:
         """Take `turns` turns of each. The one that has been silent longest goes next: the worst order for a cache."""
-        queue, traces = deque((conversation, turns) for conversation in conversations), []
+        silent, traces = asyncio.Queue[tuple[Conversation, int]](), []
+        for conversation in conversations:
+            silent.put_nowait((conversation, turns))
+
+        async def take_turn() -> None:
+            conversation, remaining = await silent.get()
+            conversation.say(says)
+            traces.append(trace := await self.send(conversation.texts, load.draw_output_tokens(conversation.rng)))
+            conversation.texts.append(trace.text)
+            if remaining > 1:
+                silent.put_nowait((conversation, remaining - 1))
+            on_reply()
 
         async def client() -> None:
-            while queue:
-                conversation, remaining = queue.popleft()
-                conversation.say(says)
-                traces.append(trace := await self.send(conversation.texts, load.output_tokens))
-                conversation.texts.append(trace.text)
-                if remaining > 1:
-                    queue.append((conversation, remaining - 1))
+            while not silent.empty():
+                await take_turn()
 
-        await asyncio.gather(*(client() for _ in range(load.concurrency)))
+        async def arrival(after: float) -> None:
+            await asyncio.sleep(after)
+            await take_turn()
+
+        if rate := load.request_rate:
+            gaps = (each.rng.expovariate(rate) for each in conversations * turns)
+            await asyncio.gather(*map(arrival, accumulate(islice(gaps, 1, None), initial=0.0)))
+        else:
+            await asyncio.gather(*(client() for _ in range(load.concurrency)))
         return traces
+
+    async def warm_up(self) -> None:
+        if error := (await self.send(["Hello"], 4)).error:
+            raise StartupError(f"the warm-up request to {self.http.base_url} failed: {error}")
 
     async def send(self, texts: list[str], output_tokens: int) -> Trace:
         messages = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts)]
@@ -94,6 +124,14 @@ class LoadClient:
         return None if trace.prompt_tokens else "the stream reported no usage"
 
 
+@asynccontextmanager
+async def connect(url: str, api_key: str | None, model: str | None, timeout: float) -> AsyncIterator[LoadClient]:
+    """A client for the completions route."""
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+    async with httpx.AsyncClient(**connection_options(url, api_key), timeout=timeout, limits=limits) as http:
+        yield LoadClient(http=http, chat=False, fields={"model": model or await _first_model(http)}, timeout=timeout)
+
+
 def connection_options(url: str, api_key: str | None) -> dict[str, Any]:
     """For an httpx client."""
     try:
@@ -109,6 +147,18 @@ def describe_refusal(reply: httpx.Response) -> str:
         return f"HTTP {reply.status_code}: {_message(reply.json())}"
     except (ValueError, LookupError, TypeError):
         return f"HTTP {reply.status_code}: {reply.reason_phrase}"
+
+
+async def _first_model(http: httpx.AsyncClient) -> str:
+    try:
+        reply = await http.get("models")
+        if reply.status_code != 200:
+            raise StartupError(f"{reply.url} answered {describe_refusal(reply)}")
+        return str(reply.json()["data"][0]["id"])
+    except httpx.HTTPError as error:
+        raise StartupError(f"cannot reach {http.base_url}: {str(error) or type(error).__name__}") from error
+    except (ValueError, LookupError, TypeError) as error:
+        raise StartupError(f"{http.base_url}models lists no model; name one with --model") from error
 
 
 def _message(body: dict[str, Any]) -> str:

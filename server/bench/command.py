@@ -3,29 +3,31 @@
 import dataclasses
 import json
 import random
-import time
 from dataclasses import dataclass
-from itertools import cycle, islice
+from importlib import import_module
 from typing import Any, Literal
 
-import httpx
 import uvloop
-from rich.console import Console
 
 from spillgate.engine.config import setting
 from spillgate.engine.errors import StartupError
 from spillgate.server import flags
-from spillgate.server.bench.client import LoadClient, connection_options, describe_refusal
-from spillgate.server.bench.report import Result, print_table, summarize
-from spillgate.server.bench.workloads import TASKS, WORKLOADS, Conversation, Workload
+from spillgate.server.bench import plots
+from spillgate.server.bench.client import connect
+from spillgate.server.bench.report import Objective, print_table, summarize
+from spillgate.server.bench.runs import Run, run_workload
+from spillgate.server.bench.workloads import TASKS, WORKLOADS, Workload
 from spillgate.server.settings import suggestion
 
-_OVERRIDES = "concurrency", "requests", "prompt_tokens", "output_tokens", "turns", "follow_up_tokens"
+_OVERRIDES = "concurrency", "request_rate", "requests", "prompt_tokens", "output_tokens", "turns", "follow_up_tokens"
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchConfig:
-    """Put a load on an OpenAI-compatible server, and report its throughput and latency. See also `bench quality`."""
+    """Put a load on an OpenAI-compatible server, and report its throughput and latency.
+
+    See also `bench sweep` and `bench quality`.
+    """
 
     workload: tuple[str, ...] = setting(
         tuple(name for name in WORKLOADS if name not in TASKS),
@@ -36,6 +38,7 @@ class BenchConfig:
     api_key: str | None = setting(None, "sent as a bearer token")
     endpoint: Literal["completions", "chat"] = setting("completions", "the route to call")
     concurrency: int | None = setting(None, "clients at once, instead of the workload's")
+    request_rate: float | None = setting(None, "Poisson arrivals a second, instead of clients that wait for replies")
     requests: int | None = setting(None, "requests (with several turns, conversations), instead of the workload's")
     prompt_tokens: int | None = setting(None, "a prompt's length, instead of the workload's", unit="tokens")
     output_tokens: int | None = setting(None, "a reply's length, instead of the workload's", unit="tokens")
@@ -44,6 +47,9 @@ class BenchConfig:
     extra_body: dict[str, Any] | None = setting(None, 'more request fields, such as {"temperature": 0}')
     seed: int | None = setting(None, "repeat the same prompts, which a prefix cache may then hold")
     timeout: float = setting(600, "seconds after which a request counts as failed")
+    slo_first_token_ms: float = setting(Objective.first_token_ms, "goodput's limit on the time to the first token")
+    slo_token_ms: float = setting(Objective.token_ms, "goodput's limit on a request's mean time for each later token")
+    plot: str | None = setting(None, "a .png, .svg or .pdf file to draw throughput and latencies in")
     json: bool = setting(False, "print JSON instead of a table")
 
     def __post_init__(self) -> None:
@@ -51,9 +57,11 @@ class BenchConfig:
             if name not in WORKLOADS:
                 hint = suggestion(name, WORKLOADS) or f"; there are {', '.join(WORKLOADS)}"
                 raise StartupError(f"unknown workload {name}{hint}")
-        for name in *_OVERRIDES, "timeout":
+        for name in *_OVERRIDES, "timeout", "slo_first_token_ms", "slo_token_ms":
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise StartupError(f"--{name.replace('_', '-')} must be positive, not {value}")
+        if self.request_rate and self.concurrency:
+            raise StartupError("--request-rate and --concurrency exclude each other: arrivals wait for no reply")
 
     def load(self, name: str) -> Workload:
         overrides = {field: value for field in _OVERRIDES if (value := getattr(self, field))}
@@ -62,59 +70,26 @@ class BenchConfig:
 
 
 def main(argv: list[str]) -> int:
-    if argv[:1] == ["quality"]:
-        from spillgate.server.bench import quality  # it imports torch
-
-        return quality.main(argv[1:])
+    if argv[:1] in (["quality"], ["sweep"]):  # imported only now, as the first needs torch
+        return int(import_module(f"spillgate.server.bench.{argv[0]}").main(argv[1:]))
     config = flags.parse(BenchConfig, argv, command="bench")
-    results = uvloop.run(_measure(config))
+    canvas = plots.Canvas(config.plot) if config.plot else None
+    runs = uvloop.run(_measure(config))
+    results = [summarize(run, Objective(config.slo_first_token_ms, config.slo_token_ms)) for run in runs]
     if config.json:
         print(json.dumps([dataclasses.asdict(result) for result in results], indent=2))
     else:
         print_table(results)
+    if canvas:
+        canvas.draw_runs(runs)
     return int(any(result.failures for result in results))
 
 
-async def _measure(config: BenchConfig) -> list[Result]:
-    rng, results = random.Random(config.seed), []
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
-    options = connection_options(config.url, config.api_key)
-    async with httpx.AsyncClient(**options, timeout=config.timeout, limits=limits) as http:
-        fields = {"model": config.model or await _first_model(http), "ignore_eos": True, **(config.extra_body or {})}
-        client = LoadClient(http=http, chat=config.endpoint == "chat", fields=fields, timeout=config.timeout)
-        if error := (await client.send(["Hello"], 4)).error:
-            raise StartupError(f"the warm-up request to {http.base_url} failed: {error}")
+async def _measure(config: BenchConfig) -> list[Run]:
+    rng, runs, extra_body = random.Random(config.seed), [], config.extra_body or {}
+    async with connect(config.url, config.api_key, config.model, config.timeout) as client:
+        client = dataclasses.replace(client, chat=config.endpoint == "chat")
+        await dataclasses.replace(client, fields=client.fields | {"ignore_eos": True} | extra_body).warm_up()
         for name in config.workload:
-            load = config.load(name)
-            prompts, own_fields = TASKS.get(name, ((None,), {}))
-            conversations = [
-                Conversation(random.Random(rng.random()), task=task) for task in islice(cycle(prompts), load.requests)
-            ]
-            caller = dataclasses.replace(
-                client, chat=client.chat or name in TASKS, fields=fields | own_fields | (config.extra_body or {})
-            )
-            for label, says, turns in _phases(name, load):
-                with Console(stderr=True).status(f"Running {label}", refresh_per_second=2):
-                    started = time.perf_counter()
-                    traces = await caller.run(conversations, load, says, turns)
-                    results.append(summarize(label, load, traces, time.perf_counter() - started))
-    return results
-
-
-def _phases(name: str, load: Workload) -> list[tuple[str, int, int]]:
-    """Each part that is timed on its own: its label, the tokens that a client says in a turn, and the turns."""
-    if load.turns == 1:
-        return [(name, load.prompt_tokens, 1)]
-    return [(f"{name} first", load.prompt_tokens, 1), (f"{name} returning", load.follow_up_tokens, load.turns - 1)]
-
-
-async def _first_model(http: httpx.AsyncClient) -> str:
-    try:
-        reply = await http.get("models")
-        if reply.status_code != 200:
-            raise StartupError(f"{reply.url} answered {describe_refusal(reply)}")
-        return str(reply.json()["data"][0]["id"])
-    except httpx.HTTPError as error:
-        raise StartupError(f"cannot reach {http.base_url}: {str(error) or type(error).__name__}") from error
-    except (ValueError, LookupError, TypeError) as error:
-        raise StartupError(f"{http.base_url}models lists no model; name one with --model") from error
+            runs += await run_workload(client, name, config.load(name), rng, extra_body)
+    return runs

@@ -1,5 +1,9 @@
 """Prompts that mean something. Speculation's gain depends on the text, so random words would say nothing about it."""
 
+from functools import cache
+
+_CHARACTERS_A_TOKEN = 4.2  # of Python's language reference, in the common vocabularies
+
 _NOTE = (
     "The libary will be closed on Monday while the heating is repaired. Books that are due on that day can be "
     "returned on Tuesday without a fine. The reading room on the second floor stays open, but visitors must use the "
@@ -39,3 +43,14 @@ STORIES = (
     "Write a free-verse poem about a night train.",
     "Describe a dream in which the weather speaks.",
 )
+
+
+@cache
+def background(tokens: int) -> str:
+    """About that much real text to put before a task. All requests share it, so a prefix cache computes it once."""
+    if not tokens:
+        return ""
+    from pydoc_data.topics import topics
+
+    text, length = " ".join(" ".join(topics.values()).split()), round(tokens * _CHARACTERS_A_TOKEN)
+    return (text * (1 + length // len(text)))[:length] + "\n\nThat was background. Now for your task.\n\n"

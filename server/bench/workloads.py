@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 
 from spillgate.server.bench import tasks
 
@@ -24,7 +25,7 @@ class Conversation:
 
     def say(self, tokens: int) -> None:
         if self.task and not self.texts:
-            self.texts.append(self.task)
+            self.texts.append(tasks.background(tokens) + self.task)
         else:
             self.texts.append(" " * bool(self.texts) + " ".join(self.rng.choices(_WORDS, k=tokens)))
 
@@ -32,11 +33,16 @@ class Conversation:
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     concurrency: int  # clients, each of which sends its next request when its last one ends
+    request_rate: float | None = None  # instead of clients: Poisson arrivals a second, whatever is still unanswered
     requests: int  # those that open a conversation
     prompt_tokens: int
     output_tokens: int
+    output_spread: float = 0  # replies are up to this share shorter or longer, so that clients fall out of step
     turns: int = 1
     follow_up_tokens: int = 32  # what each later turn adds to the history
+
+    def draw_output_tokens(self, rng: random.Random) -> int:
+        return max(1, round(self.output_tokens * (1 + self.output_spread * rng.uniform(-1, 1))))
 
 
 WORKLOADS = {
@@ -56,3 +62,8 @@ TASKS: dict[str, tuple[tuple[str, ...], dict[str, object]]] = {
     "chat": (tasks.QUESTIONS, _NATURAL),
     "story": (tasks.STORIES, {"temperature": 1.2, "top_p": 1}),
 }
+
+
+def open_conversations(name: str, count: int, rng: random.Random) -> list[Conversation]:
+    prompts = TASKS[name][0] if name in TASKS else (None,)
+    return [Conversation(random.Random(rng.random()), task=task) for task in islice(cycle(prompts), count)]

@@ -2,13 +2,20 @@ import asyncio
 import json
 import random
 import socket
+import statistics
+import sys
+from dataclasses import replace
+from itertools import pairwise
 
 import httpx
 import pytest
 
 from serving import run_spillgate
+from spillgate.engine.errors import StartupError
+from spillgate.server.bench import command
 from spillgate.server.bench.client import LoadClient, Trace
-from spillgate.server.bench.report import summarize
+from spillgate.server.bench.report import Objective, summarize
+from spillgate.server.bench.runs import Run
 from spillgate.server.bench.workloads import WORKLOADS, Conversation
 
 TOKEN = {"choices": [{"delta": {"content": "a"}}]}
@@ -48,11 +55,70 @@ def test_what_counts_as_a_failure(events, status, cause):
 
 def test_figures_leave_failures_out():
     traces = [Trace([0.1, 0.2, 0.5], 10, 3), Trace([0.3, 0.4], 10, 2), Trace([9, 19], 10, 2, "broken")]
-    result = summarize("single", WORKLOADS["single"], traces, seconds=2)
+    result = summarize(Run("single", WORKLOADS["single"], traces, seconds=2), Objective())
     assert (result.output_tokens_per_second, result.prompt_tokens_per_second) == (2.5, 10)
     assert (result.first_token_ms["p50"], result.first_token_ms["p99"]) == (100, 300)
     assert (result.inter_token_ms["p50"], result.inter_token_ms["p99"]) == (100, 300)
     assert (result.succeeded, result.failures) == (2, {"broken": 1})
+
+
+def test_goodput_counts_requests_within_both_limits():
+    in_time, in_bursts = Trace([0.1, 0.2, 0.3], 9, 3), Trace([0.1, 0.5], 9, 5)
+    late, slow, failed = Trace([0.3, 0.31], 9, 2), Trace([0.1, 0.4], 9, 2), Trace([0.1], 9, 1, "broken")
+    run = Run("single", WORKLOADS["single"], [in_time, in_bursts, late, slow, failed], seconds=2)
+    result = summarize(run, Objective(first_token_ms=200, token_ms=150))
+    assert (result.requests_per_second, result.goodput) == (2, 1)
+
+
+def test_poisson_arrivals_wait_for_no_reply(monkeypatch):
+    count, delays, arrived, all_here, sleep = 400, [], [], asyncio.Event(), asyncio.sleep
+
+    async def answer(request):
+        arrived.append(request)
+        if len(arrived) == count:
+            all_here.set()
+        await all_here.wait()
+        return httpx.Response(200, text="".join(f"data: {json.dumps(e)}\n\n" for e in (TOKEN, FINISH, USAGE)))
+
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: delays.append(seconds) or sleep(0))
+    http = httpx.AsyncClient(base_url="http://localhost/v1", transport=httpx.MockTransport(answer))
+    conversations = [Conversation(random.Random(seed)) for seed in range(count)]
+    load = replace(WORKLOADS["single"], request_rate=10)
+    traces = asyncio.run(LoadClient(http=http, chat=True, fields={}, timeout=20).run(conversations, load, 1, 1))
+    assert [trace.error for trace in traces] == [None] * count
+    gaps = [later - earlier for earlier, later in pairwise(delays)]
+    assert (statistics.mean(gaps), statistics.stdev(gaps)) == pytest.approx((0.1, 0.1), rel=0.15)  # as if exponential
+
+
+def test_a_poisson_load_of_conversations_is_plotted(server, tmp_path, capsys):
+    flags = f"--request-rate 200 --requests 4 --turns 3 --prompt-tokens 8 --output-tokens 3 --url {server.url}"
+    assert command.main(["multi-turn", *flags.split(), "--plot", str(tmp_path / "load.svg")]) == 0
+    assert {"arrivals/s", "4/4", "8/8", "goodput,"} <= set(capsys.readouterr().out.split())
+    assert "multi-turn returning" in (tmp_path / "load.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--plot load.png", "needs matplotlib"),
+        ("--plot load.txt", "must end in one of .png"),
+        ("--plot missing/load.png", "no folder missing"),
+        ("--request-rate 2 --concurrency 2", "exclude each other"),
+        ("--request-rate nan", "must be positive"),
+        ("sweep", "name a comparison"),
+        ("sweep spil", "one of chunking, spill"),
+        ("sweep spill --contexts 1K long", "a number of tokens"),
+        ("sweep spill --concurrency 1 0", "must be positive, not 0"),
+        ("sweep spill --urls localhost", "two servers"),
+        ("sweep spill --serve-args '", "cannot be split"),
+        ("sweep spill --serve-args=--dtpye", "the server for spill did not start: unknown argument --dtpye"),
+    ],
+)
+def test_mistakes_are_named_before_any_load(arguments, cause, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with pytest.raises(StartupError, match=cause):
+        command.main(arguments.split())
 
 
 @pytest.mark.parametrize("endpoint", ["completions", "chat"])

@@ -9,6 +9,7 @@ from spillgate.engine.config import setting
 from spillgate.engine.errors import StartupError
 from spillgate.server import flags
 from spillgate.server.bench.command import BenchConfig
+from spillgate.server.bench.sweep import SweepConfig
 from spillgate.server.config import ServerConfig
 from spillgate.server.settings import settings_of
 from spillgate.server.terminal import ChatConfig
@@ -177,7 +178,13 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("config", "page"), [(ServerConfig, "configuration.md"), (BenchConfig, "bench.md"), (ChatConfig, "operations.md")]
+    ("config", "page"),
+    [
+        (ServerConfig, "configuration.md"),
+        (BenchConfig, "bench.md"),
+        (SweepConfig, "bench.md"),
+        (ChatConfig, "operations.md"),
+    ],
 )
 def test_every_flag_is_documented(config, page):
     documented = set(re.findall(r"--[a-z-]+", (Path(__file__).parents[2] / "docs" / page).read_text()))
