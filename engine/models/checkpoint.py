@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from spillgate.engine import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
+from spillgate.engine.models.schemes import UNQUANTIZED, Scheme, read_scheme
+from spillgate.engine.models.tensor_files import TensorFiles
+from spillgate.engine.models.unpacking import MARKS, StoredMatrix
 from spillgate.kernels.quantized import Quantized
 
 logger = logging.getLogger(__name__)
@@ -19,6 +21,10 @@ logger = logging.getLogger(__name__)
 _INDEX = "model.safetensors.index.json"
 # A copy of a tied head, old RoPE tables, and the parts of a drafter that serve other engines.
 _SPARE = re.compile(r"^lm_head\.|rotary_emb|^[dt]2[dt]$|^confidence_head\.")
+# For engines that round activations or KV as the checkpoint's writer did, and a shape that config.json gives too.
+_UNUSED_SCALES = re.compile(
+    r"\.((input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)|input_scale_ub|weight_shape)$"
+)
 
 
 class Checkpoint(Protocol):
@@ -42,73 +48,77 @@ class Checkpoint(Protocol):
 
 def open_checkpoint(folder: Path, config: EngineConfig, device: torch.device) -> Checkpoint:
     """Downloads the weights if need be. `folder` already holds the model's JSON files."""
+    scheme = read_scheme(hub.read_json(folder / "config.json"))
     if config.load_format == "dummy":
-        return RandomCheckpoint(config.seed, device)
+        return RandomCheckpoint(config.seed, device, scheme)
     files = ["model.safetensors"]
     if (folder / _INDEX).exists():
         files = sorted(set(hub.read_json(folder / _INDEX).get("weight_map", {}).values()))
     if not all((folder / file).exists() for file in files):
         folder = hub.fetch(config.model, files, config, progress=True)
-    return SafetensorsCheckpoint([folder / file for file in files])
+    return SafetensorsCheckpoint([folder / file for file in files], scheme)
 
 
 class SafetensorsCheckpoint:
-    def __init__(self, paths: list[Path]) -> None:
+    """Its tensors say which modules are quantized, and `scheme` says how."""
+
+    def __init__(self, paths: list[Path], scheme: Scheme = UNQUANTIZED) -> None:
         self.files, self.label = paths, "safetensors"
-        self._path_of: dict[str, Path] = {}
-        for path in paths:
-            if not path.exists():
-                raise StartupError(f"{path} is missing; weights must be safetensors, as pickled ones are never loaded")
-            try:
-                with safe_open(path, "pt") as file:
-                    self._path_of |= dict.fromkeys(file.keys(), path)
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"{path} is truncated or damaged ({error}); delete it and get it again") from error
-        self._unread = set(self._path_of)
+        self._tensors, self._scheme = TensorFiles(paths), scheme
+        self._marked = {module for module, _, kind in (name.rpartition(".") for name in self._tensors) if kind in MARKS}
+        self._quantized: dict[str, StoredMatrix] = {}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._path_of
+        return name in self._tensors or (name.endswith(".weight") and name.removesuffix(".weight") in self._marked)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self._read(name, shape)
+        if name.endswith(".weight") and (stored := self._stored(name.removesuffix(".weight"))):
+            weight = stored.read(shape, as_codes=False)
+            assert isinstance(weight, Tensor)
+            return weight
+        tensor = self._tensors.read(name, shape)
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise StartupError(f"{name} is stored as {tensor.dtype}; quantized checkpoints are not supported")
+            raise StartupError(f"{name} is stored as {tensor.dtype}, with no scales to decode it by")
         return tensor
 
     def stored_bits(self, module: str) -> int | None:
-        return None
+        return stored.bits if (stored := self._stored(module)) else None
 
     def read_matrix(self, module: str, shape: tuple[int, int]) -> Tensor | Quantized:
-        return self.read(f"{module}.weight", shape)
+        stored = self._stored(module)
+        return stored.read(shape, as_codes=True) if stored else self.read(f"{module}.weight", shape)
 
     def read_indices(self, name: str, size: int) -> Tensor:
-        return self._read(name, (size,)).long()
-
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._path_of:
-            raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
-        # Mapped anew for each tensor, so that the file's pages leave our resident set as we go.
-        with safe_open(self._path_of[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(f"{name} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}")
-        self._unread.discard(name)
-        return tensor
+        return self._tensors.read(name, (size,)).long()
 
     def report_unread(self) -> None:
         # A model's MTP layers and the model itself are read apart, and neither reads the other's tensors.
-        mtp = tuple(name.removesuffix("eh_proj.weight") for name in self._path_of if name.endswith(".eh_proj.weight"))
-        if any(f"{layer}eh_proj.weight" not in self._unread for layer in mtp):
-            return
-        if unread := sorted(name for name in self._unread if not (name.startswith(mtp) or _SPARE.search(name))):
-            logger.warning("config.json has no place for %d stored tensors, such as %s", len(unread), unread[0])
+        mtp = tuple(name.partition("eh_proj.")[0] for name in self._tensors if ".eh_proj." in name)
+        if all(name in self._tensors.unread for name in self._tensors if ".eh_proj." in name):
+            unread = [name for name in sorted(self._tensors.unread) if not name.startswith(mtp)]
+            if unread := [name for name in unread if not self._is_spare(name)]:
+                logger.warning("config.json has no place for %d stored tensors, such as %s", len(unread), unread[0])
+        self._tensors.unmap()
+
+    def _stored(self, module: str) -> StoredMatrix | None:
+        if module in self._marked and module not in self._quantized:
+            if not (encoding := self._scheme.encoding(module)):
+                raise StartupError(f"{module} is stored quantized, but config.json has no quantization_config for it")
+            self._quantized[module] = StoredMatrix(self._tensors, module, encoding)
+        return self._quantized.get(module)
+
+    def _is_spare(self, name: str) -> bool:
+        module, _, kind = name.rpartition(".")
+        if module in self._quantized and kind in ("bias", "weight_zero_point"):  # some writers store zeros for none
+            return not self._tensors.read(name).float().any()
+        return bool(_SPARE.search(name) or _UNUSED_SCALES.search(name))
 
 
 class RandomCheckpoint:
-    def __init__(self, seed: int, device: torch.device) -> None:
+    def __init__(self, seed: int, device: torch.device, scheme: Scheme = UNQUANTIZED) -> None:
         self.files: list[Path] = []
         self.label = f"random, seed {seed}, {device.type}, torch {torch.__version__}"
-        self._device = device
+        self._device, self._scheme = device, scheme
         self._generator = torch.Generator(device).manual_seed(seed % 2**63)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -118,7 +128,7 @@ class RandomCheckpoint:
         )
 
     def stored_bits(self, module: str) -> int | None:
-        return None
+        return self._scheme.likely_bits(module)
 
     def read_matrix(self, module: str, shape: tuple[int, int]) -> Tensor | Quantized:
         return self.read(f"{module}.weight", shape)

@@ -13,6 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from spillgate.engine.errors import StartupError
 from spillgate.engine.hub import read_json
+from spillgate.engine.models.schemes import read_scheme
 
 
 @dataclass(frozen=True)
@@ -162,10 +163,7 @@ def load_spec(folder: Path) -> ModelSpec:
     raw = read_json(folder / "config.json")
     architecture = str((raw.get("architectures") or [f"{raw.get('model_type', '').capitalize()}ForCausalLM"])[0])
     _require_one_of("architecture", architecture, tuple(FAMILIES))
-    if scheme := raw.get("quantization_config"):
-        raise StartupError(
-            f"quantized checkpoints ({scheme.get('quant_method')}) are not supported; use 16-bit weights"
-        )
+    read_scheme(raw)
     with _blaming(folder, architecture):
         return _describe(architecture, AutoConfig.from_pretrained(folder, trust_remote_code=False))
 

@@ -119,7 +119,7 @@ DAMAGE = {
     "cannot read .*config.json": lambda folder: (folder / "config.json").unlink(),
     "not valid JSON": lambda folder: (folder / "config.json").write_text("{"),
     "architecture GPT2LMHeadModel is not supported": with_config(architectures=["GPT2LMHeadModel"]),
-    r"quantized checkpoints \(awq\)": with_config(quantization_config={"quant_method": "awq"}),
+    "method hqq is not supported": with_config(quantization_config={"quant_method": "hqq"}),
     "activation gelu": with_config(hidden_act="gelu"),
     "RoPE type dynamic": with_config(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}),
     "does not describe a LlamaForCausalLM": with_config(hidden_size="wide"),
