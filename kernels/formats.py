@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from enum import IntEnum
 
+import torch
 from torch import Tensor
 
 # Both 8-bit encodings clamp a block's largest magnitude to this range before they take its scale.
@@ -52,6 +53,36 @@ class KVFormat:
     def _row_bytes(self, head_size: int) -> list[int]:
         both = self.keys, self.values
         return [each.code_bytes(head_size) for each in both] + [each.scale_bytes(head_size) for each in both]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One layer's part of a page, for caches that are read row by row: the same four planes, in one piece."""
+
+    heads: int
+    page_size: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+    format: KVFormat
+
+    @property
+    def nbytes(self) -> int:
+        spare = 4 if self.format.quantized else 0  # scales are read a word at a time
+        return -(-(self.heads * self.page_size * sum(self._row_bytes) + spare) // 16) * 16
+
+    def planes(self, cells: Tensor) -> list[Tensor]:
+        """Of uint8 [pages, nbytes]."""
+        sizes = [self.heads * self.page_size * size for size in self._row_bytes]
+        parts = [part.unflatten(1, (self.heads, self.page_size, -1)) for part in cells[:, : sum(sizes)].split(sizes, 1)]
+        return parts if self.format.quantized else [part.view(self.dtype) for part in parts]
+
+    @property
+    def _row_bytes(self) -> list[int]:
+        both = (self.format.keys, self.key_size), (self.format.values, self.value_size)
+        if not self.format.quantized:
+            return [size * self.dtype.itemsize for _, size in both]
+        return [how.code_bytes(size) for how, size in both] + [how.scale_bytes(size) for how, size in both]
 
 
 PLAIN = KVFormat("auto", Encoding.PLAIN, Encoding.PLAIN, 1)

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spillgate.kernels.formats import PLAIN, KVFormat
+from spillgate.kernels.formats import PLAIN, Cell, KVFormat
 from spillgate.kernels.tracing import trace
 
 
@@ -64,6 +64,58 @@ class PagedKV:
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
     key_centers: Tensor | None = None  # float32 [kv heads, head size]
+    # The rest is for caches that are read row by row. In those, a layer's planes are one cell within each page.
+    cell_bytes: int = 0
+    # The same layer in the host pool. An entry of `pages` may then be ~(a host page), and such a sequence's entries
+    # end with the pages of its hot buffer.
+    host: "PagedKV | None" = None
+
+    @classmethod
+    def of_cells(cls, cell: Cell, cells: Tensor, page_starts: Tensor, pages: Tensor) -> Self:
+        keys, values, *scales = cell.planes(cells)
+        key_scales, value_scales = scales or (None, None)
+        return cls(keys, values, page_starts, pages, cell.format, key_scales, value_scales, cell_bytes=cell.nbytes)
+
+    @property
+    def planes(self) -> list[Tensor]:
+        return [each for each in (self.keys, self.values, self.key_scales, self.value_scales) if each is not None]
+
+
+@dataclass(frozen=True)
+class PagedIndex:
+    """One layer's small stand-ins for its keys. Selecting scans them all, so they stay on the device."""
+
+    keys: Tensor  # an indexer's: [pages, 1, page size, size]; summaries: int32 [pages, kv heads, words, page size]
+    page_starts: Tensor
+    pages: Tensor
+    scales: Tensor | None = None  # of summaries: bfloat16 [pages, kv heads, page size]
+    centers: Tensor | None = None  # float32 [kv heads, head size]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What each row attends to. All are [rows, size], and a row at position p uses at most p + 1 entries."""
+
+    positions: Tensor  # ascending
+    rows: Tensor  # where each is: page * page size + place on the device, or ~(the same) on the host
+    sources: Tensor  # the host row to fetch into that row first, or -1
+    window: Tensor  # uint8 [cells, cell bytes], in which a back end may stage host pages
+
+    @property
+    def size(self) -> int:
+        return self.positions.shape[1]
+
+
+@dataclass(frozen=True)
+class HotBuffers:
+    """The books of every slot's hot buffer, for the layers that share one selection. Zeros mean an empty buffer."""
+
+    state: Tensor  # [slots, 2, size]: each entry's position + 1; then the entries, oldest first, less 0, 1, 2, ...
+    counts: Tensor  # [3]: rows that were resident, were hits and were misses; they wrap around
+
+    @property
+    def size(self) -> int:
+        return self.state.shape[2]
 
 
 @dataclass(frozen=True)
@@ -95,6 +147,7 @@ class Rotary:
 
     frequencies: Tensor  # float32 [head size / 2]
     scale: float  # multiplies the rotated head
+    interleaved: bool = False  # pair neighbours instead; only the latent and indexer kernels can
 
 
 @dataclass(frozen=True)
@@ -142,6 +195,8 @@ class Kernels(ABC):
 
     name: str
     capturable = False  # whether its kernels never wait for the device, as a CUDA Graph demands
+    scored_rows = 16  # how many rows' contexts to score at a time, for a selection
+    stages_host_pages = False  # whether a selection needs a window
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type of activations, norm weights and biases for a model whose matrices and KV are `dtype`."""
@@ -156,6 +211,10 @@ class Kernels(ABC):
 
     def attention_scratch(self, rows: int, heads: int, head_size: int) -> int:
         """The bytes that `attend` needs. Like `sampling_scratch`, it never shrinks as `rows` grows."""
+        return 0
+
+    def resolve_scratch(self, rows: int, context: int, hot_rows: int) -> int:
+        """The bytes that `resolve` needs."""
         return 0
 
     def sampling_scratch(self, rows: int, vocab_size: int) -> int:
@@ -225,6 +284,85 @@ class Kernels(ABC):
     @abstractmethod
     def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
         """Causal attention over the cache. Both tensors are [rows, query heads, head size]; `queries` may have gaps."""
+
+    @abstractmethod
+    def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor) -> None:
+        """out[:, h] = x[:, h] @ weights[h].T. `x` may have gaps, and the weights are never quantized."""
+
+    @abstractmethod
+    def store_latent(self, compressed: Tensor, norm: Norm, rotary: Rotary, kv: PagedKV, batch: Batch) -> None:
+        """A row is a latent, which is normed and cached as the value, then the key to rotate. It is left undefined."""
+
+    @abstractmethod
+    def attend_latent(
+        self,
+        latents: Tensor,
+        queries: Tensor,
+        rotary: Rotary,
+        kv: PagedKV,
+        selection: Selection | None,
+        batch: Batch,
+        scale: float,
+    ) -> None:
+        """Attention whose logit is rotated query . key + latent . value. Each head's result replaces its latent."""
+
+    @abstractmethod
+    def store_index(
+        self, keys: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, index: PagedIndex, batch: Batch
+    ) -> None:
+        """Cache the keys, after a LayerNorm and RoPE on their leading channels. They are left undefined."""
+
+    @abstractmethod
+    def score_index(
+        self,
+        scores: Tensor,
+        queries: Tensor,
+        weights: Tensor,
+        rotary: Rotary,
+        index: PagedIndex,
+        batch: Batch,
+        first: int,
+    ) -> None:
+        """scores[row - first, 0, position] = the sum over heads of weight * relu(rotated query . that key).
+
+        `scores` is float32 [rows from `first`, planes, context]. Only positions up to a row's own are written.
+        """
+
+    @abstractmethod
+    def store_summaries(self, index: PagedIndex, kv: PagedKV, batch: Batch) -> None:
+        """Summarize the keys that `rotate_and_store` has just cached, centered and mixed as if they were quantized."""
+
+    @abstractmethod
+    def score_summaries(
+        self, scores: Tensor, queries: Tensor, mixed: bool, index: PagedIndex, batch: Batch, scale: float, first: int
+    ) -> None:
+        """Like `score_index`, with a plane for each KV head: the attention that its queries would pay to summaries."""
+
+    @abstractmethod
+    def select(self, selection: Selection, scores: Tensor, leading: int, recent: int, batch: Batch, first: int) -> None:
+        """Fill in `positions`: so many leading and recent ones, and those whose planes have the greatest sums.
+
+        Of equals, the earliest are taken. `scores` is left undefined.
+        """
+
+    @abstractmethod
+    def resolve(self, selection: Selection, kv: PagedKV, hot: HotBuffers | None, batch: Batch, scratch: Tensor) -> None:
+        """Fill in `rows` and `sources`. A position on a device page is read there, and its hot buffer is not touched.
+
+        Any other is a hit in the hot buffer, or takes the oldest entry that none of the sequence's rows hits. Misses
+        become newer than all else, and hits newer still. A run of rows too long to be sure of room leaves the buffer
+        and the counts alone, and reads host rows.
+        """
+
+    @abstractmethod
+    def fetch(self, selection: Selection, kv: PagedKV, hot: HotBuffers, batch: Batch) -> None:
+        """Copy this layer's missed rows from the host."""
+
+    @abstractmethod
+    def attend_selected(
+        self, out: Tensor, queries: Tensor, kv: PagedKV, selection: Selection, batch: Batch, scale: float
+    ) -> None:
+        """Like `attend`, over the selection's rows."""
 
     @abstractmethod
     def put_tokens(self, slot_table: Tensor, tokens: Tensor, rows: Rows) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from spillgate.kernels.checks import experts, layers, sampling
+from spillgate.kernels.checks import experts, layers, sampling, sparse
 from spillgate.kernels.checks.rig import Recorder, Rig, Shapes, slot_header
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.reference import ReferenceKernels
 
-__all__ = ["CHECKS", "MismatchError", "Rig", "Shapes", "check", "slot_header"]
+__all__ = ["CHECKS", "SPARSE_CHECKS", "MismatchError", "Rig", "Shapes", "check", "slot_header"]
 
 # The largest error allowed, relative to an output's largest value: a few roundings in the coarsest type involved.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -20,6 +20,9 @@ CHECKS: dict[str, Callable[[Rig], list[Tensor]]] = {
     for name, case in (vars(layers) | vars(experts) | vars(sampling)).items()
     if name.startswith("check_")
 }
+SPARSE_CHECKS: dict[str, Callable[[Rig], list[Tensor]]] = {
+    name.removeprefix("check_"): case for name, case in vars(sparse).items() if name.startswith("check_")
+}
 
 
 class MismatchError(Exception):
@@ -27,10 +30,10 @@ class MismatchError(Exception):
 
 
 def check(name: str, kernels: Kernels, shapes: Shapes, device: torch.device, record: Recorder) -> float:
-    """Run one of CHECKS. Returns its largest relative error, or raises MismatchError if that is too large."""
+    """Run one of the checks. Returns its largest relative error, or raises MismatchError if that is too large."""
     activations = kernels.activation_dtype(shapes.dtype)
     got, expected = (
-        [output.cpu() for output in CHECKS[name](Rig(each, shapes, activations, device, record))]
+        [output.cpu() for output in (CHECKS | SPARSE_CHECKS)[name](Rig(each, shapes, activations, device, record))]
         for each in (kernels, ReferenceKernels())
     )
     worst = 0.0

@@ -20,14 +20,10 @@ from spillgate.kernels.reference.layers import read_pages
 Rotation = tuple[Tensor, Norm | None, Norm | None, Rotary]
 
 
-def planes(kv: PagedKV) -> list[Tensor]:
-    return [each for each in (kv.keys, kv.values, kv.key_scales, kv.value_scales) if each is not None]
-
-
 def watch_store(rotation: Rotation, kv: PagedKV, batch: Batch) -> Callable[[], list[Tensor]]:
     """Call it before `rotate_and_store`. The result gives the rows that were to be left, and the others' error."""
     if not kv.format.quantized:
-        return lambda: planes(kv)
+        return lambda: kv.planes
     qkv = rotation[0]
     keys, values = qkv.new_full((2, *kv.keys.shape[:3], qkv.shape[2]), torch.nan, dtype=torch.float32)
     exact = replace(kv, keys=keys, values=values, format=PLAIN, key_scales=None, value_scales=None)
@@ -39,6 +35,6 @@ def watch_store(rotation: Rotation, kv: PagedKV, batch: Batch) -> Callable[[], l
         stored = read_pages(kv, torch.arange(len(keys), device=keys.device))
         errors = [(ours - wanted)[written].norm() for ours, wanted in zip(stored, (keys, values), strict=True)]
         # In bfloat16, for that type's tolerance: which of a block's scales are tried can tip as well.
-        return [plane[~written] for plane in planes(kv)] + [error.bfloat16() for error in errors]
+        return [plane[~written] for plane in kv.planes] + [error.bfloat16() for error in errors]
 
     return outputs

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from spillgate.kernels.checks.caches import Rotation, planes, watch_store
+from spillgate.kernels.checks.caches import Rotation, watch_store
 from spillgate.kernels.checks.rig import Rig
 from spillgate.kernels.interface import Batch, Kernels, PagedKV, Rotary
 
@@ -97,7 +97,7 @@ def _replay_layer(rig: Rig) -> list[Tensor]:
     read = rig.cache() if kv.format.quantized else kv
     attended, attend = _attention(rig, read, batch)
     weight, out = rig.matrix(shapes.outputs, shapes.heads * shapes.head_size), rig.buffer(shapes.outputs)
-    changing = [rotation[0], *planes(kv), kv.page_starts]
+    changing = [rotation[0], *kv.planes, kv.page_starts]
     wanted = [tensor.clone() for tensor in changing]
 
     def step(kernels: Kernels) -> None:

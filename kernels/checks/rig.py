@@ -17,6 +17,24 @@ Runs = tuple[tuple[int, int], ...]  # each sequence's first position and number 
 Recorder = Callable[[Kernels, Callable[[Kernels], None]], Replay]
 
 
+@dataclass(frozen=True)
+class Latent:
+    """Latent attention's sizes. The rotated part of its keys is as long as an ordinary head."""
+
+    heads: int
+    rank: int
+    unrotated: int  # the rest of a key, and
+    value_size: int  # a value, as they are once the latent is expanded
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Indexer:
+    heads: int
+    size: int
+    interleaved: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Shapes:
     dtype: torch.dtype
@@ -31,6 +49,9 @@ class Shapes:
     qk_norm: bool = True
     experts: int = 12
     picks: int = 3  # of experts, by a row
+    latent: Latent | None = None
+    selected: int = 0  # positions that a row attends to, if attention is sparse
+    indexer: Indexer | None = None  # what selects them; without one, summaries do
     runs: Runs = ((0, 1), (150, 1), (60, 9), (0, 5))
     padding: int = 3
 
@@ -52,13 +73,13 @@ class Rig:
         self.size = self.count + shapes.padding
         self.context = max(start + length for start, length in shapes.runs)
         self.live = self.ints([self.count])
-        self._random = np.random.default_rng(0)
+        self.random = np.random.default_rng(0)
 
     def ints(self, values: object) -> Tensor:
         return torch.from_numpy(np.array(values, np.int32)).to(self.device)
 
     def floats(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> Tensor:
-        values = torch.from_numpy(self._random.standard_normal(shape, np.float32) * scale)
+        values = torch.from_numpy(self.random.standard_normal(shape, np.float32) * scale)
         return values.to(dtype or self.activations).to(self.device)
 
     def buffer(self, *shape: int) -> Tensor:
@@ -96,7 +117,7 @@ class Rig:
         pages = page_starts[-1] + 2
         rows, size, format = (2, shapes.kv_heads, shapes.page_size), shapes.head_size, shapes.kv_format
         pool = self.floats(pages, 2, *rows, size, dtype=shapes.dtype)
-        tables = self.ints([*page_starts, 0]), self.ints(self._random.permutation(pages))
+        tables = self.ints([*page_starts, 0]), self.ints(self.random.permutation(pages))
         if not format.quantized:
             return PagedKV(pool[:, 1, 0], pool[:, 1, 1], *tables)
         memory = self.scratch(pages * format.page_bytes(rows, size))
@@ -122,7 +143,7 @@ class Rig:
         return float(self.shapes.head_size**-0.5)
 
     def slot_table(self, headers: list[dict[str, object]], tokens_below: int) -> Tensor:
-        table = self._random.integers(
+        table = self.random.integers(
             tokens_below, size=(len(headers), HEADER_WORDS + self.context + 1), dtype=np.int32
         )
         for slot, settings in enumerate(headers):

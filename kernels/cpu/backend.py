@@ -11,6 +11,9 @@ from torch import Tensor
 from spillgate.kernels.checks import Shapes
 from spillgate.kernels.interface import (
     Batch,
+    HotBuffers,
+    PagedIndex,
+    Selection,
     Kernels,
     Matrix,
     Norm,
@@ -95,6 +98,63 @@ class CpuKernels(Kernels):
 
     def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
         self._run("attend", out, queries, kv, batch, scale, scratch)
+
+    def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor) -> None:
+        self._run("linear_heads", out, x, weights, live)
+
+    def store_latent(self, compressed: Tensor, norm: Norm, rotary: Rotary, kv: PagedKV, batch: Batch) -> None:
+        self._run("store_latent", compressed, norm, rotary, kv, batch)
+
+    def attend_latent(
+        self,
+        latents: Tensor,
+        queries: Tensor,
+        rotary: Rotary,
+        kv: PagedKV,
+        selection: Selection | None,
+        batch: Batch,
+        scale: float,
+    ) -> None:
+        self._run("attend_latent", latents, queries, rotary, kv, selection, batch, scale)
+
+    def store_index(
+        self, keys: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, index: PagedIndex, batch: Batch
+    ) -> None:
+        self._run("store_index", keys, norm, bias, rotary, index, batch)
+
+    def score_index(
+        self,
+        scores: Tensor,
+        queries: Tensor,
+        weights: Tensor,
+        rotary: Rotary,
+        index: PagedIndex,
+        batch: Batch,
+        first: int,
+    ) -> None:
+        self._run("score_index", scores, queries, weights, rotary, index, batch, first)
+
+    def store_summaries(self, index: PagedIndex, kv: PagedKV, batch: Batch) -> None:
+        self._run("store_summaries", index, kv, batch)
+
+    def score_summaries(
+        self, scores: Tensor, queries: Tensor, mixed: bool, index: PagedIndex, batch: Batch, scale: float, first: int
+    ) -> None:
+        self._run("score_summaries", scores, queries, mixed, index, batch, scale, first)
+
+    def select(self, selection: Selection, scores: Tensor, leading: int, recent: int, batch: Batch, first: int) -> None:
+        self._run("select", selection, scores, leading, recent, batch, first)
+
+    def resolve(self, selection: Selection, kv: PagedKV, hot: HotBuffers | None, batch: Batch, scratch: Tensor) -> None:
+        self._run("resolve", selection, kv, hot, batch, scratch)
+
+    def fetch(self, selection: Selection, kv: PagedKV, hot: HotBuffers, batch: Batch) -> None:
+        self._run("fetch", selection, kv, hot, batch)
+
+    def attend_selected(
+        self, out: Tensor, queries: Tensor, kv: PagedKV, selection: Selection, batch: Batch, scale: float
+    ) -> None:
+        self._run("attend_selected", out, queries, kv, selection, batch, scale)
 
     def put_tokens(self, slot_table: Tensor, tokens: Tensor, rows: Rows) -> None:
         self._run("put_tokens", slot_table, tokens, rows)

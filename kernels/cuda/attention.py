@@ -140,7 +140,7 @@ def _attend(
         page = tl.load(pages + first_page + at // PAGE, at < end, 0)
         page_at, entry, present = page.to(tl.int64) * page_stride, kv_head * PAGE + at % PAGE, at < end
         block = read_rows(keys, key_scales, page_at, entry, present, tile.dtype, KEY_ENCODING, HEAD, CHANNELS, HAS_E4M3)
-        scores = _dot(tile, tl.trans(block), None) * scale
+        scores = dot(tile, tl.trans(block), None) * scale
         scores = tl.where(at[None, :] <= (first_position + token)[:, None], scores, -INF)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -148,7 +148,7 @@ def _attend(
         block = read_rows(
             values, value_scales, page_at, entry, present, tile.dtype, VALUE_ENCODING, HEAD, CHANNELS, HAS_E4M3
         )
-        weighted = _dot(weights.to(block.dtype), block, weighted * decay[:, None])
+        weighted = dot(weights.to(block.dtype), block, weighted * decay[:, None])
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)
@@ -192,7 +192,7 @@ def _schedule(
 
 
 @triton.jit
-def _dot(a, b, accumulator):
+def dot(a, b, accumulator):
     if _INTERPRETED:  # the interpreter would multiply bfloat16's bit patterns as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, accumulator, input_precision="ieee")

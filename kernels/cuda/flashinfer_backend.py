@@ -31,7 +31,7 @@ class FlashInferKernels(TritonKernels):
         self._planners = WeakTensorKeyDictionary()
 
     def prepare_attention(self, plan: AttentionPlan) -> None:
-        if plan.kv.format.quantized:  # the formats are our own, so Triton reads them
+        if plan.kv.format.quantized or plan.kv.cell_bytes:  # these layouts are our own, so Triton reads them
             return
         if plan.kv.page_starts not in self._planners:
             self._planners[plan.kv.page_starts] = _Planner(plan, self._card.processors)
@@ -129,6 +129,8 @@ class _Planner:
 
 
 def load(device: torch.device, shapes: Shapes) -> Kernels:
+    if shapes.latent:
+        raise UnavailableError("latent attention runs on Triton's kernels")
     if shapes.dtype not in (torch.bfloat16, torch.float16):
         raise UnavailableError("FlashInfer takes only bfloat16 and float16")
     if shapes.head_size not in _HEAD_SIZES:

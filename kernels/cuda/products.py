@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spillgate.kernels.cuda.attention import _dot
+from spillgate.kernels.cuda.attention import dot
 from spillgate.kernels.interface import Matrix
 
 
@@ -55,7 +55,7 @@ def _multiply(
             left = tl.load(x + rows * x_stride + inputs, (rows < end) & (inputs < INPUTS), 0.0)
             at = columns[:, None] * INPUTS + inputs
             right = tl.load(weight + at, (columns[:, None] < OUTPUTS) & (inputs < INPUTS), 0.0)
-            total = _dot(left, tl.trans(right), total)
+            total = dot(left, tl.trans(right), total)
         if bias is not None:
             total += tl.load(bias + columns, columns < OUTPUTS, 0.0).to(tl.float32)[None, :]
         tl.store(out + rows * out_stride + columns[None, :], total, (rows < end) & (columns[None, :] < OUTPUTS))

@@ -11,6 +11,7 @@ from torch import Tensor
 from spillgate.kernels.checks import Shapes
 from spillgate.kernels.cuda import attention, experts, products, rowwise, sampling, scoring
 from spillgate.kernels.cuda.attention import Card
+from spillgate.kernels.cuda.sparse_backend import TritonSparse
 from spillgate.kernels.interface import (
     Batch,
     Kernels,
@@ -28,7 +29,7 @@ _COLUMNS = 1024  # that a program copies or activates: 16 bytes for each of its 
 _INTERPRETER = Card(4, 90)  # few enough processors to be quick, and enough that long contexts are still split
 
 
-class TritonKernels(Kernels):
+class TritonKernels(TritonSparse):
     name = "triton"
     capturable = True
 

@@ -5,9 +5,11 @@ import torch
 from spillgate.kernels.reference.experts import ReferenceExperts
 from spillgate.kernels.reference.layers import ReferenceLayers
 from spillgate.kernels.reference.sampling import ReferenceSampling
+from spillgate.kernels.reference.latent import ReferenceLatent
+from spillgate.kernels.reference.selection import ReferenceSelection
 
 
-class ReferenceKernels(ReferenceLayers, ReferenceExperts, ReferenceSampling):
+class ReferenceKernels(ReferenceLayers, ReferenceExperts, ReferenceLatent, ReferenceSelection, ReferenceSampling):
     name = "reference"
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:

@@ -45,6 +45,27 @@ def decode(encoding: Encoding, codes: Tensor, scales: Tensor | None) -> Tensor:
     return numbers * factors.repeat_interleave(numbers.shape[-1] // factors.shape[-1], -1)
 
 
+def summarize(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Two bits a channel, 16 channels to an int32 from its low end, and a bfloat16 scale.
+
+    Mixed channels are nearly normal, and for those the best even steps are one standard deviation. The scale makes
+    a summary's product with its own row come out right, so that strong matches are not underrated.
+    """
+    squares = rows.square().sum(-1, keepdim=True) + 1e-20
+    step = (squares / rows.shape[-1]).sqrt()
+    codes = (rows >= -step).int() + (rows >= 0) + (rows >= step)
+    scales = squares[..., 0] / ((rows * (codes - 1.5)).sum(-1) + 1e-10)
+    return (codes.unflatten(-1, (-1, 16)) << _shifts(rows)).sum(-1).int(), scales.bfloat16()
+
+
+def unsummarize(words: Tensor, scales: Tensor) -> Tensor:
+    return (words[..., None] >> _shifts(words) & 3).flatten(-2).sub(1.5) * scales[..., None].float()
+
+
+def _shifts(like: Tensor) -> Tensor:
+    return torch.arange(0, 32, 2, device=like.device)
+
+
 def _decode_scales(encoding: Encoding, scales: Tensor) -> Tensor:
     if encoding is Encoding.FP8:
         return scales.contiguous().view(torch.float32)

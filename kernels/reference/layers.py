@@ -27,7 +27,7 @@ class ReferenceLayers(Kernels):
         count = int(live)
         if update is not None:
             residual[:count] += update[:count].float() * norm.update_scale
-        out[:count] = _normalize(residual[:count], norm)
+        out[:count] = normalize(residual[:count], norm)
 
     def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:
         gate, up = gate_up[: int(live)].float().chunk(2, dim=-1)
@@ -40,9 +40,9 @@ class ReferenceLayers(Kernels):
         _, kv_heads, page_size, _ = kv.keys.shape
         queries, keys, values = qkv[live].split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         positions = batch.rows.positions[live]
-        rotated = _rotate(_normalize(queries, q_norm), positions, rotary)
+        rotated = _rotate(normalize(queries, q_norm), positions, rotary)
         queries.copy_(mix(rotated) if kv.format.quantized else rotated)
-        keys = _rotate(_normalize(keys, k_norm), positions, rotary)
+        keys = _rotate(normalize(keys, k_norm), positions, rotary)
         pages = kv.pages[kv.page_starts[batch.sequences[live]] + positions // page_size]
         rows = pages, slice(None), positions % page_size
         if kv.key_scales is None or kv.value_scales is None:
@@ -74,7 +74,7 @@ def read_pages(kv: PagedKV, pages: Tensor) -> list[Tensor]:
     return [decode(how, codes[pages], None if scales is None else scales[pages]) for how, codes, scales in parts]
 
 
-def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     x = x.float()
     return x if norm is None else x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 

@@ -1,9 +1,10 @@
-// Paged flash attention, one path for prefill and decode.
+// Paged flash attention, one path for prefill and decode, dense and sparse, plain and latent.
 //
 // A task is one KV head and a few neighbouring tokens of one sequence. It walks the context in blocks: widens the
 // block into panels, multiplies, and folds the result into a running softmax. Blocks begin at fixed positions, so a
 // token's output does not depend on how its prompt was cut into steps.
 #include "encodings.h"
+#include "heads.h"
 #include "tile.h"
 
 namespace ISA {
@@ -11,24 +12,44 @@ namespace {
 
 constexpr long kBlock = 64;        // context tokens at a time
 constexpr long kTaskQueries = 96;  // (token, head) pairs that share one widened block
+constexpr long kTaskHeads = 32;  // a latent cache has one KV head, and a lone decode must still be shared out
 constexpr long kRun = 64;          // channels of a value that are widened in straight-line code
 static_assert(kBlock <= std::size(kZeros) && kBlock % kPanel == 0);
+
+// What a call's tasks have in common.
+struct Job {
+  Heads out, queries;
+  PagedKV kv;
+  std::optional<Selection> selection;
+  std::optional<Rotary> latent;  // if set, `out` holds queries for the values, and this turns those for the keys
+  Batch batch;
+  float scale;
+};
 
 template <class Keys, class Values>
 class Attention {
  public:
-  Attention(const PagedKV& kv, int sequence, long kv_head, long size, long tokens, long group, long first_position)
-      : keys_(kv.keys, kv.key_scales, kv, sequence, kv_head),
-        values_(kv.values, kv.value_scales, kv, sequence, kv_head),
-        size_(size),
+  // For `group` heads from `first_head`, of `tokens` rows from `row`. The first row sees `first_visible` cached rows,
+  // and each later row one more.
+  Attention(const Job& job, long row, long tokens, long first_head, long group, long kv_head, long first_visible)
+      : job_(job),
+        keys_(job.kv.keys, job.kv.key_scales, job.kv, *job.batch.sequences[row], kv_head),
+        values_(job.kv.values, job.kv.value_scales, job.kv, *job.batch.sequences[row], kv_head),
+        selected_(job.selection ? job.selection->rows[row + tokens - 1] : nullptr),
+        row_(row),
+        first_head_(first_head),
+        key_size_(job.queries.shape[2]),
+        size_(job.out.shape[2]),
         padded_(round_up(size_, kPanel)),
+        depth_(job.latent ? key_size_ + size_ : key_size_),
+        deep_(round_up(depth_, kPanel)),
         group_(group),
         queries_(tokens * group),
-        first_position_(first_position),
-        end_(first_position + tokens) {
-    block_ = scratch(kBlock * padded_ + queries_ * (2 * padded_ + kBlock + kLanes + 1));
-    query_ = block_ + kBlock * padded_;
-    sum_ = query_ + queries_ * padded_;
+        first_position_(first_visible - 1),
+        end_(first_position_ + tokens) {
+    block_ = scratch(kBlock * deep_ + queries_ * (deep_ + padded_ + kBlock + kLanes + 1));
+    query_ = block_ + kBlock * deep_;
+    sum_ = query_ + queries_ * deep_;
     weights_ = sum_ + queries_ * padded_;
     total_ = weights_ + queries_ * kBlock;
     peak_ = total_ + queries_ * kLanes;
@@ -36,10 +57,8 @@ class Attention {
     std::fill_n(peak_, queries_, -kInfinity);
   }
 
-  // `query(i)` and `out(i)` give the i-th (token, head) pair's vectors.
-  void run(auto query, auto out, float scale) {
-    for (long q = 0; q < queries_; ++q)
-      std::transform(query(q), query(q) + size_, query_ + q * padded_, [=](float x) { return x * scale; });
+  void run() {
+    load_queries();
     Block blocks[2];
     locate(blocks[0], 0);
     for (long start = 0; start < end_; start += kBlock) {
@@ -48,18 +67,18 @@ class Attention {
       const long count = std::min(kBlock, end_ - start);
       const long skip = std::max(0L, start - first_position_) * group_;  // queries that come before this block
       float *weights = weights_ + skip * kBlock, *sum = sum_ + skip * padded_;
-      widen_keys(block, count);
-      multiply<false, float>(
-          {weights, kBlock, kZeros, 0, query_ + skip * padded_, padded_, block_, padded_ * kPanel, size_},
-          queries_ - skip, ceil_div(count, kPanel));
+      widen_keys<Keys>(block_, block.keys, block.values, key_size_, count);
+      if (job_.latent) widen_keys<Values>(block_ + key_size_ * kPanel, block.values, next.values, size_, count);
+      multiply<false, float>({weights, kBlock, kZeros, 0, query_ + skip * deep_, deep_, block_, deep_ * kPanel, depth_},
+                             queries_ - skip, ceil_div(count, kPanel));
       for (long q = skip; q < queries_; ++q) fold(q, std::min(count, first_position_ + q / group_ + 1 - start));
       widen_values(block, next, count);
       multiply<false, float>({sum, padded_, sum, padded_, weights, kBlock, block_, kBlock * kPanel, count},
                              queries_ - skip, padded_ / kPanel);
     }
     for (long q = 0; q < queries_; ++q) {
-      const float total = sum_of(load(total_ + q * kLanes));
-      std::transform(sum_ + q * padded_, sum_ + q * padded_ + size_, out(q), [=](float x) { return x / total; });
+      const float total = sum_of(load(total_ + q * kLanes)), *sum = sum_ + q * padded_;
+      std::transform(sum, sum + size_, vector_of(job_.out, q), [=](float x) { return x / total; });
     }
   }
 
@@ -68,46 +87,64 @@ class Attention {
     Row keys[kBlock], values[kBlock];
   };
 
+  // For the q-th (token, head) pair.
+  float* vector_of(const Heads& heads, long q) const {
+    return heads[row_ + q / group_] + (first_head_ + q % group_) * heads.stride[1];
+  }
+
+  void load_queries() {
+    for (long q = 0; q < queries_; ++q) std::copy_n(vector_of(job_.queries, q), key_size_, query_ + q * deep_);
+    for (long first = 0; job_.latent && first < queries_; first += group_) {
+      const Turn turn(*job_.latent, *job_.batch.rows.positions[row_ + first / group_], block_);
+      for (long q = first; q < first + group_; ++q)
+        turn(query_ + q * deep_), std::copy_n(vector_of(job_.out, q), size_, query_ + q * deep_ + key_size_);
+    }
+    for (float* query = query_; query < sum_; query += deep_)
+      std::transform(query, query + depth_, query, [scale = job_.scale](float x) { return x * scale; });
+  }
+
   // Past the context, the last token stands in; `fold` masks it.
   void locate(Block& block, long start) const {
     const long count = std::min(kBlock, end_ - start);
-    keys_.list(block.keys, start, count), values_.list(block.values, start, count);
+    if (!selected_) keys_.list(block.keys, start, count), values_.list(block.values, start, count);
+    for (long i = 0; selected_ && i < count; ++i)
+      block.keys[i] = keys_.numbered(selected_[start + i]), block.values[i] = values_.numbered(selected_[start + i]);
     std::fill(block.keys + count, block.keys + kBlock, block.keys[count - 1]);
     std::fill(block.values + count, block.values + kBlock, block.values[count - 1]);
   }
 
-  // Panels of kPanel tokens, channel by channel.
-  void widen_keys(const Block& block, long count) {
-    constexpr long kStep = kLanes * Keys::kPerWord;
-    const long size = size_;
-    for (long token = 0; token < round_up(count, kPanel); token += kLanes) {
-      const Row *rows = block.keys + token, *ahead = block.values + token;
-      float* to = block_ + token / kPanel * padded_ * kPanel + token % kPanel;
+  // Panels of kPanel tokens, channel by channel. Meanwhile the values in `ahead` are fetched.
+  template <class Stored>
+  void widen_keys(float* panels, const Row* rows, const Row* ahead, long size, long count) const {
+    constexpr long kStep = kLanes * Stored::kPerWord;
+    for (long token = 0; token < round_up(count, kPanel); token += kLanes, rows += kLanes, ahead += kLanes) {
+      float* to = panels + token / kPanel * deep_ * kPanel + token % kPanel;
       long channel = 0;
-      for (; channel + kStep <= size; channel += kStep) widen_square(to, rows, ahead, channel, kStep);
-      if (channel < size) widen_square(to, rows, ahead, channel, size - channel);
+      for (; channel + kStep <= size; channel += kStep) widen_square<Stored>(to, rows, ahead, channel, kStep);
+      if (channel < size) widen_square<Stored>(to, rows, ahead, channel, size - channel);
     }
   }
 
   // A word of kLanes tokens becomes a vector, so narrower keys need fewer transposes.
+  template <class Stored>
   static INLINE void widen_square(float* to, const Row* rows, const Row* ahead, size_t channel, long channels) {
     Vec square[kLanes], scales = {}, scale = {};
-    UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = Keys::words(rows[i], channel, channels);
+    UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = Stored::words(rows[i], channel, channels);
     transpose(square);
     UNROLLED for (int word = 0; word < kLanes; ++word) {
-      const long at = word * Keys::kPerWord;
-      prefetch<Values, kLanes * Keys::kPerWord>(ahead[word], channel);
+      const long at = word * Stored::kPerWord;
+      prefetch<Values, kLanes * Stored::kPerWord>(ahead[word], channel);
       if (at >= channels) continue;
-      if constexpr (Keys::kBlock) {
-        // A word may end beyond the row's scales, but not beyond the page, as the values' scales follow.
-        const long first = (channel + at) / Keys::kBlock;
-        if (at % (4L * Keys::kBlock) == 0)
+      if constexpr (Stored::kBlock) {
+        // A word may end beyond the row's scales, but not beyond the page, as more scales or spare bytes follow.
+        const long first = (channel + at) / Stored::kBlock;
+        if (at % (4L * Stored::kBlock) == 0)
           scales = from_lanes([=](int i) INLINED { return read<float>(rows[i].scales + first); });
-        scale = Keys::unpack_scale(scales, at / Keys::kBlock % 4);
+        scale = Stored::unpack_scale(scales, at / Stored::kBlock % 4);
       }
-      UNROLLED for (int i = 0; i < Keys::kPerWord; ++i) {
-        const Vec numbers = Keys::unpack(square[word], i);
-        store(to + (channel + at + i) * kPanel, Keys::kBlock ? numbers * scale : numbers);
+      UNROLLED for (int i = 0; i < Stored::kPerWord; ++i) {
+        const Vec numbers = Stored::unpack(square[word], i);
+        store(to + (channel + at + i) * kPanel, Stored::kBlock ? numbers * scale : numbers);
       }
     }
   }
@@ -170,32 +207,54 @@ class Attention {
     store(total_ + q * kLanes, total);
   }
 
+  const Job& job_;
   const CacheRows keys_, values_;
-  const long size_, padded_, group_, queries_, first_position_, end_;
+  const int32_t* selected_;
+  const long row_, first_head_, key_size_, size_, padded_, depth_, deep_, group_, queries_, first_position_, end_;
   float *block_, *query_, *sum_, *weights_, *total_, *peak_;
 };
+
+// Rows share a task while each sees all that the one before it does. With a selection, that ends once it is full.
+Op attention(const Job& job) {
+  const long heads = job.out.shape[1], kv_heads = job.kv.keys.shape[1], capacity = job.batch.sequences.shape[0];
+  REQUIRE(std::equal(job.out.shape, job.out.shape + 2, job.queries.shape) && job.out.shape[0] == capacity);
+  REQUIRE(heads % kv_heads == 0 && (job.latent || job.out.shape[2] == job.queries.shape[2]));
+  long group = heads / kv_heads;
+  while (group > kTaskHeads && group % 2 == 0) group /= 2;
+  const long span = std::max(1L, kTaskQueries / group);
+  const long most_visible = job.selection ? job.selection->rows.shape[1] : INT32_MAX;
+  return for_format(job.kv, job.queries.shape[2], job.out.shape[2], [&]<class Keys, class Values>(Keys, Values) -> Op {
+    return {[=] { return live_rows(job.batch.rows.live, capacity) * (heads / group); },
+            [=](long task) {
+              const Batch& batch = job.batch;
+              const long rows = live_rows(batch.rows.live, capacity), row = task % rows, head = task / rows * group;
+              const long sequence = *batch.sequences[row], position = *batch.rows.positions[row];
+              long tokens = 1;
+              if (position < most_visible) {
+                if ((row - *batch.row_starts[sequence]) % span) return;  // an earlier row's task covers this one
+                tokens = std::min({span, *batch.row_starts[sequence + 1] - row, most_visible - position});
+              }
+              Attention<Keys, Values>(job, row, tokens, head, group, head / (heads / kv_heads),
+                                      std::min(position + 1, most_visible))
+                  .run();
+            }};
+  });
+}
 
 }  // namespace
 
 Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused) {
-  const long kv_heads = kv.keys.shape[1], group = queries.shape[1] / kv_heads, capacity = batch.sequences.shape[0];
-  REQUIRE(std::equal(out.shape, out.shape + 3, queries.shape) && out.shape[0] == capacity);
-  REQUIRE(group * kv_heads == out.shape[1]);
-  const long span = std::max(1L, kTaskQueries / group);
-  return for_format(kv, out.shape[2], [&]<class Keys, class Values>(Keys, Values) -> Op {
-    return {[=] { return live_rows(batch.rows.live, capacity) * kv_heads; },
-            [=](long task) {
-              const long rows = live_rows(batch.rows.live, capacity), row = task % rows, kv_head = task / rows;
-              const int sequence = *batch.sequences[row];
-              if ((row - *batch.row_starts[sequence]) % span) return;  // an earlier row's task covers this one
-              const long tokens = std::min(span, *batch.row_starts[sequence + 1] - row);
-              const auto pairs_of = [=](const Heads& heads) {
-                return [=](long q) { return heads[row + q / group] + (kv_head * group + q % group) * heads.stride[1]; };
-              };
-              Attention<Keys, Values>(kv, sequence, kv_head, out.shape[2], tokens, group, *batch.rows.positions[row])
-                  .run(pairs_of(queries), pairs_of(out), scale);
-            }};
-  });
+  return attention({out, queries, kv, {}, {}, batch, scale});
+}
+
+Op attend_selected(Heads out, Heads queries, PagedKV kv, Selection selection, Batch batch, float scale) {
+  return attention({out, queries, kv, selection, {}, batch, scale});
+}
+
+Op attend_latent(Heads latents, Heads queries, Rotary rotary, PagedKV kv, std::optional<Selection> selection,
+                 Batch batch, float scale) {
+  REQUIRE(rotary.frequencies.shape[0] * 2 == queries.shape[2]);
+  return attention({latents, queries, kv, selection, rotary, batch, scale});
 }
 
 }  // namespace ISA

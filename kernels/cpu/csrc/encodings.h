@@ -27,11 +27,20 @@ class CacheRows {
     first_.codes = static_cast<uint8_t*>(codes.data) + head * codes.stride[1] * unit;
     first_.scales = scales ? static_cast<uint8_t*>(scales->data) + head * scales->stride[1] : first_.codes;
     scale_bytes_ = scales ? scales->stride[2] : 0;
+    to_host_ = kv.host ? intptr_t(kv.host->keys.data) - intptr_t(kv.keys.data) : 0;
   }
 
-  INLINE Row operator[](long position) const {
-    const long page = pages_[position >> shift_] * page_bytes_, row = position & ((1L << shift_) - 1);
-    return {first_.codes + page + row * code_bytes_, first_.scales + page + row * scale_bytes_};
+  INLINE Row operator[](long position) const { return at(pages_[position >> shift_] * page_bytes_, position); }
+
+  // By its number in a selection.
+  INLINE Row numbered(int32_t number) const {
+    const long within = number < 0 ? ~number : number;
+    return at((within >> shift_) * page_bytes_ + (number < 0 ? to_host_ : 0), within);
+  }
+
+  void copy(int32_t target, int32_t source) const {
+    const Row to = numbered(target), from = numbered(source);
+    std::memcpy(to.codes, from.codes, code_bytes_), std::memcpy(to.scales, from.scales, scale_bytes_);
   }
 
   // `count` rows from `position` on, with one look-up a page.
@@ -45,9 +54,14 @@ class CacheRows {
   }
 
  private:
+  INLINE Row at(long page_offset, long position) const {
+    const long row = position & ((1L << shift_) - 1);
+    return {first_.codes + page_offset + row * code_bytes_, first_.scales + page_offset + row * scale_bytes_};
+  }
+
   Row first_;
   const int32_t* pages_;
-  long page_bytes_, code_bytes_, scale_bytes_;
+  long page_bytes_, code_bytes_, scale_bytes_, to_host_;
   int shift_;
 };
 
@@ -186,15 +200,16 @@ struct Nvfp4 {
 
 // Calls `make` with a value of the keys' encoding and one of the values'.
 template <class Make>
-Op for_format(const PagedKV& kv, long head_size, Make make) {
+Op for_format(const PagedKV& kv, long key_size, long value_size, Make make) {
   REQUIRE(std::has_single_bit<uint64_t>(kv.keys.shape[2]));
   const auto [keys, values] = kv.format;
   if (keys == Encoding::plain) {
-    REQUIRE(kv.keys.shape[3] == head_size && head_size % 2 == 0);
+    REQUIRE(kv.keys.shape[3] == key_size && kv.values.shape[3] == value_size && (key_size | value_size) % 2 == 0);
     return for_type(kv.keys.type, [&]<class T>(T) { return make(Plain<T>{}, Plain<T>{}); });
   }
-  REQUIRE(kv.key_scales && kv.value_scales && head_size % (keys == Encoding::mxfp8 ? 32 : 16) == 0);
-  REQUIRE(kv.keys.type == Type::u8 && kv.keys.shape[3] * (keys == Encoding::nvfp4 ? 2 : 1) == head_size);
+  REQUIRE(kv.key_scales && kv.value_scales && (key_size | value_size) % (keys == Encoding::mxfp8 ? 32 : 16) == 0);
+  REQUIRE(kv.keys.type == Type::u8 && kv.keys.shape[3] * (keys == Encoding::nvfp4 ? 2 : 1) == key_size);
+  REQUIRE(kv.values.shape[3] * (values == Encoding::nvfp4 ? 2 : 1) == value_size);
   REQUIRE(keys == values || (keys == Encoding::fp8 && values == Encoding::nvfp4));
   if (keys != values) return make(Fp8{}, Nvfp4{});
   if (keys == Encoding::nvfp4) return make(Nvfp4{}, Nvfp4{});

@@ -29,7 +29,7 @@ void unwrap(nb::handle from, Tensor<T, Axes>& to) {
   to.type = type_of(from);
   for (int axis = 0; axis < Axes; ++axis)
     to.shape[axis] = nb::cast<long>(shape[axis]), to.stride[axis] = nb::cast<long>(stride[axis]);
-  REQUIRE(to.stride[Axes - 1] == 1);
+  REQUIRE(to.stride[Axes - 1] == 1 || to.shape[Axes - 1] == 1);
   REQUIRE(std::is_void_v<T> || to.type == (std::is_floating_point_v<T> ? Type::f32 : Type::i32));
 }
 
@@ -44,7 +44,10 @@ void unwrap(nb::handle from, Batch& to) { FIELD(rows), FIELD(sequences), FIELD(r
 void unwrap(nb::handle from, Encoding& to) { to = Encoding(nb::cast<int>(from.attr("value"))); }
 void unwrap(nb::handle from, KVFormat& to) { FIELD(keys), FIELD(values); }
 void unwrap(nb::handle from, Norm& to) { FIELD(weight), FIELD(eps), FIELD(update_scale); }
-void unwrap(nb::handle from, Rotary& to) { FIELD(frequencies), FIELD(scale); }
+void unwrap(nb::handle from, Rotary& to) { FIELD(frequencies), FIELD(scale), FIELD(interleaved); }
+void unwrap(nb::handle from, HostKV& to) { FIELD(keys); }
+void unwrap(nb::handle from, Selection& to) { FIELD(positions), FIELD(rows), FIELD(sources); }
+void unwrap(nb::handle from, HotBuffers& to) { FIELD(state), FIELD(counts); }
 
 template <class T>
 void unwrap(nb::handle from, std::optional<T>& to) {
@@ -57,7 +60,11 @@ void unwrap(nb::handle from, Router& to) {
 
 void unwrap(nb::handle from, PagedKV& to) {
   FIELD(keys), FIELD(values), FIELD(page_starts), FIELD(pages);
-  FIELD(format), FIELD(key_scales), FIELD(value_scales), FIELD(key_centers);
+  FIELD(format), FIELD(key_scales), FIELD(value_scales), FIELD(key_centers), FIELD(host);
+}
+
+void unwrap(nb::handle from, PagedIndex& to) {
+  FIELD(keys), FIELD(page_starts), FIELD(pages), FIELD(scales), FIELD(centers);
 }
 
 // A method that appends the op that `make` builds from the method's arguments.
@@ -111,6 +118,17 @@ DEFINE_MODULE(MODULE, module) {
       .def("gated_silu", appender(gated_silu))
       .def("rotate_and_store", appender(rotate_and_store))
       .def("attend", appender(attend))
+      .def("linear_heads", appender(linear_heads))
+      .def("store_latent", appender(store_latent))
+      .def("attend_latent", appender(attend_latent))
+      .def("store_index", appender(store_index))
+      .def("score_index", appender(score_index))
+      .def("store_summaries", appender(store_summaries))
+      .def("score_summaries", appender(score_summaries))
+      .def("select", appender(select_positions))
+      .def("resolve", appender(resolve))
+      .def("fetch", appender(fetch))
+      .def("attend_selected", appender(attend_selected))
       .def("put_tokens", appender(put_tokens))
       .def("spread", appender(spread))
       .def("restrict", appender(restrict_logits))

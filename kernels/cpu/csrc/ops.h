@@ -45,12 +45,33 @@ struct KVFormat {
 
 using Plane = Tensor<void, 4>;  // [pages, kv heads, page size, a row's codes or scales]
 
+struct HostKV {
+  Plane keys;  // the other planes are as far from their twins on the device as this is
+};
+
 struct PagedKV {
   Plane keys, values;
   IntList page_starts, pages;
   KVFormat format;
   std::optional<Plane> key_scales, value_scales;
   std::optional<Floats> key_centers;
+  std::optional<HostKV> host;
+};
+
+struct PagedIndex {
+  Plane keys;
+  IntList page_starts, pages;
+  std::optional<Tensor<void, 3>> scales;
+  std::optional<Floats> centers;
+};
+
+struct Selection {
+  Table positions, rows, sources;
+};
+
+struct HotBuffers {
+  Tensor<int32_t, 3> state;
+  IntList counts;
 };
 
 struct Norm {
@@ -61,6 +82,7 @@ struct Norm {
 struct Rotary {
   FloatList frequencies;
   float scale;
+  bool interleaved;
 };
 
 struct Router {
@@ -82,6 +104,10 @@ struct Unused {};
 #define REQUIRE(holds) ((holds) ? void() : throw std::invalid_argument("kernel arguments must satisfy " #holds))
 
 inline long live_rows(const IntList& live, long capacity) { return std::min<long>(*live.data, capacity); }
+
+inline long live_rows_from(long first, const Batch& batch, long capacity) {
+  return std::clamp<long>(*batch.rows.live.data - first, 0, capacity);
+}
 
 // An op with one task for each live row.
 template <class Task>
@@ -119,6 +145,18 @@ Op gated_silu(Floats out, Floats gate_up, IntList live);
 Op rotate_and_store(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, Rotary rotary, PagedKV kv,
                     Batch batch);
 Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused);
+Op linear_heads(Heads out, Heads x, Tensor<void, 4> weights, IntList live);
+Op store_latent(Floats compressed, Norm norm, Rotary rotary, PagedKV kv, Batch batch);
+Op attend_latent(Heads latents, Heads queries, Rotary rotary, PagedKV kv, std::optional<Selection> selection,
+                 Batch batch, float scale);
+Op store_index(Floats keys, Norm norm, FloatList bias, Rotary rotary, PagedIndex index, Batch batch);
+Op score_index(Heads scores, Heads queries, Floats weights, Rotary rotary, PagedIndex index, Batch batch, long first);
+Op store_summaries(PagedIndex index, PagedKV kv, Batch batch);
+Op score_summaries(Heads scores, Heads queries, bool mixed, PagedIndex index, Batch batch, float scale, long first);
+Op select_positions(Selection selection, Heads scores, long leading, long recent, Batch batch, long first);
+Op resolve(Selection selection, PagedKV kv, std::optional<HotBuffers> hot, Batch batch, Unused);
+Op fetch(Selection selection, PagedKV kv, HotBuffers hot, Batch batch);
+Op attend_selected(Heads out, Heads queries, PagedKV kv, Selection selection, Batch batch, float scale);
 Op put_tokens(Table slot_table, IntList tokens, Rows rows);
 Op spread(Floats out, Floats x, std::optional<Floats> extra, std::optional<IntList> columns, IntList live);
 Op restrict_logits(Floats logits, Table masks, IntList masked, IntList live);

@@ -1,52 +1,9 @@
 // The kernels between the matrix products, each one pass over a row.
 #include "encodings.h"
+#include "heads.h"
 #include "slots.h"
 
 namespace ISA {
-namespace {
-
-void normalize(float* out, const float* x, long size, const Norm& norm) {
-  Vec squares = {};
-  for (long i = 0; i < size; i += kLanes) {
-    const Vec value = load(x + i, size - i);
-    squares = fma(value, value, squares);
-  }
-  const float scale = 1 / std::sqrt(sum_of(squares) / size + norm.eps);
-  for (long i = 0; i < size; ++i) out[i] = x[i] * scale * norm.weight.data[i];
-}
-
-void rotate(float* head, long half, const float* cos, const float* sin) {
-  for (long i = 0; i < half; ++i) {
-    const float first = head[i], second = head[half + i];
-    head[i] = first * cos[i] - second * sin[i];
-    head[half + i] = second * cos[i] + first * sin[i];
-  }
-}
-
-// The Hadamard transform's steps between the lanes of one vector, for spans below `run`.
-template <int Span = 1>
-INLINE Vec mix_lanes(Vec x, long run) {
-  if constexpr (Span < kLanes)
-    if (Span < run) return mix_lanes<2 * Span>(shuffle<partner<Span>>(x, x) + (lane_numbers() & Span ? -x : x), run);
-  return x;
-}
-
-// `mix` of ../../reference/encodings.py.
-void mix(float* head, long size) {
-  const long half = size / 2, run = half & -half;
-  const auto step = [=](long span, float scale) {
-    for (float* pair = head; pair < head + size; pair += 2 * span)
-      for (long i = 0; i < span; i += kLanes) {
-        const Vec first = load(pair + i, span - i), second = load(pair + span + i, span - i);
-        store(pair + i, (first + second) * scale, span - i), store(pair + span + i, (first - second) * scale, span - i);
-      }
-  };
-  for (long i = 0; i < size; i += kLanes) store(head + i, mix_lanes(load(head + i), run));
-  for (long span = kLanes; span < run; span *= 2) step(span, 1);
-  step(half, 1 / std::sqrt(2.0 * run));
-}
-
-}  // namespace
 
 Op gather(Floats out, Floats x, IntList index, IntList live) {
   REQUIRE(out.shape[0] == index.shape[0] && out.shape[1] == x.shape[1]);
@@ -111,23 +68,19 @@ Op gated_silu(Floats out, Floats gate_up, IntList live) {
 
 Op rotate_and_store(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, Rotary rotary, PagedKV kv,
                     Batch batch) {
-  const long size = qkv.shape[2], half = size / 2, kv_heads = kv.keys.shape[1], q_heads = qkv.shape[1] - 2 * kv_heads;
+  const long size = qkv.shape[2], kv_heads = kv.keys.shape[1], q_heads = qkv.shape[1] - 2 * kv_heads;
   REQUIRE(q_heads > 0 && rotary.frequencies.shape[0] * 2 == size);
   REQUIRE(qkv.shape[0] == batch.sequences.shape[0]);
   REQUIRE(!kv.key_centers || (kv.key_centers->shape[0] == kv_heads && kv.key_centers->shape[1] == size));
   for (const auto& norm : {q_norm, k_norm}) REQUIRE(!norm || norm->weight.shape[0] == size);
-  return for_format(kv, size, [&]<class Keys, class Values>(Keys, Values) {
+  return for_format(kv, size, size, [&]<class Keys, class Values>(Keys, Values) {
     return for_rows(batch.rows.live, qkv.shape[0], [=](long row) {
       const int position = *batch.rows.positions[row], sequence = *batch.sequences[row];
-      float *cos = scratch(size), *sin = cos + half;
-      for (long i = 0; i < half; ++i) {
-        const float angle = position * rotary.frequencies.data[i];
-        cos[i] = std::cos(angle) * rotary.scale, sin[i] = std::sin(angle) * rotary.scale;
-      }
+      const Turn turn(rotary, position, scratch(size));
       const auto head = [&](long index) { return qkv[row] + index * qkv.stride[1]; };
       for (long h = 0; h < q_heads + kv_heads; ++h) {
         if (const auto& norm = h < q_heads ? q_norm : k_norm) normalize(head(h), head(h), size, *norm);
-        rotate(head(h), half, cos, sin);
+        turn(head(h));
         if (h >= q_heads && kv.key_centers)
           std::transform(head(h), head(h) + size, (*kv.key_centers)[h - q_heads], head(h), std::minus());
         if (kv.key_scales) mix(head(h), size);

@@ -1,0 +1,80 @@
+"""Seeded caches that are read row by row, with some of their pages on the host."""
+
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spillgate.kernels.checks.rig import Rig
+from spillgate.kernels.formats import Cell
+from spillgate.kernels.interface import Batch, HotBuffers, PagedKV, Rotary, Selection
+from spillgate.kernels.reference.encodings import encode
+
+
+def cache(rig: Rig, hot_rows: int = 0) -> PagedKV:
+    """The second of two layers. With hot buffers, two in three of the pages before each run are on the host."""
+    shapes, size = rig.shapes, rig.shapes.page_size
+    heads, value_size = (1, shapes.latent.rank) if shapes.latent else (shapes.kv_heads, shapes.head_size)
+    cell = Cell(heads, size, shapes.head_size, value_size, shapes.dtype, shapes.kv_format)
+    lengths = [-(-sum(run) // size) - hot_rows // -size for run in shapes.runs]
+    starts = list(accumulate(lengths, initial=0))
+    pages = rig.random.permutation(starts[-1])
+    for start, (first, _) in zip(starts, shapes.runs if hot_rows else (), strict=False):
+        for page in range(start, start + first // size):
+            pages[page] = ~pages[page] if page % 3 else pages[page]
+
+    def pool(on_host: bool) -> PagedKV:
+        place = torch.device("cpu") if on_host else rig.device
+        memory = torch.zeros(len(pages), 2, cell.nbytes, dtype=torch.uint8, device=place)
+        memory = memory.pin_memory() if place != rig.device else memory
+        kv = PagedKV.of_cells(cell, memory[:, 1], rig.ints([*starts, 0]), rig.ints(pages))
+        for at, (how, width) in enumerate([(cell.format.keys, cell.key_size), (cell.format.values, value_size)]):
+            rows = rig.floats(len(pages), heads, size, width, dtype=shapes.dtype)
+            parts = encode(how, rows) if cell.format.quantized else [rows]
+            for plane, part in zip(kv.planes[at::2], parts, strict=True):
+                plane.copy_(part)
+        return kv
+
+    return replace(pool(on_host=False), host=pool(on_host=True) if hot_rows else None)
+
+
+def selection(rig: Rig, kv: PagedKV | None = None, window: int = 0) -> Selection:
+    """Of random positions, of which neighbouring rows have many in common."""
+    size, merits = rig.shapes.selected, rig.random.random(rig.context)
+    positions = np.zeros((rig.size, size))
+    lengths = [start + at + 1 for start, rows in rig.shapes.runs for at in range(rows)]
+    for row, length in enumerate(lengths):
+        best = (merits[:length] + rig.random.random(length) / 4).argsort()[:size]
+        positions[row, : len(best)] = np.sort(best)
+    staging = rig.scratch(window * kv.cell_bytes).view(window, kv.cell_bytes) if kv else rig.scratch(0)[:, None]
+    return Selection(rig.ints(positions), rig.ints(positions * 0), rig.ints(positions * 0), staging)
+
+
+def hot_buffers(rig: Rig, size: int) -> HotBuffers:
+    return HotBuffers(rig.ints(np.zeros((len(rig.shapes.runs), 3, 2, size)))[:, 1], rig.ints([0] * 8)[4:7])
+
+
+def resolve(rig: Rig, picked: Selection, kv: PagedKV, hot: HotBuffers | None, batch: Batch) -> None:
+    scratch = rig.scratch(rig.kernels.resolve_scratch(rig.size, rig.context, hot.size if hot else 0))
+    rig.kernels.resolve(picked, kv, hot, batch, scratch)
+    if hot:
+        rig.kernels.fetch(picked, kv, hot, batch)
+
+
+def rotary(rig: Rig, interleaved: bool) -> Rotary:
+    size = rig.shapes.head_size
+    return Rotary((1e4 ** -(torch.arange(0, size, 2) / size)).to(rig.device), 1.1, interleaved)
+
+
+def by_sequence(rig: Rig, out: Tensor) -> list[Tensor]:
+    """A long context's averages are small beside a short one's, so each is judged alone."""
+    return [out[a:b] for a, b in pairwise(accumulate((length for _, length in rig.shapes.runs), initial=0))]
+
+
+def visible(rig: Rig, lists: Tensor, batch: Batch, first: int = 0) -> Tensor:
+    """The entries of live rows that stand for a position up to the row's own. The last axis counts positions."""
+    positions = batch.rows.positions[first : rig.count][: len(lists)]
+    inside = torch.arange(lists.shape[-1], device=rig.device) <= positions[:, None]
+    return lists[: len(positions)].movedim(-1, 1)[inside]
