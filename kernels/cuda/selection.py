@@ -180,7 +180,7 @@ def fetch(
     to_host, blocks = distance(host_keys, keys), tl.cdiv(PICKS, ROWS)
     for job in range(tl.program_id(0), tl.load(live) * blocks, tl.num_programs(0)):
         row, picks = job // blocks, job % blocks * ROWS + tl.arange(0, ROWS)
-        at = row.to(tl.int64) * PICKS + picks
+        at = tl.cast(row, tl.int64) * PICKS + picks
         source = tl.load(sources + at, picks < tl.minimum(tl.load(positions + row) + 1, PICKS), -1)
         if tl.max(source) >= 0:
             missed, target = source >= 0, tl.load(rows + at, source >= 0, 0)
@@ -202,7 +202,7 @@ def fetch(
             for start in range(0, CELL, 2048):
                 part = start + tl.arange(0, 2048)
                 stored = tl.load(host_keys + (~page).to(tl.int64) * page_stride + part, part < CELL)
-                tl.store(window + cell.to(tl.int64) * CELL + part, stored, part < CELL)
+                tl.store(window + tl.cast(cell, tl.int64) * CELL + part, stored, part < CELL)
 
 
 @triton.jit
