@@ -168,6 +168,18 @@ class TierStats:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class HiSparseStats:
+    """Where decoding found the rows that it selected. A row counts once for all the layers that share its selection."""
+
+    resident_hits: int = 0
+    cache_hits: int = 0  # in a hot buffer
+    cache_misses: int = 0
+    host_to_device_bytes: int = 0
+    host_usage: float = 0.0  # 0 to 1; idle cached pages count as free
+    pending_page_transfers: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class EngineStats:
     """Gauges, then totals since start-up."""
 
@@ -184,6 +196,7 @@ class EngineStats:
     peak_borrowed_bytes: int = 0
     tiers: dict[str, TierStats] = field(default_factory=dict)  # "device", and "host" and "disk" if configured
     speculation: DraftStats = field(default_factory=DraftStats)
+    hisparse: HiSparseStats | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -208,6 +221,8 @@ class EngineInfo:
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, int | float]  # the model's values for SamplingParams fields
     speculation: str | None = None  # the method and draft length, in words
+    selected_tokens: int | None = None  # that a token attends to, if attention is sparse
+    hot_rows: int | None = None  # of a hot buffer, if running sequences may leave the device
 
     def check(self, request: Request) -> None:
         """Raise RequestError unless the engine can run `request`."""

@@ -11,7 +11,7 @@ from spillgate.engine.devices.base import Device, is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import frozen_garbage, record
-from spillgate.kernels.checks import CHECKS, Shapes, check
+from spillgate.kernels.checks import CHECKS, Shapes, check, sparse
 from spillgate.kernels.formats import FORMATS
 from spillgate.kernels.interface import Kernels, UnavailableError
 from spillgate.kernels.reference import ReferenceKernels
@@ -80,29 +80,33 @@ def check_backend_on(chosen: Kernels, device: Device, shapes: Shapes) -> Kernels
 def _load_and_check(name: str, device: Device, shapes: Shapes) -> Kernels:
     kernels = load_backend(name, device, shapes)
     with frozen_garbage():
-        for case in () if name == "reference" else CHECKS:
+        for case in () if name == "reference" else [*CHECKS, *sparse.needed(shapes)]:
             run_check(case, kernels, device, shapes)
     return kernels
 
 
 def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_dtype: str = "auto") -> Shapes:
     format = FORMATS[kv_cache_dtype]
-    if spec.head_size % format.head_multiple:
-        raise StartupError(
-            f"--kv-cache-dtype {kv_cache_dtype} needs a head size that is a multiple of {format.head_multiple}, "
-            f"and {spec.architecture}'s is {spec.head_size}"
-        )
+    for what, size in ("head size", spec.head_size), ("latent size", spec.latent.rank if spec.latent else 0):
+        if size % format.head_multiple:
+            raise StartupError(
+                f"--kv-cache-dtype {kv_cache_dtype} needs a {what} that is a multiple of {format.head_multiple}, "
+                f"and {spec.architecture}'s is {size}"
+            )
     return Shapes(
         dtype=dtype,
         inputs=spec.hidden_size,
         outputs=min(spec.intermediate_size, 1024),  # more would only cost time
-        heads=spec.heads,
-        kv_heads=spec.kv_heads,
+        heads=1 if spec.latent else spec.heads,
+        kv_heads=1 if spec.latent else spec.kv_heads,
         head_size=spec.head_size,
         vocab_size=spec.vocab_size,
         page_size=page_size,
         kv_format=format,
         qk_norm=spec.qk_norm,
+        latent=spec.latent,
+        selected=min(spec.sparsity.selected, 64) if spec.sparsity else 0,  # the checks' contexts are short
+        indexer=spec.sparsity.indexer if spec.sparsity else None,
         experts=spec.experts.count if spec.experts else 0,
         picks=spec.experts.picks if spec.experts else 0,
     )

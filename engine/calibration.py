@@ -1,4 +1,4 @@
-"""Fits a model's KV pages to a quantized format.
+"""Fits a model's KV pages to a quantized format, or to summaries.
 
 A head's keys share a large mean, which costs a format precision and tells attention nothing: a vector taken from
 every key shifts all of a query's scores alike. The mean hardly depends on the text, so it is measured once, on
@@ -23,18 +23,19 @@ _HORIZON = 4096  # RoPE turns the mean as positions grow; the center is its aver
 
 
 def calibrated_groups(model: Decoder, kernels: Kernels, device: Device, groups: list[PageLayout]) -> list[PageLayout]:
-    """`groups`, with their keys' centers if they are quantized."""
-    if not any(group.format.quantized for group in groups):
+    """`groups`, with the keys' centers in the one that rounds them first: quantized rows, or else summaries."""
+    rows, *summaries = groups
+    if model.spec.latent or not (rows.format.quantized or summaries):
         return groups
-    fine = [replace(group, format=QUANTIZED["fp8"]) for group in groups]  # not 16 bits, which FlashInfer would take
-    probe = Probe(model, kernels, device, fine, CHUNK)
+    fine = replace(rows, format=QUANTIZED["fp8"])  # not 16 bits, which FlashInfer would take
+    probe = Probe(model, kernels, device, [fine, *summaries], CHUNK)
     probe.extend([(place + 1) * 2654435761 % 2**32 % model.spec.vocab_size for place in range(CHUNK)])
-    calibrated = []
-    for group, layers in zip(groups, probe.caches, strict=True):
-        keys = torch.stack([_read_keys(kv) for kv in layers])
-        centers = _spare_first_key(_mean_key(keys, model.spec.rope_frequencies), keys[:, :, 0], group.format.keys)
-        calibrated.append(replace(group, key_centers=centers.to(device.torch_device)))
-    return calibrated
+    keys = torch.stack([_read_keys(kv) for kv in probe.caches[0]])
+    centers = _mean_key(keys, model.spec.rope_frequencies)
+    if not rows.format.quantized:
+        return [rows, replace(summaries[0], key_centers=centers.to(device.torch_device))]
+    centers = _spare_first_key(centers, keys[:, :, 0], rows.format.keys)
+    return [replace(rows, key_centers=centers.to(device.torch_device)), *summaries]
 
 
 def _read_keys(kv: PagedKV) -> Tensor:

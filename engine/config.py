@@ -67,6 +67,13 @@ class EngineConfig:
     kv_disk_dir: str | None = setting(None, "a folder for KV pages that leave the host; they survive a restart")
     kv_disk_size: float | None = setting(None, "GiB that the pages in --kv-disk-dir may fill")
 
+    sparse_attention_tokens: int | None = setting(
+        None, "attend to only this many tokens of a longer context; approximate", unit="tokens"
+    )
+    hisparse_config: dict[str, Any] | None = setting(
+        None, 'JSON: with sparse attention, keep only "device_buffer_size" rows of a running request on the device'
+    )
+
     speculative_config: dict[str, Any] | None = setting(
         None,
         'JSON: a "method" (ngram, draft_model, eagle3, mtp, dflash, dspark or none), its "model", and a fixed '
@@ -78,7 +85,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         sizes = "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "num_gpu_blocks_override"
-        for name in sizes:
+        for name in *sizes, "sparse_attention_tokens":
             self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "positive")
         length, share = self.max_model_len, self.gpu_memory_utilization
         self._require("max_model_len", length is None or length == -1 or length > 0, "positive, or -1")

@@ -31,7 +31,9 @@ class Engine:
         self._watermark = parse_watermark_config(config.watermark_config)
         with ExitStack() as resources:
             device = resources.enter_context(closing(open_device(config.device)))
-            self.info, self._scheduler, self._runner, self._speculator = start(config, device, resources)
+            self.info, self._scheduler, self._runner, self._speculator, self._hisparse = start(
+                config, device, resources
+            )
             self._resources = resources.pop_all()
         self._tiers = self._scheduler.cache.tiers
         self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
@@ -142,6 +144,7 @@ class Engine:
             peak_borrowed_bytes=runner.graphs.peak_borrowed,
             tiers=scheduler.cache.stats(),
             speculation=deepcopy(self._speculator.stats) if self._speculator else DraftStats(),
+            hisparse=self._hisparse.stats() if self._hisparse else None,
         )
 
     def close(self) -> None:

@@ -87,7 +87,7 @@ class Scheduler:
         budget = self._prefill_budget(streams, prefilling) if prefilling else 0
         plan = [sequence.advance(1, self.cache) for sequence in chosen]
         for sequence in prefilling:
-            if length := min(sequence.gap, budget):
+            if length := min(sequence.gap, budget, sequence.lease.room - sequence.planned):
                 chosen.append(sequence)
                 chunks.append(range(sequence.planned, sequence.planned + length))
                 plan.append(sequence.advance(length, self.cache))
@@ -149,10 +149,9 @@ class Scheduler:
     def _grow(self) -> bool:
         """Give running sequences the pages that they need next. False if that must wait for what is in flight."""
         for sequence in self.running:  # victims leave from the far end, so the walk stays valid
-            while sequence.needed > sequence.room and sequence.slot >= 0:
-                if self.cache.grow(sequence.lease, sequence.needed):
-                    sequence.room = sequence.needed + -sequence.needed % self.cache.page_size
-                elif not self._preempt_last():
+            lease, needed = sequence.lease, sequence.needed
+            while needed > lease.room and sequence.slot >= 0 and not self.cache.grow(lease, needed):
+                if not self._preempt_last():
                     return False
         return True
 

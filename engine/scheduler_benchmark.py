@@ -14,8 +14,9 @@ from itertools import count
 
 from spillgate.engine.api import Request, SamplingParams
 from spillgate.engine.garbage import calm_collector
-from spillgate.engine.kv.cache import Group, KVCache
+from spillgate.engine.kv.cache import KVCache
 from spillgate.engine.kv.copies import Copies
+from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.lease import Lease
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.kv.tiers import Tiers

@@ -38,7 +38,6 @@ class Sequence:
         self.planned = 0  # tokens whose KV is computed, or will be by a step in flight
         self.needed = len(request.prompt)  # tokens that must have KV before the next one can be sampled
         self.gap = self.needed  # the difference, kept because the scheduler reads it most
-        self.room = 0  # tokens that are known to have pages
         self.drafts: tuple[int, ...] = ()  # for the next step
         self.steps_in_flight = 0
         self.done = False
@@ -78,7 +77,7 @@ class Sequence:
 
     def seat(self, slot: int) -> None:
         """Take `slot`. There is no gap to fill until `begin` says how much the cache had."""
-        self.slot, self.room, self.drafts, self._arriving = slot, 0, (), True
+        self.slot, self.drafts, self._arriving = slot, (), True
         self._move(self.needed, self._length)
 
     def begin(self, cached: dict[str, int]) -> bool:
@@ -113,8 +112,8 @@ class Sequence:
             length, samples, self.drafts = length + len(drafts), samples + len(drafts), ()
         self._move(start + length, self._length + samples)
         self.steps_in_flight += 1
-        if (last_page := (start + length - 1) // cache.page_size) != self._last_page or arrival:
-            self._tables, self._last_page = cache.tables(self.lease, start + length), last_page
+        if (last_page := (start + length - 1) // cache.page_size) != self._last_page or arrival or self.lease.moved:
+            self._tables, self._last_page, self.lease.moved = cache.tables(self.lease, start + length), last_page, False
         return Work(
             self.slot,
             start,

@@ -16,7 +16,9 @@ from spillgate.engine.calibration import calibrated_groups
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device, is_out_of_memory
 from spillgate.engine.errors import StartupError
-from spillgate.engine.kv.cache import Group, KVCache
+from spillgate.engine.hisparse import HiSparse
+from spillgate.engine.kv.cache import KVCache
+from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.identity import identity
 from spillgate.engine.kv.offload import Offload
 from spillgate.engine.kv.page_files import PageFiles
@@ -24,6 +26,7 @@ from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.loading import Loaded, fetch_description, load
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.generation import load_generation_defaults
+from spillgate.engine.models.sparse import sparsified
 from spillgate.engine.models.spec import load_spec
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.runner import Runner
@@ -38,6 +41,7 @@ class Parts(NamedTuple):
     scheduler: Scheduler
     runner: Runner
     speculator: Speculator | None
+    hisparse: HiSparse | None
 
 
 def start(config: EngineConfig, device: Device, resources: ExitStack) -> Parts:
@@ -59,11 +63,16 @@ class _Startup:
         self.capture_seconds = 0.0
 
         folder = fetch_description(config)
-        self.spec = spec = load_spec(folder)
+        self.spec = spec = sparsified(load_spec(folder), config.sparse_attention_tokens)
         self.defaults = load_generation_defaults(folder, config, spec.vocab_size)
+        if config.hisparse_config is not None and not config.speculative_config:  # drafts need a larger hot buffer
+            config = replace(config, speculative_config={"method": "none"})
         self.speculation = SpeculationSetup(config, device, folder, spec)
         self.context = sizing.wanted_context(config, spec)
         self.limits = limits = sizing.choose_limits(config, device.tuning, self.speculation.longest)
+        self.hisparse = None
+        if config.hisparse_config is not None:
+            self.hisparse = HiSparse(config, spec, self.speculation.longest, limits.tokens)
         self.dtype = dtype = sizing.choose_dtype(config, spec, device.tuning)
         shapes = model_shapes(spec, dtype, config.block_size, config.kv_cache_dtype)
         self.kernels, self.failed = choose_backend(config, device, shapes)
@@ -83,27 +92,35 @@ class _Startup:
 
         self.page_bytes = sum(group.nbytes for group in self.groups)
         self.host_bytes = self.offload.host_bytes(self.page_bytes)
+        if self.hisparse:
+            self.hisparse.check_host(self.context, self.page_bytes, self.host_bytes)
         self.offload.open_disk(self._identify_groups)
         # Buffers grow with the context, so they are sized for no more of it than memory could hold.
         bound = min(self.context, max(1, device.available_memory() // self.page_bytes) * config.block_size)
         capacity = Capacity(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(self.groups))
+        if self.hisparse:
+            capacity = replace(capacity, context=self.context, hot_rows=self.hisparse.hot_rows)
         self.workspace = Workspace(target.model, self.kernels, drafting, self.groups, capacity)
         self.memory["buffers"], self.memory["arena"] = self.workspace.measure()
 
     def run(self) -> Parts:
         config = self.config
-        pages = self._count_pages()
-        context = sizing.fit_context(config, self.context, pages * config.block_size)
-        self.memory["kv_cache"] = pages * self.page_bytes
+        self.host_pools = self.offload.allocate(self.host_bytes, [group.nbytes for group in self.groups])
+        pages = [self._count_pages()] * len(self.groups)
+        if self.hisparse:
+            pages = self.hisparse.split(pages[0], self.groups, self.context, self.host_bytes)
+        context = sizing.fit_context(config, self.context, pages[-1] * config.block_size)
         memories = self._allocate_pools(pages)
+        self.memory["kv_cache"] = sum(map(len, memories))
         runner = self._build_runner(memories)
         self._record(runner)
         if self.device.tuning.reserve:
             runner.rehearse()
-        groups = [Group(PagePool(pages), group.nbytes) for group in self.groups]
-        if self.drafter and not self.drafter.follows_target:
-            groups[-1] = replace(groups[-1], lags=True)
-        tiers = self.offload.build([group.pool for group in groups], memories, self.host_bytes)
+        groups = [Group(PagePool(count), group.nbytes) for count, group in zip(pages, self.groups, strict=True)]
+        groups[-1].lags = bool(self.drafter and not self.drafter.follows_target)
+        tiers = self.offload.build([group.pool for group in groups], memories, self.host_pools)
+        if self.hisparse and runner.tally:
+            groups[0] = self.hisparse.build(tiers.links[0], self.groups[0], runner.tally)
         info = EngineInfo(
             architecture=self.spec.architecture,
             device=self.device.name,
@@ -116,26 +133,27 @@ class _Startup:
             max_num_seqs=self.limits.sequences,
             max_num_batched_tokens=self.limits.tokens,
             block_size=config.block_size,
-            num_blocks=pages,
+            num_blocks=pages[0],
             memory=self.memory,
             graphs=len(runner.graphs),
             capture_seconds=self.capture_seconds,
             eos_token_ids=self.defaults.eos_token_ids,
             sampling_defaults=self.defaults.sampling,
             speculation=self.speculation.describe(),
+            selected_tokens=self.spec.sparsity.selected if self.spec.sparsity else None,
+            hot_rows=self.hisparse.hot_rows if self.hisparse else None,
         )
         pacer = sizing.choose_pacer(config, self.device.tuning, self.limits)
         scheduler = Scheduler(KVCache(config.block_size, groups, tiers), self.limits, pacer)
         speculator = self.speculation.build(scheduler, self.drafter, runner.drafter)
-        return Parts(info, scheduler, runner, speculator)
+        return Parts(info, scheduler, runner, speculator, self.hisparse)
 
     def _identify_groups(self, files: PageFiles) -> list[bytes]:
         identities = []
         for index, (group, models) in enumerate(zip(self.groups, self.shapers, strict=True)):
             digests = [digest for model in models for digest in model.sources.digests(files)]
-            identities.append(
-                identity({"files": digests, "weights": models[0].label, "group": index, **group.describe()})
-            )
+            facts = {"files": digests, "weights": models[0].label, "group": index, **group.describe()}
+            identities.append(identity(facts | ({"rows": self.groups[0].describe()} if self.spec.sparsity else {})))
         return identities
 
     def _count_pages(self) -> int:
@@ -143,7 +161,7 @@ class _Startup:
         if reserve := device.tuning.reserve:
             # Graphs hold the pool's address, so what they and the libraries take is measured on a one-page runner.
             before = device.available_memory()
-            trial = self._build_runner(self._allocate_pools(pages=1))
+            trial = self._build_runner(self._allocate_pools([1] * len(self.groups)))
             trial.rehearse()
             warm = device.available_memory()
             self._record(trial)
@@ -164,11 +182,12 @@ class _Startup:
             self.config, self.page_bytes, allowed=allowed - set_aside, available=available - set_aside
         )
 
-    def _allocate_pools(self, pages: int) -> list[Tensor]:
-        return [self.device.allocate(pages * group.nbytes) for group in self.groups]
+    def _allocate_pools(self, pages: list[int]) -> list[Tensor]:
+        return [self.device.allocate(count * group.nbytes) for count, group in zip(pages, self.groups, strict=True)]
 
     def _build_runner(self, pools: list[Tensor]) -> Runner:
-        stages = self.workspace.build(Arena(self.device.allocate(self.memory["buffers"])), pools)
+        static = Arena(self.device.allocate(self.memory["buffers"]))
+        stages = self.workspace.build(static, pools, self.host_pools[0] if self.hisparse else None)
         return Runner(self.device, self.kernels, *stages, self.device.allocate(self.memory["arena"]))
 
     def _record(self, runner: Runner) -> None:

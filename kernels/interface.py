@@ -93,6 +93,26 @@ class PagedIndex:
 
 
 @dataclass(frozen=True)
+class Latent:
+    """Latent attention's sizes. The rotated part of its keys is as long as an ordinary head."""
+
+    heads: int
+    rank: int
+    unrotated: int  # the rest of a key, and
+    value_size: int  # a value, as they are once the latent is expanded
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """The sizes of the small attention that selects for a sparse one. Its heads share one key."""
+
+    heads: int
+    size: int
+    interleaved: bool
+
+
+@dataclass(frozen=True)
 class Selection:
     """What each row attends to. All are [rows, size], and a row at position p uses at most p + 1 entries."""
 

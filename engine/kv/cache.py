@@ -2,22 +2,13 @@
 
 from array import array
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum, auto
 
 from spillgate.engine.api import TierStats
-from spillgate.engine.kv.lease import Holding, Lease
-from spillgate.engine.kv.pool import PagePool
+from spillgate.engine.kv.group import Group
+from spillgate.engine.kv.lease import Lease
 from spillgate.engine.kv.tiers import Tiers
-
-
-@dataclass(frozen=True)
-class Group:
-    """Layers that keep the same kind of state."""
-
-    pool: PagePool
-    page_bytes: int
-    lags: bool = False  # a draft model's: it may have fewer of a sequence's tokens, and never shortens a hit
 
 
 class Admission(Enum):
@@ -39,29 +30,24 @@ class KVCache:
         return max(1 - group.pool.available / group.pool.size for group in self._groups)
 
     def admit(self, lease: Lease, reusable: int, headroom: int) -> Admission:
-        """Hold pages for all of the lease's tokens, if `headroom` pages stay free. `settle` must follow.
+        """Hold pages for the lease's tokens, if `headroom` pages stay free. `settle` must follow.
 
         Up to `reusable` leading tokens come from the cache.
         """
         keys = lease.keys(self.page_size)
-        wanted = keys[: reusable // self.page_size]
-        hits = [group.pool.find_run(wanted) for group in self._groups]
+        wanted, needed = keys[: reusable // self.page_size], self._pages_for(len(lease.tokens))
+        hits = [group.find(wanted, needed, headroom) for group in self._groups]
         count = min(len(hits[index]) for index in self._leading)
         hits = [pages[:count] for pages in hits]
         provider = self._promised.get(wanted[count]) if count < len(wanted) else None
         if provider and provider.priority <= lease.priority:
             return Admission.PAGES_COMING
 
-        needed = self._pages_for(len(lease.tokens))
-        for group, pages in zip(self._groups, hits, strict=True):
-            if needed - sum(map(group.pool.is_taken, pages)) + headroom > group.pool.available:
-                return Admission.NO_ROOM
-        for group, pages in zip(self._groups, hits, strict=True):
-            for page in pages:
-                group.pool.hold(page)
-            fresh = [group.pool.allocate() for _ in range(needed - len(pages))]
-            lease.holdings.append(Holding(array("i", pages + fresh), len(pages)))
-        lease.looked_up = len(wanted)
+        found = list(zip(self._groups, hits, strict=True))
+        if not all(group.has_room(pages, needed, headroom) for group, pages in found):
+            return Admission.NO_ROOM
+        lease.holdings = [group.take(lease, pages, needed, headroom) for group, pages in found]
+        lease.looked_up, lease.room = len(wanted), len(lease.tokens)  # it asks for no more until it has settled
         self._promised.update(dict.fromkeys(keys[count:], lease))
 
         stored = [
@@ -72,18 +58,17 @@ class KVCache:
         for index, holding in enumerate(lease.holdings):
             run = slice(holding.published, min(reach, stored[index]))
             if wanted[run]:
-                holding.restore = self.tiers.restore(index, wanted[run], holding.pages[run].tolist(), self.page_size)
+                destination = self._groups[index].destination(holding, run)
+                holding.restore = self.tiers.restore(index, wanted[run], destination, self.page_size)
         return Admission.GRANTED
 
     def fits_beside(self, lease: Lease, reusable: int, others: list[Lease]) -> bool:
         """Whether `admit` would grant it if only `others` held pages."""
         wanted = lease.keys(self.page_size)[: reusable // self.page_size]
-        for index, group in enumerate(self._groups):
-            held = {page for other in others for page in other.holdings[index].pages}
-            needed = self._pages_for(len(lease.tokens)) - len(held.intersection(group.pool.find_run(wanted)))
-            if len(held) + needed + len(others) > group.pool.size:
-                return False
-        return True
+        return all(
+            group.fits_beside(wanted, self._pages_for(len(lease.tokens)), [other.holdings[index] for other in others])
+            for index, group in enumerate(self._groups)
+        )
 
     def settle(self, lease: Lease) -> dict[str, int] | None:
         """How many leading tokens each tier supplied, or None while pages are still on their way."""
@@ -92,11 +77,15 @@ class KVCache:
             restore.advance()
         if not all(restore.ended for restore in restores):
             return None
-        on_device = lease.holdings[0].published
+        hits = lease.holdings[0].pages[: lease.holdings[0].published]
+        on_device = sum(page >= 0 for page in hits)
         sources = [holding.restore.sources if holding.restore else [] for holding in lease.holdings]
-        loaded = min((sources[index] for index in self._leading), key=len)
+        loaded = ["host"] * (len(hits) - on_device) + min((sources[index] for index in self._leading), key=len)
         cached = on_device + len(loaded)
         lease.drafted = min(cached, lease.holdings[-1].published + len(sources[-1])) * self.page_size
+        for group, holding in zip(self._groups, lease.holdings, strict=True):
+            group.settle(holding, cached, self._pages_for(len(lease.tokens)))
+        lease.room = len(lease.holdings[0].pages) * self.page_size
         self.publish(lease, cached * self.page_size)
 
         supplied = {tier: pages * self.page_size for tier, pages in {"device": on_device, **Counter(loaded)}.items()}
@@ -107,18 +96,19 @@ class KVCache:
         return supplied
 
     def grow(self, lease: Lease, tokens: int, headroom: int = 0) -> bool:
-        """Make room for `tokens` tokens in all, if `headroom` pages stay free; or change nothing."""
-        missing = self._pages_for(tokens) - len(lease.holdings[0].pages)
-        if missing > 0:
-            if any(group.pool.available < missing + headroom for group in self._groups):
+        """Make room for `tokens` tokens in all, if `headroom` pages stay free. A long prompt may get it bit by bit."""
+        if tokens > lease.room:
+            needed, held = self._pages_for(tokens), list(zip(self._groups, lease.holdings, strict=True))
+            if not all(group.can_grow(holding, needed, headroom) for group, holding in held):
                 return False
-            for group, holding in zip(self._groups, lease.holdings, strict=True):
-                holding.pages.extend(group.pool.allocate() for _ in range(missing))
+            for group, holding in held:
+                group.grow(holding, needed)
+            lease.room = len(lease.holdings[0].pages) * self.page_size
         return True
 
     def tables(self, lease: Lease, tokens: int) -> "list[array[int]]":
-        """For each group, a copy of the page list that covers the first `tokens` tokens."""
-        return [holding.pages[: self._pages_for(tokens)] for holding in lease.holdings]
+        """For each group, a copy of the page list that covers the first `tokens` tokens, then any hot buffer's."""
+        return [holding.pages[: self._pages_for(tokens)] + holding.hot for holding in lease.holdings]
 
     def publish(self, lease: Lease, computed: int) -> None:
         """Offer the full pages among the first `computed` tokens, whose steps have ended, to every tier."""
@@ -127,7 +117,8 @@ class KVCache:
             if count > holding.published:
                 keys = lease.keys(self.page_size)[holding.published : count]
                 for key, page in zip(keys, holding.pages[holding.published :], strict=False):
-                    self._groups[index].pool.publish(page, key)
+                    if page >= 0:
+                        self._groups[index].pool.publish(page, key)
                     self._promised.pop(key, None)
                 self.tiers.spill(index, keys)
                 holding.published = count
@@ -138,13 +129,11 @@ class KVCache:
         for key in keys[lease.holdings[0].published :]:
             if self._promised.get(key) is lease:
                 del self._promised[key]
-        # Tails first, in every tier, so that they are evicted first: a page is no use without its parents.
         for index, holding in enumerate(lease.holdings):
             if holding.restore:
                 holding.restore.ended = True
-            for page in reversed(holding.pages):
-                self._groups[index].pool.release(page)
-            self.tiers.spill(index, keys[: holding.published][::-1])
+            self._groups[index].release(holding)
+            self.tiers.spill(index, keys[: holding.published][::-1])  # tails first there too
         lease.holdings = []
 
     def clear(self) -> None:

@@ -2,13 +2,14 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from spillgate.kernels.formats import PLAIN, KVFormat
-from spillgate.kernels.interface import PagedKV
+from spillgate.kernels.formats import PLAIN, Cell, KVFormat
+from spillgate.kernels.interface import PagedIndex, PagedKV
 
 _ENCODER_VERSION = 1  # stands for the planes' order, the Hadamard transform and the choice of scales
 
@@ -44,7 +45,7 @@ class PageLayout:
             facts["key_centers"] = hashlib.sha256(self.key_centers.cpu().numpy().tobytes()).hexdigest()
         return facts
 
-    def layer_views(self, pool: Tensor, page_starts: Tensor, pages: Tensor) -> list[PagedKV]:
+    def layer_views(self, pool: Tensor, page_starts: Tensor, pages: Tensor) -> Sequence[PagedKV | PagedIndex]:
         """Each layer's cache within `pool`, the bytes of any number of pages."""
         layers = range(self.layers)
         if not self.format.quantized:
@@ -58,3 +59,78 @@ class PageLayout:
             )
             for n in layers
         ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellLayout(PageLayout):
+    """For latent and sparse attention, which read single rows. Each layer is one piece of the page."""
+
+    value_size: int  # a latent cache's values are its latents, and its keys only the rotated part
+    selection: tuple[tuple[str, object], ...] = ()  # of approximate attention, which shapes later layers' rows
+    index: PageLayout | None = None  # a drafter has only one group, so there the index shares the page
+
+    @property
+    def cell(self) -> Cell:
+        return Cell(self.heads, self.page_size, self.head_size, self.value_size, self.dtype, self.format)
+
+    @property
+    def nbytes(self) -> int:
+        return self.layers * self.cell.nbytes + (self.index.nbytes if self.index else 0)
+
+    def describe(self) -> dict[str, object]:
+        facts = super().describe() | {"layout": "cells", "value_size": self.value_size, **dict(self.selection)}
+        return facts | ({"index": self.index.describe()} if self.index else {})
+
+    def layer_views(self, pool: Tensor, page_starts: Tensor, pages: Tensor) -> Sequence[PagedKV | PagedIndex]:
+        *cells, rest = pool.view(-1, self.nbytes).tensor_split(
+            [self.cell.nbytes * (n + 1) for n in range(self.layers)], 1
+        )
+        centers = [None] * self.layers if self.key_centers is None else self.key_centers
+        views = [
+            replace(PagedKV.of_cells(self.cell, cell, page_starts, pages), key_centers=center)
+            for cell, center in zip(cells, centers, strict=True)
+        ]
+        return [*views, *(self.index.layer_views(rest, page_starts, pages) if self.index else ())]
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexLayout(PageLayout):
+    """An indexer's keys, in the model's own type whatever the format of the rows that they select."""
+
+    @property
+    def nbytes(self) -> int:
+        return _padded(self.layers * self.page_size * self.head_size * self.dtype.itemsize)
+
+    def describe(self) -> dict[str, object]:
+        return super().describe() | {"layout": "index"}
+
+    def layer_views(self, pool: Tensor, page_starts: Tensor, pages: Tensor) -> Sequence[PagedKV | PagedIndex]:
+        keys = _plane(pool.view(-1, self.nbytes), self.dtype, self.layers, 1, self.page_size, self.head_size)
+        return [PagedIndex(layer, page_starts, pages) for layer in keys.unbind(1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SummaryLayout(PageLayout):
+    """Keys in two bits a channel: every layer's words, then every layer's scales."""
+
+    @property
+    def nbytes(self) -> int:
+        return _padded(self.layers * self.heads * self.page_size * (self.head_size // 4 + 2))
+
+    def describe(self) -> dict[str, object]:
+        return super().describe() | {"layout": "summaries"}
+
+    def layer_views(self, pool: Tensor, page_starts: Tensor, pages: Tensor) -> Sequence[PagedKV | PagedIndex]:
+        memory, heads = pool.view(-1, self.nbytes), (self.layers, self.heads)
+        words = _plane(memory, torch.int32, *heads, self.head_size // 16, self.page_size)
+        scales = _plane(memory[:, 4 * math.prod(words.shape[1:]) :], torch.bfloat16, *heads, self.page_size)
+        centers = [None] * self.layers if self.key_centers is None else self.key_centers
+        return [PagedIndex(words[:, n], page_starts, pages, scales[:, n], centers[n]) for n in range(self.layers)]
+
+
+def _plane(pages: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+    return pages[:, : math.prod(shape) * dtype.itemsize].view(dtype).view(len(pages), *shape)
+
+
+def _padded(size: int) -> int:
+    return -(-size // 16) * 16

@@ -7,13 +7,15 @@ from hashlib import sha256
 from spillgate.engine.kv.restore import Restore
 
 
-@dataclass
+@dataclass(eq=False)
 class Holding:
     """A sequence's pages in one cache group."""
 
     pages: "array[int]"
     published: int  # leading pages that were hit, or have been offered to the cache
     restore: Restore | None = None  # fills the pages after those
+    hot: "array[int]" = field(default_factory=lambda: array("i"))  # its hot buffer, once pages may be on the host
+    paged_out: int = 0  # leading pages that are
 
 
 @dataclass(eq=False)
@@ -22,6 +24,8 @@ class Lease:
     salt: bytes
     priority: int
     holdings: list[Holding] = field(default_factory=list)  # for each group, while the sequence has a slot
+    room: int = 0  # leading tokens that have pages in every group
+    moved: bool = False  # whether a page has changed its place since the sequence last took its tables
     drafted: int = 0  # leading tokens that have KV in a lagging group
     looked_up: int = 0  # pages that the last admission would have liked to hit
     _keys: list[bytes] = field(default_factory=list)

@@ -57,17 +57,23 @@ class Offload:
             raise StartupError(f"--kv-offloading-size must hold at least one KV page of {size(page_bytes)}")
         return min(wanted // page_bytes, MOST_PAGES) * page_bytes
 
-    def build(self, pools: list[PagePool], memories: list[Tensor], host_bytes: int) -> Tiers:
-        """`memories` holds the bytes of each group's device pool."""
+    def allocate(self, host_bytes: int, page_bytes: list[int]) -> list[Tensor]:
+        """Each group's host pool, all of the same number of pages."""
         if not host_bytes:
-            return Tiers([], self._copies)
+            return []
+        count = host_bytes // sum(page_bytes)
         memory = map_memory(host_bytes)
         self._resources.enter_context(self._device.pinned(memory))
+        return list(memory.split([count * each for each in page_bytes]))
+
+    def build(self, pools: list[PagePool], memories: list[Tensor], host_memories: list[Tensor]) -> Tiers:
+        """`memories` holds the bytes of each group's device pool."""
+        if not host_memories:
+            return Tiers([], self._copies)
         # A thread each way, so that a load never queues behind spills.
         down, up = (self._resources.enter_context(ThreadPoolExecutor(1, "spillgate-copy")) for _ in range(2))
         device_pages = [each.view(pool.size, -1) for pool, each in zip(pools, memories, strict=True)]
-        count = host_bytes // sum(each.shape[1] for each in device_pages)
-        host_memories = memory.split([count * each.shape[1] for each in device_pages])
+        count = len(host_memories[0]) // device_pages[0].shape[1]
 
         host_stats, disk_stats, links = TierStats(), TierStats(), []
         for group, (pool, on_device, host_memory) in enumerate(zip(pools, device_pages, host_memories, strict=True)):
@@ -101,7 +107,12 @@ class Offload:
         *,
         to_host: bool,
     ) -> Future[Copied]:
+        # A page that a running sequence has given up may still be read by the steps that were launched before.
+        earlier_steps = None if to_host or self._config.hisparse_config is None else self._device.submit(lambda: None)
+
         def copy() -> Copied:
+            if earlier_steps:
+                earlier_steps()
             began = time.perf_counter()
             pairs = [(on_device[a : a + n], on_host[b : b + n]) for a, b, n in _runs(device_pages, host_pages)]
             self._device.copy_aside([(host, device) for device, host in pairs] if to_host else pairs)

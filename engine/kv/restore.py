@@ -5,11 +5,14 @@ from itertools import takewhile
 
 from spillgate.engine.kv.store import Link
 
+# The device pages to fill; or a function that keeps keys' pages on the host, and is told how many came before them.
+Destination = list[int] | Callable[[int, list[bytes]], None]
+
 
 class Restore:
     """`sources` grows by a tier's name for each page that arrives. It stops at the first that is missing or late."""
 
-    def __init__(self, host: Link, keys: list[bytes], pages: list[int], overdue: Callable[[], bool]) -> None:
+    def __init__(self, host: Link, keys: list[bytes], pages: Destination, overdue: Callable[[], bool]) -> None:
         self.sources: list[str] = []
         self.ended = False
         self._host, self._keys, self._pages, self._overdue = host, keys, pages, overdue
@@ -42,8 +45,12 @@ class Restore:
             self.ended |= count < len(keys)
             self.advance()
 
-        self._waiting_on = host
-        host.read(keys, self._pages[len(self.sources) :][: len(keys)], done)
+        if callable(self._pages):
+            self._pages(len(self.sources), keys)
+            done(len(keys))
+        else:
+            self._waiting_on = host
+            host.read(keys, self._pages[len(self.sources) :][: len(keys)], done)
 
     def _stage(self, link: Link, keys: list[bytes]) -> None:
         pool = link.above

@@ -88,6 +88,12 @@ class Link:
     def writing(self) -> bool:
         return bool(self.above.pinned)
 
+    @property
+    def backlog(self) -> int:
+        """Pages that are being written, or are to be."""
+        queued = sum(key not in self.store and self.above.find(key) is not None for key in self._queue)
+        return max(queued, len(self.above.pinned))
+
     def offer(self, keys: Iterable[bytes]) -> None:
         """These pages were just in use, the last of them most recently."""
         for key in keys:  # a key that is already stored queues too, to be touched in its turn

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from spillgate.engine.api import TierStats
 from spillgate.engine.kv.copies import Copies
-from spillgate.engine.kv.restore import Restore
+from spillgate.engine.kv.restore import Destination, Restore
 from spillgate.engine.kv.store import Link, Pace
 
 _NEGLIGIBLE = 0.02  # seconds: a load this quick is never worth doubting
@@ -18,16 +18,16 @@ class Tiers:
         """`links` has each group's link from the device to the host. With none, there are no tiers."""
         self.copies = copies
         self.compute_pace = Pace()  # of prefilling a token
-        self._links = links
+        self.links = links
 
     @property
     def holding_device_pages(self) -> bool:
-        return any(link.writing or link.pages_reading for link in self._links)
+        return any(link.writing or link.pages_reading for link in self.links)
 
     def spill(self, group: int, keys: list[bytes]) -> None:
         """These device pages were just in use, the last of them most recently."""
-        if self._links:
-            self._links[group].offer(keys)
+        if self.links:
+            self.links[group].offer(keys)
 
     def worth_loading(self, group: int, keys: list[bytes], page_size: int) -> int:
         """How many leading `keys` are stored, and quicker to load than to compute again."""
@@ -46,11 +46,11 @@ class Tiers:
                 count = min(count, sources.index(link))
         return count
 
-    def restore(self, group: int, keys: list[bytes], pages: list[int], page_size: int) -> Restore:
+    def restore(self, group: int, keys: list[bytes], pages: Destination, page_size: int) -> Restore:
         """Begin filling `pages`. The wait for a slow tier ends once computing them would have been done."""
         compute = self.compute_pace.estimate(len(keys) * page_size)
         deadline = self.copies.clock() + max(_MIN_PATIENCE, 10.0 if compute is None else compute)
-        restore = Restore(self._links[group], keys, pages, lambda: self.copies.clock() > deadline)
+        restore = Restore(self.links[group], keys, pages, lambda: self.copies.clock() > deadline)
         restore.advance()
         return restore
 
@@ -63,7 +63,7 @@ class Tiers:
         """Write all that the device and the host hold to the tier below them, or as much as `seconds` allow."""
         deadline = self.copies.clock() + seconds
         self._drain(deadline)
-        for link in self._links:
+        for link in self.links:
             if (below := link.then) and below.store.writable:
                 # A slow tier may have let the host evict pages unwritten. They go again, a poolful at a time.
                 missing = [key for key in link.above.keys_by_age() if key not in below.store]
@@ -98,10 +98,10 @@ class Tiers:
         return stats
 
     def _chain(self, group: int) -> Iterator[Link]:
-        link = self._links[group] if self._links else None
+        link = self.links[group] if self.links else None
         while link:
             yield link
             link = link.then
 
     def _all(self) -> Iterator[Link]:
-        return (link for group in range(len(self._links)) for link in self._chain(group))
+        return (link for group in range(len(self.links)) for link in self._chain(group))

@@ -1,5 +1,6 @@
 """The parts that a decoder is stacked from. Every fusion is a kernel call that you can see here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 from spillgate.engine.arena import Arena
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
-from spillgate.kernels.interface import Batch, Kernels, Norm, PagedKV, Rotary, Rows
+from spillgate.kernels.interface import Batch, HotBuffers, Kernels, Norm, PagedIndex, PagedKV, Rotary, Rows, Selection
+from spillgate.kernels.slots import HEADER_WORDS
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,14 @@ class Step:
     past_first: Tensor  # the same plus 1, but 0 at a sequence's position 0
     places: Rows  # the step's samples; a block of drafts gives its rows' true positions here
     horizons: Batch | None = None  # how far each row may attend, if not to its own position
+    # Sparse attention has one of each of these for every layer that selects; hot buffers only with a host pool.
+    indexes: Sequence[PagedIndex] = ()
+    hot: Sequence[HotBuffers] = ()
+    selection: Selection | None = None  # the latest such layer's
+
+    @property
+    def context(self) -> int:
+        return self.slot_table.shape[1] - HEADER_WORDS
 
     def copy(self, out: Tensor, x: Tensor) -> None:
         self.kernels.gather(out, x, self.order[: len(out)], self.batch.rows.live)
@@ -73,9 +83,12 @@ class Attention:
     def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> None:
         queries, kv = self.store(step, x), step.caches[self.group][self.layer]
         attended = step.arena.take(*queries.shape, dtype=x.dtype)
-        scratch = step.arena.take(step.kernels.attention_scratch(*attended.shape), dtype=torch.uint8)
-        step.kernels.attend(attended, queries, kv, step.horizons or step.batch, self.scale, scratch)
+        self.attend(step, attended, queries, kv)
         self.output(step, attended.view(len(x), -1), out=x if out is None else out)
+
+    def attend(self, step: Step, out: Tensor, queries: Tensor, kv: PagedKV) -> None:
+        scratch = step.arena.take(step.kernels.attention_scratch(*out.shape), dtype=torch.uint8)
+        step.kernels.attend(out, queries, kv, step.horizons or step.batch, self.scale, scratch)
 
 
 class GatedMlp:

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine.kv.layout import CellLayout, IndexLayout, PageLayout, SummaryLayout
 from spillgate.engine.models.blocks import Attention, GatedMlp, Step, load_norm, load_rotary
 from spillgate.engine.models.experts import Experts, load_feed_forward
+from spillgate.engine.models.latent import LatentAttention
+from spillgate.engine.models.sparse import SummarizedAttention, with_selection
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.formats import KVFormat
@@ -20,10 +23,11 @@ class Stack:
     """A residual stream, and blocks that each read its norm and replace that with an update to add."""
 
     def __init__(self, spec: ModelSpec, weights: Weights, layers: list[str], final_norm: str) -> None:
-        rotary = load_rotary(spec, weights)
-        self.blocks: list[tuple[Norm, Attention | GatedMlp | Experts]] = []
+        rotary, self._sparsity = load_rotary(spec, weights), spec.sparsity
+        mixer = LatentAttention if spec.latent else SummarizedAttention if spec.sparsity else Attention
+        self.blocks: list[tuple[Norm, Attention | LatentAttention | GatedMlp | Experts]] = []
         for layer, name in enumerate(layers):
-            attention = Attention(spec, weights, f"{name}.self_attn", rotary, layer)
+            attention = mixer(spec, weights, f"{name}.self_attn", rotary, layer)
             self.blocks.append((load_norm(spec, weights, f"{name}.input_layernorm"), attention))
             mlp = load_feed_forward(spec, weights, name)
             self.blocks.append((load_norm(spec, weights, f"{name}.post_attention_layernorm"), mlp))
@@ -34,6 +38,7 @@ class Stack:
 
     def __call__(self, step: Step, residual: Tensor, hidden: Tensor, taps: Taps = ()) -> None:
         """Leave the final, normed states in `hidden`."""
+        step = with_selection(step, self._sparsity)
         for index, (norm, block) in enumerate([*self.blocks, (self.final_norm, None)]):
             # The first norm has no update to add, but scales the embedding by adding more of it.
             update, scale = (hidden, self._residual_scale) if index else (residual, self._embedding_scale - 1)
@@ -56,10 +61,26 @@ class Decoder:
         self.head = self.embedding if spec.tied_embeddings else weights.matrix({"lm_head": vocabulary}, width)
 
     def cache_groups(self, page_size: int, format: KVFormat) -> list[PageLayout]:
-        return [PageLayout(self.spec.layers, self.spec.kv_heads, page_size, self.spec.head_size, self.dtype, format)]
+        return page_layouts(self.spec, page_size, self.dtype, format)
 
     def forward(self, step: Step, hidden: Tensor, taps: Taps = ()) -> None:
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""
         residual = step.arena.take(*hidden.shape, dtype=hidden.dtype)
         step.kernels.embed(residual, self.embedding, step.slot_table, step.batch.rows)
         self.stack(step, residual, hidden, taps)
+
+
+def page_layouts(spec: ModelSpec, page_size: int, dtype: torch.dtype, format: KVFormat) -> list[PageLayout]:
+    """The group of the rows that are attended to; then, for sparse attention, that of what selects them."""
+    sparsity, latent = spec.sparsity, spec.latent
+    sizes = spec.layers, 1 if latent else spec.kv_heads, page_size, spec.head_size, dtype
+    if latent:
+        rows = CellLayout(*sizes, format, value_size=latent.rank)
+        if not (sparsity and sparsity.indexer):
+            return [rows]
+        return [rows, IndexLayout(len(spec.selections), 1, page_size, sparsity.indexer.size, dtype)]
+    if sparsity:
+        facts = ("selected", sparsity.selected), ("leading", sparsity.leading), ("recent", sparsity.recent)
+        rows = CellLayout(*sizes, format, value_size=spec.head_size, selection=facts)
+        return [rows, SummaryLayout(*sizes)]
+    return [PageLayout(*sizes, format)]

@@ -1,8 +1,10 @@
 """What the decoder needs to know about a model, read from its config.json. A family is one row of FAMILIES."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from spillgate.engine.errors import StartupError
 from spillgate.engine.hub import read_json
 from spillgate.engine.models.schemes import read_scheme
+from spillgate.kernels.interface import Indexer, Latent
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,17 @@ class ExpertsSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sparsity:
+    """Each token attends to only so many others. An indexer selects them, or else summaries of the keys do."""
+
+    selected: int
+    indexer: Indexer | None = None
+    sharing_layers: frozenset[int] = frozenset()  # these use the selection of the layer before
+    leading: int = 0  # tokens that are always selected, like
+    recent: int = 0  # these
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     architecture: str
     vocab_size: int
@@ -73,10 +87,22 @@ class ModelSpec:
     qk_norm: bool = False
     window: int | None = None  # some layers attend to only this many tokens
     experts: ExpertsSpec | None = None
+    latent: Latent | None = None  # `head_size` is then that of a key's rotated part
+    query_rank: int | None = None
+    sparsity: Sparsity | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of each block's update
     logit_scale: float = 1.0
     stated_attention_scale: float | None = None
+    first_layer: int = 0  # an MTP layer is numbered on from its model's
+
+    @property
+    def selections(self) -> list[int]:
+        """For each layer that selects, how many layers use its selection."""
+        if not self.sparsity:
+            return []
+        starts = [at for at in range(self.layers) if self.first_layer + at not in self.sparsity.sharing_layers]
+        return [end - start for start, end in pairwise([*starts, self.layers])]
 
     @property
     def attention_scale(self) -> float:
@@ -144,6 +170,31 @@ def deepseek_experts(config: Any) -> ExpertsSpec:
     )
 
 
+def _deepseek(config: Any) -> dict[str, Any]:
+    rope, sizes = config.rope_parameters, (config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim)
+    # With YaRN, all of a logit is scaled up, and not only its rotated part.
+    stretch = math.log(max(1, rope.get("factor") or 1)) if rope["rope_type"] != "default" else 0
+    gain = 1 + 0.1 * stretch * (rope.get("mscale_all_dim") or 0)
+    return _attention_bias(config) | {
+        "experts": deepseek_experts(config),
+        "latent": Latent(config.num_attention_heads, *sizes, interleaved=getattr(config, "rope_interleave", True)),
+        "query_rank": config.q_lora_rank,
+        "stated_attention_scale": gain**2 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim),
+    }
+
+
+def _indexed(config: Any, interleaved: bool) -> dict[str, Any]:
+    kinds = getattr(config, "indexer_types", None) or ["full"]
+    if kinds[0] != "full" or not config.q_lora_rank:
+        raise ValueError("the first layer needs an indexer of its own, and an indexer needs q_lora_rank")
+    sparsity = Sparsity(
+        selected=config.index_topk,
+        indexer=Indexer(config.index_n_heads, config.index_head_dim, interleaved),
+        sharing_layers=frozenset(layer for layer, kind in enumerate(kinds) if kind == "shared"),
+    )
+    return _deepseek(config) | {"sparsity": sparsity}
+
+
 # What sets each family apart, given its transformers config.
 FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "LlamaForCausalLM": lambda config: {**_attention_bias(config), "mlp_bias": config.mlp_bias},
@@ -153,6 +204,9 @@ FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "Qwen3MoeForCausalLM": _qwen3_moe,
     "MixtralForCausalLM": _mixtral,
     "GraniteMoeForCausalLM": _granite_moe,
+    "DeepseekV3ForCausalLM": _deepseek,
+    "DeepseekV32ForCausalLM": lambda config: _indexed(config, interleaved=False),
+    "GlmMoeDsaForCausalLM": lambda config: _indexed(config, interleaved=True),
 }
 
 # The other kinds change their frequencies as a sequence grows, which cached keys cannot follow.

@@ -45,6 +45,16 @@ class Weights:
                 self._kernels.pack(stack[index], weight)
         return stack
 
+    def by_head(self, module: str, shape: tuple[int, int, int], cut: Callable[[Tensor], Tensor]) -> Matrix:
+        """A matrix for each head, cut from a weight that is seen as `shape`. They are small, and stay unquantized."""
+        heads, outputs, inputs = cut(torch.empty(shape, device="meta")).shape
+        stack = Matrix(self._blob.take(heads, *self._kernels.packed_shape(outputs, inputs), dtype=self.dtype), outputs)
+        if self._fill:
+            stored = self._checkpoint.read(f"{module}.weight", (shape[0] * shape[1], shape[2]))
+            for head, weight in enumerate(cut(stored.reshape(shape))):
+                self._kernels.pack(stack[head], weight)
+        return stack
+
     def _take_stack(self, count: int, outputs: int, inputs: int) -> Matrix:
         return Matrix(self._blob.take(count, *self._kernels.packed_shape(outputs, inputs), dtype=self.dtype), outputs)
 

@@ -1,5 +1,8 @@
 """Ties a model to a buffer of inputs and to its KV pools."""
 
+from dataclasses import replace
+from typing import cast
+
 from torch import Tensor
 
 from spillgate.engine.arena import Arena
@@ -8,7 +11,7 @@ from spillgate.engine.models.blocks import Step
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import GraphPool, Stage
 from spillgate.engine.runner.inputs import HostBatch, Inputs
-from spillgate.kernels.interface import AttentionPlan, Kernels
+from spillgate.kernels.interface import AttentionPlan, HotBuffers, Kernels, PagedIndex, PagedKV
 
 
 class Binding:
@@ -17,10 +20,21 @@ class Binding:
     ) -> None:
         """`pools` has the model's own cache groups, by their numbers among all groups."""
         self._spec, self._inputs, self._slot_table = spec, inputs, slot_table
-        self.caches = {
-            group: layout.layer_views(pool, inputs.page_starts(group), inputs.pages)
-            for group, (layout, pool) in pools.items()
-        }
+        self.caches: dict[int, list[PagedKV]] = {}
+        self._indexes: list[PagedIndex] = []
+        self._hot: list[HotBuffers] = []
+        for group, (layout, pool) in pools.items():
+            for view in layout.layer_views(pool, inputs.page_starts(group), inputs.pages):
+                if isinstance(view, PagedKV):
+                    self.caches.setdefault(group, []).append(view)
+                else:
+                    self._indexes.append(view)
+
+    def reach_host(self, layout: PageLayout, pool: Tensor, hot: list[HotBuffers]) -> None:
+        """Let the first group's rows be read from its host pool."""
+        twins = layout.layer_views(pool, self._inputs.page_starts(0), self._inputs.pages)
+        self.caches[0] = [replace(kv, host=cast(PagedKV, twin)) for kv, twin in zip(self.caches[0], twins, strict=True)]
+        self._hot = hot
 
     def step(self, kernels: Kernels, arena: Arena, rows: int) -> Step:
         inputs = self._inputs
@@ -34,6 +48,8 @@ class Binding:
             order=inputs.order[:rows],
             past_first=inputs["past_first"][:rows],
             places=inputs.samples(rows)[1],
+            indexes=self._indexes,
+            hot=self._hot,
         )
 
     def record(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, sizes: list[int]) -> None:

@@ -25,6 +25,7 @@ class Capacity:
     context: int
     page_size: int
     groups: int
+    hot_rows: int = 0  # of each sequence's hot buffer
 
 
 class Sample(NamedTuple):
@@ -50,7 +51,7 @@ class HostBatch:
 
 class InputLayout:
     def __init__(self, capacity: Capacity) -> None:
-        tokens, sequences, groups = capacity.tokens, capacity.sequences, capacity.groups
+        tokens, sequences, groups, page_size = capacity.tokens, capacity.sequences, capacity.groups, capacity.page_size
         sizes = {
             "live_tokens": 1,
             "live_samples": 1,
@@ -59,7 +60,7 @@ class InputLayout:
             "row_starts": sequences + 1,
             **{f"page_starts_{group}": sequences + 1 for group in range(groups)},
             # Last, as it is by far the largest and only its used part is uploaded.
-            "pages": groups * sequences * -(-capacity.context // capacity.page_size),
+            "pages": sequences * (groups * -(-capacity.context // page_size) - capacity.hot_rows // -page_size),
         }
         self.capacity = capacity
         starts = accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)  # 16-byte aligned

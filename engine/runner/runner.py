@@ -17,6 +17,7 @@ from spillgate.engine.devices.base import Device, Wait
 from spillgate.engine.plan import Outcome, Plan
 from spillgate.engine.runner.drafting import DraftRunner, DraftStages
 from spillgate.engine.runner.graphs import GraphPool, buckets, frozen_garbage
+from spillgate.engine.runner.hot import Tally
 from spillgate.engine.runner.inputs import HostBatch, encode_slot, filler_plan, size_classes
 from spillgate.engine.runner.results import Results
 from spillgate.engine.runner.stages import Stages
@@ -69,6 +70,7 @@ class Runner:
         self._staging = cycle([self._new_staging() for _ in range(MAX_STEPS_IN_FLIGHT)])
         self._in_flight: deque[_Step] = deque()
         self._busy_since = 0.0
+        self.tally = Tally(stages.hot, device.allocate_staging(stages.hot.counts.nbytes)) if stages.hot else None
 
     @property
     def steps_in_flight(self) -> int:
@@ -108,6 +110,8 @@ class Runner:
             outcomes = [Outcome([], [], [], "the device ran out of memory")] * len(step.plan)
         else:
             outcomes = step.staging.results.decode(step.plan)
+        if self.tally:
+            self.tally.update()
         began, self._busy_since = self._busy_since, time.perf_counter()
         prefilled = any(work.length - len(work.drafts) >= _PREFILL_ROWS for work in step.plan)
         return Collected(step.plan, outcomes, step.batch.tokens, prefilled, self._busy_since - began)
@@ -140,6 +144,8 @@ class Runner:
             self._in_flight.pop().wait()
         if self.drafter:
             self.drafter.rehearse()
+        if self._stages.hot:
+            self._stages.hot.counts.zero_()
         self.replayed_steps = self.eager_steps = self.step_tokens = self.padding_tokens = 0
         self.graphs.peak_borrowed = 0
 
@@ -167,6 +173,8 @@ class Runner:
                 rows = range(first, first + len(work.scored))
                 self.graphs.borrow(partial(stages.score_prompt, self._kernels, rows=rows))
         stages.results.copy_to(step.staging.results, step.plan)
+        if self.tally:
+            self.tally.download()
         if self.drafter:
             self.drafter.follow(step.batch)
 
@@ -178,6 +186,8 @@ class Runner:
                 staged = self._device.allocate_staging(state.nbytes).view(torch.int32)
                 staged.numpy()[:] = state
                 self._stages.slot_table[work.slot, : len(state)].copy_(staged, non_blocking=True)
+                if self._stages.hot:
+                    self._stages.hot.state[work.slot].zero_()
 
     def _new_staging(self) -> Staging:
         def take(arena: Arena) -> Staging:

@@ -7,6 +7,7 @@ from spillgate.engine.arena import Arena
 from spillgate.engine.kv.layout import PageLayout
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.runner.binding import Binding
+from spillgate.engine.runner.hot import HotBooks
 from spillgate.engine.runner.inputs import Capacity, InputLayout, Inputs
 from spillgate.engine.runner.results import Results
 from spillgate.kernels.interface import Kernels
@@ -24,6 +25,7 @@ class Stages:
         groups: list[PageLayout],
         pools: list[Tensor],
         taps: tuple[int, ...],
+        host_pool: Tensor | None = None,
     ) -> None:
         self.model, self.capacity, self.groups, self._taps = model, capacity, groups, taps
         self.layout = InputLayout(capacity)
@@ -38,6 +40,10 @@ class Stages:
         self.binding = Binding(
             model.spec, self.inputs, self.slot_table, dict(enumerate(zip(groups, pools, strict=True)))
         )
+        self.hot = None
+        if host_pool is not None:
+            self.hot = HotBooks(capacity, len(model.spec.selections), static)
+            self.binding.reach_host(groups[0], host_pool, self.hot.buffers)
 
     def forward(self, kernels: Kernels, arena: Arena, rows: int) -> None:
         step = self.binding.step(kernels, arena, rows)

@@ -27,18 +27,19 @@ class Workspace:
     groups: list[PageLayout]  # the drafter's is last
     capacity: Capacity
 
-    def build(self, static: Arena, pools: list[Tensor]) -> tuple[Stages, DraftStages | None]:
+    def build(
+        self, static: Arena, pools: list[Tensor], host_pool: Tensor | None = None
+    ) -> tuple[Stages, DraftStages | None]:
         own = len(self.groups) - bool(self.drafter)
         taps = self.drafter[0].taps if self.drafter else ()
-        stages = Stages(self.model, self.capacity, static, self.groups[:own], pools[:own], taps)
+        stages = Stages(self.model, self.capacity, static, self.groups[:own], pools[:own], taps, host_pool)
         return stages, DraftStages(*self.drafter, stages, static, pools[-1]) if self.drafter else None
 
     def measure(self) -> tuple[int, int]:
         """The bytes of static buffers and of arena that the largest step needs."""
         static, arena, capacity = endless_arena(), endless_arena(), self.capacity
-        stages, drafting = self.build(
-            static, [endless_arena().take(each.nbytes, dtype=torch.uint8) for each in self.groups]
-        )
+        pools = [endless_arena().take(each.nbytes, dtype=torch.uint8) for each in self.groups]
+        stages, drafting = self.build(static, pools, pools[0] if capacity.hot_rows else None)
         largest = [
             (self.kernels, partial(stages.forward, rows=capacity.tokens)),
             (self.kernels, partial(stages.sample, rows=capacity.samples)),

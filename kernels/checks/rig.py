@@ -9,30 +9,23 @@ import torch
 from torch import Tensor
 
 from spillgate.kernels.formats import PLAIN, KVFormat
-from spillgate.kernels.interface import AttentionPlan, Batch, Kernels, Matrix, Norm, PagedKV, Replay, Rows
+from spillgate.kernels.interface import (
+    AttentionPlan,
+    Batch,
+    Indexer,
+    Kernels,
+    Latent,
+    Matrix,
+    Norm,
+    PagedKV,
+    Replay,
+    Rows,
+)
 from spillgate.kernels.reference.encodings import encode
 from spillgate.kernels.slots import HEADER, HEADER_WORDS
 
 Runs = tuple[tuple[int, int], ...]  # each sequence's first position and number of rows
 Recorder = Callable[[Kernels, Callable[[Kernels], None]], Replay]
-
-
-@dataclass(frozen=True)
-class Latent:
-    """Latent attention's sizes. The rotated part of its keys is as long as an ordinary head."""
-
-    heads: int
-    rank: int
-    unrotated: int  # the rest of a key, and
-    value_size: int  # a value, as they are once the latent is expanded
-    interleaved: bool
-
-
-@dataclass(frozen=True)
-class Indexer:
-    heads: int
-    size: int
-    interleaved: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,9 +136,7 @@ class Rig:
         return float(self.shapes.head_size**-0.5)
 
     def slot_table(self, headers: list[dict[str, object]], tokens_below: int) -> Tensor:
-        table = self.random.integers(
-            tokens_below, size=(len(headers), HEADER_WORDS + self.context + 1), dtype=np.int32
-        )
+        table = self.random.integers(tokens_below, size=(len(headers), HEADER_WORDS + self.context + 1), dtype=np.int32)
         for slot, settings in enumerate(headers):
             table[slot, :HEADER_WORDS] = slot_header(**{"seed_low": slot, "seed_high": 2**32 - 1 - slot} | settings)
         return self.ints(table)

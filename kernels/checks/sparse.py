@@ -26,7 +26,8 @@ def needed(shapes: Shapes) -> list[str]:
 
 
 def check_linear_heads(rig: Rig) -> list[Tensor]:
-    assert (latent := rig.shapes.latent)
+    latent = rig.shapes.latent
+    assert latent
     heads = min(latent.heads, 5)
     x, out = rig.buffer(heads, latent.unrotated + rig.shapes.head_size), rig.buffer(heads, latent.rank)
     weights = rig.matrix(latent.rank, latent.unrotated, stacked=heads)
@@ -36,7 +37,8 @@ def check_linear_heads(rig: Rig) -> list[Tensor]:
 
 def check_store_latent(rig: Rig) -> list[Tensor]:
     """Quantized rows are judged by the size of their error, for the reason that caches.py gives."""
-    assert (latent := rig.shapes.latent)
+    latent = rig.shapes.latent
+    assert latent
     kv, batch, compressed = cells.cache(rig), rig.batch(rig.shapes.runs), rig.buffer(latent.rank + rig.shapes.head_size)
     settings, pages = (rig.norm(latent.rank), cells.rotary(rig, latent.interleaved)), torch.arange(len(kv.keys))
     keys, values = read_pages(kv, pages)
@@ -49,7 +51,8 @@ def check_store_latent(rig: Rig) -> list[Tensor]:
 
 
 def check_attend_latent(rig: Rig) -> list[Tensor]:
-    assert (latent := rig.shapes.latent)
+    latent = rig.shapes.latent
+    assert latent
     batch, size = rig.batch(rig.shapes.runs), rig.shapes.head_size
     kv, selection = _resolved(rig, batch) if rig.shapes.selected else (cells.cache(rig), None)
     latents = rig.buffer(latent.heads, latent.rank)
@@ -60,7 +63,8 @@ def check_attend_latent(rig: Rig) -> list[Tensor]:
 
 
 def check_store_index(rig: Rig) -> list[Tensor]:
-    assert (indexer := rig.shapes.indexer)
+    indexer = rig.shapes.indexer
+    assert indexer
     index, keys, rotary = _index(rig), rig.buffer(indexer.size) + 1, cells.rotary(rig, indexer.interleaved)
     rig.kernels.store_index(
         keys, rig.norm(indexer.size), rig.floats(indexer.size), rotary, index, rig.batch(rig.shapes.runs)
@@ -69,7 +73,8 @@ def check_store_index(rig: Rig) -> list[Tensor]:
 
 
 def check_score_index(rig: Rig) -> list[Tensor]:
-    assert (indexer := rig.shapes.indexer)
+    indexer = rig.shapes.indexer
+    assert indexer
     batch, scores, rotary = rig.batch(rig.shapes.runs), _scores(rig, 1), cells.rotary(rig, indexer.interleaved)
     queries, weights = rig.buffer(indexer.heads, indexer.size), rig.buffer(indexer.heads)
     rig.kernels.score_index(scores, queries, weights, rotary, _index(rig), batch, _FIRST)

@@ -12,17 +12,17 @@ from spillgate.kernels.checks import Shapes
 from spillgate.kernels.interface import (
     Batch,
     HotBuffers,
-    PagedIndex,
-    Selection,
     Kernels,
     Matrix,
     Norm,
+    PagedIndex,
     PagedKV,
     Replay,
     Rotary,
     Router,
     Routes,
     Rows,
+    Selection,
     UnavailableError,
 )
 from spillgate.kernels.slots import HEADER, SCORE

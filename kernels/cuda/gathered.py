@@ -57,7 +57,9 @@ def attend_gathered(
             if host_keys is not None:
                 page_at = tl.where(page < pool_pages, page_at, (page - pool_pages) * CELL + distance(window, keys))
                 page_at = tl.where(number < 0, page * page_stride + distance(host_keys, keys), page_at)
-            key = read_rows(keys, key_scales, page_at, entry, present, tile.dtype, KEY_ENCODING, KEY, KEY_BLOCK, HAS_E4M3)
+            key = read_rows(
+                keys, key_scales, page_at, entry, present, tile.dtype, KEY_ENCODING, KEY, KEY_BLOCK, HAS_E4M3
+            )
             value = read_rows(
                 values, value_scales, page_at, entry, present, tile.dtype, VALUE_ENCODING, VALUE, VALUE_BLOCK, HAS_E4M3
             )

@@ -63,7 +63,8 @@ def store_latent(
 
 @triton.jit
 def store_index(
-    given, gain, eps, bias, frequencies, rotary_scale, keys, page_stride, page_starts, pages, live, positions, sequences,
+    given, gain, eps, bias, frequencies, rotary_scale,
+    keys, page_stride, page_starts, pages, live, positions, sequences,
     SIZE: tl.constexpr, BLOCK: tl.constexpr, PAGE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)

@@ -193,7 +193,7 @@ def fetch(
                     _copy_rows(key_scales, places, KEY_SCALES)
                     _copy_rows(value_scales, places, VALUE_SCALES)
 
-    each, staged = _staged_pages(live, positions, sequences, row_starts, page_starts, HOT_RUN, PAGE, SEQUENCES)
+    _, staged = _staged_pages(live, positions, sequences, row_starts, page_starts, HOT_RUN, PAGE, SEQUENCES)
     for cell in range(tl.program_id(0), tl.minimum(tl.sum(staged), window_pages), tl.num_programs(0)):
         before = tl.cumsum(staged, 0) <= cell
         table = pages + tl.load(page_starts + tl.sum(before.to(tl.int32)))

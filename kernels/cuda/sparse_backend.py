@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from spillgate.kernels.cuda import latent, selection as selecting, summaries
+from spillgate.kernels.cuda import latent, summaries
+from spillgate.kernels.cuda import selection as selecting
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.gathered import attend_gathered
 from spillgate.kernels.interface import Batch, HotBuffers, Kernels, Matrix, Norm, PagedIndex, PagedKV, Rotary, Selection

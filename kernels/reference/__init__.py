@@ -3,9 +3,9 @@
 import torch
 
 from spillgate.kernels.reference.experts import ReferenceExperts
+from spillgate.kernels.reference.latent import ReferenceLatent
 from spillgate.kernels.reference.layers import ReferenceLayers
 from spillgate.kernels.reference.sampling import ReferenceSampling
-from spillgate.kernels.reference.latent import ReferenceLatent
 from spillgate.kernels.reference.selection import ReferenceSelection
 
 

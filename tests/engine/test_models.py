@@ -23,6 +23,14 @@ MODELS = {
     "mistral": {"sliding_window": None, "head_dim": 24},
     "qwen2": {"num_key_value_heads": 1, "shard_size": "100KB"},
     "qwen3": {"head_dim": 32},
+    "deepseek_v3": {"rope_parameters": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7} | SCALED},
+    "deepseek_v3-plain-queries": {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+    "deepseek_v32": {},
+    "glm_moe_dsa": {
+        "num_hidden_layers": 4,
+        "indexer_types": ["full", "shared", "full", "shared"],
+        "rms_norm_eps": 1e-3,
+    },
     "qwen3_moe": {},
     "qwen3_moe-mixed": {
         "norm_topk_prob": True,

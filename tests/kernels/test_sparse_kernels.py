@@ -10,9 +10,9 @@ import torch
 from backends import BACKENDS, NATIVE, open_backend
 from spillgate.engine.backends import run_check
 from spillgate.kernels.checks import SPARSE_CHECKS, MismatchError, Rig, Shapes, cells
-from spillgate.kernels.checks.rig import Indexer, Latent
 from spillgate.kernels.checks.sparse import needed
 from spillgate.kernels.formats import QUANTIZED
+from spillgate.kernels.interface import Indexer, Latent
 from spillgate.kernels.reference.selection import read_rows
 
 BACKENDS = [each for each in BACKENDS if "flashinfer" not in str(each)]

@@ -10,7 +10,8 @@ from itertools import accumulate, count
 
 from lower_tiers import LowerTiers
 from spillgate.engine.api import Request, SamplingParams, TokenLogprobs
-from spillgate.engine.kv.cache import Group, KVCache
+from spillgate.engine.kv.cache import KVCache
+from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.lease import Lease
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.pacing import FixedPacer

@@ -5,6 +5,27 @@ from functools import partial
 import torch
 import transformers
 
+DEEPSEEK = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "moe_intermediate_size": 24,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 20,
+    "first_k_dense_replace": 1,
+}
+# With few heads, scores tie at zero, and transformers breaks ties as it likes.
+INDEXED = DEEPSEEK | {"index_n_heads": 24, "index_head_dim": 24, "index_topk": 8}
+
+
+def latent(config_class, defaults):
+    return lambda **given: config_class(**defaults | given | {"num_key_value_heads": given["num_attention_heads"]})
+
+
 FAMILIES = {
     "llama": transformers.LlamaConfig,
     "mistral": transformers.MistralConfig,
@@ -13,6 +34,9 @@ FAMILIES = {
     "qwen3_moe": partial(transformers.Qwen3MoeConfig, num_experts=20, num_experts_per_tok=3, moe_intermediate_size=24),
     "mixtral": transformers.MixtralConfig,
     "granitemoe": transformers.GraniteMoeConfig,
+    "deepseek_v3": latent(transformers.DeepseekV3Config, DEEPSEEK),
+    "deepseek_v32": latent(transformers.DeepseekV32Config, INDEXED),
+    "glm_moe_dsa": latent(transformers.GlmMoeDsaConfig, INDEXED),
 }
 VOCAB = 211
 SHAPE = {

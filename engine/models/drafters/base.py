@@ -9,9 +9,9 @@ from torch import Tensor
 
 from spillgate.engine.arena import Arena
 from spillgate.engine.errors import StartupError
-from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine.kv.layout import CellLayout, PageLayout
 from spillgate.engine.models.blocks import Step
-from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.decoder import Decoder, page_layouts
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.interface import Kernels, Matrix, Norm, Rows
@@ -42,8 +42,8 @@ class Drafter(ABC):
 
     def cache_group(self, like: PageLayout) -> PageLayout:
         """Its keys are not centered: their rounding can cost a draft, but never changes a reply."""
-        spec = self.spec
-        return replace(like, layers=spec.layers, heads=spec.kv_heads, head_size=spec.head_size, key_centers=None)
+        rows, *index = page_layouts(self.spec, like.page_size, like.dtype, like.format)
+        return replace(rows, index=index[0]) if isinstance(rows, CellLayout) and index else rows
 
     def ingest(self, step: Step, features: list[Tensor], states: Tensor) -> None:  # noqa: B027
         """Extend the cache by a step that the target has sampled. `features` has each tap, or else its output."""

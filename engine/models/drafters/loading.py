@@ -45,6 +45,7 @@ def read_drafter(folder: Path, method: str | None, target: ModelSpec) -> Drafter
         if not raw.get("num_nextn_predict_layers"):
             raise StartupError("the method mtp needs a checkpoint with MTP layers (num_nextn_predict_layers)")
         spec = replace(_fitting(load_spec(folder), target, "vocab_size", "hidden_size", "layers"), layers=1)
+        spec = replace(spec, first_layer=target.layers)
         return DrafterRecipe("mtp", spec, partial(Mtp, spec), usual_length=3)
     if method not in (None, found) and {method, found} != {"dflash", "dspark"}:
         raise StartupError(f"the method is {method}, but {folder} holds a drafter for {found}")

@@ -12,7 +12,7 @@ namespace {
 
 constexpr long kBlock = 64;        // context tokens at a time
 constexpr long kTaskQueries = 96;  // (token, head) pairs that share one widened block
-constexpr long kTaskHeads = 32;  // a latent cache has one KV head, and a lone decode must still be shared out
+constexpr long kTaskHeads = 32;    // a latent cache has one KV head, and a lone decode must still be shared out
 constexpr long kRun = 64;          // channels of a value that are widened in straight-line code
 static_assert(kBlock <= std::size(kZeros) && kBlock % kPanel == 0);
 

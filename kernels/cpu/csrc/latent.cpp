@@ -29,10 +29,10 @@ Op linear_heads(Heads out, Heads x, Tensor<void, 4> weights, IntList live) {
               const long rows = std::min(kTaskRows, live_rows(live, x.shape[0]) - first);
               float* sums = scratch(rows * width);
               std::fill_n(sums, rows * width, 0.f);
-              multiply<true, W>({sums, width, sums, width, x[first] + head * x.stride[1], x.stride[0],
-                                 static_cast<const W*>(weights.data) + head * weights.stride[0], weights.stride[1],
-                                 x.shape[2]},
-                                rows, panels);
+              multiply<true, W>(
+                  {sums, width, sums, width, x[first] + head * x.stride[1], x.stride[0],
+                   static_cast<const W*>(weights.data) + head * weights.stride[0], weights.stride[1], x.shape[2]},
+                  rows, panels);
               for (long r = 0; r < rows; ++r)
                 std::copy_n(sums + r * width, out.shape[2], out[first + r] + head * out.stride[1]);
             }};
@@ -84,7 +84,7 @@ Op score_index(Heads scores, Heads queries, Floats weights, Rotary rotary, Paged
               const long row = first + task / parts, begin = task % parts * kTaskTokens;
               const long end = std::min<long>(begin + kTaskTokens, *batch.rows.positions[row] + 1);
               if (begin >= end) return;
-              float *panels = scratch(width * (size + 2 + kBlock) + (kBlock + 2) * stride);
+              float* panels = scratch(width * (size + 2 + kBlock) + (kBlock + 2) * stride);
               float *gains = panels + width * size, *zeros = gains + width, *products = zeros + width;
               float *keys = products + kBlock * width, *query = keys + kBlock * stride;
               std::fill(panels, products, 0.f);

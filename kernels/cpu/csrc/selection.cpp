@@ -79,7 +79,8 @@ void use_hot_buffer(const Selection& selection, const PagedKV& kv, const HotBuff
         entry = cold[misses++], tags[entry] = selection.positions[row][i] + 1;
         selection.sources[row][i] = ~selection.rows[row][i];
       }
-      selection.rows[row][i] = pages[entry >> std::countr_zero<uint64_t>(page_size)] * page_size + (entry & (page_size - 1));
+      selection.rows[row][i] =
+          pages[entry >> std::countr_zero<uint64_t>(page_size)] * page_size + (entry & (page_size - 1));
     });
     std::copy_n(hits, size - colds, std::rotate_copy(cold, cold + misses, cold + colds, order));
     for (long age = 0; age < size; ++age) order[age] -= age;

@@ -22,7 +22,9 @@ struct Summaries {
         page_size(index.keys.shape[3]),
         shift(std::countr_zero<uint64_t>(page_size)) {}
 
-  INLINE uint32_t* first_word(long at) const { return words + pages[at >> shift] * word_stride + (at & (page_size - 1)); }
+  INLINE uint32_t* first_word(long at) const {
+    return words + pages[at >> shift] * word_stride + (at & (page_size - 1));
+  }
   INLINE bf16* scale(long at) const { return scales + pages[at >> shift] * scale_stride + (at & (page_size - 1)); }
 
   // Of the kLanes tokens from `at`. Those past `last` are garbage, but in a page of the sequence's own.
@@ -126,7 +128,8 @@ Op score_summaries(Heads scores, Heads queries, bool mixed, PagedIndex index, Ba
             const long rows = live_rows_from(first, batch, scores.shape[0]), row = first + task % rows, h = task / rows;
             const long length = *batch.rows.positions[row] + 1, stride = round_up(length, 4 * kLanes);
             const Summaries summaries(index, *batch.sequences[row], h);
-            float *total = scores[row - first] + h * scores.stride[1], *logits = scratch(kQueries * (stride + size + 1));
+            float *total = scores[row - first] + h * scores.stride[1],
+                  *logits = scratch(kQueries * (stride + size + 1));
             float* scaled = logits + kQueries * stride;
             std::fill_n(total, length, 0.f);
             for (long done = 0; done < group; done += kQueries) {

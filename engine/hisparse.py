@@ -1,0 +1,85 @@
+"""From --hisparse-config to the sizes of hot buffers and pools, and to the group that pages out."""
+
+import math
+
+from spillgate.engine.api import HiSparseStats
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.errors import StartupError
+from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine.kv.paging import PagingGroup
+from spillgate.engine.kv.store import Link
+from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.runner.hot import Tally
+from spillgate.engine.sizing import MOST_PAGES, size
+
+_TAIL_PAGES = 2  # that a decoding sequence has besides its hot buffer: one being filled, and one being copied
+
+
+class HiSparse:
+    def __init__(self, config: EngineConfig, spec: ModelSpec, longest_draft: int, step_tokens: int) -> None:
+        """Refuses what it can before any weights are downloaded."""
+        settings = dict(config.hisparse_config or {})
+        rows = settings.pop("device_buffer_size", None)
+        if settings:
+            raise StartupError(f"--hisparse-config has no key {min(settings)!r}; its one key is device_buffer_size")
+        if not spec.sparsity:
+            remedy = "" if spec.latent else "; add --sparse-attention-tokens"
+            raise StartupError(f"--hisparse-config needs sparse attention, and {spec.architecture}'s is dense{remedy}")
+        selected = spec.sparsity.selected
+        least = (1 + longest_draft) * selected
+        rows = least + selected if rows is None else rows
+        if type(rows) is not int or rows < least:
+            drafts = f" for each of {1 + longest_draft} rows, drafts included" if longest_draft else ""
+            raise StartupError(
+                f"--hisparse-config: device_buffer_size must be a whole number of at least {least}, not {rows!r}, "
+                f"as one step selects {selected} tokens{drafts}"
+            )
+        self.hot_rows, self._config, self._selections = rows, config, spec.selections
+        self._hot_pages, self._lookahead = self._pages(rows), 2 * self._pages(step_tokens) + 1
+        self._window = max(_TAIL_PAGES, min(self._pages(step_tokens), self._hot_pages // 4))
+
+    def check_host(self, context: int, page_bytes: int, host_bytes: int) -> None:
+        if host_bytes < (needed := self._pages(context) * page_bytes):
+            gib = math.ceil(needed / 2**30 * 1e4) / 1e4
+            raise StartupError(
+                f"--hisparse-config needs a host pool that holds one context of {context} tokens, {size(needed)}; "
+                f"set --kv-offloading-size to at least {gib}, or lower --max-model-len"
+            )
+
+    def split(self, pages: int, groups: list[PageLayout], context: int, host_bytes: int) -> list[int]:
+        """Share the memory of so many pages of every group, so that sequences of `context` tokens fill all at once."""
+        paged, kept = groups[0].nbytes, sum(group.nbytes for group in groups[1:])
+        budget, least, full = pages * (paged + kept), self._hot_pages + self._window + 1, self._pages(context)
+        ratio, most = max(1, full / (self._hot_pages + _TAIL_PAGES)), min(host_bytes // (paged + kept), MOST_PAGES)
+        if self._config.num_gpu_blocks_override:
+            kept_pages = min(max(full, int(pages * ratio)), most)
+        else:
+            balanced = max(full, int(budget / (paged / ratio + kept)))
+            kept_pages = max(1, min(balanced, most, (budget - least * paged) // kept))
+            pages = min((budget - kept_pages * kept) // paged, MOST_PAGES)
+        if pages < least:
+            raise StartupError(
+                f"the KV pool is too small for a hot buffer of {self.hot_rows} rows; it needs {least} pages of rows, "
+                f"which with one context's index is {size(least * paged + full * kept)}"
+            )
+        return [pages] + [kept_pages] * len(groups[1:])
+
+    def build(self, link: Link, layout: PageLayout, tally: Tally) -> PagingGroup:
+        self._group = PagingGroup(link, layout.page_size, self._hot_pages, self._window, self._lookahead)
+        self._tally, self._row_bytes = tally, layout.nbytes // (layout.layers * layout.page_size)
+        return self._group
+
+    def stats(self) -> HiSparseStats:
+        totals, host = self._tally.totals, self._group.host
+        resident, hits, misses = totals.sum(0)[:3].tolist()
+        return HiSparseStats(
+            resident_hits=resident,
+            cache_hits=hits,
+            cache_misses=misses,
+            host_to_device_bytes=int(totals[:, 2] @ self._selections) * self._row_bytes,
+            host_usage=1 - host.available / host.size,
+            pending_page_transfers=self._group.link.backlog,
+        )
+
+    def _pages(self, tokens: int) -> int:
+        return -(-tokens // self._config.block_size)

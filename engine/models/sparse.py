@@ -1,0 +1,82 @@
+"""Sparse attention's steps: select, resolve, fetch and attend. And the form of it that any model can take."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from spillgate.engine.errors import StartupError
+from spillgate.engine.models.blocks import Attention, Step
+from spillgate.engine.models.spec import ModelSpec, Sparsity
+from spillgate.engine.models.weights import Weights
+from spillgate.kernels.interface import PagedKV, Rotary, Selection
+
+
+def sparsified(spec: ModelSpec, tokens: int | None) -> ModelSpec:
+    """For --sparse-attention-tokens."""
+    if not tokens:
+        return spec
+    if spec.latent:
+        own = "selects its own tokens" if spec.sparsity else "has latent attention, whose keys cannot be summarized"
+        raise StartupError(f"--sparse-attention-tokens does not apply: {spec.architecture} {own}")
+    if spec.head_size < 16 or spec.head_size.bit_count() > 1:
+        raise StartupError(
+            f"--sparse-attention-tokens needs a head size of 16, 32, 64 and so on, and {spec.architecture}'s is "
+            f"{spec.head_size}"
+        )
+    return replace(spec, sparsity=Sparsity(selected=tokens, leading=min(16, tokens // 4), recent=-(-tokens // 4)))
+
+
+def with_selection(step: Step, sparsity: Sparsity | None) -> Step:
+    """The selection outlives a block, as later layers may share it."""
+    if not sparsity:
+        return step
+    kv, rows = step.caches[0][0], len(step.batch.sequences)
+    lists = [step.arena.take(rows, sparsity.selected, dtype=torch.int32) for _ in range(3)]
+    staged = -(-step.context // kv.keys.shape[2]) if kv.host and step.kernels.stages_host_pages else 0
+    window = step.arena.take(staged, kv.cell_bytes, dtype=torch.uint8)
+    return replace(step, selection=Selection(lists[0], lists[1], lists[2], window))
+
+
+def select(step: Step, sparsity: Sparsity, number: int, planes: int, score: Callable[[Tensor, int], None]) -> None:
+    """Make the model's `number`-th selection, and resolve it. `score` fills in the scores of rows from a first."""
+    kernels, selection, rows = step.kernels, step.selection, len(step.batch.sequences)
+    assert selection
+    with step.arena.frame():  # a few rows at a time, as each has a score for its whole context
+        scores = step.arena.take(min(rows, kernels.scored_rows), planes, step.context, dtype=torch.float32)
+        for first in range(0, rows, len(scores)):
+            score(scores[: rows - first], first)
+            kernels.select(selection, scores[: rows - first], sparsity.leading, sparsity.recent, step.batch, first)
+    with step.arena.frame():
+        hot = step.hot[number] if step.hot else None
+        scratch = step.arena.take(
+            kernels.resolve_scratch(rows, step.context, hot.size) if hot else 0, dtype=torch.uint8
+        )
+        kernels.resolve(selection, step.caches[0][0], hot, step.batch, scratch)
+
+
+def fetch(step: Step, kv: PagedKV) -> None:
+    if step.selection and step.hot:
+        step.kernels.fetch(step.selection, kv, step.hot[0], step.batch)
+
+
+class SummarizedAttention(Attention):
+    """Attends to the tokens that 2-bit keys say will get most of the layer's attention."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights, name: str, rotary: Rotary, layer: int) -> None:
+        super().__init__(spec, weights, name, rotary, layer)
+        assert spec.sparsity
+        self._sparsity = spec.sparsity
+
+    def attend(self, step: Step, out: Tensor, queries: Tensor, kv: PagedKV) -> None:
+        kernels, batch, index = step.kernels, step.batch, step.indexes[self.layer]
+
+        def score(scores: Tensor, first: int) -> None:
+            kernels.score_summaries(scores, queries, kv.format.quantized, index, batch, self.scale, first)
+
+        kernels.store_summaries(index, kv, batch)
+        select(step, self._sparsity, self.layer, kv.keys.shape[1], score)
+        fetch(step, kv)
+        assert step.selection
+        kernels.attend_selected(out, queries, kv, step.selection, batch, self.scale)
