@@ -196,7 +196,7 @@ class EngineStats:
     peak_borrowed_bytes: int = 0
     tiers: dict[str, TierStats] = field(default_factory=dict)  # "device", and "host" and "disk" if configured
     speculation: DraftStats = field(default_factory=DraftStats)
-    hisparse: HiSparseStats | None = None
+    hisparse: HiSparseStats = field(default_factory=HiSparseStats)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -10,7 +10,7 @@ from hashlib import sha256
 from itertools import count
 from typing import Self
 
-from spillgate.engine.api import Constraint, DraftStats, EngineStats, Output, Request, SamplingParams
+from spillgate.engine.api import Constraint, DraftStats, EngineStats, HiSparseStats, Output, Request, SamplingParams
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device
 from spillgate.engine.errors import RequestError
@@ -144,7 +144,7 @@ class Engine:
             peak_borrowed_bytes=runner.graphs.peak_borrowed,
             tiers=scheduler.cache.stats(),
             speculation=deepcopy(self._speculator.stats) if self._speculator else DraftStats(),
-            hisparse=self._hisparse.stats() if self._hisparse else None,
+            hisparse=self._hisparse.stats() if self._hisparse else HiSparseStats(),
         )
 
     def close(self) -> None:

@@ -29,6 +29,12 @@ ENGINE_METRICS = [
     ("vllm:spec_decode_num_drafts_total", "speculation.drafts", "Drafts verified."),
     ("vllm:spec_decode_num_draft_tokens_total", "speculation.draft_tokens", "Tokens in those drafts."),
     ("vllm:spec_decode_num_accepted_tokens_total", "speculation.accepted_tokens", "Drafted tokens that were kept."),
+    ("spillgate:hisparse_resident_hits_total", "hisparse.resident_hits", "Selected rows that were on a device page."),
+    ("vllm:hisparse_cache_hits_total", "hisparse.cache_hits", "Selected rows that were in a hot buffer."),
+    ("vllm:hisparse_cache_misses_total", "hisparse.cache_misses", "Selected rows that were fetched from the host."),
+    ("vllm:hisparse_host_to_device_bytes_total", "hisparse.host_to_device_bytes", "The size of those rows."),
+    ("vllm:hisparse_host_cache_usage_perc", "hisparse.host_usage", "Share of host pages that are held, from 0 to 1."),
+    ("vllm:hisparse_pending_page_transfers", "hisparse.pending_page_transfers", "Pages yet to be copied to the host."),
 ]
 # The same for TierStats, whose fields give the names.
 TIER_METRICS = [

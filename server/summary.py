@@ -24,6 +24,9 @@ def print_summary(service: Service, port: int) -> None:
         if name != "device":
             found = f", {tier.used_bytes / 2**30:,.2f} in use" if tier.used_bytes else ""
             table.add_row(f"KV on {name}", f"{tier.capacity_bytes / 2**30:,.2f} GiB{found}")
+    if info.selected_tokens:
+        hot = f"; hot buffers of {info.hot_rows:,} rows" if info.hot_rows else ""
+        table.add_row("Sparse", f"attends to {info.selected_tokens:,} tokens{hot}")
     if info.speculation:
         table.add_row("Drafts", info.speculation)
     if mark := service.watermark:

@@ -1,5 +1,6 @@
 """Sparse attention's steps: select, resolve, fetch and attend. And the form of it that any model can take."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,6 +12,8 @@ from spillgate.engine.models.blocks import Attention, Step
 from spillgate.engine.models.spec import ModelSpec, Sparsity
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.interface import PagedKV, Rotary, Selection
+
+_RECENT_SHARE = 1 / 4  # an eighth is no more accurate, and misses the hot buffer more often
 
 
 def sparsified(spec: ModelSpec, tokens: int | None) -> ModelSpec:
@@ -25,7 +28,8 @@ def sparsified(spec: ModelSpec, tokens: int | None) -> ModelSpec:
             f"--sparse-attention-tokens needs a head size of 16, 32, 64 and so on, and {spec.architecture}'s is "
             f"{spec.head_size}"
         )
-    return replace(spec, sparsity=Sparsity(selected=tokens, leading=min(16, tokens // 4), recent=-(-tokens // 4)))
+    recent = math.ceil(tokens * _RECENT_SHARE)
+    return replace(spec, sparsity=Sparsity(selected=tokens, leading=min(16, tokens // 4), recent=recent))
 
 
 def with_selection(step: Step, sparsity: Sparsity | None) -> Step:

@@ -7,6 +7,7 @@ import pytest
 from counting import Counting
 from heads import VOCAB
 from spillgate.engine import Request, SamplingParams
+from spillgate.engine.models.spec import load_spec
 from tiny import FAMILIES, run, save_tiny_model, tokens_in
 
 METHODS = ["none", "ngram", "draft_model", "eagle3", "eagle3-speculators", "mtp", "dflash", "dspark"]
@@ -51,7 +52,7 @@ def replies(engine, requests):
     }
 
 
-@pytest.mark.parametrize("seed", range(2 * len(METHODS)))
+@pytest.mark.parametrize("seed", range(3 * len(METHODS)))
 def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed):
     rng, method = random.Random(seed), METHODS[seed % len(METHODS)]
     settings = drafters.settings(method, length=rng.choice([None, 1, 3]))
@@ -71,6 +72,13 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
     }
     disk = {"kv_offloading_size": 1e-4, "kv_disk_dir": str(tmp_path), "kv_disk_size": 0.01}
     settings |= rng.choice([{}, {"enable_prefix_caching": False}, {"kv_offloading_size": 0.01}, disk, disk])
+    if seed >= 2 * len(METHODS):
+        spec = load_spec(settings["model"])
+        numerics["sparse_attention_tokens"] = None if spec.latent else 4
+        if spec.sparsity or not spec.latent:
+            hot_rows = (1 + (settings["speculative_config"].get("num_speculative_tokens") or 15)) * (8 if spec.latent else 4)
+            settings |= {"hisparse_config": {"device_buffer_size": hot_rows}, "kv_offloading_size": 0.01}
+            settings["num_gpu_blocks_override"] = -(-hot_rows // block_size) * 5 // 4 + rng.choice([3, 8])
     requests = [draw_request(rng, str(name)) for name in range(8)]
 
     plain, right = start(settings["model"], max_num_batched_tokens=64, **numerics), {}

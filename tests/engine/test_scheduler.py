@@ -18,8 +18,22 @@ def hostile_run(seed, tiers=False):
     faults = {"failures": rng.choice([0, 0.2]), "hangs": rng.choice([0, 0, 0.05])}
     below = LowerTiers(rng.randint(1, 3 * pages), rng.random() < 0.7, seed, **faults) if tiers else None
     sim = Simulation(pages, page_size, rng.randint(1, 2), sequences, tokens, FixedPacer(rng.randint(1, tokens)), below)
-    context = pages * page_size
-    for _ in range(250 if tiers else 150):
+    return torment(sim, rng, context=pages * page_size, actions=250 if tiers else 150)
+
+
+def paging_run(seed):
+    rng = random.Random(seed)
+    page_size, sequences, hot, window = rng.choice([1, 2, 4]), rng.randint(1, 6), rng.randint(1, 4), rng.randint(2, 3)
+    pages, tokens, longest = hot + window + rng.choice([1, 2, 8, 20]), rng.randint(sequences, 20), rng.randint(8, 30)
+    below = LowerTiers(longest * rng.choice([1, 2, 5]), rng.random() < 0.5, seed, failures=rng.choice([0, 0.2]))
+    paging = {"hot_pages": hot, "window": window, "lookahead": rng.randint(2, 10)}
+    sim = Simulation(pages, page_size, rng.randint(2, 3), sequences, tokens, None, below, paging)
+    torment(sim, rng, context=longest * page_size, actions=150)
+    return sim
+
+
+def torment(sim, rng, context, actions):
+    for _ in range(actions):
         action = rng.random()
         if action < 0.15:
             length = rng.randint(1, context)
@@ -61,6 +75,29 @@ def test_so_do_they_with_copies_that_end_late_out_of_order_or_never():
     assert sum(each["host"].hit_tokens for each in totals) > 2000
     assert sum(each["disk"].hit_tokens for each in totals if "disk" in each) > 2000
     assert sum(each["disk"].late_reads for each in totals if "disk" in each) > 5
+
+
+def test_and_with_contexts_larger_than_the_pool():
+    runs = [paging_run(seed) for seed in range(100)]
+    works = [work for run in runs for plan in run.plans for work in plan]
+    assert sum(min(work.pages[0]) < 0 for work in works) > len(works) / 2
+    assert sum(run.scheduler.preemptions for run in runs) > 20
+    for tier in "host", "disk":
+        assert sum(stats[tier].hit_tokens for run in runs if tier in (stats := run.cache.stats())) > 500
+
+
+def test_pages_stay_on_the_device_until_another_sequence_needs_the_room():
+    paging = {"hot_pages": 3, "window": 2, "lookahead": 9}
+    sim = Simulation(pages=20, groups=2, below=LowerTiers(100), paging=paging)
+    sim.add(prompt(0, 60), max_tokens=20)
+    for _ in range(10):
+        sim.step()
+        sim.below.progress()
+    assert min(min(work.pages[0]) for plan in sim.plans for work in plan) >= 0
+    sim.add(prompt(1, 200), max_tokens=2)
+    sim.drain()
+    assert any(len(plan) == 2 and all(min(work.pages[0]) < 0 for work in plan) for plan in sim.plans)
+    assert sim.scheduler.preemptions == 0
 
 
 def test_a_long_prompt_is_chunked_beside_a_stream_that_never_pauses():

@@ -19,7 +19,8 @@ class LowerTiers:
         self.rng = random.Random(seed)
         self.now = 0.0
         self.copies = Copies(lambda: self.now)
-        self.pending, self.hung, self.host_pools = [], [], []
+        self.pending, self.hung, self.host_pools, self.host_memory = [], [], [], []
+        self.before_loading = lambda: None
 
     def build(self, pools, memories):
         host_stats, disk_stats, links = TierStats(), TierStats(), []
@@ -30,9 +31,10 @@ class LowerTiers:
                 1,
                 self.copies,
                 down=lambda ours, theirs, a=on_device, b=on_host: self.start(a, ours, b, theirs),
-                up=lambda ours, theirs, a=on_device, b=on_host: self.start(b, theirs, a, ours),
+                up=lambda ours, theirs, a=on_device, b=on_host: self.before_loading() or self.start(b, theirs, a, ours),
             )
             self.host_pools.append(host.pool)
+            self.host_memory.append(on_host)
             below = Link(host.pool, SimulatedDisk(self, on_host), disk_stats) if self.has_disk else None
             links.append(Link(pool, host, host_stats, below))
         return Tiers(links, self.copies)

@@ -13,6 +13,7 @@ from spillgate.engine.api import Request, SamplingParams, TokenLogprobs
 from spillgate.engine.kv.cache import KVCache
 from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.lease import Lease
+from spillgate.engine.kv.paging import PagingGroup
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.pacing import FixedPacer
 from spillgate.engine.plan import Outcome
@@ -45,12 +46,19 @@ def salt_of(seed):
 
 
 class Simulation:
-    def __init__(self, pages=64, page_size=4, groups=1, sequences=8, tokens=16, pacer=None, below=None):
+    def __init__(self, pages=64, page_size=4, groups=1, sequences=8, tokens=16, pacer=None, below=None, paging=None):
         self.pools = [PagePool(pages + group) for group in range(groups)]  # unequal, so that the groups drift apart
+        if paging:  # as start-up sizes them: the groups that stay have as many pages as the host
+            self.pools[1:] = [PagePool(below.host_pages) for _ in self.pools[1:]]
         self.memory = [{} for _ in range(groups)]  # page -> offset -> state
         self.below = below or LowerTiers()
         tiers = self.below.build(self.pools, self.memory)
-        self.cache = KVCache(page_size, [Group(pool, 1) for pool in self.pools], tiers)
+        groups = [Group(pool, 1) for pool in self.pools]
+        if paging:
+            groups[0] = PagingGroup(tiers.links[0], page_size, **paging)
+            self.below.before_loading = self._run_all_in_flight
+        self.paging, self._results = paging, deque()
+        self.cache = KVCache(page_size, groups, tiers)
         self.limits = StepLimits(sequences, tokens, sequences)
         self.scheduler = Scheduler(self.cache, self.limits, pacer or FixedPacer(tokens))
         self.slots = {}
@@ -90,7 +98,8 @@ class Simulation:
         """A step runs as late as it can, which is when a page freed too early does harm."""
         if self.in_flight:
             plan = self.in_flight.popleft()
-            for output in self.scheduler.complete([self._run(work) for work in plan], seconds=0.01):
+            outcomes = self._results.popleft() if self._results else [self._run(work) for work in plan]
+            for output in self.scheduler.complete(outcomes, seconds=0.01):
                 assert output.request_id not in self.aborted
                 self.outputs[output.request_id].append(output)
 
@@ -111,6 +120,9 @@ class Simulation:
     def tokens_of(self, sequence):
         return [token for output in self.outputs[sequence.request.id] for token in output.token_ids]
 
+    def _run_all_in_flight(self):
+        self._results += ([self._run(work) for work in plan] for plan in list(self.in_flight)[len(self._results) :])
+
     def _run(self, work):
         if work.arrival:
             self.slots[work.slot] = list(work.arrival.tokens), work.arrival.seed
@@ -119,7 +131,11 @@ class Simulation:
         assert len(tokens) >= end
         context = states(tokens[:end], salt_of(seed))
         for memory, pages in zip(self.memory, work.pages, strict=True):
-            assert len(pages) == -(-end // size)
+            hot = pages[-(-end // size) :]
+            assert len(pages) == -(-end // size) + (self.paging["hot_pages"] if hot or min(pages) < 0 else 0)
+            assert min(pages[work.start // size :]) >= 0
+            memory.update({page: {} for page in hot})
+            memory.update({page: self.below.host_memory[0][~page] for page in pages if page < 0})
             for position in range(work.start, end):
                 memory.setdefault(pages[position // size], {})[position % size] = context[position]
             assert [memory[pages[position // size]][position % size] for position in range(end)] == context
@@ -128,8 +144,8 @@ class Simulation:
         return Outcome(sampled, [], [TokenLogprobs(0, position, [], []) for position in work.scored])
 
     def _check_exclusive(self, plan):
-        """No page that one slot writes is touched by another slot in this step or the one in flight."""
-        works = [work for each in (*self.in_flight, plan) for work in each]
+        """No page that one slot writes is touched by another slot in this step or, unless pages move, the last."""
+        works = [work for each in (*(() if self.paging else self.in_flight), plan) for work in each]
         for group in range(len(self.pools)):
             for writer in works:
                 written = set(writer.pages[group][writer.start // self.cache.page_size :])
