@@ -76,7 +76,9 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
         spec = load_spec(settings["model"])
         numerics["sparse_attention_tokens"] = None if spec.latent else 4
         if spec.sparsity or not spec.latent:
-            hot_rows = (1 + (settings["speculative_config"].get("num_speculative_tokens") or 15)) * (8 if spec.latent else 4)
+            hot_rows = (1 + (settings["speculative_config"].get("num_speculative_tokens") or 15)) * (
+                8 if spec.latent else 4
+            )
             settings |= {"hisparse_config": {"device_buffer_size": hot_rows}, "kv_offloading_size": 0.01}
             settings["num_gpu_blocks_override"] = -(-hot_rows // block_size) * 5 // 4 + rng.choice([3, 8])
     requests = [draw_request(rng, str(name)) for name in range(8)]

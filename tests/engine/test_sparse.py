@@ -150,7 +150,10 @@ def save_with_mtp(folder, family):
     own = {"enorm": 1 + torch.randn(64) / 5, "hnorm": 1 + torch.randn(64) / 5, "eh_proj": torch.randn(64, 128) / 8}
     model = save_tiny_model(folder, family)
     extra |= {f"{name}.{key}.weight": each for key, each in own.items()}
-    save_file({key: each.clone() for key, each in load_file(folder / "model.safetensors").items()} | extra, folder / "model.safetensors")
+    save_file(
+        {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()} | extra,
+        folder / "model.safetensors",
+    )
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
 
