@@ -31,6 +31,7 @@ class CpuDevice(Device):
             sequences=128,
             step_tokens=384,
             prefill_beside_streams=24 * threads,
+            speculation="ngram",
             padding_is_free=True,
         )
         self._stream = ThreadPoolExecutor(1, thread_name_prefix="spillgate-stream")

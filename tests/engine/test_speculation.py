@@ -27,6 +27,13 @@ def prompt(seed, length=8):
     return random.Random(seed).choices(range(VOCAB), k=length)
 
 
+@pytest.mark.parametrize(("config", "drafts"), [(None, True), ({"method": "none"}, False)])
+def test_a_cpu_drafts_from_ngrams_unless_told_not_to(start, config, drafts):
+    engine = start(speculative_config=config)
+    assert engine.generate([[7] * 20], replace(GREEDY, logit_bias={7: 100})) == [[7] * 16]
+    assert (engine.stats().speculation.accepted_tokens > 0) == drafts
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_greedy_output_is_the_targets_through_preemption_and_spill(start, drafters, method):
     small = {"block_size": 4, "num_gpu_blocks_override": 24, "kv_offloading_size": 400 * PAGE}
