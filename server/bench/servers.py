@@ -36,7 +36,9 @@ def serve(name: str, arguments: list[str]) -> Iterator[str]:
 
 def _wait_until_ready(name: str, process: subprocess.Popen[bytes], log: Path) -> str:
     while process.poll() is None:
-        if ready := re.search(r"Ready at (http://\S+)/v1", log.read_text(errors="replace")):
+        if ready := re.search(r"Ready at (http://\S+)/v1", said := log.read_text(errors="replace")):
+            # What is about to be measured, and any warning, such as that of a slow back end.
+            print(f"The server for {name}:\n{said}", file=sys.stderr)
             return ready[1]
         time.sleep(0.1)
     lines = log.read_text(errors="replace").strip().splitlines() or [f"its exit code was {process.returncode}"]

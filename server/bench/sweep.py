@@ -24,7 +24,7 @@ from spillgate.server.bench.runs import Run, run_workload
 from spillgate.server.bench.servers import serve
 from spillgate.server.bench.workloads import Workload
 
-_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 @dataclass(frozen=True, kw_only=True)

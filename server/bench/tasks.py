@@ -46,11 +46,11 @@ STORIES = (
 
 
 @cache
-def background(tokens: int) -> str:
-    """About that much real text to put before a task. All requests share it, so a prefix cache computes it once."""
+def background(tokens: int) -> tuple[str, ...]:
+    """An earlier exchange of about that length. All requests share it, so a prefix cache computes it once."""
     if not tokens:
-        return ""
+        return ()
     from pydoc_data.topics import topics
 
     text, length = " ".join(" ".join(topics.values()).split()), round(tokens * _CHARACTERS_A_TOKEN)
-    return (text * (1 + length // len(text)))[:length] + "\n\nThat was background. Now for your task.\n\n"
+    return (text * (1 + length // len(text)))[:length], "Noted."

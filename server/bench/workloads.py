@@ -25,7 +25,7 @@ class Conversation:
 
     def say(self, tokens: int) -> None:
         if self.task and not self.texts:
-            self.texts.append(tasks.background(tokens) + self.task)
+            self.texts += *tasks.background(tokens), self.task
         else:
             self.texts.append(" " * bool(self.texts) + " ".join(self.rng.choices(_WORDS, k=tokens)))
 
