@@ -1,6 +1,7 @@
 """Where weights come from: safetensors files, or a random generator."""
 
 import logging
+import math
 import re
 from pathlib import Path
 from typing import Protocol
@@ -11,7 +12,7 @@ from torch import Tensor
 from spillgate.engine import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.schemes import UNQUANTIZED, Scheme, read_scheme
+from spillgate.engine.models.schemes import SMALLEST_GROUP, UNQUANTIZED, Scheme, read_scheme
 from spillgate.engine.models.tensor_files import TensorFiles
 from spillgate.engine.models.unpacking import MARKS, StoredMatrix
 from spillgate.kernels.quantized import Quantized
@@ -115,11 +116,13 @@ class SafetensorsCheckpoint:
 
 
 class RandomCheckpoint:
+    """Its weights come in the forms that `scheme` leads one to expect."""
+
     def __init__(self, seed: int, device: torch.device, scheme: Scheme = UNQUANTIZED) -> None:
         self.files: list[Path] = []
         self.label = f"random, seed {seed}, {device.type}, torch {torch.__version__}"
         self._device, self._scheme = device, scheme
-        self._generator = torch.Generator(device).manual_seed(seed % 2**63)
+        self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed % 2**63)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
@@ -128,10 +131,17 @@ class RandomCheckpoint:
         )
 
     def stored_bits(self, module: str) -> int | None:
-        return self._scheme.likely_bits(module)
+        return encoding.likely_bits if (encoding := self._scheme.likely_encoding(module)) else None
 
     def read_matrix(self, module: str, shape: tuple[int, int]) -> Tensor | Quantized:
-        return self.read(f"{module}.weight", shape)
+        encoding = self._scheme.likely_encoding(module)
+        if not (encoding and encoding.likely_kept) or shape[1] % SMALLEST_GROUP:
+            return self.read(f"{module}.weight", shape)
+        middle, groups = 1 << encoding.bits - 1, shape[1] // math.gcd(shape[1], encoding.block[1] or 0)
+        codes = torch.empty(shape, dtype=torch.uint8, device=self._device)
+        scales = torch.full((shape[0], groups), 0.03 / middle, device=self._device)
+        zeros = torch.full_like(scales, middle, dtype=torch.uint8)
+        return Quantized(encoding.bits, codes.random_(1, 2 * middle, generator=self._generator), scales, zeros)
 
     def read_indices(self, name: str, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.long)

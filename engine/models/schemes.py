@@ -31,7 +31,13 @@ class Encoding:
     @property
     def likely_bits(self) -> int:
         """Of the packed form that suits it. Only the tensors can say for sure."""
-        return 8 if self.reordered or (self.block[1] or 0) % SMALLEST_GROUP else self.bits
+        return self.bits if self.likely_kept else 8
+
+    @property
+    def likely_kept(self) -> bool:
+        """Whether that form takes its codes as they are."""
+        regular = not (self.is_float or self.reordered or (self.block[1] or 0) % SMALLEST_GROUP)
+        return regular and (self.bits == 4 or self.symmetric)
 
 
 @dataclass(frozen=True)
@@ -45,9 +51,9 @@ class Scheme:
         """How the module is stored, if it is quantized at all."""
         return next((encoding for pattern, encoding in self.rules if pattern.match(module)), None)
 
-    def likely_bits(self, module: str) -> int | None:
-        encoding = self.encoding(module)
-        return encoding.likely_bits if encoding and not any(each.match(module) for each in self.skipped) else None
+    def likely_encoding(self, module: str) -> Encoding | None:
+        """For when there are no tensors to say which modules are quantized."""
+        return None if any(pattern.match(module) for pattern in self.skipped) else self.encoding(module)
 
 
 UNQUANTIZED = Scheme([], [])
@@ -98,7 +104,7 @@ def _gptq(fields: dict[str, Any]) -> Scheme:
     encoding = Encoding(
         packing="gptq_v1" if format == "gptq" else "gptq_v2",
         bits=fields["bits"],
-        symmetric=False,  # even a symmetric one stores its zero points
+        symmetric=bool(fields.get("sym", True)),
         block=(1, group := _group(fields.get("group_size", 128))),
         reordered=bool(group and fields.get("desc_act") and not fields.get("static_groups")),
     )

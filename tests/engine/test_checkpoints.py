@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError, hub
 from spillgate.engine.models import tensor_files, unpacking
-from spillgate.engine.models.checkpoint import SafetensorsCheckpoint, open_checkpoint
+from spillgate.engine.models.checkpoint import RandomCheckpoint, SafetensorsCheckpoint, open_checkpoint
 from spillgate.engine.models.schemes import read_scheme
 from spillgate.kernels.quantized import Quantized
 from tiny import logprobs_of, random_prompt, run, save_tiny_model
@@ -61,13 +61,15 @@ def test_each_layout_decodes_as_in_its_own_library(layout, stored, caplog, monke
     tensors, answer = written(layout)
     assert answer.std() > 0.05
     checkpoint = stored(CONFIGS[layout], tensors)
+    dummy = RandomCheckpoint(0, torch.device("cpu"), scheme_of(CONFIGS[layout]))
     assert f"{MODULE}.weight" in checkpoint
-    assert checkpoint.stored_bits(MODULE) == scheme_of(CONFIGS[layout]).likely_bits(MODULE) == KEPT.get(layout, 8)
+    assert checkpoint.stored_bits(MODULE) == dummy.stored_bits(MODULE) == KEPT.get(layout, 8)
     assert_decodes(checkpoint, answer)
 
-    matrix = checkpoint.read_matrix(MODULE, SHAPE)
-    assert isinstance(matrix, Quantized) == (layout in KEPT)
+    matrix, made_up = checkpoint.read_matrix(MODULE, SHAPE), dummy.read_matrix(MODULE, SHAPE)
+    assert isinstance(matrix, Quantized) == isinstance(made_up, Quantized) == (layout in KEPT)
     if layout in KEPT:
+        assert made_up.scales.shape == matrix.scales.shape
         assert (matrix.bits, matrix.codes.dtype, matrix.zeros.dtype) == (KEPT[layout], torch.uint8, torch.uint8)
         assert int(matrix.codes.max()) < 2**matrix.bits
         assert SHAPE[1] / matrix.scales.shape[1] % 32 == 0
