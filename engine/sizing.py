@@ -5,7 +5,7 @@ import logging
 import torch
 
 from spillgate.engine.config import EngineConfig
-from spillgate.engine.devices.base import Tuning
+from spillgate.engine.devices.base import Device, Tuning
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.pacing import FixedPacer, TimedPacer
@@ -14,6 +14,7 @@ from spillgate.engine.scheduler import Pacer, StepLimits
 logger = logging.getLogger(__name__)
 
 SHRINK_STEPS = "lower --max-num-seqs, --max-num-batched-tokens or --max-model-len"
+GIB = 2**30
 MOST_PAGES = 2**18  # a tiny model's pages are so small that their bookkeeping would outweigh them
 
 
@@ -51,6 +52,34 @@ def wanted_context(config: EngineConfig, spec: ModelSpec) -> int:
     return asked or longest
 
 
+def host_bytes(config: EngineConfig, tuning: Tuning, available: int, page_bytes: int) -> int:
+    """The host pool's size, in whole pages."""
+    asked = config.kv_offloading_size
+    if asked is None:
+        staging = min(GIB // 2, available // 8) if config.kv_disk_dir else 0  # disk pages pass through the host pool
+        wanted = max(staging, min(int(available * tuning.host_tier_share), 64 * GIB))
+    elif (wanted := int(asked * GIB)) > available:
+        raise StartupError(f"--kv-offloading-size asks for {size(wanted)}, but only {size(available)} is available")
+    if wanted < page_bytes and (asked or config.kv_disk_dir):
+        raise StartupError(f"--kv-offloading-size must hold at least one KV page of {size(page_bytes)}")
+    return min(wanted // page_bytes, MOST_PAGES) * page_bytes
+
+
+def buffered_context(config: EngineConfig, device: Device, context: int, page_bytes: int) -> int:
+    """Buffers grow with the context, so they are sized for no more of it than memory could hold."""
+    return min(context, max(1, device.available_memory() // page_bytes) * config.block_size)
+
+
+def share_out(
+    config: EngineConfig, device: Device, page_bytes: int, host_bytes: int, allowed: int, available: int, set_aside: int
+) -> int:
+    """The KV pool's pages, once `set_aside` bytes and the host pool have been seen to."""
+    if device.torch_device.type == "cpu":  # the host tier comes out of the same memory
+        allowed -= allowed * host_bytes // max(available, 1)
+        available -= host_bytes
+    return count_pages(config, page_bytes, allowed=allowed - set_aside, available=available - set_aside)
+
+
 def count_pages(config: EngineConfig, page_bytes: int, *, allowed: int, available: int) -> int:
     """The KV pool's size. It takes the bytes `allowed` by the memory share, unless a flag asks for other."""
     if config.num_gpu_blocks_override:
@@ -66,18 +95,21 @@ def count_pages(config: EngineConfig, page_bytes: int, *, allowed: int, availabl
     return pages
 
 
-def fit_context(config: EngineConfig, wanted: int, pool_tokens: int) -> int:
-    if wanted <= pool_tokens:
-        return wanted
-    if _asked_context(config):
+def longest_context(config: EngineConfig, wanted: int, pool_tokens: int) -> int:
+    if wanted > pool_tokens and _asked_context(config):
         raise StartupError(
             f"--max-model-len {wanted} does not fit in a KV pool of {pool_tokens} tokens; lower it, or enlarge the "
             "pool with --gpu-memory-utilization or --kv-cache-memory-bytes"
         )
-    logger.warning(
-        "The context is lowered from %d to %d tokens, which is all that the KV pool holds", wanted, pool_tokens
-    )
-    return pool_tokens
+    return min(wanted, pool_tokens)
+
+
+def fit_context(config: EngineConfig, wanted: int, pool_tokens: int) -> int:
+    if (longest := longest_context(config, wanted, pool_tokens)) < wanted:
+        logger.warning(
+            "The context is lowered from %d to %d tokens, which is all that the KV pool holds", wanted, longest
+        )
+    return longest
 
 
 def size(nbytes: int) -> str:

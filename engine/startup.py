@@ -95,8 +95,7 @@ class _Startup:
         if self.hisparse:
             self.hisparse.check_host(self.context, self.page_bytes, self.host_bytes)
         self.offload.open_disk(self._identify_groups)
-        # Buffers grow with the context, so they are sized for no more of it than memory could hold.
-        bound = min(self.context, max(1, device.available_memory() // self.page_bytes) * config.block_size)
+        bound = sizing.buffered_context(config, device, self.context, self.page_bytes)
         capacity = Capacity(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(self.groups))
         if self.hisparse:
             capacity = replace(capacity, context=self.context, hot_rows=self.hisparse.hot_rows)
@@ -175,12 +174,7 @@ class _Startup:
         else:
             allowed, available = device.allowed_memory(share), device.available_memory()
             set_aside = self.memory["buffers"] + self.memory["arena"]
-        if device.torch_device.type == "cpu":  # the host tier comes out of the same memory
-            allowed -= allowed * self.host_bytes // max(available, 1)
-            available -= self.host_bytes
-        return sizing.count_pages(
-            self.config, self.page_bytes, allowed=allowed - set_aside, available=available - set_aside
-        )
+        return sizing.share_out(self.config, device, self.page_bytes, self.host_bytes, allowed, available, set_aside)
 
     def _allocate_pools(self, pages: list[int]) -> list[Tensor]:
         return [self.device.allocate(count * group.nbytes) for count, group in zip(pages, self.groups, strict=True)]

@@ -14,6 +14,23 @@ from spillgate.kernels.interface import Replay
 
 logger = logging.getLogger(__name__)
 
+LARGE_CARD = 70 << 30
+
+
+def tune_for(memory: int, generation: int) -> Tuning:
+    """`generation` is the compute capability's major number."""
+    step_tokens = 8192 if memory >= LARGE_CARD and generation >= 9 else 2048
+    return Tuning(
+        backends=("flashinfer", "triton", "reference"),
+        sequences=256,
+        step_tokens=step_tokens,
+        prefill_beside_streams=step_tokens // 4,
+        has_bfloat16=generation >= 8,
+        largest_recording=512,
+        reserve=256 << 20,
+        host_tier_share=1 / 3,
+    )
+
 
 class CudaDevice(Device):
     """Jobs run in the caller's thread, as their kernels only join the current stream."""
@@ -27,17 +44,7 @@ class CudaDevice(Device):
         self.torch_device = torch.device("cuda", torch.cuda.current_device())
         card = torch.cuda.get_device_properties(self.torch_device)
         self.name = f"{card.name} (sm_{card.major}{card.minor})"
-        step_tokens = 8192 if card.total_memory >= 70 << 30 and card.major >= 9 else 2048
-        self.tuning = Tuning(
-            backends=("flashinfer", "triton", "reference"),
-            sequences=256,
-            step_tokens=step_tokens,
-            prefill_beside_streams=step_tokens // 4,
-            has_bfloat16=card.major >= 8,
-            largest_recording=512,
-            reserve=256 << 20,
-            host_tier_share=1 / 3,
-        )
+        self.tuning = tune_for(card.total_memory, card.major)
         self._side = threading.local()  # each copying thread has a stream
         try:
             self._capture_stream = torch.cuda.Stream()

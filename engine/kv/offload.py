@@ -8,12 +8,12 @@ from functools import partial
 
 from torch import Tensor
 
+from spillgate.engine import sizing
 from spillgate.engine.api import TierStats
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import machine
 from spillgate.engine.devices.base import Device
 from spillgate.engine.devices.cpu import map_memory
-from spillgate.engine.errors import StartupError
 from spillgate.engine.hub import expand_home
 from spillgate.engine.kv.copies import Copies
 from spillgate.engine.kv.disk import Disk, DiskStore
@@ -22,9 +22,7 @@ from spillgate.engine.kv.page_files import PageFiles
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.kv.store import Copied, Link
 from spillgate.engine.kv.tiers import Tiers
-from spillgate.engine.sizing import MOST_PAGES, size
 
-GIB = 2**30
 _FLUSH_SECONDS = 20
 
 
@@ -42,20 +40,12 @@ class Offload:
     def open_disk(self, identify: Callable[[PageFiles], list[bytes]]) -> None:
         """Begin hashing the weights and reading the folder, beside the rest of start-up."""
         if self._files and self._config.kv_disk_size:
-            capacity = int(self._config.kv_disk_size * GIB)
+            capacity = int(self._config.kv_disk_size * sizing.GIB)
             self._disk = Disk(self._files, capacity, self._copies, partial(identify, self._files))
 
     def host_bytes(self, page_bytes: int) -> int:
         """The host pool's size, in whole pages."""
-        asked, available = self._config.kv_offloading_size, machine.available_memory()
-        if asked is None:
-            staging = min(GIB // 2, available // 8) if self._files else 0  # disk pages pass through the host pool
-            wanted = max(staging, min(int(available * self._device.tuning.host_tier_share), 64 * GIB))
-        elif (wanted := int(asked * GIB)) > available:
-            raise StartupError(f"--kv-offloading-size asks for {size(wanted)}, but only {size(available)} is available")
-        if wanted < page_bytes and (asked or self._files):
-            raise StartupError(f"--kv-offloading-size must hold at least one KV page of {size(page_bytes)}")
-        return min(wanted // page_bytes, MOST_PAGES) * page_bytes
+        return sizing.host_bytes(self._config, self._device.tuning, machine.available_memory(), page_bytes)
 
     def allocate(self, host_bytes: int, page_bytes: list[int]) -> list[Tensor]:
         """Each group's host pool, all of the same number of pages."""

@@ -1,0 +1,153 @@
+"""A plan says what a started engine then does."""
+
+import json
+
+import pytest
+
+from spillgate.engine import EngineConfig, SamplingParams, StartupError, benchmark
+from spillgate.engine.devices import machine
+from spillgate.engine.devices.imagined import imagine
+from spillgate.engine.planning import Planner
+from spillgate.server import planning
+from tiny import random_prompt, save_tiny_model
+
+MIB, GIB = 2**20, 2**30
+MEMORY = 24 * MIB
+SMALL = {"device": "cpu", "dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 32}
+SMALL |= {"speculative_config": {"method": "none"}, "gpu_memory_utilization": None}
+
+
+def plan_for(model, context=None, **settings):
+    config = EngineConfig(model=str(model), **SMALL | settings)
+    return Planner(config, imagine("cpu", MEMORY), host_memory=0).plan(context)
+
+
+@pytest.fixture
+def agree(start, monkeypatch):
+    """Plans, starts an engine on a machine that has the memory planned for, and compares the two."""
+
+    def agree(model, **settings):
+        plan = plan_for(model, **settings)
+        monkeypatch.setattr(machine, "available_memory", lambda: MEMORY - plan.weights)
+        engine = start(model, **SMALL | settings)
+        info, tiers = engine.info, engine.stats().tiers
+        [row] = [each for each in plan.formats if each.kv_cache_dtype == info.kv_cache_dtype]
+        assert row.memory == info.memory
+        assert (row.tiers["device"].tokens, row.max_model_len) == (
+            info.num_blocks * info.block_size,
+            info.max_model_len,
+        )
+        assert row.bytes_per_token * row.tiers["device"].tokens == info.memory["kv_cache"]
+        for name in "architecture", "backend", "dtype", "max_num_seqs", "max_num_batched_tokens":
+            assert getattr(plan, name) == getattr(info, name)
+        assert row.tiers.keys() == tiers.keys()
+        if "host" in tiers:
+            assert row.tiers["host"].tokens * row.bytes_per_token == tiers["host"].capacity_bytes
+        return row, engine
+
+    return agree
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"dtype": "bfloat16", "kv_cache_dtype": "k8v4", "block_size": 32, "kv_offloading_size": 0.004},
+        {"max_num_seqs": None, "max_num_batched_tokens": None, "speculative_config": None},
+        {"gpu_memory_utilization": 0.2, "max_model_len": 100, "attention_backend": "reference"},
+        {"kv_cache_memory_bytes": 100_000},
+    ],
+)
+def test_a_plan_agrees_with_a_started_engine(settings, llama, agree):
+    agree(llama[0], **settings)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe"])
+def test_so_it_does_for_other_families(family, tmp_path, agree):
+    save_tiny_model(tmp_path, family)
+    agree(tmp_path)
+
+
+@pytest.mark.parametrize("method", ["draft_model", "mtp"])
+def test_so_it_does_with_a_drafter(method, drafters, agree):
+    row, _ = agree(**drafters.settings(method))
+    assert row.memory["drafter"] > 0
+
+
+def test_the_disk_keeps_as_many_pages_as_planned(llama, agree, tmp_path):
+    row, engine = agree(llama[0], kv_disk_dir=str(tmp_path), kv_disk_size=130_000 / GIB)
+    engine.generate([random_prompt(0, 400)], SamplingParams(max_tokens=1))
+    engine.close()
+    pages = [path for path in tmp_path.glob("*/*") if len(path.name) == 64]
+    assert len(pages) * 16 == row.tiers["disk"].tokens == 160
+
+
+def test_a_context_takes_whole_pages_and_must_fit_the_device(llama):
+    row = plan_for(llama[0], context=17, num_gpu_blocks_override=7, kv_offloading_size=0.001).formats[0]
+    assert (row.tiers["device"].contexts, row.tiers["host"].contexts) == (3, 65)
+    row = plan_for(llama[0], context=113, num_gpu_blocks_override=7, kv_offloading_size=0.001).formats[0]
+    assert (row.max_model_len, row.tiers["host"].contexts) == (112, 0)
+
+
+def test_a_format_that_the_engine_refuses_is_a_row_with_its_words(llama, start):
+    refusals = {each.kv_cache_dtype: each.refusal for each in plan_for(llama[0]).formats}
+    with pytest.raises(StartupError) as refused:
+        start(kv_cache_dtype="mxfp8")
+    assert refusals == dict.fromkeys(["auto", "fp8", "k8v4", "nvfp4"]) | {"mxfp8": str(refused.value)}
+
+
+@pytest.fixture
+def command(tmp_path, capsys):
+    """Runs `spillgate plan` on two layers of Qwen3-4B's config.json, and nothing else of it."""
+    (tmp_path / "config.json").write_text(json.dumps(benchmark.QWEN3_4B | {"num_hidden_layers": 2}))
+
+    def command(flags):
+        return planning.main([str(tmp_path), *flags.split()]), capsys.readouterr().out
+
+    return command
+
+
+def test_a_gpu_is_planned_for_without_one(command):
+    status, out = command("--device-memory 2GiB --host-memory 3GiB --kv-disk-size 10 --context 8K --json --port 1")
+    plan = json.loads(out)
+    assert (status, plan["max_num_batched_tokens"], plan["context"]) == (0, 2048, 8192)
+    assert [each["bytes_per_token"] for each in plan["formats"]] == [32 * row for row in (256, 132, 132, 102, 72)]
+    row = plan["formats"][0]
+    assert 0 <= int(0.92 * 2 * GIB) - sum(row["memory"].values()) < 16 * 8192
+    assert [tier["contexts"] for tier in row["tiers"].values()] == [row["memory"]["kv_cache"] >> 26, 16, 155]
+
+
+def test_the_table_has_a_row_for_each_format_and_says_why_one_would_not_start(command):
+    status, out = command("--device-memory 24GiB --kv-cache-memory-bytes 200MiB --max-model-len 32K")
+    rows = {line.split()[0]: line.split()[1:] for line in out.splitlines() if line.strip()}
+    assert status == 0
+    assert rows["auto"] == ["8.0", "KiB", "would", "not", "start"]
+    assert rows["nvfp4"][:4] == ["2.2", "KiB", "32,768", "2"]
+    assert "auto: --max-model-len 32768 does not fit" in out
+
+    status, out = command("--device-memory 1GiB")
+    assert status == 1
+    assert "nvfp4: the weights alone need 1.10 GiB" in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--device-memory 24", "give a unit"),
+        ("--host-memory 64", "give a unit"),
+        ("--context 0", "--context must be positive"),
+        ("--device-memory 24GiB --context 64K", "--context 65536 is more than .* 40960"),
+    ],
+)
+def test_bad_flags_are_named(flags, message, command):
+    with pytest.raises(StartupError, match=message):
+        command(flags)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_only_graphs_and_libraries_are_missing_from_a_plan(llama, start):
+    settings = SMALL | {"device": "cuda", "dtype": "bfloat16", "num_gpu_blocks_override": 64}
+    plan = Planner(EngineConfig(model=str(llama[0]), **settings), imagine("cuda", None), GIB).plan(None)
+    memory = dict(start(**settings).info.memory)
+    del memory["graphs"], memory["libraries"]
+    assert plan.formats[0].memory == memory
