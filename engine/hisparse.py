@@ -64,6 +64,10 @@ class HiSparse:
             )
         return [pages] + [kept_pages] * len(groups[1:])
 
+    def pages_to_decode(self, context: int) -> int:
+        """How many pages of rows a sequence of `context` tokens keeps on the device when room is short."""
+        return min(self._pages(context), self._hot_pages + _TAIL_PAGES)
+
     def build(self, link: Link, layout: PageLayout, tally: Tally) -> PagingGroup:
         self._group = PagingGroup(link, layout.page_size, self._hot_pages, self._window, self._lookahead)
         self._tally, self._row_bytes = tally, layout.nbytes // (layout.layers * layout.page_size)

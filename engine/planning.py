@@ -14,12 +14,15 @@ from spillgate.engine.backends import load_backend, model_shapes
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.imagined import ImaginedDevice, ImaginedGpu
 from spillgate.engine.errors import StartupError
+from spillgate.engine.hisparse import HiSparse
+from spillgate.engine.kv.layout import PageLayout
 from spillgate.engine.kv.page_files import size_on_disk
 from spillgate.engine.loading import fetch_description
 from spillgate.engine.models.checkpoint import open_checkpoint
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.drafters.loading import read_drafter
+from spillgate.engine.models.sparse import sparsified
 from spillgate.engine.models.spec import ModelSpec, load_spec
 from spillgate.engine.models.weights import Weights
 from spillgate.engine.runner.inputs import Capacity
@@ -71,10 +74,15 @@ class Planner:
     def __init__(self, config: EngineConfig, device: ImaginedDevice, host_memory: int) -> None:
         self._config, self._device, self._host_memory = config, device, host_memory
         folder = fetch_description(config)
-        self._spec = spec = load_spec(folder)
+        self._spec = spec = sparsified(load_spec(folder), config.sparse_attention_tokens)
+        if config.hisparse_config is not None and not config.speculative_config:
+            config = replace(config, speculative_config={"method": "none"})
         longest_draft = SpeculationSetup(config, device, folder, spec).longest
         self._context = sizing.wanted_context(config, spec)
         self._limits = sizing.choose_limits(config, device.tuning, longest_draft)
+        self._hisparse = None
+        if config.hisparse_config is not None:
+            self._hisparse = HiSparse(config, spec, longest_draft, self._limits.tokens)
         self._dtype = sizing.choose_dtype(config, spec, device.tuning)
         self._kernels = self._kernels_for(spec)
         self._memory: dict[str, int] = {}
@@ -98,49 +106,60 @@ class Planner:
         )
 
     def _plan_format(self, name: str, context: int) -> FormatPlan:
-        config, device, limits, page_size = self._config, self._device, self._limits, self._config.block_size
-        plan, memory = FormatPlan(kv_cache_dtype=name), dict(self._memory)
+        plan, memory, page_size = FormatPlan(kv_cache_dtype=name), dict(self._memory), self._config.block_size
         try:
-            groups = self._model.cache_groups(
-                page_size, model_shapes(self._spec, self._dtype, page_size, name).kv_format
-            )
-            if self._drafting:
-                model_shapes(self._drafting[0].spec, self._dtype, page_size, name)
-                groups.append(self._drafting[0].cache_group(groups[0]))
+            groups = self._cache_groups(name)
             page_bytes = sum(group.nbytes for group in groups)
             plan = replace(plan, bytes_per_token=page_bytes / page_size, memory=memory)
-            if device.available_memory() < 0:
-                raise StartupError(f"the weights alone need {sizing.size(sum(memory.values()))}")
-
-            on_cpu = device.torch_device.type == "cpu"
-            host_memory = device.available_memory() if on_cpu else self._host_memory
-            host_bytes = sizing.host_bytes(config, device.tuning, host_memory, page_bytes)
-            bound = sizing.buffered_context(config, device, self._context, page_bytes)
-            capacity = Capacity(limits.tokens, limits.sequences, limits.samples, bound, page_size, len(groups))
-            workspace = Workspace(self._model, self._kernels, self._drafting, groups, capacity)
-            memory["buffers"], memory["arena"] = workspace.measure()
-            memory |= {"reserve": device.tuning.reserve} if device.tuning.reserve else {}
-
-            allowed, available = device.allowed_memory(config.gpu_memory_utilization), device.available_memory()
-            set_aside = memory["buffers"] + memory["arena"] + device.tuning.reserve
-            pages = sizing.share_out(config, device, page_bytes, host_bytes, allowed, available, set_aside)
-            memory["kv_cache"] = pages * page_bytes
-            longest = sizing.longest_context(config, self._context, pages * page_size)
+            pages, host_bytes = self._size_pools(groups, memory)
+            longest = sizing.longest_context(self._config, self._context, pages[-1] * page_size)
         except StartupError as error:
             return replace(plan, refusal=str(error))
 
-        on_disk = int((config.kv_disk_size or 0) * sizing.GIB) // sum(size_on_disk(group.nbytes) for group in groups)
-        counts, per_context = (
-            {"device": pages, "host": host_bytes // page_bytes, "disk": on_disk},
-            -(-context // page_size),
-        )
+        disk_bytes = int((self._config.kv_disk_size or 0) * sizing.GIB)
+        on_disk = disk_bytes // sum(size_on_disk(group.nbytes) for group in groups)
+        counts = {"device": pages[-1], "host": host_bytes // page_bytes, "disk": on_disk}
         # A context that is too long to run never reaches the lower tiers.
         tiers = {
-            tier: Room(count * page_size, count // per_context if context <= longest else 0)
+            tier: Room(count * page_size, count // -(-context // page_size) if context <= longest else 0)
             for tier, count in counts.items()
             if count
         }
+        if self._hisparse:
+            device, decoding = tiers["device"], pages[0] // self._hisparse.pages_to_decode(context)
+            tiers["device"] = replace(device, contexts=min(device.contexts, decoding))
         return replace(plan, max_model_len=longest, tiers=tiers)
+
+    def _cache_groups(self, format: str) -> list[PageLayout]:
+        page_size = self._config.block_size
+        groups = self._model.cache_groups(page_size, model_shapes(self._spec, self._dtype, page_size, format).kv_format)
+        if self._drafting:
+            model_shapes(self._drafting[0].spec, self._dtype, page_size, format)  # it may refuse the format too
+            groups.append(self._drafting[0].cache_group(groups[0]))
+        return groups
+
+    def _size_pools(self, groups: list[PageLayout], memory: dict[str, int]) -> tuple[list[int], int]:
+        """Each group's pages on the device, and the host pool's bytes. Adds what it takes to `memory`."""
+        config, device, limits, hisparse = self._config, self._device, self._limits, self._hisparse
+        if (available := device.available_memory()) < 0:
+            raise StartupError(f"the weights alone need {sizing.size(sum(memory.values()))}")
+        page_bytes = sum(group.nbytes for group in groups)
+        host_memory = available if device.torch_device.type == "cpu" else self._host_memory
+        host_bytes = sizing.host_bytes(config, device.tuning, host_memory, page_bytes)
+        bound = sizing.buffered_context(config, device, self._context, page_bytes)
+        capacity = Capacity(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(groups))
+        if hisparse:
+            hisparse.check_host(self._context, page_bytes, host_bytes)
+            capacity = replace(capacity, context=self._context, hot_rows=hisparse.hot_rows)
+        buffers, arena = Workspace(self._model, self._kernels, self._drafting, groups, capacity).measure()
+        reserve = device.tuning.reserve
+        memory |= {"buffers": buffers, "arena": arena} | ({"reserve": reserve} if reserve else {})
+
+        allowed = device.allowed_memory(config.gpu_memory_utilization)
+        count = sizing.share_out(config, device, page_bytes, host_bytes, allowed, available, buffers + arena + reserve)
+        pages = hisparse.split(count, groups, self._context, host_bytes) if hisparse else [count] * len(groups)
+        memory["kv_cache"] = sum(count * group.nbytes for count, group in zip(pages, groups, strict=True))
+        return pages, host_bytes
 
     def _lay_out(self, part: str, build: Callable[[Weights], M], folder: Path, kernels: Kernels) -> M:
         checkpoint = open_checkpoint(folder, replace(self._config, load_format="dummy"), torch.device("meta"))

@@ -1,12 +1,13 @@
 """Published quantized layouts, against what their own libraries decode (see published/write.py)."""
 
 import json
-import logging
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError, hub
 from spillgate.engine.models import tensor_files, unpacking
@@ -18,6 +19,7 @@ from tiny import logprobs_of, random_prompt, run, save_tiny_model
 PUBLISHED = Path(__file__).parent / "published"
 CONFIGS = {name: each["quantization_config"] for name, each in hub.read_json(PUBLISHED / "layouts.json").items()}
 SHAPE = (32, 96)
+TOLERANCE = 0.05  # of a logprob: the kernels round activations to 8 bits. One misread module moves it by 0.5
 MODULE = "model.layers.0.mlp.up_proj"
 
 # The layouts whose codes a packed form keeps, and its bits. All others come as floats, for 8 bits.
@@ -215,16 +217,40 @@ def test_a_model_with_quantized_modules_scores_as_transformers_does_with_their_a
         weights |= {f"{module}.{kind}": tensor.clone() for kind, tensor in tensors.items()}
         model.get_submodule(module).weight.data = answer
     save_file(weights, tmp_path / "model.safetensors")
-    config = hub.read_json(tmp_path / "config.json") | {"quantization_config": CONFIGS[layout]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    declare(tmp_path, CONFIGS[layout])
 
+    assert_scores_alike(start(tmp_path), model)
+    assert "no place" not in caplog.text
+
+
+def test_so_does_a_deepseek_in_fp8_blocks_that_its_matrices_do_not_fill(start, tmp_path, caplog):
+    save_tiny_model(tmp_path, "deepseek_v3")
+    weights, answers = load_file(path := tmp_path / "model.safetensors"), {}
+    for name in [name for name in weights if "_proj" in name]:
+        (rows, columns), generator = weights[name].shape, torch.Generator().manual_seed(len(answers))
+        scales = (torch.rand(-(-rows // 20), -(-columns // 20), generator=generator) + 0.5) / 200
+        spread = torch.kron(scales, torch.ones(20, 20))[:rows, :columns]
+        weights |= {name: (weights[name] / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+        answers[name] = weights[name].float() * spread
+    save_file(load_file(path) | answers, path, {"format": "pt"})
+    model = deepcopy(AutoModelForCausalLM.from_pretrained(tmp_path))
+    save_file(weights, path)
+    declare(tmp_path, {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [20, 20]})
+
+    assert_scores_alike(start(tmp_path), model)
+    assert "no place" not in caplog.text
+
+
+def declare(folder, quantization_config):
+    config = hub.read_json(folder / "config.json") | {"quantization_config": quantization_config}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def assert_scores_alike(engine, model):
     prompt = random_prompt(0, 40)
     request = Request(id="a", prompt=prompt, sampling=SamplingParams(max_tokens=1, prompt_logprobs=0))
-    with caplog.at_level(logging.WARNING):
-        scores = run(start(tmp_path), request)["a", 0][0].prefill.logprobs
-    expected = logprobs_of(model, prompt)[range(len(prompt) - 1), prompt[1:]]
-    assert (torch.tensor([score.logprob for score in scores]) - expected).abs().mean() < 0.02
-    assert "no place" not in caplog.text
+    scores = torch.tensor([score.logprob for score in run(engine, request)["a", 0][0].prefill.logprobs])
+    assert (scores - logprobs_of(model, prompt)[range(len(prompt) - 1), prompt[1:]]).abs().median() < TOLERANCE
 
 
 def test_every_fp8_number_is_widened_exactly(stored):

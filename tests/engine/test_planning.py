@@ -1,6 +1,7 @@
 """A plan says what a started engine then does."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,8 @@ from spillgate.engine.devices import machine
 from spillgate.engine.devices.imagined import imagine
 from spillgate.engine.planning import Planner
 from spillgate.server import planning
+from spillgate.server.config import ServerConfig
+from spillgate.server.settings import settings_of
 from tiny import random_prompt, save_tiny_model
 
 MIB, GIB = 2**20, 2**30
@@ -33,11 +36,10 @@ def agree(start, monkeypatch):
         info, tiers = engine.info, engine.stats().tiers
         [row] = [each for each in plan.formats if each.kv_cache_dtype == info.kv_cache_dtype]
         assert row.memory == info.memory
-        assert (row.tiers["device"].tokens, row.max_model_len) == (
-            info.num_blocks * info.block_size,
-            info.max_model_len,
-        )
-        assert row.bytes_per_token * row.tiers["device"].tokens == info.memory["kv_cache"]
+        assert row.max_model_len == info.max_model_len
+        if not info.hot_rows:
+            assert row.tiers["device"].tokens == info.num_blocks * info.block_size
+            assert row.bytes_per_token * row.tiers["device"].tokens == info.memory["kv_cache"]
         for name in "architecture", "backend", "dtype", "max_num_seqs", "max_num_batched_tokens":
             assert getattr(plan, name) == getattr(info, name)
         assert row.tiers.keys() == tiers.keys()
@@ -62,10 +64,19 @@ def test_a_plan_agrees_with_a_started_engine(settings, llama, agree):
     agree(llama[0], **settings)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe"])
-def test_so_it_does_for_other_families(family, tmp_path, agree):
-    save_tiny_model(tmp_path, family)
+def test_so_it_does_for_experts_with_latent_and_sparse_attention(tmp_path, agree):
+    save_tiny_model(tmp_path, "deepseek_v32")
     agree(tmp_path)
+
+
+def test_as_many_paged_out_contexts_run_at_once_as_planned(llama, agree):
+    sparse = {"sparse_attention_tokens": 32, "max_model_len": 256, "kv_cache_memory_bytes": 400_000}
+    row, engine = agree(llama[0], **sparse, hisparse_config={}, kv_offloading_size=0.01)
+    planned = row.tiers["device"].contexts
+    assert planned > plan_for(llama[0], **sparse).formats[0].tiers["device"].contexts
+    sampling = SamplingParams(max_tokens=250, ignore_eos=True)
+    engine.generate([random_prompt(seed, 6) for seed in range(planned)], sampling)
+    assert engine.stats().preemptions == 0
 
 
 @pytest.mark.parametrize("method", ["draft_model", "mtp"])
@@ -142,6 +153,12 @@ def test_the_table_has_a_row_for_each_format_and_says_why_one_would_not_start(co
 def test_bad_flags_are_named(flags, message, command):
     with pytest.raises(StartupError, match=message):
         command(flags)
+
+
+def test_every_flag_of_its_own_is_documented():
+    page = (Path(__file__).parents[2] / "docs/planning.md").read_text()
+    own = settings_of(planning.PlanConfig).keys() - settings_of(ServerConfig).keys()
+    assert [name for name in own if f"`--{name.replace('_', '-')}`" not in page] == []
 
 
 @pytest.mark.gpu
