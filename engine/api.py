@@ -208,6 +208,7 @@ class EngineInfo:
     backend: str
     failed_backends: tuple[str, ...]  # those that were passed over because their start-up check failed
     dtype: str
+    quantization: str | None = None  # of the weights, in words
     kv_cache_dtype: str = "auto"
     vocab_size: int
     max_model_len: int

@@ -7,6 +7,15 @@ from spillgate.engine.errors import StartupError
 
 T = TypeVar("T")
 
+WEIGHT_BITS = {"int8": 8, "int4": 4}
+# vLLM's names for published schemes, and the `quant_method` of their checkpoints.
+PUBLISHED_SCHEMES = {
+    **dict.fromkeys(["awq", "awq_marlin", "auto_awq"], ("awq",)),
+    **dict.fromkeys(["gptq", "gptq_marlin", "auto_gptq"], ("gptq",)),
+    "moe_wna16": ("awq", "gptq"),
+    **{name: (name,) for name in ("fp8", "fbgemm_fp8", "compressed-tensors")},
+}
+
 
 def setting(default: T, description: str, *, unit: Literal["tokens", "bytes"] | None = None, secret: bool = False) -> T:
     """A config field. With a unit, its flag also takes forms such as 8k or 4GiB. A secret is never shown."""
@@ -24,6 +33,9 @@ class EngineConfig:
     load_format: Literal["auto", "safetensors", "dummy"] = setting("auto", "dummy uses random weights")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = setting(
         "auto", "the type of weights and KV; auto keeps both in 16 bits"
+    )
+    quantization: str | None = setting(
+        None, "int8 or int4 quantizes the weights at load; a checkpoint that was published quantized needs no flag"
     )
     generation_config: Literal["auto", "vllm"] = setting(
         "auto", "auto takes sampling defaults from generation_config.json; vllm uses neutral ones"
@@ -100,6 +112,8 @@ class EngineConfig:
         if disk and (host == 0 or not self.enable_prefix_caching):
             raise StartupError("--kv-disk-dir needs prefix caching, and a --kv-offloading-size above 0")
         self._require("tensor_parallel_size", self.tensor_parallel_size == 1, "1")
+        known = self.quantization in (None, "none", "None", *WEIGHT_BITS, *PUBLISHED_SCHEMES)
+        self._require("quantization", known, "int8, int4, or vLLM's name for the scheme that the checkpoint has")
 
     def _require(self, name: str, holds: bool, what: str) -> None:
         if not holds:

@@ -1,7 +1,11 @@
 """Loads a model, or a drafter, into one block of device memory."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -9,15 +13,20 @@ import torch
 
 from spillgate.engine import hub, sizing
 from spillgate.engine.arena import Arena, measure
-from spillgate.engine.config import EngineConfig
+from spillgate.engine.config import PUBLISHED_SCHEMES, WEIGHT_BITS, EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
 from spillgate.engine.kv.identity import Sources
 from spillgate.engine.models.checkpoint import open_checkpoint
-from spillgate.engine.models.weights import Weights
+from spillgate.engine.models.weights import UnlikeLayersError, Weights
 from spillgate.kernels.interface import Kernels
+from spillgate.kernels.quantized import RUN, Form
+
+logger = logging.getLogger(__name__)
 
 M = TypeVar("M")
+
+_QUANTIZER_VERSION = 1  # stored KV pages depend on how weights are rounded, so a change to that raises this
 
 
 @dataclass(frozen=True)
@@ -25,13 +34,25 @@ class Loaded(Generic[M]):
     model: M
     nbytes: int
     sources: Sources
-    label: str
+    label: str  # with the sources, all that decides the weights
+    quantization: str | None  # in words
 
 
 def fetch_description(config: EngineConfig) -> Path:
     """The small files. All that can be refused from them is refused before the weights are downloaded."""
     patterns = ["config.json", "generation_config.json", "*.safetensors.index.json", "mask_embedding.pt"]
     return hub.fetch(config.model, patterns, config)
+
+
+def expects_quantized(folder: Path, config: EngineConfig) -> bool:
+    """Whether the target will have quantized weights. Refuses the name of a scheme that its checkpoint lacks."""
+    raw = hub.read_json(folder / "config.json")
+    scheme = raw.get("quantization_config") or raw.get("compression_config")
+    method = str(scheme.get("quant_method")).lower() if scheme else None
+    if (asked := config.quantization) in PUBLISHED_SCHEMES and method not in PUBLISHED_SCHEMES[asked]:
+        remedy = f"is quantized with {method}; leave the flag out" if scheme else "is not quantized; use int8 or int4"
+        raise StartupError(f"--quantization {asked} is for checkpoints published that way, and this one {remedy}")
+    return bool(scheme) or asked in WEIGHT_BITS
 
 
 def load(
@@ -44,9 +65,37 @@ def load(
 ) -> Loaded[M]:
     checkpoint = open_checkpoint(folder, config, device.torch_device)
     sources = Sources([folder / "config.json", *checkpoint.files])
-    needed = measure(lambda blob: build(Weights(blob, kernels, dtype, checkpoint, fill=False)))
-    if needed > (available := device.available_memory()):
-        raise StartupError(f"the weights need {sizing.size(needed)}, but only {sizing.size(available)} is available")
-    model = build(Weights(Arena(device.allocate(needed)), kernels, dtype, checkpoint))
+    bits = WEIGHT_BITS.get(config.quantization or "")
+
+    def lay_out(alike: bool) -> tuple[M, Weights, int]:
+        make = partial(Weights, kernels=kernels, dtype=dtype, checkpoint=checkpoint, bits=bits, alike=alike)
+        needed, available = measure(lambda blob: build(make(blob, fill=False))), device.available_memory()
+        if needed > available:
+            raise StartupError(
+                f"the weights need {sizing.size(needed)}, but only {sizing.size(available)} is available"
+            )
+        weights = make(Arena(device.allocate(needed)))
+        return build(weights), weights, needed
+
+    laid_out = None
+    with suppress(UnlikeLayersError):
+        laid_out = lay_out(alike=True)
+    model, weights, needed = laid_out or lay_out(alike=False)
     checkpoint.report_unread()
-    return Loaded(model, needed, sources, checkpoint.label)
+    forms = sorted((form.bits, form.group, count) for form, count in weights.forms.items() if form)
+    if bits and weights.too_narrow:
+        logger.warning(
+            "%s and %d more matrices stay unquantized, as their width is no multiple of %d",
+            *(weights.too_narrow[0], len(weights.too_narrow) - 1, RUN),
+        )
+    label = f"{checkpoint.label}, quantized (v{_QUANTIZER_VERSION}) as {forms}" if forms else checkpoint.label
+    return Loaded(model, needed, sources, label, _describe(weights.forms, dtype) if forms else None)
+
+
+def _describe(forms: Counter[Form | None], dtype: torch.dtype) -> str:
+    """Such as "87% int4, 13% int8"."""
+    kinds: Counter[str] = Counter()
+    for form, count in forms.items():
+        kinds[f"int{form.bits}" if form else str(dtype).removeprefix("torch.")] += count
+    shares = {kind: count / kinds.total() for kind, count in kinds.most_common()}
+    return ", ".join(f"{share:.0%} {kind}" for kind, share in shares.items() if share > 0.005).removeprefix("100% ")

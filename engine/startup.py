@@ -23,7 +23,7 @@ from spillgate.engine.kv.identity import identity
 from spillgate.engine.kv.offload import Offload
 from spillgate.engine.kv.page_files import PageFiles
 from spillgate.engine.kv.pool import PagePool
-from spillgate.engine.loading import Loaded, fetch_description, load
+from spillgate.engine.loading import Loaded, expects_quantized, fetch_description, load
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.generation import load_generation_defaults
 from spillgate.engine.models.sparse import sparsified
@@ -75,10 +75,11 @@ class _Startup:
             self.hisparse = HiSparse(config, spec, self.speculation.longest, limits.tokens)
         self.dtype = dtype = sizing.choose_dtype(config, spec, device.tuning)
         shapes = model_shapes(spec, dtype, config.block_size, config.kv_cache_dtype)
+        shapes = replace(shapes, weight_bits=(16, 8, 4)) if expects_quantized(folder, config) else shapes
         self.kernels, self.failed = choose_backend(config, device, shapes)
 
         target = load(lambda weights: Decoder(spec, weights), folder, config, device, self.kernels, dtype)
-        self.memory["weights"] = target.nbytes
+        self.memory["weights"], self.quantization = target.nbytes, target.quantization
         groups = target.model.cache_groups(config.block_size, shapes.kv_format)
         self.groups = calibrated_groups(target.model, self.kernels, device, groups)
         self.shapers: list[list[Loaded[Any]]] = [[target] for _ in self.groups]  # the models behind each group's bytes
@@ -126,6 +127,7 @@ class _Startup:
             backend=self.kernels.name,
             failed_backends=self.failed,
             dtype=str(self.dtype).removeprefix("torch."),
+            quantization=self.quantization,
             kv_cache_dtype=self.groups[0].format.name,
             vocab_size=self.spec.vocab_size,
             max_model_len=context,

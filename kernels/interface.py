@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spillgate.kernels.formats import PLAIN, Cell, KVFormat
+from spillgate.kernels.quantized import Form, Quantized, quantize
 from spillgate.kernels.tracing import trace
 
 
@@ -25,9 +26,13 @@ class Matrix:
 
     data: Tensor
     outputs: int
+    # A quantized one has `Quantized.words` for its data, and zeros only if it has 4 bits. All are laid out alike.
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
 
-    def __getitem__(self, index: int) -> Self:
-        return replace(self, data=self.data[index])
+    def __getitem__(self, index: int | None) -> Self:
+        scales, zeros = (None if plane is None else plane[index] for plane in (self.scales, self.zeros))
+        return replace(self, data=self.data[index], scales=scales, zeros=zeros)
 
 
 @dataclass(frozen=True)
@@ -229,6 +234,33 @@ class Kernels(ABC):
         """Fill `matrix` from a host tensor of shape [outputs, inputs]."""
         matrix.data.copy_(weight)
 
+    def take_stack(
+        self, take: Callable[..., Tensor], count: int, outputs: int, inputs: int, form: Form | torch.dtype
+    ) -> Matrix:
+        """Memory for so many matrices."""
+
+        def plane(columns: int, dtype: torch.dtype) -> Tensor:
+            return take(count, *self.packed_shape(outputs, columns), dtype=dtype)
+
+        if not isinstance(form, Form):
+            return Matrix(plane(inputs, form), outputs)
+        words, scales = plane(inputs * form.bits // 32, torch.int32), plane(inputs // form.group, form.scale_dtype)
+        return Matrix(words, outputs, scales, plane(inputs // form.group, torch.uint8) if form.bits == 4 else None)
+
+    def pack_quantized(self, matrix: Matrix, weight: Quantized) -> None:
+        for plane, values in (
+            (matrix.data, weight.words()),
+            (matrix.scales, weight.scales),
+            (matrix.zeros, weight.zeros),
+        ):
+            if plane is not None:
+                self.pack(Matrix(plane, matrix.outputs), values)
+
+    def quantize(self, weight: Tensor, form: Form) -> Quantized:
+        """Some rows at a time, as the search keeps several float32 copies of them."""
+        parts = [quantize(rows, form) for rows in weight.split(max(1, 2**24 // weight.shape[1]))]
+        return Quantized.concatenate(parts)
+
     def attention_scratch(self, rows: int, heads: int, head_size: int) -> int:
         """The bytes that `attend` needs. Like `sampling_scratch`, it never shrinks as `rows` grows."""
         return 0
@@ -264,7 +296,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
-        """out = x @ weight.T + bias. `out` may be float32 whatever `x` is."""
+        """out = x @ weight.T + bias. `out` may be float32 whatever `x` is.
+
+        For a quantized weight, a back end may round each run of a row to 255 even steps that span its largest size.
+        """
 
     @abstractmethod
     def grouped_linear(self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor) -> None:

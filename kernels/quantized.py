@@ -1,8 +1,21 @@
 """Weights as small integers, with a scale for each group of inputs."""
 
 from dataclasses import dataclass
+from typing import Self
 
+import torch
 from torch import Tensor
+
+RUN = 32  # inputs that the kernels sum as integers; a group is a whole number of runs
+# The steps that 4-bit rounding tries, as shares of the one that just spans a group. Finer ones clip its extremes.
+SHRINKS = tuple(1.02 - 0.02 * trial for trial in range(12))
+
+
+@dataclass(frozen=True)
+class Form:
+    bits: int  # 4, with zero points, or 8, without
+    group: int  # inputs that share a scale
+    scale_dtype: torch.dtype = torch.float32  # or bfloat16, to which packing rounds the scales
 
 
 @dataclass(frozen=True)
@@ -14,6 +27,62 @@ class Quantized:
     scales: Tensor  # float32 [outputs, groups]; the groups are equal runs of inputs
     zeros: Tensor  # uint8, shaped like `scales`; with 8 bits, all are 128
 
+    @classmethod
+    def from_words(cls, words: Tensor, scales: Tensor, zeros: Tensor | None) -> Self:
+        codes = words.view(torch.uint8)
+        if zeros is None:
+            return cls(8, codes, scales, torch.full_like(scales, 128, dtype=torch.uint8))
+        return cls(4, torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1), scales, zeros)
+
+    @classmethod
+    def concatenate(cls, parts: list[Self]) -> Self:
+        """Their rows. All have one form."""
+        planes = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
+        return cls(parts[0].bits, *map(torch.cat, planes)) if len(parts) > 1 else parts[0]
+
+    @property
+    def form(self) -> Form:
+        return Form(self.bits, self.codes.shape[1] // self.scales.shape[1])
+
+    def words(self) -> Tensor:
+        """The codes packed into int32, the first in the lowest bits."""
+        codes = self.codes.contiguous()
+        if self.bits == 4:
+            pairs = codes.view(torch.int16)
+            codes = (pairs | pairs >> 4).to(torch.uint8)
+        return codes.view(torch.int32)
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(self.bits, self.codes.to(device), self.scales.to(device), self.zeros.to(device))
+
+    def restate(self, form: Form) -> Self:
+        """The same values, in a form with no fewer bits and a group that divides ours."""
+        codes, zeros, parts = self.codes, self.zeros, self.form.group // form.group
+        if self.bits < form.bits:
+            codes, zeros = codes + 128 - zeros.repeat_interleave(self.form.group, 1), torch.full_like(zeros, 128)
+        return type(self)(form.bits, codes, *(each.repeat_interleave(parts, 1) for each in (self.scales, zeros)))
+
     def dequantize(self) -> Tensor:
         codes: Tensor = self.codes.unflatten(1, (self.scales.shape[1], -1))
         return codes.float().sub(self.zeros[..., None]).mul(self.scales[..., None]).flatten(1)
+
+
+def quantize(weight: Tensor, form: Form) -> Quantized:
+    """8 bits round to the nearest. 4 bits try each of SHRINKS, refit its scale by least squares, and keep the best."""
+    groups = weight.float().unflatten(1, (-1, form.group))
+    if form.bits == 8:
+        scales = groups.abs().amax(-1, keepdim=True) / 127
+        steps, zeros = (groups / scales.clamp(min=1e-30)).round(), torch.full_like(scales, 128)
+    else:
+        low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
+        span = (high - low).clamp(min=1e-30)
+        zeros, steps = (-15 * low / span).round(), torch.zeros_like(groups)
+        scales, best = torch.zeros_like(span), torch.zeros_like(span)
+        for shrink in SHRINKS:
+            trial = (groups * (15 / (span * shrink))).round().clamp(-zeros, 15 - zeros)
+            overlap = (trial * groups).sum(-1, keepdim=True)
+            scale = overlap / trial.square().sum(-1, keepdim=True).clamp(min=1)
+            better = overlap * scale > best  # the squared error is the group's own square less this
+            steps, scales = trial.where(better, steps), scale.where(better, scales)
+            best = best.maximum(overlap * scale)
+    return Quantized(form.bits, (steps + zeros).to(torch.uint8).flatten(1), scales[..., 0], zeros[..., 0].byte())

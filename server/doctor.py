@@ -23,6 +23,7 @@ _QWEN3_4B = Shapes(
     head_size=128,
     vocab_size=151936,
     page_size=16,
+    weight_bits=(16, 8, 4),
 )
 _SMOLLM2 = replace(_QWEN3_4B, inputs=960, heads=15, kv_heads=5, head_size=64, vocab_size=49152, qk_norm=False)
 _CASES = {"Qwen3-4B bf16": _QWEN3_4B, "SmolLM2-360M fp16": replace(_SMOLLM2, dtype=torch.float16)}

@@ -12,6 +12,8 @@ def print_summary(service: Service, port: int) -> None:
     table.add_column(style="bold")
     table.add_column(overflow="fold")
     table.add_row("Model", f"{config.model} ({info.architecture}, {info.dtype})")
+    if info.quantization:
+        table.add_row("Weights", info.quantization)
     table.add_row("Back end", f"{info.backend} on {info.device}")
     if info.failed_backends:
         table.add_row("Passed over", f"{', '.join(info.failed_backends)} (failed the start-up check)", style="red")

@@ -52,7 +52,6 @@ VLLM_FLAGS = {
     **_ignored("replies carry the summary whenever speculation is on", "per_request_spec_decode_metrics"),
     **_ignored("there are no documentation pages", switches="disable_fastapi_docs"),
     **_ignored("no traces are exported", "otlp_traces_endpoint"),
-    **_refused("weights are served as they are stored", "quantization"),
     **_refused("merge the adapter into the model", "lora_modules", switches="enable_lora"),
     **_refused("edit a copy of the model's config.json", "hf_overrides rope_scaling rope_theta", unless="{}"),
     **_refused("a server uses one device", "pipeline_parallel_size data_parallel_size", unless="1"),

@@ -42,7 +42,7 @@ class Step:
 
 class Linear:
     def __init__(self, weights: Weights, parts: dict[str, int], inputs: int, bias: bool) -> None:
-        self.matrix = weights.matrix(parts, inputs)
+        self.matrix, self.inputs = weights.matrix(parts, inputs), inputs
         self.bias = weights.vector(parts, "bias") if bias else None
 
     def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> Tensor:

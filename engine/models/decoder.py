@@ -57,8 +57,8 @@ class Decoder:
         self.spec, self.dtype, self.activation_dtype = spec, weights.dtype, weights.activation_dtype
         vocabulary, width = spec.vocab_size, spec.hidden_size
         self.stack = Stack(spec, weights, [f"model.layers.{layer}" for layer in range(spec.layers)], "model.norm")
-        self.embedding = weights.matrix({"model.embed_tokens": vocabulary}, width)
-        self.head = self.embedding if spec.tied_embeddings else weights.matrix({"lm_head": vocabulary}, width)
+        self.embedding = weights.vocabulary("model.embed_tokens", vocabulary, width)
+        self.head = self.embedding if spec.tied_embeddings else weights.vocabulary("lm_head", vocabulary, width)
 
     def cache_groups(self, page_size: int, format: KVFormat) -> list[PageLayout]:
         return page_layouts(self.spec, page_size, self.dtype, format)

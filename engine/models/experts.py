@@ -20,7 +20,7 @@ class Experts:
     def __init__(self, spec: ModelSpec, experts: ExpertsSpec, weights: Weights, name: str) -> None:
         self.count, self.picks, self.size = experts.count, experts.picks, experts.size
         router = f"{name}.{experts.names.router}"
-        self.scorer = weights.matrix({router: self.count}, spec.hidden_size)
+        self.scorer = weights.matrix({router: self.count}, spec.hidden_size, least_bits=16)
         bias = None
         if experts.biased:
             bias = weights.vector({router: self.count}, "e_score_correction_bias", torch.float32)

@@ -1,5 +1,8 @@
 """Lays a model's weights out in one block of memory, in the form that the kernels want."""
 
+import math
+import re
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -8,55 +11,81 @@ from torch import Tensor
 from spillgate.engine.arena import Arena
 from spillgate.engine.models.checkpoint import Checkpoint
 from spillgate.kernels.interface import Kernels, Matrix
+from spillgate.kernels.quantized import RUN, Form, Quantized
+
+# For weights that we quantize. A group is halved until it divides their width.
+_FORMS = {4: Form(4, 32, torch.bfloat16), 8: Form(8, 128)}
+
+
+class UnlikeLayersError(Exception):
+    """A module was published in finer groups than its namesake in an earlier layer, so its scales do not fit."""
 
 
 class Weights:
-    """The layout depends only on the order of the calls. Without `fill`, the memory is left as it is."""
+    """The layout depends only on the order of the calls. Without `fill`, the memory is left as it is.
+
+    With `bits`, matrices are quantized to so many, unless they were published with fewer. Only reading a published
+    module tells its group, so with `alike` the first of a name speaks for those of other layers and experts.
+    """
 
     def __init__(
-        self, blob: Arena, kernels: Kernels, dtype: torch.dtype, checkpoint: Checkpoint, *, fill: bool = True
+        self,
+        blob: Arena,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        checkpoint: Checkpoint,
+        *,
+        fill: bool = True,
+        bits: int | None = None,
+        alike: bool = True,
     ) -> None:
         self.dtype = dtype
         self.activation_dtype = kernels.activation_dtype(dtype)
+        self.forms: Counter[Form | None] = Counter()  # how many weights have each; None is unquantized
+        self.too_narrow: list[str] = []  # modules that stay unquantized, as no group divides their width
         self._blob = blob
         self._kernels = kernels
-        self._checkpoint, self._fill = checkpoint, fill
+        self._checkpoint, self._fill, self._bits, self._alike = checkpoint, fill, bits, alike
+        self._published_groups: dict[tuple[str, int], int | None] = {}
 
     def has(self, name: str) -> bool:
         return name in self._checkpoint
 
-    def matrix(self, parts: dict[str, int], inputs: int) -> Matrix:
+    def matrix(self, parts: dict[str, int], inputs: int, least_bits: int = 4) -> Matrix:
         """The named modules' weights, each of so many outputs, stacked so that one product serves them all."""
-        return self.stack([parts], inputs)[0]
+        return self.stack([parts], inputs, least_bits)[0]
 
-    def stack(self, matrices: list[dict[str, int]], inputs: int) -> Matrix:
+    def vocabulary(self, module: str, size: int, width: int) -> Matrix:
+        """An embedding or a head. A head's errors reach the logits undamped, so 4 bits would cost too much."""
+        return self.matrix({module: size}, width, least_bits=8)
+
+    def stack(self, matrices: list[dict[str, int]], inputs: int, least_bits: int = 4) -> Matrix:
         """Matrices of one shape, each given as for `matrix`."""
-        stack = self._take_stack(len(matrices), sum(matrices[0].values()), inputs)
+        form = self._choose_form({name: rows for each in matrices for name, rows in each.items()}, inputs, least_bits)
+        stack = self._take_stack(len(matrices), sum(matrices[0].values()), inputs, form)
         for index, parts in enumerate(matrices if self._fill else ()):
-            read = [self._checkpoint.read(f"{name}.weight", (rows, inputs)) for name, rows in parts.items()]
-            self._kernels.pack(stack[index], torch.cat(read) if len(read) > 1 else read[0])
+            read = {name: self._checkpoint.read_matrix(name, (rows, inputs)) for name, rows in parts.items()}
+            self._pack(stack[index], read, form)
         return stack
 
     def stored_stack(self, module: str, count: int, outputs: int, inputs: int) -> Matrix:
         """Matrices that the checkpoint has in one tensor."""
-        stack = self._take_stack(count, outputs, inputs)
+        form = self._choose_form({module: outputs}, inputs, least_bits=4)
+        stack = self._take_stack(count, outputs, inputs, form)
         if self._fill:
             for index, weight in enumerate(self._checkpoint.read(f"{module}.weight", (count, outputs, inputs))):
-                self._kernels.pack(stack[index], weight)
+                self._pack(stack[index], {module: weight}, form)
         return stack
 
     def by_head(self, module: str, shape: tuple[int, int, int], cut: Callable[[Tensor], Tensor]) -> Matrix:
         """A matrix for each head, cut from a weight that is seen as `shape`. They are small, and stay unquantized."""
         heads, outputs, inputs = cut(torch.empty(shape, device="meta")).shape
-        stack = Matrix(self._blob.take(heads, *self._kernels.packed_shape(outputs, inputs), dtype=self.dtype), outputs)
+        stack = self._take_stack(heads, outputs, inputs)
         if self._fill:
             stored = self._checkpoint.read(f"{module}.weight", (shape[0] * shape[1], shape[2]))
             for head, weight in enumerate(cut(stored.reshape(shape))):
                 self._kernels.pack(stack[head], weight)
         return stack
-
-    def _take_stack(self, count: int, outputs: int, inputs: int) -> Matrix:
-        return Matrix(self._blob.take(count, *self._kernels.packed_shape(outputs, inputs), dtype=self.dtype), outputs)
 
     def vector(self, parts: dict[str, int], kind: str, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
         vector = self._blob.take(sum(parts.values()), dtype=dtype or self.activation_dtype)
@@ -77,3 +106,50 @@ class Weights:
         if self._fill:
             stored.copy_(value)
         return stored
+
+    def _choose_form(self, modules: dict[str, int], inputs: int, least_bits: int) -> Form | None:
+        """The coarsest form that loses nothing of any of the modules, but for what `bits` asks to give up."""
+        stored = {name: self._checkpoint.stored_bits(name) or 16 for name in modules}
+        bits = min(max(stored.values()), max(self._bits or 16, least_bits))
+        if bits == 16:
+            return None
+        if inputs % RUN:
+            self.too_narrow.append(next(iter(modules)))
+            return None
+        own = _FORMS[bits]
+        published = [
+            self._published_group(name, stored[name], (rows, inputs)) if stored[name] <= bits else None
+            for name, rows in modules.items()
+        ]
+        group = math.gcd(inputs, *(each or own.group for each in published))
+        return Form(bits, group, torch.float32 if any(published) else own.scale_dtype)
+
+    def _published_group(self, module: str, bits: int, shape: tuple[int, int]) -> int | None:
+        kind = re.sub(r"\.\d+", "", module) if self._alike else module, bits
+        if kind not in self._published_groups:
+            weight = self._checkpoint.read_matrix(module, shape)
+            self._published_groups[kind] = weight.form.group if isinstance(weight, Quantized) else None
+        return self._published_groups[kind]
+
+    def _take_stack(self, count: int, outputs: int, inputs: int, form: Form | None = None) -> Matrix:
+        self.forms[form] += count * outputs * inputs
+        return self._kernels.take_stack(self._blob.take, count, outputs, inputs, form or self.dtype)
+
+    def _pack(self, matrix: Matrix, parts: dict[str, Tensor | Quantized], form: Form | None) -> None:
+        if form is None:
+            floats = [_as_floats(weight) for weight in parts.values()]
+            self._kernels.pack(matrix, torch.cat(floats) if len(floats) > 1 else floats[0])
+        else:
+            ready = [self._in_form(module, weight, form, matrix.data.device) for module, weight in parts.items()]
+            self._kernels.pack_quantized(matrix, Quantized.concatenate(ready))
+
+    def _in_form(self, module: str, weight: Tensor | Quantized, form: Form, device: torch.device) -> Quantized:
+        if not isinstance(weight, Quantized) or weight.bits > form.bits:
+            return self._kernels.quantize(_as_floats(weight).to(device), form)
+        if weight.form.group % form.group or form.scale_dtype != torch.float32:
+            raise UnlikeLayersError(module)
+        return weight.restate(form).to(device)
+
+
+def _as_floats(weight: Tensor | Quantized) -> Tensor:
+    return weight.dequantize() if isinstance(weight, Quantized) else weight

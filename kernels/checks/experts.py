@@ -64,10 +64,11 @@ def check_grouped_linear(rig: Rig) -> list[Tensor]:
     if not rig.shapes.experts:
         return []
     starts = rig.ints([0, 0, 1, 1, rig.count - rig.count // 3, rig.count])
-    weights = rig.matrix(rig.shapes.outputs, rig.shapes.inputs, stacked=len(starts) - 1)
-    out = rig.buffer(weights.outputs)
-    rig.kernels.grouped_linear(out, rig.buffer(rig.shapes.inputs), weights, starts)
-    return [out[: rig.count]]
+    outputs = []
+    for x, weights in rig.operands(stacked=len(starts) - 1):
+        outputs.append(rig.buffer(weights.outputs))
+        rig.kernels.grouped_linear(outputs[-1], x, weights, starts)
+    return [out[: rig.count] for out in outputs]
 
 
 def check_combine_experts(rig: Rig) -> list[Tensor]:

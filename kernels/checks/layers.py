@@ -13,10 +13,11 @@ from spillgate.kernels.interface import Batch, Kernels, PagedKV, Rotary
 
 
 def check_embed(rig: Rig) -> list[Tensor]:
-    out, table = rig.buffer(rig.shapes.inputs), rig.matrix(rig.shapes.outputs, rig.shapes.inputs)
-    slot_table = rig.slot_table([{}] * len(rig.shapes.runs), rig.shapes.outputs)
-    rig.kernels.embed(out, table, slot_table, rig.batch(rig.shapes.runs).rows)
-    return [out[: rig.count]]
+    slot_table, outputs = rig.slot_table([{}] * len(rig.shapes.runs), rig.shapes.outputs), []
+    for out, table in rig.operands():
+        rig.kernels.embed(out, table, slot_table, rig.batch(rig.shapes.runs).rows)
+        outputs.append(out[: rig.count])
+    return outputs
 
 
 def check_gather(rig: Rig) -> list[Tensor]:
@@ -28,15 +29,17 @@ def check_gather(rig: Rig) -> list[Tensor]:
 
 
 def check_linear(rig: Rig) -> list[Tensor]:
-    x, weight = rig.buffer(rig.shapes.inputs), rig.matrix(rig.shapes.outputs, rig.shapes.inputs)
-    plain, biased = rig.buffer(weight.outputs), rig.buffer(weight.outputs)
-    rig.kernels.linear(plain, x, weight, None, rig.live)
-    rig.kernels.linear(biased, x, weight, rig.floats(weight.outputs), rig.live)
-    if not rig.shapes.experts:
-        return [plain[: rig.count], biased[: rig.count]]
-    logits = rig.buffer(weight.outputs).float()  # as a router's are
-    rig.kernels.linear(logits, x, weight, None, rig.live)
-    return [each[: rig.count] for each in (plain, biased, logits.half())]  # tensor cores round their sums coarsely
+    outputs = []
+    for x, weight in rig.operands():
+        plain, biased = rig.buffer(weight.outputs), rig.buffer(weight.outputs)
+        rig.kernels.linear(plain, x, weight, None, rig.live)
+        rig.kernels.linear(biased, x, weight, rig.floats(weight.outputs), rig.live)
+        outputs += [plain, biased]
+        if rig.shapes.experts and weight.scales is None:
+            logits = rig.buffer(weight.outputs).float()  # as a router's are
+            rig.kernels.linear(logits, x, weight, None, rig.live)
+            outputs.append(logits.half())  # tensor cores round their sums coarsely
+    return [each[: rig.count] for each in outputs]
 
 
 def check_add_norm(rig: Rig) -> list[Tensor]:

@@ -1,7 +1,9 @@
 """Seeded inputs for the checks."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -21,6 +23,7 @@ from spillgate.kernels.interface import (
     Replay,
     Rows,
 )
+from spillgate.kernels.quantized import RUN, Form, Quantized
 from spillgate.kernels.reference.encodings import encode
 from spillgate.kernels.slots import HEADER, HEADER_WORDS
 
@@ -40,6 +43,7 @@ class Shapes:
     page_size: int
     kv_format: KVFormat = PLAIN
     qk_norm: bool = True
+    weight_bits: tuple[int, ...] = (16,)  # 16 stands for `dtype`, and any other for a quantized form
     experts: int = 12
     picks: int = 3  # of experts, by a row
     latent: Latent | None = None
@@ -84,12 +88,39 @@ class Rig:
     def scratch(self, size: int) -> Tensor:
         return torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)
 
-    def matrix(self, outputs: int, inputs: int, stacked: int = 0) -> Matrix:
-        dtype, shape = self.shapes.dtype, self.kernels.packed_shape(outputs, inputs)
-        stack = Matrix(torch.empty(stacked or 1, *shape, dtype=dtype, device=self.device), outputs)
+    def matrix(self, outputs: int, inputs: int, stacked: int = 0, bits: int = 16) -> Matrix:
+        dtype = self.shapes.dtype
+        form = Form(bits, RUN, torch.bfloat16) if bits == 4 else Form(bits, math.gcd(inputs, 128))
+        take = partial(torch.empty, device=self.device)
+        stack = self.kernels.take_stack(take, stacked or 1, outputs, inputs, dtype if bits == 16 else form)
         for index in range(stacked or 1):
-            self.kernels.pack(stack[index], self.floats(outputs, inputs, scale=inputs**-0.5, dtype=dtype))
+            if bits == 16:
+                self.kernels.pack(stack[index], self.floats(outputs, inputs, scale=inputs**-0.5, dtype=dtype))
+            else:
+                self.kernels.pack_quantized(stack[index], self._quantized(outputs, inputs, form))
         return stack if stacked else stack[0]
+
+    def _quantized(self, outputs: int, inputs: int, form: Form) -> Quantized:
+        groups = outputs, inputs // form.group
+        codes, zeros = (
+            self.random.integers(2**form.bits, size=size, dtype=np.uint8) for size in ((outputs, inputs), groups)
+        )
+        scales = self.floats(*groups, scale=inputs**-0.5 / 2**form.bits, dtype=torch.float32)
+        return Quantized(form.bits, torch.from_numpy(codes), scales, torch.from_numpy(zeros)).to(self.device)
+
+    def operands(self, stacked: int = 0) -> Iterator[tuple[Tensor, Matrix]]:
+        """Rows and a matrix to multiply them by, for each of the weights' forms."""
+        for bits in self.shapes.weight_bits:
+            if bits == 16:
+                yield self.buffer(self.shapes.inputs), self.matrix(self.shapes.outputs, self.shapes.inputs, stacked)
+                continue
+            # These rows lose nothing when each run is rounded, so a check can be as strict as ever.
+            steps = self.random.integers(-127, 128, size=(self.size, -(-self.shapes.inputs // RUN), RUN))
+            np.put_along_axis(steps, self.random.integers(RUN, size=(*steps.shape[:2], 1)), -127, axis=2)
+            rows = steps * 2.0 ** self.random.integers(-8, -4, size=(*steps.shape[:2], 1))
+            rows[self.count :] = np.nan
+            x = torch.from_numpy(rows).flatten(1).to(self.activations).to(self.device)
+            yield x, self.matrix(self.shapes.outputs, x.shape[1], stacked, bits)
 
     def norm(self, size: int) -> Norm:
         return Norm(self.floats(size), 1e-5)

@@ -25,6 +25,7 @@ from spillgate.kernels.interface import (
     Selection,
     UnavailableError,
 )
+from spillgate.kernels.quantized import Form, Quantized
 from spillgate.kernels.slots import HEADER, SCORE
 from spillgate.kernels.tracing import Call, trace
 
@@ -60,6 +61,13 @@ class CpuKernels(Kernels):
 
     def pack(self, matrix: Matrix, weight: Tensor) -> None:
         self._run("pack", matrix, weight.to(matrix.data.dtype).contiguous())
+
+    def quantize(self, weight: Tensor, form: Form) -> Quantized:
+        scales = torch.empty(len(weight), weight.shape[1] // form.group)
+        codes, zeros = (torch.empty(like.shape, dtype=torch.uint8) for like in (weight, scales))
+        quantized = Quantized(form.bits, codes, scales, zeros)
+        self._run("quantize", quantized, weight.contiguous())
+        return quantized
 
     def record(self, step: Callable[[Kernels], None]) -> Replay:
         return _Program(self._native, trace(self, step), self._threads)
@@ -185,7 +193,7 @@ class _Program:
         self._threads = threads
         self._program = native.Program()
         for call in calls:
-            getattr(self._program, call.kernel)(*(arg.data if isinstance(arg, Matrix) else arg for arg in call.args))
+            getattr(self._program, call.kernel)(*call.args)
 
     def __call__(self) -> None:
         self._program.run(self._threads)

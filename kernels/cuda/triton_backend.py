@@ -43,16 +43,19 @@ class TritonKernels(TritonSparse):
         return sampling.scratch_bytes(rows, vocab_size)
 
     def embed(self, out: Tensor, table: Matrix, slot_table: Tensor, rows: Rows) -> None:
-        rowwise.embed[_by_columns(out)](
-            out, table.data, slot_table, slot_table.stride(0), rows.live, rows.slots, rows.positions,
-            out.shape[1], _COLUMNS,
-        )  # fmt: skip
+        tokens, width = (slot_table, slot_table.stride(0), rows.live, rows.slots, rows.positions), out.shape[1]
+        if table.scales is None:
+            rowwise.embed[_by_columns(out)](out, table.data, *tokens, width, _COLUMNS)
+        else:
+            products.embed_quantized[_by_columns(out)](
+                out, table.data, table.scales, table.zeros, *tokens, width, *products.form_of(table, width), _COLUMNS
+            )
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
         rowwise.gather[_by_columns(out)](out, out.stride(0), x, index, live, out.shape[1], _COLUMNS)
 
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
-        if out.dtype != x.dtype:
+        if weight.scales is not None or out.dtype != x.dtype:
             products.multiply(out, x, weight, bias, live, None)
         elif bias is None:
             torch.mm(x, weight.data.T, out=out)

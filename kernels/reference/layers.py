@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from spillgate.kernels.interface import Batch, Kernels, Matrix, Norm, PagedKV, Rotary, Rows
+from spillgate.kernels.quantized import Quantized
 from spillgate.kernels.reference.encodings import decode, encode, mix
 from spillgate.kernels.slots import HEADER_WORDS
 
@@ -14,13 +15,13 @@ from spillgate.kernels.slots import HEADER_WORDS
 class ReferenceLayers(Kernels):
     def embed(self, out: Tensor, table: Matrix, slot_table: Tensor, rows: Rows) -> None:
         live = slice(int(rows.live))
-        out[live] = table.data[slot_table[rows.slots[live], HEADER_WORDS + rows.positions[live]]]
+        out[live] = _read_rows(table, slot_table[rows.slots[live], HEADER_WORDS + rows.positions[live]])
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
         out[: int(live)] = x[index[: int(live)]]
 
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
-        product = x[: int(live)].float() @ weight.data.float().T
+        product = x[: int(live)].float() @ _read_rows(weight, slice(None)).T
         out[: int(live)] = product if bias is None else product + bias
 
     def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
@@ -72,6 +73,13 @@ def read_pages(kv: PagedKV, pages: Tensor) -> list[Tensor]:
     """Their keys and values as stored, in float32."""
     parts = (kv.format.keys, kv.keys, kv.key_scales), (kv.format.values, kv.values, kv.value_scales)
     return [decode(how, codes[pages], None if scales is None else scales[pages]) for how, codes, scales in parts]
+
+
+def _read_rows(matrix: Matrix, rows: Tensor | slice) -> Tensor:
+    if matrix.scales is None:
+        return matrix.data[rows].float()
+    zeros = None if matrix.zeros is None else matrix.zeros[rows]
+    return Quantized.from_words(matrix.data[rows], matrix.scales[rows].float(), zeros).dequantize()
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

@@ -78,3 +78,11 @@ def test_serving_needs_no_variant_that_rehearsal_did_not_compile(qwen):
 def test_nor_does_drafting(drafters, name):
     settings = drafters.settings(name)
     assert dry_gpu("variants", settings["model"], json.dumps(settings["speculative_config"]))["late"] == []
+
+
+def test_experts_and_quantized_products_fit():
+    kernels = dry_gpu("products", "bfloat16", 90)
+    names = {"_multiply", "embed_quantized", "pick_experts", "group_by_expert", "combine_experts"}
+    assert {kernel["kernel"] for kernel in kernels} == names
+    assert all(kernel["tensor_cores"] and kernel["prefetches"] for kernel in kernels if kernel["kernel"] == "_multiply")
+    assert_within_limits(kernels)

@@ -62,6 +62,7 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
     numerics = {"dtype": rng.choice(["float32", "bfloat16", "float16"])}
     numerics["kv_cache_dtype"] = rng.choice(["fp8", "k8v4", "nvfp4"]) if seed >= len(METHODS) else "auto"
     numerics["watermark_config"] = {"key": seed, "context_width": 2} if seed >= len(METHODS) else None
+    numerics["quantization"] = [None, "int8", "int4"][seed % 3]
     block_size = rng.choice([2, 4, 16])
     settings |= {
         "block_size": block_size,

@@ -26,6 +26,7 @@ RAGGED = Shapes(
     qk_norm=False,
     runs=((63, 2), (0, 37), (128, 1)),
 )
+USUAL, RAGGED = (replace(each, weight_bits=(16, 8, 4)) for each in (USUAL, RAGGED))
 SHAPES = {"bf16": USUAL, "fp16": replace(USUAL, dtype=torch.float16), "ragged": RAGGED}
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -45,8 +46,9 @@ def test_each_kernel(backend, name, shapes):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("backend", NATIVE)
 def test_linear_with_every_tile_height_and_several_passes(backend, dtype):
+    bits = RAGGED.weight_bits if dtype == torch.float32 else (16,)
     for rows in [*range(1, 27), 97, 200]:
-        holds(backend, "linear", replace(RAGGED, dtype=dtype, inputs=1100, runs=((0, rows),)))
+        holds(backend, "linear", replace(RAGGED, dtype=dtype, inputs=1150, weight_bits=bits, runs=((0, rows),)))
 
 
 @pytest.mark.parametrize("name", ["group_by_expert", "grouped_linear"])

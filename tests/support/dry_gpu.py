@@ -4,6 +4,7 @@ A script, as Triton cannot both interpret and compile in one process. Nothing is
 
     dry_gpu.py compile MODEL DTYPE SM...   each kernel's registers, stack and shared memory
     dry_gpu.py format MODEL FORMAT SM      the same, for the kernels that touch a quantized cache
+    dry_gpu.py products DTYPE SM           the same, for experts and quantized weights
     dry_gpu.py variants FOLDER             the variants that rehearsal needs, and those that only serving does
 """
 
@@ -12,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -24,7 +26,8 @@ from spillgate.engine.kv.layout import PageLayout
 from spillgate.kernels.cuda import triton_backend
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.formats import FORMATS
-from spillgate.kernels.interface import Batch, Matrix, Norm, Rotary, Rows
+from spillgate.kernels.interface import Batch, Matrix, Norm, Rotary, Router, Routes, Rows
+from spillgate.kernels.quantized import Form
 
 # Width, MLP width, heads, KV heads, head size, vocabulary, and whether queries and keys are normed.
 MODELS = {
@@ -122,6 +125,31 @@ def compile_format(model, format, capability):
     return [{"sm": int(capability)} | resources(build()) for build in builds]
 
 
+def compile_products(dtype, capability):
+    """A layer of Qwen3-30B-A3B's experts with DeepSeek's routing, and a head, in each form of weights."""
+    variants, arena, dtype = {}, endless_arena(), getattr(torch, dtype)
+    pretend(int(capability), variants.__setitem__)
+    kernels, ints = (
+        triton_backend.TritonKernels(4, Card(PROCESSORS, int(capability))),
+        partial(arena.take, dtype=torch.int32),
+    )
+    for count in 1, 512:
+        x, copies = (arena.take(rows, 2048, dtype=dtype) for rows in (count, 8 * count))
+        routes, logits = Routes.take(arena.take, count, 8, 128), arena.take(count, 128, dtype=torch.float32)
+        rows = Rows(ints(1), ints(count), ints(count))
+        kernels.linear(logits, x, kernels.take_stack(arena.take, 1, 128, 2048, dtype)[0], None, rows.live)
+        kernels.pick_experts(routes, logits, Router(True, logits[0], 8, 4, True, 2.5), rows.live)
+        kernels.group_by_expert(routes, rows.live)
+        kernels.combine_experts(x, copies, x, routes, rows.live)
+        for form in dtype, Form(4, 32, torch.bfloat16), Form(8, 128):
+            stack = kernels.take_stack(arena.take, 128, 1536, 2048, form)
+            kernels.grouped_linear(arena.take(8 * count, 1536, dtype=dtype), copies, stack, routes.starts)
+        head = kernels.take_stack(arena.take, 1, 151936, 2048, Form(4, 128))[0]
+        kernels.embed(x, head, ints(256, 35000), rows)
+        kernels.linear(arena.take(count, head.outputs, dtype=dtype), x, head, None, rows.live)
+    return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
+
+
 def list_variants(folder, speculative_config="null"):
     from dataclasses import replace
 
@@ -150,5 +178,10 @@ def list_variants(folder, speculative_config="null"):
 
 
 if __name__ == "__main__":
-    commands = {"compile": compile_for, "format": compile_format, "variants": list_variants}
+    commands = {
+        "compile": compile_for,
+        "format": compile_format,
+        "products": compile_products,
+        "variants": list_variants,
+    }
     print(json.dumps(commands[sys.argv[1]](*sys.argv[2:])))

@@ -84,8 +84,8 @@ class Vocabulary:
             raise StartupError(
                 f"the drafter is {width} wide and the model {target.spec.hidden_size}, so they cannot share"
             )
-        self.embedding = weights.matrix({embedding: full}, width) if owns[0] else target.embedding
-        self.head = weights.matrix({head: size}, width) if owns[1] else target.head
+        self.embedding = weights.vocabulary(embedding, full, width) if owns[0] else target.embedding
+        self.head = weights.vocabulary(head, size, width) if owns[1] else target.head
         self._columns = weights.derived("d2t", size, full, partial(_columns, full)) if size != full else None
 
     def spread(self, step: SampleStep, logits: Tensor, extra: Tensor | None = None) -> Tensor:

@@ -31,8 +31,8 @@ class BlockDrafter(Drafter):
         self._markov = None
         if rank := options.get("markov_rank"):
             self._markov = (
-                weights.matrix({"markov_head.markov_w1": target.spec.vocab_size}, rank),
-                weights.matrix({"markov_head.markov_w2": self.state_size}, rank),
+                weights.vocabulary("markov_head.markov_w1", target.spec.vocab_size, rank),
+                weights.vocabulary("markov_head.markov_w2", self.state_size, rank),
             )
             self._rank = rank
 

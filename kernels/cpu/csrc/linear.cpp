@@ -1,6 +1,6 @@
 // Everything that touches packed weights.
+#include "integer_tile.h"
 #include "slots.h"
-#include "tile.h"
 
 namespace ISA {
 namespace {
@@ -10,8 +10,28 @@ constexpr long kTaskPanels = 4;   // the widest tile
 constexpr long kMaxDepth = 1024;  // inputs summed in one pass, where rows share a panel through the cache
 static_assert(kTaskPanels * kPanel <= std::size(kZeros));
 
+template <class T>
+T* panel_of(const Stack& stack, long matrix, long panel) {
+  return static_cast<T*>(stack.data) + matrix * stack.stride[0] + panel * stack.stride[1];
+}
+
+long inputs_of(const Matrix& weight) { return weight.data.shape[2] * (weight.zeros ? 8 : weight.scales ? 4 : 1); }
+
+struct Operands {
+  Floats out, x;
+  Matrix weight;
+  const float* bias;
+};
+
+// Some rows, by some panels of one matrix of the stack.
+struct Task {
+  long matrix, row, rows, panel, panels;
+};
+
 template <class W>
-void linear_task(Floats out, Floats x, Panels weight, const float* bias, long row, long rows, long panel, long panels) {
+void multiply_floats(const Operands& all, const Task& task) {
+  const auto& [out, x, weight, bias] = all;
+  const auto [matrix, row, rows, panel, panels] = task;
   const long inputs = x.shape[1], column = panel * kPanel, columns = std::min(panels * kPanel, out.shape[1] - column);
   Product<W> p{out[row] + column,
                out.stride[0],
@@ -19,8 +39,8 @@ void linear_task(Floats out, Floats x, Panels weight, const float* bias, long ro
                0,
                x[row],
                x.stride[0],
-               static_cast<const W*>(weight.data) + panel * weight.stride[0],
-               weight.stride[0],
+               panel_of<W>(weight.data, matrix, panel),
+               weight.data.stride[1],
                0};
   // The last panel may be wider than what is left of the output.
   const bool ragged = columns % kPanel;
@@ -38,52 +58,95 @@ void linear_task(Floats out, Floats x, Panels weight, const float* bias, long ro
     for (long r = 0; r < rows; ++r) std::copy_n(p.out + r * p.out_stride, columns, out[row + r] + column);
 }
 
-}  // namespace
+// The first of the rows that this thread has rounded into its scratch memory, during this op. Each thread rounds the
+// rows that it needs, which costs less than waiting for another to do it.
+thread_local long rounded_row;
 
-Op linear(Floats out, Floats x, Panels weight, std::optional<FloatList> bias, IntList live) {
-  REQUIRE(out.shape[0] == x.shape[0] && x.shape[1] == weight.shape[1] && weight.shape[2] == kPanel);
-  REQUIRE(ceil_div(out.shape[1], kPanel) == weight.shape[0] && (!bias || bias->shape[0] == out.shape[1]));
-  const long groups = ceil_div(weight.shape[0], kTaskPanels);
-  return for_type(weight.type, [&]<class W>(W) -> Op {
-    return {[=] { return ceil_div(live_rows(live, x.shape[0]), kTaskRows) * groups; },
-            [=](long task) {
-              const long rows = live_rows(live, x.shape[0]), blocks = ceil_div(rows, kTaskRows);
-              const long block = task / groups, panel = task % groups * kTaskPanels;
-              const long first = rows * block / blocks, last = rows * (block + 1) / blocks;
-              linear_task<W>(out, x, weight, bias ? bias->data : nullptr, first, last - first, panel,
-                             std::min(kTaskPanels, weight.shape[0] - panel));
-            }};
-  });
+template <class Dot>
+void multiply_quantized(const Operands& all, const Task& task) {
+  const auto& [out, x, weight, bias] = all;
+  const long runs = x.shape[1] / kRun, groups = weight.scales->shape[2];
+  auto* rounded = reinterpret_cast<Run<Dot>*>(scratch(task.rows * runs * sizeof(Run<Dot>) / sizeof(float)));
+  if (std::exchange(rounded_row, task.row) != task.row) round_rows(rounded, x[task.row], x.stride[0], task.rows, runs);
+  const bool short_scales = weight.scales->type == Type::bf16;
+  for (long panel = task.panel, column = panel * kPanel; panel < task.panel + task.panels; ++panel, column += kPanel) {
+    const long at = (task.matrix * weight.data.shape[1] + panel) * groups * kPanel;  // of its first scale and zero
+    const IntegerProduct<Dot> p{
+        .out = out[task.row] + column,
+        .out_stride = out.stride[0],
+        .columns = out.shape[1] - column,
+        .bias = bias ? bias + column : nullptr,
+        .x = rounded,
+        .codes = panel_of<uint32_t>(weight.data, task.matrix, panel),
+        .scales = static_cast<char*>(weight.scales->data) + at * (short_scales ? 2 : 4),
+        .short_scales = short_scales,
+        .zeros = weight.zeros ? static_cast<uint8_t*>(weight.zeros->data) + at : nullptr,
+        .groups = groups,
+        .runs_in_group = runs / groups,
+    };
+    multiply_integers(p, task.rows);
+  }
 }
 
-Op grouped_linear(Floats out, Floats x, Tensor<void, 4> weights, IntList starts) {
-  const long experts = weights.shape[0], panels = weights.shape[1], groups = ceil_div(panels, kTaskPanels);
-  REQUIRE(out.shape[0] == x.shape[0] && x.shape[1] == weights.shape[2] && weights.shape[3] == kPanel);
-  REQUIRE(ceil_div(out.shape[1], kPanel) == panels && starts.shape[0] == experts + 1);
-  const auto rows_of = [=](long expert) { return long(starts.data[expert + 1]) - starts.data[expert]; };
-  return for_type(weights.type, [&]<class W>(W) -> Op {
+// Matrix m of the stack takes the next rows_of(m) rows.
+Op product(const Operands& all, auto rows_of) {
+  const Matrix& weight = all.weight;
+  const long matrices = weight.data.shape[0], panels = weight.data.shape[1], strips = ceil_div(panels, kTaskPanels);
+  REQUIRE(all.out.shape[0] == all.x.shape[0] && all.x.shape[1] == inputs_of(weight));
+  REQUIRE(ceil_div(all.out.shape[1], kPanel) == panels && weight.data.shape[3] == kPanel);
+  REQUIRE(!weight.scales || all.x.shape[1] % (weight.scales->shape[2] * kRun) == 0);
+  REQUIRE(!weight.scales || weight.scales->type == Type::f32 || weight.scales->type == Type::bf16);
+  const auto with = [&](auto multiply) -> Op {
     return {[=] {
+              rounded_row = -1;
               long blocks = 0;
-              for (long expert = 0; expert < experts; ++expert) blocks += ceil_div(rows_of(expert), kTaskRows);
-              return blocks * groups;
+              for (long matrix = 0; matrix < matrices; ++matrix) blocks += ceil_div(rows_of(matrix), kTaskRows);
+              return blocks * strips;
             },
             [=](long task) {
-              long expert = 0, block = task / groups, blocks;
-              while (block >= (blocks = ceil_div(rows_of(expert), kTaskRows))) block -= blocks, ++expert;
-              const long rows = rows_of(expert), panel = task % groups * kTaskPanels;
+              long matrix = 0, start = 0, block = task / strips, rows, blocks;
+              while (block >= (blocks = ceil_div(rows = rows_of(matrix), kTaskRows)))
+                block -= blocks, start += rows, ++matrix;
               const long first = rows * block / blocks, last = rows * (block + 1) / blocks;
-              const Panels weight{
-                  static_cast<W*>(weights.data) + expert * weights.stride[0], weights.type, {}, {weights.stride[1]}};
-              linear_task<W>(out, x, weight, nullptr, starts.data[expert] + first, last - first, panel,
-                             std::min(kTaskPanels, panels - panel));
+              const long panel = task % strips * kTaskPanels;
+              multiply(all, {matrix, start + first, last - first, panel, std::min(kTaskPanels, panels - panel)});
             }};
-  });
+  };
+  static const bool native = has_native_dot();
+  if (weight.zeros) return with(native ? multiply_quantized<NativeDot<4>> : multiply_quantized<FallbackDot<4>>);
+  if (weight.scales) return with(native ? multiply_quantized<NativeDot<8>> : multiply_quantized<FallbackDot<8>>);
+  return for_type(weight.data.type, [&]<class W>(W) { return with(multiply_floats<W>); });
+}
+
+template <class Scale>
+void dequantize_row(float* out, const Matrix& table, long row) {
+  const long panel = row / kPanel, column = row % kPanel, bits = table.zeros ? 4 : 8, in_word = 32 / bits;
+  const long groups = table.scales->shape[2], words = table.data.shape[2] / groups;
+  const uint32_t* word = panel_of<uint32_t>(table.data, 0, panel) + column;
+  for (long at = 0; at < groups * kPanel; at += kPanel) {
+    const float scale = load(panel_of<Scale>(*table.scales, 0, panel) + at + panel_index<Scale>(column), 1)[0];
+    const int zero = table.zeros ? panel_of<uint8_t>(*table.zeros, 0, panel)[at + column] : 128;
+    for (long w = 0; w < words; ++w, word += kPanel)
+      for (long i = 0; i < in_word; ++i) *out++ = (int(*word >> i * bits & ((1 << bits) - 1)) - zero) * scale;
+  }
+}
+
+}  // namespace
+
+Op linear(Floats out, Floats x, Matrix weight, std::optional<FloatList> bias, IntList live) {
+  REQUIRE(weight.data.shape[0] == 1 && (!bias || bias->shape[0] == out.shape[1]));
+  return product({out, x, weight, bias ? bias->data : nullptr}, [=](long) { return live_rows(live, x.shape[0]); });
+}
+
+Op grouped_linear(Floats out, Floats x, Matrix weights, IntList starts) {
+  REQUIRE(starts.shape[0] == weights.data.shape[0] + 1);
+  return product({out, x, weights, nullptr}, [=](long at) { return long(starts.data[at + 1]) - starts.data[at]; });
 }
 
 Op pack(Panels out, Tensor<void, 2> weight) {
   REQUIRE(out.type == weight.type && out.shape[0] == ceil_div(weight.shape[0], kPanel));
   REQUIRE(out.shape[1] == weight.shape[1] && out.shape[2] == kPanel);
-  return for_type(out.type, [&]<class W>(W) -> Op {
+  const auto make = [&]<class W>(W) -> Op {
     return {[=] { return out.shape[0]; },
             [=](long panel) {
               constexpr long kStrip = 64;  // inputs at a time, so that the scattered writes stay in the L1 cache
@@ -95,17 +158,23 @@ Op pack(Panels out, Tensor<void, 2> weight) {
                     to[k * kPanel + panel_index<W>(column)] = row < weight.shape[0] ? from[k] : W{};
                 }
             }};
-  });
+  };
+  return out.type == Type::i32 ? make(int32_t{}) : out.type == Type::u8 ? make(uint8_t{}) : for_type(out.type, make);
 }
 
 // Reads the packed form, so a tied output head needs no second copy.
-Op embed(Floats out, Panels table, Table slot_table, Rows rows) {
-  REQUIRE(out.shape[1] == table.shape[1] && out.shape[0] == rows.slots.shape[0]);
-  return for_type(table.type, [&]<class W>(W) {
+Op embed(Floats out, Matrix table, Table slot_table, Rows rows) {
+  REQUIRE(out.shape[1] == inputs_of(table) && out.shape[0] == rows.slots.shape[0]);
+  const auto token_of = [=](long row) -> long { return slot_of(slot_table, rows, row).tokens()[*rows.positions[row]]; };
+  if (table.scales)
+    return for_type(table.scales->type, [&]<class Scale>(Scale) {
+      return for_rows(rows.live, out.shape[0],
+                      [=](long row) { dequantize_row<Scale>(out[row], table, token_of(row)); });
+    });
+  return for_type(table.data.type, [&]<class W>(W) {
     return for_rows(rows.live, out.shape[0], [=](long row) {
-      const long token = slot_of(slot_table, rows, row).tokens()[*rows.positions[row]];
-      const W* column =
-          static_cast<const W*>(table.data) + token / kPanel * table.stride[0] + panel_index<W>(token % kPanel);
+      const long token = token_of(row);
+      const W* column = panel_of<W>(table.data, 0, token / kPanel) + panel_index<W>(token % kPanel);
       for (long k = 0; k < out.shape[1]; ++k) out[row][k] = load(column + k * kPanel, 1)[0];
     });
   });

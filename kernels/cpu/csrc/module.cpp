@@ -23,6 +23,10 @@ Type type_of(nb::handle tensor) {
 
 template <class T, int Axes>
 void unwrap(nb::handle from, Tensor<T, Axes>& to) {
+  if (nb::hasattr(from, "outputs")) {  // a Matrix, for a kernel that takes only plain ones
+    REQUIRE(from.attr("scales").is_none());
+    return unwrap(from.attr("data"), to);
+  }
   const nb::object shape = from.attr("shape"), stride = from.attr("stride")();
   REQUIRE(nb::len(shape) == Axes && nb::cast<bool>(from.attr("is_cpu")));
   to.data = reinterpret_cast<T*>(nb::cast<uintptr_t>(from.attr("data_ptr")()));
@@ -52,6 +56,13 @@ void unwrap(nb::handle from, HotBuffers& to) { FIELD(state), FIELD(counts); }
 template <class T>
 void unwrap(nb::handle from, std::optional<T>& to) {
   if (!from.is_none()) unwrap(from, to.emplace());
+}
+
+void unwrap(nb::handle from, Quantized& to) { FIELD(bits), FIELD(codes), FIELD(scales), FIELD(zeros); }
+
+void unwrap(nb::handle given, Matrix& to) {
+  const nb::object from = nb::cast<int>(given.attr("data").attr("ndim")) == 4 ? nb::borrow(given) : given[nb::none()];
+  FIELD(data), FIELD(scales), FIELD(zeros);
 }
 
 void unwrap(nb::handle from, Router& to) {
@@ -107,6 +118,7 @@ DEFINE_MODULE(MODULE, module) {
       .def(nb::init<>())
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
       .def("pack", appender(pack))
+      .def("quantize", appender(quantize))
       .def("embed", appender(embed))
       .def("gather", appender(gather))
       .def("linear", appender(linear))

@@ -27,6 +27,19 @@ using FloatList = Tensor<float, 1>;
 using IntList = Tensor<int32_t, 1>;
 using Table = Tensor<int32_t, 2>;
 using Panels = Tensor<void, 3>;  // [panels, inputs, kPanel]
+using Stack = Tensor<void, 4>;   // the Panels of one matrix or more
+
+// With scales, `data` holds words of 8-bit codes, or with zeros too, of 4-bit ones.
+struct Matrix {
+  Stack data;
+  std::optional<Stack> scales, zeros;
+};
+
+struct Quantized {
+  long bits;
+  Tensor<void, 2> codes, zeros;
+  Floats scales;
+};
 
 struct Rows {
   IntList live, slots, positions;
@@ -133,9 +146,10 @@ inline float* scratch(long floats) {
 }
 
 Op pack(Panels out, Tensor<void, 2> weight);
-Op embed(Floats out, Panels table, Table slot_table, Rows rows);
-Op linear(Floats out, Floats x, Panels weight, std::optional<FloatList> bias, IntList live);
-Op grouped_linear(Floats out, Floats x, Tensor<void, 4> weights, IntList starts);
+Op quantize(Quantized out, Tensor<void, 2> weight);
+Op embed(Floats out, Matrix table, Table slot_table, Rows rows);
+Op linear(Floats out, Floats x, Matrix weight, std::optional<FloatList> bias, IntList live);
+Op grouped_linear(Floats out, Floats x, Matrix weights, IntList starts);
 Op pick_experts(Routes routes, Floats logits, Router router, IntList live);
 Op group_by_expert(Routes routes, IntList live);
 Op combine_experts(Floats out, Floats x, std::optional<Floats> shared, Routes routes, IntList live);

@@ -10,7 +10,8 @@
 
 namespace ISA {
 
-// Independent tasks, numbered from 0. Their count is read at run time, as it follows the live rows.
+// Independent tasks, numbered from 0. Their count is read at run time, as it follows the live rows. Every thread
+// calls `count` before it runs any task.
 struct Op {
   std::function<long()> count;
   std::function<void(long)> task;

@@ -33,6 +33,8 @@ constexpr int kLanes = 4, kAccumulators = 8;
 #endif
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low mantissa bits
+constexpr int kRun = 32;               // inputs that a quantized product sums as integers
 
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
@@ -55,6 +57,7 @@ INLINE T read(const void* from) {
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 INLINE Ints lane_numbers() {
   return
@@ -182,7 +185,13 @@ INLINE Ints sign_extend_bytes(const void* from) {
 }
 
 INLINE void store_low_bytes(void* to, Bits x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const Ints halves = (Ints)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
+  const int64_t bytes = _mm_cvtsi128_si64(
+      _mm256_castsi256_si128(_mm256_permutevar8x32_epi32((__m256i)halves, (__m256i)Ints{0, 4})));  // GCC goes by lane
+#else
   const Bytes bytes = __builtin_convertvector(x, Bytes);
+#endif
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
@@ -260,8 +269,7 @@ INLINE void transpose(Vec (&rows)[kLanes]) {
 // e^x for x <= 0, within two ulps. It is exactly 1 at 0, exactly 0 below -80 (so no subnormal slows a later
 // product), and NaN for NaN.
 INLINE Vec exp_nonpositive(Vec x) {
-  constexpr float kRound = 0x1.8p23f;  // adding it leaves an integer in the low mantissa bits
-  const Vec shifted = fma(x, splat(1.44269504f), splat(kRound)), n = shifted - kRound;
+  const Vec shifted = fma(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
   const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));  // x - n ln 2, in two parts
   Vec series = splat(1.f / 5040);
   UNROLLED for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series =

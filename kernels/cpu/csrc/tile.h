@@ -78,7 +78,7 @@ void tile(const Product<W>& p) {
 }
 
 // How many panels a tile of this height takes at once: a short one needs more to keep the multipliers busy.
-constexpr int tile_width(long rows) { return rows * 8 <= kAccumulators ? 4 : rows * 4 <= kAccumulators ? 2 : 1; }
+constexpr int tile_width(long rows) { return rows * 8 <= kAccumulators ? 4 : rows * 4 < kAccumulators ? 2 : 1; }
 
 // Runs the tile of `rows` <= kTileRows rows and `width` panels, which is 1 or tile_width(rows).
 template <bool Prefetch, class W, int Rows = kTileRows>
