@@ -33,9 +33,13 @@ def calibrated_groups(model: Decoder, kernels: Kernels, device: Device, groups: 
     keys = torch.stack([_read_keys(kv) for kv in probe.caches[0]])
     centers = _mean_key(keys, model.spec.rope_frequencies)
     if not rows.format.quantized:
-        return [rows, replace(summaries[0], key_centers=centers.to(device.torch_device))]
+        return [rows, replace(summaries[0], key_centers=_on(device, centers))]
     centers = _spare_first_key(centers, keys[:, :, 0], rows.format.keys)
-    return [replace(rows, key_centers=centers.to(device.torch_device)), *summaries]
+    return [replace(rows, key_centers=_on(device, centers)), *summaries]
+
+
+def _on(device: Device, centers: Tensor) -> Tensor:
+    return device.allocate(centers.nbytes).view(centers.dtype).view(centers.shape).copy_(centers)
 
 
 def _read_keys(kv: PagedKV) -> Tensor:

@@ -26,7 +26,7 @@ _OVERRIDES = "concurrency", "request_rate", "requests", "prompt_tokens", "output
 class BenchConfig:
     """Put a load on an OpenAI-compatible server, and report its throughput and latency.
 
-    See also `bench sweep` and `bench quality`.
+    See also `bench sweep`, `bench quality` and `bench sparse`.
     """
 
     workload: tuple[str, ...] = setting(
@@ -70,7 +70,7 @@ class BenchConfig:
 
 
 def main(argv: list[str]) -> int:
-    if argv[:1] in (["quality"], ["sweep"]):  # imported only now, as the first needs torch
+    if argv[:1] in (["quality"], ["sparse"], ["sweep"]):  # imported only now, as two need torch
         return int(import_module(f"spillgate.server.bench.{argv[0]}").main(argv[1:]))
     config = flags.parse(BenchConfig, argv, command="bench")
     canvas = plots.Canvas(config.plot) if config.plot else None

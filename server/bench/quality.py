@@ -79,7 +79,7 @@ def main(argv: list[str]) -> int:
 def measure(config: QualityConfig, device: Device) -> list[Quality]:
     """Unquantized KV comes first."""
     engine = EngineConfig(model=config.model)
-    tokens = load_tokenizer(config.model, engine).encode(_read_text(config.text), True)[: config.tokens + 1]
+    tokens = load_tokenizer(config.model, engine).encode(read_text(config.text), True)[: config.tokens + 1]
     if len(tokens) <= config.tokens:
         raise StartupError(f"--tokens {config.tokens} needs a text of one more, and this one has {len(tokens)}")
     probes = _open_probes(engine, device, config.formats, max(config.tokens, config.context))
@@ -98,7 +98,7 @@ def compare(logits: Tensor, baseline: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([loss, divergence, ours.argmax(-1) == theirs.argmax(-1)]).double().sum(1)
 
 
-def _read_text(path: str | None) -> str:
+def read_text(path: str | None) -> str:
     if path is None:
         from pydoc_data.topics import topics
 

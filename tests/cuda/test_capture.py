@@ -98,6 +98,27 @@ def test_drafters_keep_the_rules_too(start, drafters, monkeypatch, name):
     assert proposed[0] == head.draft(prompt + right[:1], 2)
 
 
+@pytest.mark.parametrize("family", ["llama", "glm_moe_dsa"])
+def test_a_context_larger_than_the_pool_keeps_the_rules_too(start, tmp_path, family, monkeypatch):
+    monkeypatch.setattr("spillgate.kernels.checks.sparse.needed", lambda _: [])
+    monkeypatch.setattr("spillgate.engine.calibration.CHUNK", 4)
+    indexed = {"indexer_types": ["full", "shared"], "index_topk": 3, "first_k_dense_replace": 2}
+    save_tiny_model(tmp_path, family, **indexed if family != "llama" else {"num_hidden_layers": 1})
+    settings = {"sparse_attention_tokens": 3 if family == "llama" else None, "max_model_len": 24, "block_size": 2}
+    prompt, sampling = random_prompt(0, 14), replace(GREEDY, max_tokens=4)
+    with Engine(EngineConfig(model=str(tmp_path), device="cpu", dtype="float32", **settings)) as native:
+        right = native.generate([prompt], sampling)
+
+    settings |= {"hisparse_config": {"device_buffer_size": 4}, "kv_offloading_size": 0.001, "max_num_seqs": 1}
+    engine, device = start(tmp_path, **settings, num_gpu_blocks_override=6, prepare=_record_only_decodes)
+    assert engine.generate([prompt], sampling) == right
+    assert device.replays and engine.stats().eager_steps and engine.stats().hisparse.cache_misses
+
+
+def _record_only_decodes(device):
+    device.tuning = replace(device.tuning, largest_recording=1)
+
+
 def test_a_host_sync_is_caught(start, monkeypatch):
     linear = TritonKernels.linear
     monkeypatch.setattr(

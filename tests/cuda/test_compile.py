@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tiny import save_tiny_model
+
 pytest.importorskip("triton")
 
 SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one block can have
@@ -19,8 +21,10 @@ TARGETS = [
     ("wide-heads", "bfloat16", 86),
 ]
 FORMAT_TARGETS = [("Qwen3-4B", "nvfp4", 90), ("Qwen3-4B", "mxfp8", 80), ("SmolLM2-360M", "k8v4", 86)]
+SPARSE_TARGETS = [("DeepSeek-V3.2", "auto", 90), ("DeepSeek-V3", "nvfp4", 86), ("Qwen3-4B", "fp8", 80)]
 KERNELS = {"embed", "gather", "add_norm", "gated_silu", "rotate_and_store", "_attend", "_merge"}
 KERNELS |= {"restrict", "_survey", "_pick", "_summarize", "_report"}
+ROTATING = {"rotate_and_store", "store_latent", "attend_gathered", "store_index", "score_index"}
 
 
 def dry_gpu(*arguments):
@@ -40,6 +44,7 @@ def compiled():
     """Every target's kernels, two compilers at a time."""
     with ThreadPoolExecutor(2) as pool:
         jobs = [("compile", target) for target in TARGETS] + [("format", target) for target in FORMAT_TARGETS]
+        jobs += [("sparse", target) for target in SPARSE_TARGETS]
         yield {target: pool.submit(dry_gpu, command, *target) for command, target in jobs}
         pool.shutdown(cancel_futures=True)
 
@@ -58,12 +63,19 @@ def test_every_encoding_fits(compiled, target):
     assert_within_limits(kernels)
 
 
+@pytest.mark.parametrize("target", SPARSE_TARGETS, ids=lambda target: "-".join(map(str, target)))
+def test_latent_and_sparse_attention_fit(compiled, target):
+    kernels = compiled[target].result()
+    assert any(kernel["kernel"] == "attend_gathered" and kernel["wide_prefetches"] for kernel in kernels)
+    assert_within_limits(kernels)
+
+
 def assert_within_limits(kernels):
     for kernel in kernels:
         assert kernel["shared"] <= 1024 * SHARED_MEMORY_KIB[kernel["sm"]], kernel
         assert kernel["registers"] * kernel["threads"] <= 65536, kernel
         # Spilled registers show as stack. The exact sine and cosine keep a small table there for huge angles.
-        assert kernel["stack"] <= (32 if kernel["kernel"] == "rotate_and_store" else 0), kernel
+        assert kernel["stack"] <= (32 if kernel["kernel"] in ROTATING else 0), kernel
         if kernel["kernel"] == "_attend":
             assert kernel["tensor_cores"] and kernel["prefetches"], kernel
 
@@ -86,3 +98,13 @@ def test_experts_and_quantized_products_fit():
     assert {kernel["kernel"] for kernel in kernels} == names
     assert all(kernel["tensor_cores"] and kernel["prefetches"] for kernel in kernels if kernel["kernel"] == "_multiply")
     assert_within_limits(kernels)
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v32"])
+def test_nor_does_sparse_attention(tmp_path, family):
+    save_tiny_model(tmp_path, family)
+    settings = {"hisparse_config": {}, "kv_offloading_size": 0.01, "num_gpu_blocks_override": 12}
+    settings["sparse_attention_tokens"] = 8 if family == "llama" else None
+    variants = dry_gpu("variants", tmp_path, "null", json.dumps(settings))
+    assert {name.split()[0] for name in variants["rehearsed"]} >= {"fetch", "use_hot_buffers", "attend_gathered"}
+    assert variants["late"] == []

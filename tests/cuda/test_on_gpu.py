@@ -113,3 +113,12 @@ def test_serving_neither_compiles_nor_waits_for_the_stream(qwen, backend, monkey
             torch.cuda.set_sync_debug_mode("default")
         assert engine.stats().eager_steps and engine.stats().replayed_steps
     assert compiled == []
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_pool_smaller_than_the_contexts_still_matches_transformers(tmp_path, eager):
+    model = save_tiny_model(tmp_path, "glm_moe_dsa", num_hidden_layers=3, indexer_types=["full", "shared", "full"])
+    settings = {"hisparse_config": {}, "kv_offloading_size": 0.1, "num_gpu_blocks_override": 16}
+    with started(tmp_path, "triton", "float32", enforce_eager=eager, **settings) as engine:
+        assert_scores_match(engine, model)
+        assert engine.stats().hisparse.cache_misses

@@ -5,6 +5,7 @@ A script, as Triton cannot both interpret and compile in one process. Nothing is
     dry_gpu.py compile MODEL DTYPE SM...   each kernel's registers, stack and shared memory
     dry_gpu.py format MODEL FORMAT SM      the same, for the kernels that touch a quantized cache
     dry_gpu.py products DTYPE SM           the same, for experts and quantized weights
+    dry_gpu.py sparse MODEL FORMAT SM      the same, for the kernels of latent and sparse attention
     dry_gpu.py variants FOLDER             the variants that rehearsal needs, and those that only serving does
 """
 
@@ -13,6 +14,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -23,10 +25,11 @@ from triton.runtime.jit import JITFunction
 
 from spillgate.engine.arena import endless_arena
 from spillgate.engine.kv.layout import PageLayout
+from spillgate.kernels.checks import SPARSE_CHECKS, Rig, Shapes, sparse
 from spillgate.kernels.cuda import triton_backend
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.formats import FORMATS
-from spillgate.kernels.interface import Batch, Matrix, Norm, Rotary, Router, Routes, Rows
+from spillgate.kernels.interface import Batch, Indexer, Latent, Matrix, Norm, Rotary, Router, Routes, Rows
 from spillgate.kernels.quantized import Form
 
 # Width, MLP width, heads, KV heads, head size, vocabulary, and whether queries and keys are normed.
@@ -36,6 +39,24 @@ MODELS = {
     "SmolLM2-360M": (960, 2560, 15, 5, 64, 49152, False),
     "wide-heads": (8192, 28672, 16, 2, 256, 262144, True),
 }
+_SPARSE = Shapes(
+    dtype=torch.bfloat16,
+    inputs=1,
+    outputs=1,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    vocab_size=1,
+    page_size=16,
+    selected=1024,
+)
+SPARSE_MODELS = {
+    "Qwen3-4B": _SPARSE,
+    "DeepSeek-V3.2": replace(
+        _SPARSE, head_size=64, latent=Latent(128, 512, 128, 128, True), indexer=Indexer(64, 128, False), selected=2048
+    ),
+}
+SPARSE_MODELS["DeepSeek-V3"] = replace(SPARSE_MODELS["DeepSeek-V3.2"], selected=0)
 PROCESSORS = 132
 
 
@@ -103,6 +124,7 @@ def resources(compiled):
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": compiled.metadata.shared,
         "tensor_cores": "mma." in compiled.asm["ptx"],
+        "wide_prefetches": len(re.findall(r"cp\.async\.cg", compiled.asm["ptx"])),  # of 16 bytes a thread
         "prefetches": "cp.async" in compiled.asm["ptx"],
     }
 
@@ -150,9 +172,17 @@ def compile_products(dtype, capability):
     return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
 
 
-def list_variants(folder, speculative_config="null"):
-    from dataclasses import replace
+def compile_sparse(model, format, capability):
+    """The checks launch every kernel that a model needs. Their results are garbage here, and are not looked at."""
+    shapes, variants = replace(SPARSE_MODELS[model], kv_format=FORMATS[format]), {}
+    pretend(int(capability), lambda name, build: variants.setdefault(name.split()[0], build))
+    kernels = triton_backend.TritonKernels(shapes.kv_heads, Card(PROCESSORS, int(capability)))
+    for name in sparse.needed(shapes):
+        SPARSE_CHECKS[name](Rig(kernels, shapes, shapes.dtype, torch.device("cpu"), None))
+    return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
 
+
+def list_variants(folder, speculative_config="null", settings="{}"):
     from spillgate.engine import Engine, EngineConfig, Request, SamplingParams, backends, core
     from spillgate.engine.devices.cpu import CpuDevice
 
@@ -162,9 +192,10 @@ def list_variants(folder, speculative_config="null"):
     device.tuning = replace(device.tuning, reserve=1)
     core.open_device = lambda _: device
     triton_backend.describe_card = lambda _: Card(PROCESSORS, 90)
-    backends.CHECKS = {}
+    backends.CHECKS, sparse.needed = {}, lambda _: []
     limits = {"max_num_seqs": 5, "max_num_batched_tokens": 150, "num_gpu_blocks_override": 200}
     limits["speculative_config"] = json.loads(speculative_config) or {"method": "none"}
+    limits |= json.loads(settings)
     with Engine(EngineConfig(model=folder, attention_backend="triton", enforce_eager=True, **limits)) as engine:
         rehearsed = set(seen)
         sampling = SamplingParams(max_tokens=3, logprobs=2, prompt_logprobs=1, ignore_eos=True)
@@ -182,6 +213,7 @@ if __name__ == "__main__":
         "compile": compile_for,
         "format": compile_format,
         "products": compile_products,
+        "sparse": compile_sparse,
         "variants": list_variants,
     }
     print(json.dumps(commands[sys.argv[1]](*sys.argv[2:])))

@@ -54,6 +54,10 @@ class StrictDevice(CpuDevice):
         self._blocks.append(super().allocate(size))
         return self._blocks[-1]
 
+    def pinned(self, memory):
+        self._blocks.append(memory)  # kernels may read it
+        return super().pinned(memory)
+
     def submit(self, job):
         def watched():
             with self._watching():

@@ -10,6 +10,7 @@ namespace {
 constexpr int kPerWord = 16;
 constexpr int kHalfWord = kPerWord / 2;  // so many codes can be masked out of a word and still be exact as floats
 constexpr long kQueries = 4;             // that share one unpacking
+constexpr long kLineTokens = 16, kLead = 8 * kLineTokens;  // whose words fill a cache line; how far ahead to fetch
 
 // One sequence's summaries for one head.
 struct Summaries {
@@ -37,6 +38,12 @@ struct Summaries {
     return from_lanes([&](int i) { return load(scale(std::min(at + i, last)), 1)[0]; });
   }
 
+  // Pages are scattered, so the hardware cannot guess the next one.
+  INLINE void prefetch(long at, long words) const {
+    for (long word = 0; word < words; ++word) __builtin_prefetch(first_word(at) + word * page_size);
+    __builtin_prefetch(scale(at));
+  }
+
   const int32_t* pages;
   uint32_t* words;
   bf16* scales;
@@ -50,6 +57,8 @@ template <int Queries>
 void estimate(float* logits, long stride, const float* queries, long size, const Summaries& summaries, long length) {
   constexpr int kWidth = Queries > 2 ? 2 : 4;  // vectors of tokens: enough sums to keep the multipliers busy
   for (long at = 0; at < length; at += kWidth * kLanes) {
+    for (long ahead = at + kLead; ahead < std::min(length, at + kLead + kWidth * kLanes); ahead += kLineTokens)
+      summaries.prefetch(ahead, size / kPerWord);
     Vec sums[Queries][kWidth];
     UNROLLED for (int q = 0; q < Queries; ++q) {
       UNROLLED for (int v = 0; v < kWidth; ++v) sums[q][v] = splat(queries[q * (size + 1) + size]);
