@@ -14,7 +14,7 @@ def bench(model_folder):
 
 def test_sparse_attention_fits_more_requests_in_no_more_memory(bench, capsys, monkeypatch):
     monkeypatch.setattr("spillgate.server.bench.sparse._BURST", 3)
-    assert bench("--sparse-attention-tokens", 16, "--device-buffer-size", 480) == 0
+    assert bench("--sparse-attention-tokens", 16, "--device-buffer-size", 64) == 0
     dense, sparse = json.loads(capsys.readouterr().out)
     assert sparse["device_bytes"] <= dense["device_bytes"]
     assert sparse["requests_at_once"] > dense["requests_at_once"] == 1
