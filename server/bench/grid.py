@@ -9,7 +9,7 @@ from rich.table import Table
 
 from spillgate.server.bench.report import Result
 
-TIE = 1.05  # a smaller lead is within the noise of a short run
+TIE = 1.1  # a smaller lead is within the noise of a short run
 
 
 class Measure(NamedTuple):

@@ -72,7 +72,7 @@ def _draw_map(axes: "Axes", grid: Grid, measure: Measure) -> None:
     for cell in grid.cells:
         x, y, lead = contexts.index(cell.context), clients.index(cell.concurrency), cell.lead(measure)
         winners[x, y] = side = winner(lead)
-        depth = 0.1 + 0.25 * min(1, abs(math.log2(lead or 1)) / _FULL_COLOUR)
+        depth = 0.1 + 0.2 * min(1, abs(math.log2(lead or 1)) / _FULL_COLOUR)
         colour = "0.93" if side is None else colormaps["RdBu"](0.5 + depth * (1 - 2 * side))
         axes.bar(x, 1, width=1, bottom=y - 0.5, color=colour, edgecolor="white")
         axes.text(x, y, f"{lead:.2f}\N{MULTIPLICATION SIGN}" if lead else "-", ha="center", va="bottom", size=13)
