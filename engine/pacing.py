@@ -2,8 +2,7 @@
 
 import math
 from dataclasses import dataclass
-
-import numpy as np
+from operator import mul
 
 from spillgate.engine.scheduler import Streams
 
@@ -12,9 +11,10 @@ _SLOWDOWN = 4  # where streams are slow by themselves, prompts may still have th
 
 # Variances, in log-seconds. The machine's speed moves all five costs at once; each also wanders by itself.
 _NOISE = 0.1**2
-_FIRST_DOUBT = np.eye(5) + 25
-_LASTING_DOUBT = 0.25 * np.eye(5) + 0.5
-_FORGETTING = 0.002
+_COSTS = range(5)
+_FIRST_DOUBT = [[25.0 + (i == j) for j in _COSTS] for i in _COSTS]
+_DRIFT = [[1e-3 + 5e-4 * (i == j) for j in _COSTS] for i in _COSTS]
+_MEMORY = 0.998  # bounds the doubt about a cost that no step pays
 
 
 @dataclass(frozen=True)
@@ -68,25 +68,23 @@ class StepCosts:
     """
 
     def __init__(self) -> None:
-        self._logs = np.log([1e-2, 3e-4, 3e-7, 3e-4, 1e-7])
+        self.seconds = [1e-2, 3e-4, 3e-7, 3e-4, 1e-7]
         self._doubt = _FIRST_DOUBT
 
-    @property
-    def seconds(self) -> list[float]:
-        return [math.exp(log) for log in self._logs.tolist()]
-
     def observe(self, counts: list[int], seconds: float) -> None:
-        parts = np.exp(self._logs) * counts
-        expected = parts.sum()
-        shares = parts / expected
-        pull = self._doubt @ shares
-        variance = shares @ pull + _NOISE
+        parts = list(map(mul, self.seconds, counts))
+        expected = sum(parts)
+        shares = [part / expected for part in parts]
+        pulls = [sum(map(mul, row, shares)) for row in self._doubt]
+        variance = sum(map(mul, pulls, shares)) + _NOISE
         # A step that was interrupted, or collected late, says little; so does the short one that follows it.
         limit = 2 * math.sqrt(variance)
         surprise = max(-limit, min(math.log(max(seconds, 1e-9) / expected), limit))
-        self._logs += pull * (surprise / variance)
-        doubt = self._doubt - np.outer(pull, pull) / variance
-        self._doubt = doubt + _FORGETTING * (_LASTING_DOUBT - doubt)
+        gains = [pull / variance for pull in pulls]
+        self.seconds = [cost * math.exp(gain * surprise) for cost, gain in zip(self.seconds, gains, strict=True)]
+        self._doubt = [
+            [_MEMORY * (self._doubt[i][j] - gains[i] * pulls[j]) + _DRIFT[i][j] for j in _COSTS] for i in _COSTS
+        ]
 
 
 def _pairs(chunk: range) -> int:

@@ -1,6 +1,7 @@
 """What the scheduler tells the runner to do in one step, and what it hears back."""
 
 from array import array
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from spillgate.engine.api import Constraint, SamplingParams, TokenLogprobs
@@ -18,7 +19,8 @@ class Arrival(NamedTuple):
     watermark: Watermark | None = None  # the engine's, whether or not the request takes it
 
 
-class Work(NamedTuple):
+@dataclass(slots=True)  # one for each stream at each step; slots are quicker to fill and to read than a named tuple
+class Work:
     """Compute one sequence's positions `start` to `start + length - 1`."""
 
     slot: int
@@ -38,7 +40,8 @@ class Work(NamedTuple):
 Plan = list[Work]
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     """The result of one Work."""
 
     tokens: list[int]  # the accepted drafts, and the target's own token after them

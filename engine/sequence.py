@@ -46,7 +46,8 @@ class Sequence:
         self._stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else eos_tokens)
         self._prompt_length = len(request.prompt)
         self._length = self._prompt_length  # with the tokens that steps in flight will have sampled
-        self._end = self._prompt_length + max(sampling.max_tokens, 1) - 1  # the last token is never fed back
+        self._limit = self._prompt_length + sampling.max_tokens
+        self._end = max(self._prompt_length, self._limit - 1)  # the last token is never fed back
         self._prompt_scores: list[TokenLogprobs] | None = None if sampling.prompt_logprobs is None or index else []
         self._arriving = False
         self._tables: list[array[int]] = []  # steps share them until one ends in another page
@@ -110,10 +111,10 @@ class Sequence:
         samples = 1 if length == self.gap else 0
         if drafts:
             length, samples, self.drafts = length + len(drafts), samples + len(drafts), ()
-        self._move(start + length, self._length + samples)
+        self._move(end := start + length, self._length + samples)
         self.steps_in_flight += 1
-        if (last_page := (start + length - 1) // cache.page_size) != self._last_page or arrival or self.lease.moved:
-            self._tables, self._last_page, self.lease.moved = cache.tables(self.lease, start + length), last_page, False
+        if (last_page := (end - 1) // cache.page_size) != self._last_page or arrival or self.lease.moved:
+            self._tables, self._last_page, self.lease.moved = cache.tables(self.lease, end), last_page, False
         return Work(
             self.slot,
             start,
@@ -142,7 +143,7 @@ class Sequence:
             return None
 
         before = len(lease.tokens)
-        left = self._prompt_length + request.sampling.max_tokens - before
+        left = self._limit - before
         kept = tokens if len(tokens) <= left else tokens[:left]
         output = Output(request.id, self.index, kept)
         for token in kept:

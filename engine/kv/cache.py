@@ -99,8 +99,9 @@ class KVCache:
         """Make room for `tokens` tokens in all, if `headroom` pages stay free. A long prompt may get it bit by bit."""
         if tokens > lease.room:
             needed, held = self._pages_for(tokens), list(zip(self._groups, lease.holdings, strict=True))
-            if not all(group.can_grow(holding, needed, headroom) for group, holding in held):
-                return False
+            for group, holding in held:
+                if not group.can_grow(holding, needed, headroom):
+                    return False
             for group, holding in held:
                 group.grow(holding, needed)
             lease.room = len(lease.holdings[0].pages) * self.page_size

@@ -125,7 +125,7 @@ class DraftRunner:
             self._wait()
 
     def _filler(self, tokens: int) -> DraftPass:
-        plan = [work._replace(slot=0) for work in filler_plan(self.capacity, tokens)]
+        plan = [replace(work, slot=0) for work in filler_plan(self.capacity, tokens)]
         return DraftPass(plan, [Sample(0, 0, 0)] * len(plan))
 
     def _run(self, passes: list[DraftPass]) -> None:

@@ -76,7 +76,8 @@ class InputLayout:
         def put(name: str, values: Any) -> None:
             buffer[self.fields[name]][: len(values)] = values
 
-        slots, starts, lengths = np.array([work[:3] for work in plan], np.int32).reshape(-1, 3).T
+        runs = [(work.slot, work.start, work.length) for work in plan]
+        slots, starts, lengths = np.array(runs, np.int32).reshape(-1, 3).T
         row_starts = np.concatenate([[0], lengths]).cumsum(dtype=np.int32)
         sequences = np.repeat(np.arange(len(plan)), lengths)
         order = np.arange(len(sequences))

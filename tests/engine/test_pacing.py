@@ -1,6 +1,8 @@
 import random
 import statistics
+import sys
 from dataclasses import dataclass
+from itertools import count
 
 import pytest
 
@@ -142,8 +144,21 @@ def test_a_token_budget_is_fixed_unless_a_target_is_given_too():
         pacer(target_itl_ms=0)
 
 
-def test_the_schedulers_benchmark_times_the_steps_asked_for(monkeypatch):
-    monkeypatch.setattr(scheduler_benchmark, "calm_collector", lambda: None)
-    seconds = scheduler_benchmark.step_seconds(running=8, waiting=20, steps=600)
-    assert len(seconds) == 600
-    assert sum(seconds) > 0
+def test_scheduling_takes_no_more_lines_a_sequence_for_ten_times_the_batch_or_the_queue(monkeypatch):
+    def lines_a_sequence(running, waiting):
+        lines, before = count(), sys.gettrace()
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        monkeypatch.setattr(scheduler_benchmark, "calm_collector", lambda: sys.settrace(trace))  # once it is warm
+        try:
+            scheduler_benchmark.step_seconds(running, waiting, steps=32)
+        finally:
+            sys.settrace(before)
+        return next(lines) / running
+
+    usual = lines_a_sequence(64, 500)
+    assert lines_a_sequence(640, 5000) == pytest.approx(usual, rel=0.05)  # the windows differ in their arrivals
+    assert lines_a_sequence(64, 5000) == pytest.approx(usual, rel=0.05)

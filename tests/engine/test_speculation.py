@@ -147,7 +147,7 @@ def test_sampled_output_has_the_targets_distribution(start, drafters, method, mo
         outcomes = decode(self, plan)
         for at in range(0, len(plan), 3):
             if plan[at].drafts:
-                outcomes[at] = outcomes[at]._replace(tokens=outcomes[at].logprobs[0].top_ids)
+                outcomes[at].tokens = outcomes[at].logprobs[0].top_ids
         return outcomes
 
     monkeypatch.setattr(results.Results, "decode", lean_to_the_likeliest)
