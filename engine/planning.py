@@ -11,13 +11,13 @@ import torch
 from spillgate.engine import sizing
 from spillgate.engine.arena import endless_arena
 from spillgate.engine.backends import load_backend, model_shapes
-from spillgate.engine.config import EngineConfig
+from spillgate.engine.config import WEIGHT_BITS, EngineConfig
 from spillgate.engine.devices.imagined import ImaginedDevice, ImaginedGpu
 from spillgate.engine.errors import StartupError
 from spillgate.engine.hisparse import HiSparse
 from spillgate.engine.kv.layout import PageLayout
 from spillgate.engine.kv.page_files import size_on_disk
-from spillgate.engine.loading import fetch_description
+from spillgate.engine.loading import expects_quantized, fetch_description
 from spillgate.engine.models.checkpoint import open_checkpoint
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.drafters.base import Drafter
@@ -84,6 +84,7 @@ class Planner:
         if config.hisparse_config is not None:
             self._hisparse = HiSparse(config, spec, longest_draft, self._limits.tokens)
         self._dtype = sizing.choose_dtype(config, spec, device.tuning)
+        expects_quantized(folder, config)  # refuses a scheme that the checkpoint lacks
         self._kernels = self._kernels_for(spec)
         self._memory: dict[str, int] = {}
         self._model = self._lay_out("weights", lambda weights: Decoder(spec, weights), folder, self._kernels)
@@ -163,7 +164,8 @@ class Planner:
 
     def _lay_out(self, part: str, build: Callable[[Weights], M], folder: Path, kernels: Kernels) -> M:
         checkpoint = open_checkpoint(folder, replace(self._config, load_format="dummy"), torch.device("meta"))
-        model = build(Weights(blob := endless_arena(), kernels, self._dtype, checkpoint, fill=False))
+        blob, bits = endless_arena(), WEIGHT_BITS.get(self._config.quantization or "")
+        model = build(Weights(blob, kernels, self._dtype, checkpoint, fill=False, bits=bits))
         self._memory[part] = len(self._device.allocate(blob.peak))
         return model
 

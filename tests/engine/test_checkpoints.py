@@ -19,7 +19,7 @@ from tiny import logprobs_of, random_prompt, run, save_tiny_model
 PUBLISHED = Path(__file__).parent / "published"
 CONFIGS = {name: each["quantization_config"] for name, each in hub.read_json(PUBLISHED / "layouts.json").items()}
 SHAPE = (32, 96)
-TOLERANCE = 0.05  # of a logprob: the kernels round activations to 8 bits. One misread module moves it by 0.5
+TOLERANCE = 0.05  # of a logprob, for rounded activations and FP8 rounded to int8. Misread zero points gave 0.7
 MODULE = "model.layers.0.mlp.up_proj"
 
 # The layouts whose codes a packed form keeps, and its bits. All others come as floats, for 8 bits.
@@ -250,7 +250,7 @@ def assert_scores_alike(engine, model):
     prompt = random_prompt(0, 40)
     request = Request(id="a", prompt=prompt, sampling=SamplingParams(max_tokens=1, prompt_logprobs=0))
     scores = torch.tensor([score.logprob for score in run(engine, request)["a", 0][0].prefill.logprobs])
-    assert (scores - logprobs_of(model, prompt)[range(len(prompt) - 1), prompt[1:]]).abs().median() < TOLERANCE
+    assert (scores - logprobs_of(model, prompt)[range(len(prompt) - 1), prompt[1:]]).abs().mean() < TOLERANCE
 
 
 def test_every_fp8_number_is_widened_exactly(stored):

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from spillgate.engine import EngineConfig, SamplingParams, StartupError, benchmark
 from spillgate.engine.devices import machine
@@ -57,7 +59,7 @@ def agree(start, monkeypatch):
         {"dtype": "bfloat16", "kv_cache_dtype": "k8v4", "block_size": 32, "kv_offloading_size": 0.004},
         {"max_num_seqs": None, "max_num_batched_tokens": None, "speculative_config": None},
         {"gpu_memory_utilization": 0.2, "max_model_len": 100, "attention_backend": "reference"},
-        {"kv_cache_memory_bytes": 100_000},
+        {"kv_cache_memory_bytes": 100_000, "quantization": "int4"},
     ],
 )
 def test_a_plan_agrees_with_a_started_engine(settings, llama, agree):
@@ -67,6 +69,26 @@ def test_a_plan_agrees_with_a_started_engine(settings, llama, agree):
 def test_so_it_does_for_experts_with_latent_and_sparse_attention(tmp_path, agree):
     save_tiny_model(tmp_path, "deepseek_v32")
     agree(tmp_path)
+
+
+def test_so_it_does_for_a_published_scheme_whose_tensors_it_never_sees(tmp_path, agree):
+    save_tiny_model(tmp_path, hidden_size=256)
+    plain, weights = plan_for(tmp_path), load_file(tmp_path / "model.safetensors")
+    for module in [
+        name.removesuffix(".weight") for name in weights if name.endswith(("gate_proj.weight", "up_proj.weight"))
+    ]:
+        del weights[f"{module}.weight"]
+        weights[f"{module}.qweight"] = torch.zeros(256, 11, dtype=torch.int32)
+        weights[f"{module}.qzeros"], weights[f"{module}.scales"] = (
+            torch.zeros(2, 11, dtype=torch.int32),
+            torch.ones(2, 88),
+        )
+    save_file(weights, tmp_path / "model.safetensors")
+    scheme = {"quant_method": "awq", "group_size": 128, "modules_to_not_convert": ["self_attn", "down_proj"]}
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": scheme}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    row, _ = agree(tmp_path)
+    assert row.memory["weights"] < plain.weights
 
 
 def test_as_many_paged_out_contexts_run_at_once_as_planned(llama, agree):
@@ -146,6 +168,7 @@ def test_the_table_has_a_row_for_each_format_and_says_why_one_would_not_start(co
     [
         ("--device-memory 24", "give a unit"),
         ("--host-memory 64", "give a unit"),
+        ("--quantization awq", "this one is not quantized"),
         ("--context 0", "--context must be positive"),
         ("--device-memory 24GiB --context 64K", "--context 65536 is more than .* 40960"),
     ],
