@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
 
+from spillgate.engine.config import PUBLISHED_SCHEMES, WEIGHT_BITS
 from spillgate.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ class SpeculativeConfig:
     method: str | None = None  # None is inferred from the drafter's config.json
     model: str | None = None
     revision: str | None = None
+    quantization: str | None = None  # None follows --quantization
     num_speculative_tokens: int | None = None
     enable_adaptive_verification: bool = False
     prompt_lookup_min: int | None = None
@@ -60,6 +62,8 @@ def parse_speculative_config(given: dict[str, Any]) -> SpeculativeConfig:
         raise _refusal(f"method must be one of {', '.join(_METHODS)}, not {config.method}")
     if config.method not in (None, "none", "ngram", "mtp") and not config.model:
         raise _refusal(f"the method {config.method} needs a model")
+    if config.quantization not in (None, "none", *WEIGHT_BITS, *PUBLISHED_SCHEMES):
+        raise _refusal(f"quantization must be {', '.join(WEIGHT_BITS)} or none, not {config.quantization}")
     if config.match_lengths[0] > config.match_lengths[1]:
         raise _refusal("prompt_lookup_min is above prompt_lookup_max")
     return config

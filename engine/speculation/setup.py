@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from spillgate.engine.backends import check_backend_on, model_shapes
-from spillgate.engine.config import EngineConfig
+from spillgate.engine.config import WEIGHT_BITS, EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
-from spillgate.engine.loading import Loaded, fetch_description, load
+from spillgate.engine.loading import Loaded, expects_quantized, fetch_description, load
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.drafters.dflash import BlockDrafter
@@ -41,6 +41,10 @@ class SpeculationSetup:
                 replace(config, model=settings.model, revision=settings.revision) if settings.model else config
             )
             self._folder = fetch_description(self._config) if settings.model else folder
+            # The name of the target's published scheme says nothing about the drafter.
+            inherited = config.quantization if config.quantization in WEIGHT_BITS else None
+            self._config = replace(self._config, quantization=settings.quantization or inherited)
+            self._quantized = expects_quantized(self._folder, self._config)
             self._recipe = recipe = read_drafter(self._folder, settings.method, target)
             self.longest = settings.num_speculative_tokens or recipe.usual_length
             if self.longest > (recipe.longest or self.longest):
@@ -60,6 +64,7 @@ class SpeculationSetup:
             return None
         # The target's back end, as the two share packed weights, made and checked for the drafter's own shapes.
         shapes = model_shapes(recipe.spec, dtype, self._config.block_size, self._config.kv_cache_dtype)
+        shapes = replace(shapes, weight_bits=(16, 8, 4)) if self._quantized else shapes
         kernels = check_backend_on(kernels, self._device, shapes)
         return load(
             lambda weights: recipe.build(weights, target), self._folder, self._config, self._device, kernels, dtype

@@ -17,7 +17,7 @@ from spillgate.engine.sequence import Sequence
 from spillgate.engine.speculation.estimates import Acceptance, Bias, CostCurve
 from spillgate.engine.speculation.lengths import choose_lengths
 from spillgate.engine.speculation.ngram import NgramIndex
-from tiny import greedy_tokens, logprobs_of, run, tokens_in
+from tiny import greedy_tokens, logprobs_of, run, save_tiny_model, tokens_in
 
 GREEDY = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
 PAGE = 2**-17  # GiB: at least one page of 4 tokens
@@ -32,6 +32,15 @@ def test_a_cpu_drafts_from_ngrams_unless_told_not_to(start, config, drafts):
     engine = start(speculative_config=config)
     assert engine.generate([[7] * 20], replace(GREEDY, logit_bias={7: 100})) == [[7] * 16]
     assert (engine.stats().speculation.accepted_tokens > 0) == drafts
+
+
+def test_a_drafter_is_quantized_apart_from_its_target(start, tmp_path):
+    model = save_tiny_model(tmp_path, hidden_size=64, intermediate_size=128)
+    config = {"model": str(tmp_path), "num_speculative_tokens": 3, "quantization": "int8"}
+    engine = start(tmp_path, speculative_config=config)
+    assert engine.generate([prompt(0)], GREEDY) == [greedy_tokens(model, prompt(0), GREEDY.max_tokens)]
+    assert engine.stats().speculation.accepted_tokens > 6
+    assert engine.info.memory["drafter"] < engine.info.memory["weights"] / 2
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -194,6 +203,7 @@ def test_a_drafter_that_does_not_fit_is_refused(start, drafters, tmp_path, name,
         ({"method": "ngram", "num_speculative_token": 3}, "did you mean num_speculative_tokens"),
         ({"method": "ngram", "num_speculative_tokens": "3"}, "cannot be '3'"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "between 1 and 32"),
+        ({"model": "any", "quantization": "int3"}, "quantization must be int8, int4 or none"),
         ({"method": "ngram", "rejection_sample_method": "synthetic"}, "rejection_sample_method"),
     ],
 )
