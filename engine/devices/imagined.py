@@ -7,6 +7,7 @@ from spillgate.engine.devices import machine
 from spillgate.engine.devices.base import Device
 from spillgate.engine.devices.cpu import CpuDevice
 from spillgate.engine.devices.cuda import LARGE_CARD, CudaDevice, tune_for
+from spillgate.engine.errors import StartupError
 
 
 class ImaginedDevice(Device):
@@ -42,5 +43,7 @@ def imagine(kind: str, memory: int | None) -> ImaginedDevice:
         return ImaginedCpu(memory or machine.available_memory())
     if memory:
         return ImaginedGpu(memory, 132, 90) if memory >= LARGE_CARD else ImaginedGpu(memory, 128, 89)  # H100, RTX 4090
-    card = torch.cuda.get_device_properties(CudaDevice().torch_device)
+    if not torch.cuda.is_available():
+        raise StartupError("there is no GPU here to take a size from; give --device-memory")
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
     return ImaginedGpu(card.total_memory, card.multi_processor_count, 10 * card.major + card.minor)

@@ -178,6 +178,12 @@ def test_bad_flags_are_named(flags, message, command):
         command(flags)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU would give its size")
+def test_an_absent_gpu_needs_a_size(command):
+    with pytest.raises(StartupError, match="give --device-memory"):
+        command("--device cuda")
+
+
 def test_every_flag_of_its_own_is_documented():
     page = (Path(__file__).parents[2] / "docs/planning.md").read_text()
     own = settings_of(planning.PlanConfig).keys() - settings_of(ServerConfig).keys()
