@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -87,7 +88,7 @@ class Planner:
         expects_quantized(folder, config)  # refuses a scheme that the checkpoint lacks
         self._kernels = self._kernels_for(spec)
         self._memory: dict[str, int] = {}
-        self._model = self._lay_out("weights", lambda weights: Decoder(spec, weights), folder, self._kernels)
+        self._model = self._lay_out("weights", partial(Decoder, spec), folder, self._kernels, config.quantization)
         self._drafting = self._lay_out_drafter(folder)
 
     def plan(self, context: int | None) -> CapacityPlan:
@@ -162,9 +163,11 @@ class Planner:
         memory["kv_cache"] = sum(count * group.nbytes for count, group in zip(pages, groups, strict=True))
         return pages, host_bytes
 
-    def _lay_out(self, part: str, build: Callable[[Weights], M], folder: Path, kernels: Kernels) -> M:
+    def _lay_out(
+        self, part: str, build: Callable[[Weights], M], folder: Path, kernels: Kernels, quantization: str | None
+    ) -> M:
         checkpoint = open_checkpoint(folder, replace(self._config, load_format="dummy"), torch.device("meta"))
-        blob, bits = endless_arena(), WEIGHT_BITS.get(self._config.quantization or "")
+        blob, bits = endless_arena(), WEIGHT_BITS.get(quantization or "")
         model = build(Weights(blob, kernels, self._dtype, checkpoint, fill=False, bits=bits))
         self._memory[part] = len(self._device.allocate(blob.peak))
         return model
@@ -177,7 +180,11 @@ class Planner:
             folder = fetch_description(replace(self._config, model=settings.model, revision=settings.revision))
         recipe = read_drafter(folder, settings.method, self._spec)
         kernels = self._kernels_for(recipe.spec)
-        return self._lay_out("drafter", lambda weights: recipe.build(weights, self._model), folder, kernels), kernels
+        quantization = settings.quantization or self._config.quantization
+        drafter = self._lay_out(
+            "drafter", lambda weights: recipe.build(weights, self._model), folder, kernels, quantization
+        )
+        return drafter, kernels
 
     def _kernels_for(self, spec: ModelSpec) -> Kernels:
         """A back end decides how weights are packed, and how much scratch memory a step needs."""

@@ -101,9 +101,10 @@ def test_as_many_paged_out_contexts_run_at_once_as_planned(llama, agree):
     assert engine.stats().preemptions == 0
 
 
-@pytest.mark.parametrize("method", ["draft_model", "mtp"])
-def test_so_it_does_with_a_drafter(method, drafters, agree):
-    row, _ = agree(**drafters.settings(method))
+@pytest.mark.parametrize(("method", "quantization"), [("draft_model", "int8"), ("mtp", None)])
+def test_so_it_does_with_a_drafter(method, quantization, drafters, agree):
+    settings = drafters.settings(method)
+    row, _ = agree(**settings | {"speculative_config": settings["speculative_config"] | {"quantization": quantization}})
     assert row.memory["drafter"] > 0
 
 
