@@ -6,7 +6,7 @@ from spillgate.engine.api import HiSparseStats
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
 from spillgate.engine.kv.layout import PageLayout
-from spillgate.engine.kv.paging import PagingGroup
+from spillgate.engine.kv.paging import PagingGroup, host_pages_for
 from spillgate.engine.kv.store import Link
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.hot import Tally
@@ -39,7 +39,7 @@ class HiSparse:
         self._window = max(_TAIL_PAGES, min(self._pages(step_tokens), self._hot_pages // 4))
 
     def check_host(self, context: int, page_bytes: int, host_bytes: int) -> None:
-        if host_bytes < (needed := self._pages(context) * page_bytes):
+        if host_bytes < (needed := host_pages_for(self._pages(context), bool(self._config.kv_disk_dir)) * page_bytes):
             gib = math.ceil(needed / 2**30 * 1e4) / 1e4
             raise StartupError(
                 f"--hisparse-config needs a host pool that holds one context of {context} tokens, {size(needed)}; "
@@ -50,17 +50,19 @@ class HiSparse:
         """Share the memory of so many pages of every group, so that sequences of `context` tokens fill all at once."""
         paged, kept = groups[0].nbytes, sum(group.nbytes for group in groups[1:])
         budget, least, full = pages * (paged + kept), self._hot_pages + self._window + 1, self._pages(context)
-        ratio, most = max(1, full / (self._hot_pages + _TAIL_PAGES)), min(host_bytes // (paged + kept), MOST_PAGES)
+        ratio, on_host = max(1, full / (self._hot_pages + _TAIL_PAGES)), host_bytes // (paged + kept)
+        # Each page of the index needs a page of rows, on the device or on the host.
         if self._config.num_gpu_blocks_override:
-            kept_pages = min(max(full, int(pages * ratio)), most)
+            kept_pages = min(max(full, int(pages * ratio)), pages + on_host, MOST_PAGES)
         else:
-            balanced = max(full, int(budget / (paged / ratio + kept)))
-            kept_pages = max(1, min(balanced, most, (budget - least * paged) // kept))
+            balanced = min(int(budget / (paged / ratio + kept)), pages + on_host * paged // (paged + kept), MOST_PAGES)
+            kept_pages = max(1, min(max(full, balanced), (budget - least * paged) // kept))
             pages = min((budget - kept_pages * kept) // paged, MOST_PAGES)
         if pages < least:
+            enough = -(-(least * paged + full * kept) // (paged + kept)) * (paged + kept)
             raise StartupError(
-                f"the KV pool is too small for a hot buffer of {self.hot_rows} rows; it needs {least} pages of rows, "
-                f"which with one context's index is {size(least * paged + full * kept)}"
+                f"the KV pool is too small for a hot buffer of {self.hot_rows} rows: it needs {least} pages of rows; "
+                f"give it --kv-cache-memory-bytes {enough} or more, which also holds one context's index"
             )
         return [pages] + [kept_pages] * len(groups[1:])
 

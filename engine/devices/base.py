@@ -68,9 +68,9 @@ class Device(ABC):
     def capture(self, launch: Replay) -> Replay:
         """The cheapest way to repeat `launch`, which may be run once in the making."""
 
-    def pinned(self, memory: Tensor) -> AbstractContextManager[object]:
-        """Keep host memory ready for quick copies to and from the device."""
-        return nullcontext()
+    def pinned(self, memory: Tensor) -> AbstractContextManager[bool]:
+        """Keep host memory ready for quick copies, and for kernels to read. It says whether that worked."""
+        return nullcontext(True)
 
     def copy_aside(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         """Copy each (target, source) beside the running step, and return when all have landed. Any thread may call."""

@@ -99,16 +99,16 @@ class CudaDevice(Device):
         return _Graph(graph, launch)
 
     @contextmanager
-    def pinned(self, memory: Tensor) -> Iterator[None]:
+    def pinned(self, memory: Tensor) -> Iterator[bool]:
         runtime = torch.cuda.cudart()
         if int(failure := runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
             logger.warning("The host tier could not be pinned (%s), so its copies will be slower", failure)
             with suppress(RuntimeError):  # CUDA reports the failure once more, at the next launch
                 torch.zeros(1, device=self.torch_device).add_(1)
-            yield
+            yield False
         else:
             try:
-                yield
+                yield True
             finally:
                 runtime.cudaHostUnregister(memory.data_ptr())
 

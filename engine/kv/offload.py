@@ -14,11 +14,13 @@ from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import machine
 from spillgate.engine.devices.base import Device
 from spillgate.engine.devices.cpu import map_memory
+from spillgate.engine.errors import StartupError
 from spillgate.engine.hub import expand_home
 from spillgate.engine.kv.copies import Copies
 from spillgate.engine.kv.disk import Disk, DiskStore
 from spillgate.engine.kv.host import HostStore
 from spillgate.engine.kv.page_files import PageFiles
+from spillgate.engine.kv.paging import DISK_SHARE
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.kv.store import Copied, Link
 from spillgate.engine.kv.tiers import Tiers
@@ -31,7 +33,7 @@ class Offload:
 
     def __init__(self, config: EngineConfig, device: Device, resources: ExitStack) -> None:
         self._config, self._device, self._resources = config, device, resources
-        self._copies = Copies()
+        self._copies, self._paging = Copies(), config.hisparse_config is not None
         self._disk: Disk | None = None
         self._files = PageFiles(expand_home(config.kv_disk_dir)) if config.kv_disk_dir else None
         resources.callback(self._close_disk)
@@ -53,7 +55,11 @@ class Offload:
             return []
         count = host_bytes // sum(page_bytes)
         memory = map_memory(host_bytes)
-        self._resources.enter_context(self._device.pinned(memory))
+        if not self._resources.enter_context(self._device.pinned(memory)) and self._paging:
+            raise StartupError(
+                "--hisparse-config needs a host pool that the GPU can read, and it could not be pinned; lower "
+                "--kv-offloading-size, or raise the limit on locked memory (ulimit -l)"
+            )
         return list(memory.split([count * each for each in page_bytes]))
 
     def build(self, pools: list[PagePool], memories: list[Tensor], host_memories: list[Tensor]) -> Tiers:
@@ -65,6 +71,7 @@ class Offload:
         device_pages = [each.view(pool.size, -1) for pool, each in zip(pools, memories, strict=True)]
         count = len(host_memories[0]) // device_pages[0].shape[1]
 
+        share = DISK_SHARE if self._paging else 0.5
         host_stats, disk_stats, links = TierStats(), TierStats(), []
         for group, (pool, on_device, host_memory) in enumerate(zip(pools, device_pages, host_memories, strict=True)):
             page_bytes, on_host = on_device.shape[1], host_memory.view(count, -1)
@@ -77,7 +84,12 @@ class Offload:
             )
             below = None
             if self._disk:
-                below = Link(host.pool, DiskStore(self._disk, group, host_memory.numpy().data, page_bytes), disk_stats)
+                below = Link(
+                    host.pool,
+                    DiskStore(self._disk, group, host_memory.numpy().data, page_bytes),
+                    disk_stats,
+                    share=share,
+                )
             links.append(Link(pool, host, host_stats, below))
 
         tiers = Tiers(links, self._copies)
@@ -98,7 +110,7 @@ class Offload:
         to_host: bool,
     ) -> Future[Copied]:
         # A page that a running sequence has given up may still be read by the steps that were launched before.
-        earlier_steps = None if to_host or self._config.hisparse_config is None else self._device.submit(lambda: None)
+        earlier_steps = None if to_host or not self._paging else self._device.submit(lambda: None)
 
         def copy() -> Copied:
             if earlier_steps:

@@ -7,18 +7,29 @@ table's entry becomes ~(the host page), which the sequence holds.
 The device page is free at once, although a step in flight may read it. That is safe because later steps run later,
 and loads from the host wait for the steps before them.
 
-The host never lacks room: the groups that stay on the device have no more pages than it has.
+A sequence that does not fit whole is admitted only if the host could take all of it.
 """
 
+import math
 from array import array
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
+from operator import itemgetter
 
 from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.host import HostStore
 from spillgate.engine.kv.lease import Holding, Lease
 from spillgate.engine.kv.restore import Destination
 from spillgate.engine.kv.store import Link
+
+DISK_SHARE = 1 / 8  # of the host pool, for the disk's reads: running sequences must not depend on those ending
+
+
+def host_pages_for(context_pages: int, disk: bool) -> int:
+    """The smallest host pool in which a sequence can always run."""
+    return math.ceil((context_pages + 2) / (1 - 1.5 * DISK_SHARE)) if disk else context_pages
 
 
 class PagingGroup(Group):
@@ -32,8 +43,7 @@ class PagingGroup(Group):
 
     def find(self, keys: list[bytes], needed: int, headroom: int) -> list[int]:
         least = min(self._cost(self.pool.find_run(keys), needed), self._hot_pages + self._window) + headroom
-        if self.pool.available < least <= self.pool.available + sum(map(self._yield_of, self._leases)):
-            self._reclaim(least)
+        self._reclaim(least, only_if_enough=True)
         if self._stays_whole(hits := self.pool.find_run(keys), needed, headroom):
             return hits
         hits = []
@@ -47,10 +57,11 @@ class PagingGroup(Group):
         return hits
 
     def has_room(self, hits: list[int], needed: int, headroom: int) -> bool:
-        if not self._stays_whole(hits, needed, headroom):
-            fresh, hits = min(self._window, needed - len(hits)), [page for page in hits if page >= 0]
-            needed = len(hits) + fresh + self._hot_pages
-        return super().has_room(hits, needed, headroom)
+        if self._stays_whole(hits, needed, headroom):
+            return super().has_room(hits, needed, headroom)
+        fresh, shared = min(self._window, needed - len(hits)), [page for page in hits if page >= 0]
+        fits = super().has_room(shared, len(shared) + fresh + self._hot_pages, headroom)
+        return fits and self._host_can_take(hits, needed)
 
     def fits_beside(self, keys: list[bytes], needed: int, others: list[Holding]) -> bool:
         floor = self._hot_pages + self._window
@@ -75,6 +86,7 @@ class PagingGroup(Group):
         fresh = [page for page in rest if page >= 0]
         self._release([page for page in rest if page < 0] + fresh[needed - cached :])
         holding.pages[cached:] = array("i", fresh[: needed - cached])
+        self._note_moves(holding)
 
     def can_grow(self, holding: Holding, needed: int, headroom: int) -> bool:
         if self._may_lag(holding):
@@ -108,39 +120,81 @@ class PagingGroup(Group):
     def _filled_by(self, holding: Holding) -> int:
         return -(-len(self._leases[holding].tokens) // self._page_size)
 
-    def _yield_of(self, holding: Holding) -> int:
-        """At most how many pages it could give up."""
-        return max(0, holding.published - holding.paged_out - (0 if holding.hot else self._hot_pages))
+    def _host_can_take(self, hits: list[int], needed: int) -> bool:
+        """Whether the host has room for a new sequence, and for all that those with hot buffers may yet send."""
+        paged = [holding for holding in self._leases if holding.hot]
+        resident = set(hits).union(*(holding.pages[holding.paged_out :] for holding in paged))
+        owed = sum(page >= 0 or not self.host.is_taken(~page) for page in resident)
+        owed += needed - len(hits) + sum(max(0, self._filled_by(holding) - len(holding.pages)) for holding in paged)
+        return owed <= self.host.available
 
-    def _reclaim(self, pages: int) -> None:
-        """Try to have so many available, at the cost of those who hold most."""
-        if self.pool.available < pages:
-            for holding in sorted(filter(self._yield_of, self._leases), key=self._yield_of, reverse=True):
+    def _parties(self) -> list[tuple[int, list[Holding]]]:
+        """Those who could give up pages, and at most how many; the most first.
+
+        A shared page is free only once all have let go. So sequences that have yet to pay for hot buffers, and share
+        more than the price of one, go together.
+        """
+        parties = defaultdict[object, list[Holding]](list)
+        for holding in self._leases:
+            if holding.published > (holding.paged_out if holding.hot else self._hot_pages):
+                parties[holding if holding.hot else holding.pages[self._hot_pages]].append(holding)
+        yields = [
+            len({*chain.from_iterable(each.pages[each.paged_out : each.published] for each in party)})
+            - self._price(party)
+            for party in parties.values()
+        ]
+        return sorted(
+            (pair for pair in zip(yields, parties.values(), strict=True) if pair[0] > 0),
+            key=itemgetter(0),
+            reverse=True,
+        )
+
+    def _price(self, party: list[Holding]) -> int:
+        return 0 if party[0].hot else self._hot_pages * len(party)
+
+    def _reclaim(self, pages: int, *, only_if_enough: bool = False) -> None:
+        """Try to have so many available."""
+        parties = self._parties() if self.pool.available < pages else []
+        if not only_if_enough or self.pool.available + sum(most for most, _ in parties) >= pages:
+            for _, party in parties:
                 if (missing := pages - self.pool.available) > 0:
-                    self._page_out(holding, missing)
+                    self._page_out(party, missing)
 
-    def _page_out(self, holding: Holding, wanted: int) -> None:
-        """Swap its oldest pages. The first to be freed pay for its hot buffer."""
-        lease, price = self._leases[holding], 0 if holding.hot else self._hot_pages
-        keys, copies, freed, end = lease.keys(self._page_size), {}, 0, holding.paged_out
-        while end < holding.published and freed < wanted + price:
-            if holding.pages[end] >= 0:
-                if (copy := self.host.find(keys[end])) is None:
-                    break
+    def _page_out(self, party: list[Holding], wanted: int) -> None:
+        """Swap their oldest pages. The first to be freed pay for their hot buffers."""
+        price, freed, dropped = self._price(party), 0, Counter[int]()
+        turns, swaps, uncopied = deque((holding, holding.paged_out) for holding in party), [], []
+        while turns and freed < wanted + price:
+            holding, at = turns.popleft()
+            if (page := holding.pages[at]) >= 0:
+                if (copy := self.host.find(self._keys(holding)[at])) is None:
+                    uncopied.append((holding, at))
+                    continue
                 self.host.hold(copy)  # before a new copy can evict it
-                copies[end] = copy
-                freed += self.pool.would_free(holding.pages[end])
-            end += 1
-        if freed < wanted + price:
-            self._copy_again(keys[end : holding.published], holding.pages[end:])
+                swaps.append((holding, at, copy))
+                dropped[page] += 1
+                freed += self.pool.would_free(page, releases=dropped[page])
+            if at + 1 < holding.published:
+                turns.append((holding, at + 1))
+        for holding, at in uncopied:
+            self._copy_again(self._keys(holding)[at : holding.published], holding.pages[at:])
         if price and freed <= price:
-            self._release([~copy for copy in copies.values()])
+            self._release([~copy for _, _, copy in swaps])
             return
-        for at, copy in copies.items():
+        for holding, at, copy in swaps:
             self.pool.release(holding.pages[at])
             holding.pages[at] = ~copy
-        holding.hot.extend(self._allocate(price))
-        holding.paged_out, lease.moved = end, True
+        for holding in party:
+            holding.hot.extend(self._allocate(price // len(party)))
+            self._note_moves(holding)
+
+    def _note_moves(self, holding: Holding) -> None:
+        while holding.paged_out < len(holding.pages) and holding.pages[holding.paged_out] < 0:
+            holding.paged_out += 1
+        self._leases[holding].moved = True
+
+    def _keys(self, holding: Holding) -> list[bytes]:
+        return self._leases[holding].keys(self._page_size)
 
     def _copy_again(self, keys: list[bytes], pages: Sequence[int]) -> None:
         """Their first copy may have been evicted or forgotten since. No more go than the host has room for."""

@@ -44,9 +44,9 @@ class PagePool:
         """Whether `available` already leaves it out."""
         return self._holders[page] > 0 or page in self.pinned
 
-    def would_free(self, page: int) -> bool:
-        """Whether one `release` would add it to `available`."""
-        return self._holders[page] == 1 and page not in self.pinned
+    def would_free(self, page: int, releases: int) -> bool:
+        """Whether so many releases would add it to `available`."""
+        return self._holders[page] == releases and page not in self.pinned
 
     def allocate(self) -> int:
         if self._spare:

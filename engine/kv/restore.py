@@ -54,8 +54,8 @@ class Restore:
 
     def _stage(self, link: Link, keys: list[bytes]) -> None:
         pool = link.above
-        # Half at most, to leave room for spills and other restores. With no room at all, the next poll tries again.
-        pages = [pool.allocate() for _ in keys[: min(pool.available, -(-pool.size // 2))]]
+        # With no room at all, the next poll tries again.
+        pages = [pool.allocate() for _ in keys[: min(pool.available, link.most_staged - link.pages_reading)]]
 
         def done(count: int) -> None:
             for key, page in zip(keys[:count], pages, strict=False):

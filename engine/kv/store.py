@@ -1,5 +1,6 @@
 """A tier below the device, and the policy that moves pages between it and the pool above. No bytes are seen here."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -73,16 +74,20 @@ class Link:
 
     BATCH_BYTES = 64 << 20
 
-    def __init__(self, above: PagePool, store: Store, stats: TierStats, then: "Link | None" = None) -> None:
+    def __init__(
+        self, above: PagePool, store: Store, stats: TierStats, then: "Link | None" = None, share: float = 0.5
+    ) -> None:
+        """Even if the store hangs, staging reads keep at most `share` of the pool above, and writes half of that."""
         self.above, self.store, self.stats = above, store, stats
         self.then = then  # the link further down
         self.pace = Pace()  # of reading a page
         self.pages_reading = 0
         # Keys only: a copy that has not begun holds no page, so evicting the page cancels it.
         self._queue: OrderedDict[bytes, None] = OrderedDict()
-        # A quarter of the smaller pool at most, so that the link below has time to pass a batch on.
+        self.most_staged = math.ceil(above.size * share)
+        # A part of the smaller pool, so that the link below has time to pass a batch on.
         pages = min(above.size, then.above.size if then else above.size)
-        self._batch = max(1, min(self.BATCH_BYTES // store.page_bytes, pages // 4))
+        self._batch = max(1, min(self.BATCH_BYTES // store.page_bytes, int(pages * share / 2)))
 
     @property
     def writing(self) -> bool:

@@ -4,6 +4,7 @@ import pytest
 
 from lower_tiers import LowerTiers
 from simulation import VOCAB, Simulation
+from spillgate.engine.kv.paging import host_pages_for
 from spillgate.engine.pacing import FixedPacer
 
 
@@ -25,7 +26,8 @@ def paging_run(seed):
     rng = random.Random(seed)
     page_size, sequences, hot, window = rng.choice([1, 2, 4]), rng.randint(1, 6), rng.randint(1, 4), rng.randint(2, 3)
     pages, tokens, longest = hot + window + rng.choice([1, 2, 8, 20]), rng.randint(sequences, 20), rng.randint(8, 30)
-    below = LowerTiers(longest * rng.choice([1, 2, 5]), rng.random() < 0.5, seed, failures=rng.choice([0, 0.2]))
+    disk, faults = rng.random() < 0.5, {"failures": rng.choice([0, 0.2]), "hangs": rng.choice([0, 0.1])}
+    below = LowerTiers(host_pages_for(longest, disk) * rng.choice([1, 1, 2, 5]), disk, seed, **faults)
     paging = {"hot_pages": hot, "window": window, "lookahead": rng.randint(2, 10)}
     sim = Simulation(pages, page_size, rng.randint(2, 3), sequences, tokens, None, below, paging)
     torment(sim, rng, context=longest * page_size, actions=150)
@@ -97,6 +99,21 @@ def test_pages_stay_on_the_device_until_another_sequence_needs_the_room():
     sim.add(prompt(1, 200), max_tokens=2)
     sim.drain()
     assert any(len(plan) == 2 and all(min(work.pages[0]) < 0 for work in plan) for plan in sim.plans)
+    assert sim.scheduler.preemptions == 0
+
+
+def test_sequences_that_share_a_long_prefix_make_room_together():
+    sim = Simulation(60, 4, 2, tokens=32, below=LowerTiers(600), paging={"hot_pages": 4, "window": 2, "lookahead": 17})
+    sharers = [sim.add(prompt(0, 200), max_tokens=60) for _ in range(3)]
+    for number in range(30):
+        if number == 12:
+            assert sim.scheduler.running == sharers
+            newcomer = sim.add(prompt(1, 60), max_tokens=2)
+        sim.step()
+        while sim.below.pending:
+            sim.below.progress()
+    assert newcomer.done and sim.scheduler.running == sharers
+    sim.drain()
     assert sim.scheduler.preemptions == 0
 
 

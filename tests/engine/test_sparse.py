@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from spillgate.engine import Request, SamplingParams, StartupError
+from spillgate.engine.devices.cpu import CpuDevice
 from spillgate.engine.sequence import Sequence
 from tiny import random_prompt, run, save_tiny_model, tokens_in
 
@@ -211,6 +213,26 @@ def test_a_small_host_pool_is_refused_with_a_size_that_does(start, models, size)
         start(**models["llama"] | PAGED | {"kv_offloading_size": size})
     enough = float(re.search(r"at least ([\d.]+),", str(refusal.value))[1])
     assert start(**models["llama"] | PAGED | {"kv_offloading_size": enough}).info.max_model_len == 512
+
+
+def test_so_is_a_small_device_pool(start, models):
+    with pytest.raises(StartupError, match="too small for a hot buffer") as refusal:
+        start(**models["llama"], **PAGED, kv_cache_memory_bytes=5000)
+    enough = int(re.search(r"--kv-cache-memory-bytes (\d+)", str(refusal.value))[1])
+    assert start(**models["llama"], **PAGED, kv_cache_memory_bytes=enough).info.max_model_len == 512
+
+
+def test_a_host_pool_that_cannot_be_pinned_is_refused(start, models, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "pinned", lambda *_: nullcontext(False))
+    with pytest.raises(StartupError, match="could not be pinned"):
+        start(**models["llama"], **PAGED)
+
+
+def test_a_host_pool_smaller_than_the_devices_takes_no_room_away(start, models):
+    engine = start(**models["llama"], **PAGED | {"kv_offloading_size": 3e-4}, kv_cache_memory_bytes=900_000)
+    for at in range(4):  # the host holds one of these, and the device three
+        engine.add(Request(id=str(at), prompt=random_prompt(at, 400), sampling=replace(SAMPLED, max_tokens=100)))
+    assert max(engine.stats().running for _ in range(60) if engine.step()) >= 3
 
 
 def test_a_pool_in_bytes_is_shared_between_rows_and_summaries(start, models):

@@ -22,7 +22,7 @@ class LowerTiers:
         self.pending, self.hung, self.host_pools, self.host_memory = [], [], [], []
         self.before_loading = lambda: None
 
-    def build(self, pools, memories):
+    def build(self, pools, memories, share):
         host_stats, disk_stats, links = TierStats(), TierStats(), []
         for pool, on_device in zip(pools, memories, strict=True) if self.host_pages else ():
             on_host = {}
@@ -35,7 +35,7 @@ class LowerTiers:
             )
             self.host_pools.append(host.pool)
             self.host_memory.append(on_host)
-            below = Link(host.pool, SimulatedDisk(self, on_host), disk_stats) if self.has_disk else None
+            below = Link(host.pool, SimulatedDisk(self, on_host), disk_stats, share=share) if self.has_disk else None
             links.append(Link(pool, host, host_stats, below))
         return Tiers(links, self.copies)
 

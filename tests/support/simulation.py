@@ -13,7 +13,7 @@ from spillgate.engine.api import Request, SamplingParams, TokenLogprobs
 from spillgate.engine.kv.cache import KVCache
 from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.lease import Lease
-from spillgate.engine.kv.paging import PagingGroup
+from spillgate.engine.kv.paging import DISK_SHARE, PagingGroup
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.pacing import FixedPacer
 from spillgate.engine.plan import Outcome
@@ -48,11 +48,11 @@ def salt_of(seed):
 class Simulation:
     def __init__(self, pages=64, page_size=4, groups=1, sequences=8, tokens=16, pacer=None, below=None, paging=None):
         self.pools = [PagePool(pages + group) for group in range(groups)]  # unequal, so that the groups drift apart
-        if paging:  # as start-up sizes them: the groups that stay have as many pages as the host
-            self.pools[1:] = [PagePool(below.host_pages) for _ in self.pools[1:]]
+        if paging:  # the most that start-up gives the groups that stay
+            self.pools[1:] = [PagePool(pages + below.host_pages) for _ in self.pools[1:]]
         self.memory = [{} for _ in range(groups)]  # page -> offset -> state
         self.below = below or LowerTiers()
-        tiers = self.below.build(self.pools, self.memory)
+        tiers = self.below.build(self.pools, self.memory, DISK_SHARE if paging else 0.5)
         groups = [Group(pool, 1) for pool in self.pools]
         if paging:
             groups[0] = PagingGroup(tiers.links[0], page_size, **paging)
