@@ -16,6 +16,7 @@ class Holding:
     restore: Restore | None = None  # fills the pages after those
     hot: "array[int]" = field(default_factory=lambda: array("i"))  # its hot buffer, once pages may be on the host
     paged_out: int = 0  # leading pages that are
+    copied_again: tuple[int, int] | None = None  # `published` and `paged_out` when their copies were last renewed
 
 
 @dataclass(eq=False)

@@ -177,7 +177,7 @@ class PagingGroup(Group):
             if at + 1 < holding.published:
                 turns.append((holding, at + 1))
         for holding, at in uncopied:
-            self._copy_again(self._keys(holding)[at : holding.published], holding.pages[at:])
+            self._copy_again(holding, at)
         if price and freed <= price:
             self._release([~copy for _, _, copy in swaps])
             return
@@ -196,14 +196,20 @@ class PagingGroup(Group):
     def _keys(self, holding: Holding) -> list[bytes]:
         return self._leases[holding].keys(self._page_size)
 
-    def _copy_again(self, keys: list[bytes], pages: Sequence[int]) -> None:
-        """Their first copy may have been evicted or forgotten since. No more go than the host has room for."""
-        pairs = [pair for pair in zip(keys, pages, strict=False) if pair[1] >= 0][: self.host.available]
-        if pairs and not self.link.writing:
-            for key, page in pairs:
-                self.pool.publish(page, key)
-            self.link.offer(key for key, _ in pairs)
-            self.link.pump()
+    def _copy_again(self, holding: Holding, start: int) -> None:
+        """Their first copy may have been evicted or forgotten since. No more go than the host has room for.
+
+        Once for each state of the holding: two that evicted each other's copies for ever would block preemption.
+        """
+        state, run = (holding.published, holding.paged_out), slice(start, holding.published)
+        if self.link.writing or holding.copied_again == state:
+            return
+        holding.copied_again = state
+        pairs = [pair for pair in zip(self._keys(holding)[run], holding.pages[run], strict=True) if pair[1] >= 0]
+        for key, page in pairs[: self.host.available]:
+            self.pool.publish(page, key)
+            self.link.offer([key])
+        self.link.pump()
 
     def _keep_on_host(self, holding: Holding, start: int, done: int, keys: list[bytes]) -> None:
         copies = self.host.find_run(keys)

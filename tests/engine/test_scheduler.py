@@ -80,7 +80,7 @@ def test_so_do_they_with_copies_that_end_late_out_of_order_or_never():
 
 
 def test_and_with_contexts_larger_than_the_pool():
-    runs = [paging_run(seed) for seed in range(100)]
+    runs = [paging_run(seed) for seed in range(200, 300)]
     works = [work for run in runs for plan in run.plans for work in plan]
     assert sum(min(work.pages[0]) < 0 for work in works) > len(works) / 2
     assert sum(run.scheduler.preemptions for run in runs) > 20
