@@ -153,7 +153,8 @@ class _Startup:
         identities = []
         for index, (group, models) in enumerate(zip(self.groups, self.shapers, strict=True)):
             digests = [digest for model in models for digest in model.sources.digests(files)]
-            facts = {"files": digests, "weights": models[0].label, "group": index, **group.describe()}
+            label = "; ".join(model.label for model in models if model is models[0] or model.quantization)
+            facts = {"files": digests, "weights": label, "group": index, **group.describe()}
             identities.append(identity(facts | ({"rows": self.groups[0].describe()} if self.spec.sparsity else {})))
         return identities
 

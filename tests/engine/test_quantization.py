@@ -200,6 +200,17 @@ def test_stored_pages_serve_only_the_same_quantization(start, tmp_path):
     assert cached == [0, 0, 0, 32]
 
 
+def test_a_drafters_stored_pages_follow_its_own_quantization(start, drafters, tmp_path):
+    tiers = {"kv_offloading_size": 0.01, "kv_disk_dir": str(tmp_path), "kv_disk_size": 0.01}
+    settings, stored = drafters.settings("eagle3"), []
+    for name in "none", "none", "int8":
+        drafting = settings["speculative_config"] | {"quantization": name}
+        with start(**settings | tiers | {"speculative_config": drafting}) as engine:
+            engine.generate([[5] * 40], SamplingParams(max_tokens=1))
+        stored.append(sum(len(path.name) == 64 for path in tmp_path.glob("*/*")))
+    assert 0 < stored[0] == stored[1] < stored[2]
+
+
 def test_vllms_name_must_be_the_checkpoints_scheme(start, llama, tmp_path):
     with pytest.raises(StartupError, match=r"awq is for .* is not quantized; use int8 or int4"):
         start(quantization="awq")
