@@ -76,8 +76,6 @@ class Planner:
         self._config, self._device, self._host_memory = config, device, host_memory
         folder = fetch_description(config)
         self._spec = spec = sparsified(load_spec(folder), config.sparse_attention_tokens)
-        if config.hisparse_config is not None and not config.speculative_config:
-            config = replace(config, speculative_config={"method": "none"})
         longest_draft = SpeculationSetup(config, device, folder, spec).longest
         self._context = sizing.wanted_context(config, spec)
         self._limits = sizing.choose_limits(config, device.tuning, longest_draft)

@@ -65,8 +65,6 @@ class _Startup:
         folder = fetch_description(config)
         self.spec = spec = sparsified(load_spec(folder), config.sparse_attention_tokens)
         self.defaults = load_generation_defaults(folder, config, spec.vocab_size)
-        if config.hisparse_config is not None and not config.speculative_config:  # drafts need a larger hot buffer
-            config = replace(config, speculative_config={"method": "none"})
         self.speculation = SpeculationSetup(config, device, folder, spec)
         self.context = sizing.wanted_context(config, spec)
         self.limits = limits = sizing.choose_limits(config, device.tuning, self.speculation.longest)

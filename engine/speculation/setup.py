@@ -31,9 +31,10 @@ class SpeculationSetup:
     def __init__(self, config: EngineConfig, device: Device, folder: Path, target: ModelSpec) -> None:
         """Refuses a drafter that does not fit, before any weights are downloaded."""
         self._device = device
-        self._settings = settings = parse_speculative_config(
-            config.speculative_config or {"method": device.tuning.speculation}
-        )
+        usual = (
+            device.tuning.speculation if config.hisparse_config is None else "none"
+        )  # drafts need a larger hot buffer
+        self._settings = settings = parse_speculative_config(config.speculative_config or {"method": usual})
         self._recipe: DrafterRecipe | None = None
         self.longest = 0 if settings.method == "none" else settings.num_speculative_tokens or _NGRAM_LENGTH
         if settings.method not in ("none", "ngram"):

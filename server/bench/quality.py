@@ -40,6 +40,7 @@ class QualityConfig:
 
     model: str = setting("HuggingFaceTB/SmolLM2-360M-Instruct", "a Hugging Face model id, or a folder")
     formats: tuple[str, ...] = setting(tuple(QUANTIZED), f"any of {', '.join(QUANTIZED)} (default: all)")
+    quantization: Literal["int8", "int4"] | None = setting(None, "quantize the weights, for every format alike")
     text: str | None = setting(None, "a UTF-8 file (default: Python's language reference, from pydoc)")
     tokens: int = setting(2048, "how much of the text to score, as one sequence", unit="tokens")
     context: int = setting(4096, "the context at which decoding is timed", unit="tokens")
@@ -78,7 +79,7 @@ def main(argv: list[str]) -> int:
 
 def measure(config: QualityConfig, device: Device) -> list[Quality]:
     """Unquantized KV comes first."""
-    engine = EngineConfig(model=config.model)
+    engine = EngineConfig(model=config.model, quantization=config.quantization)
     tokens = load_tokenizer(config.model, engine).encode(read_text(config.text), True)[: config.tokens + 1]
     if len(tokens) <= config.tokens:
         raise StartupError(f"--tokens {config.tokens} needs a text of one more, and this one has {len(tokens)}")

@@ -30,6 +30,14 @@ def test_the_baseline_is_transformers_and_fewer_bits_diverge_more(bench, model_f
     assert 1 == plain["top1_agreement"] > four["top1_agreement"]
 
 
+def test_weights_can_be_quantized_too(bench, capsys):
+    perplexities = []
+    for flags in [], ["--quantization", "int8"]:
+        assert bench("--tokens", "60", "--formats", "fp8", "--json", *flags) == 0
+        perplexities.append(json.loads(capsys.readouterr().out)[0]["perplexity"])
+    assert perplexities[0] != perplexities[1] == pytest.approx(perplexities[0], rel=0.02)
+
+
 def test_divergence_is_weighted_by_the_baseline():
     ours, baseline = torch.tensor([[0.25, 0.75]]).log(), torch.tensor([[0.9, 0.1]]).log()
     wanted = [math.log(4), 0.9 * math.log(0.9 / 0.25) + 0.1 * math.log(0.1 / 0.75), 0]
