@@ -12,7 +12,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 import paper_flashinfer
 from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError
-from spillgate.engine.arena import ArenaError
+from spillgate.engine.arena import Arena, ArenaError
 from spillgate.engine.runner.inputs import Inputs
 from spillgate.engine.runner.stages import Stages
 from spillgate.engine.sequence import Sequence
@@ -145,7 +145,7 @@ def test_a_baked_in_python_value_is_caught(start, monkeypatch):
 def test_a_reallocated_input_is_caught(start, qwen):
     engine, device = start()
     stages = engine._runner._stages
-    stages.inputs = Inputs(stages.layout, device.allocate(stages.inputs.buffer.nbytes).view(torch.int32))
+    stages.inputs = Inputs(stages.layout, Arena(device.allocate(engine.info.memory["buffers"])))
     assert engine.generate(PROMPTS[1:], GREEDY) != expected(qwen)[1:]
 
 
