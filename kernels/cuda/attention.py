@@ -87,6 +87,7 @@ def attend(out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float
         VALUE_ENCODING=kv.format.values.value,
         HAS_E4M3=card.capability >= 89,
         num_stages=5 if tiling.height == 16 else 3,  # the page look-up takes half; decodes need the deeper prefetch
+        maxnreg=255,  # or the assembler may spill a few registers, to fit one more block
     )  # fmt: skip
     members = triton.next_power_of_2(group)
     _merge[(min(rows, _MERGED_ROWS), kv_heads)](

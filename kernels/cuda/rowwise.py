@@ -66,14 +66,14 @@ def restrict(logits, masks, mask_stride, masked, live, WIDTH: tl.constexpr, BLOC
 
 # The next two also compute padding rows. That is harmless, and waiting for the live count would delay every real row.
 @triton.jit
-def add_norm(out, residual, update, update_scale, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def add_norm(out, residual, update, SCALE: tl.constexpr, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     stream = tl.load(residual + at, inside, 0.0)
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     if update is not None:
-        change = tl.load(update + at, inside, 0.0).to(tl.float32) * update_scale
+        change = tl.load(update + at, inside, 0.0).to(tl.float32) * SCALE
         stream = (stream.to(tl.float32) + change).to(stream.dtype)
     x = stream.to(tl.float32)
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, inside)
