@@ -12,8 +12,9 @@ NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/*)
 serve: $(INSTALLED)
 	$(BIN)/spillgate serve "$(MODEL)" $(ARGS)
 
+# Most tests keep one core busy, so two files run at a time. Their idle OpenMP threads must sleep, and not spin.
 test: $(INSTALLED) $(FLASHINFER)
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # Runs from the checkout on whichever Python has a CUDA torch, so nothing is built or downloaded.
 bench-gpu: build/typing/spillgate
