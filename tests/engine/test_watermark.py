@@ -7,6 +7,7 @@ import traceback
 import pytest
 import torch
 
+from heads import METHODS
 from spillgate.engine import EngineConfig, SamplingParams, StartupError
 from spillgate.engine.watermark.config import Watermark, parse_watermark_config
 from spillgate.engine.watermark.detection import Detection, detect, gamma_tail
@@ -35,12 +36,13 @@ def test_opting_out_and_greedy_give_the_plain_text_unless_the_mark_is_enforced(s
     assert replies(start(watermark_config={"key": KEY, "enforce": True}), watermarking=False) == replies(marking)
 
 
+@pytest.mark.parametrize("method", METHODS)
 def test_no_proposer_changes_a_token(start, drafters, method):
     """Few tokens are likely, so contexts repeat, also within a draft."""
     settings = drafters.settings(method) | {"watermark_config": MARKS["dual"]}
     prompts, engine = drafters.texts[:4].tolist(), start(**settings, num_gpu_blocks_override=12)
     assert replies(engine, prompts, top_k=3) == replies(
-        start(**settings | {"speculative_config": None}), prompts, top_k=3
+        start(**settings | {"speculative_config": {"method": "none"}}), prompts, top_k=3
     )
     stats = engine.stats()
     assert stats.preemptions and 0 < stats.speculation.accepted_tokens < stats.speculation.draft_tokens
