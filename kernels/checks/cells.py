@@ -1,7 +1,7 @@
 """Seeded caches that are read row by row, with some of their pages on the host."""
 
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spillgate.kernels.checks.rig import Rig
 from spillgate.kernels.formats import Cell
-from spillgate.kernels.interface import Batch, HotBuffers, PagedKV, Rotary, Selection
+from spillgate.kernels.interface import Batch, HotBuffers, PagedKV, Selection
 from spillgate.kernels.reference.encodings import encode
 
 
@@ -61,16 +61,6 @@ def resolve(rig: Rig, picked: Selection, kv: PagedKV, hot: HotBuffers | None, ba
     rig.kernels.resolve(picked, kv, hot, batch, scratch)
     if hot:
         rig.kernels.fetch(picked, kv, hot, batch)
-
-
-def rotary(rig: Rig, interleaved: bool) -> Rotary:
-    size = rig.shapes.head_size
-    return Rotary((1e4 ** -(torch.arange(0, size, 2) / size)).to(rig.device), 1.1, interleaved)
-
-
-def by_sequence(rig: Rig, out: Tensor) -> list[Tensor]:
-    """A long context's averages are small beside a short one's, so each is judged alone."""
-    return [out[a:b] for a, b in pairwise(accumulate((length for _, length in rig.shapes.runs), initial=0))]
 
 
 def visible(rig: Rig, lists: Tensor, batch: Batch, first: int = 0) -> Tensor:

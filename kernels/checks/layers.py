@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
-import torch
 from torch import Tensor
 
 from spillgate.kernels.checks.caches import Rotation, watch_store
 from spillgate.kernels.checks.rig import Rig
-from spillgate.kernels.interface import Batch, Kernels, PagedKV, Rotary
+from spillgate.kernels.interface import Batch, Kernels, PagedKV
 
 
 def check_embed(rig: Rig) -> list[Tensor]:
@@ -58,7 +56,7 @@ def check_gated_silu(rig: Rig) -> list[Tensor]:
 def _rotation(rig: Rig) -> Rotation:
     shapes, size = rig.shapes, rig.shapes.head_size
     q_norm, k_norm = (rig.norm(size) if shapes.qk_norm else None for _ in range(2))
-    rotary = Rotary((1e4 ** -(torch.arange(0, size, 2) / size)).to(rig.device), 1.1)
+    rotary = rig.rotary()
     return rig.buffer(shapes.heads + 2 * shapes.kv_heads, size), q_norm, k_norm, rotary
 
 
@@ -71,7 +69,7 @@ def check_rotate_and_store(rig: Rig) -> list[Tensor]:
 
 def _attention(rig: Rig, kv: PagedKV, batch: Batch) -> tuple[Tensor, Callable[[Kernels], None]]:
     shapes = rig.shapes
-    queries = rig.buffer(shapes.heads + 2 * shapes.kv_heads, shapes.head_size)[:, : shapes.heads]
+    queries = rig.queries()
     out = rig.buffer(shapes.heads, shapes.head_size)
     scratch = rig.scratch(rig.kernels.attention_scratch(*out.shape))
     return out, lambda kernels: kernels.attend(out, queries, kv, batch, rig.scale, scratch)
@@ -82,8 +80,7 @@ def check_attend(rig: Rig) -> list[Tensor]:
     out, attend = _attention(rig, kv, rig.batch(rig.shapes.runs))
     rig.prepare_attention(kv, rig.shapes.runs, recorded=False)
     attend(rig.kernels)
-    # A sequence at a time: a long context's averages are small beside a short one's.
-    return [out[a:b] for a, b in pairwise(accumulate((length for _, length in rig.shapes.runs), initial=0))]
+    return rig.by_sequence(out)
 
 
 def check_replay(rig: Rig) -> list[Tensor]:

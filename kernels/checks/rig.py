@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from spillgate.kernels.interface import (
     Norm,
     PagedKV,
     Replay,
+    Rotary,
     Rows,
 )
 from spillgate.kernels.quantized import RUN, Form, Quantized
@@ -124,6 +125,19 @@ class Rig:
 
     def norm(self, size: int) -> Norm:
         return Norm(self.floats(size), 1e-5)
+
+    def rotary(self, interleaved: bool = False) -> Rotary:
+        size = self.shapes.head_size
+        return Rotary((1e4 ** -(torch.arange(0, size, 2) / size)).to(self.device), 1.1, interleaved)
+
+    def queries(self) -> Tensor:
+        """With gaps, as they stand beside their keys and values."""
+        shapes = self.shapes
+        return self.buffer(shapes.heads + 2 * shapes.kv_heads, shapes.head_size)[:, : shapes.heads]
+
+    def by_sequence(self, out: Tensor) -> list[Tensor]:
+        """A long context's averages are small beside a short one's, so each is judged alone."""
+        return [out[a:b] for a, b in pairwise(accumulate((length for _, length in self.shapes.runs), initial=0))]
 
     def batch(self, runs: Runs) -> Batch:
         """Padding rows repeat the first token, as stale inputs might, so that a stray write shows."""

@@ -40,7 +40,7 @@ def check_store_latent(rig: Rig) -> list[Tensor]:
     latent = rig.shapes.latent
     assert latent
     kv, batch, compressed = cells.cache(rig), rig.batch(rig.shapes.runs), rig.buffer(latent.rank + rig.shapes.head_size)
-    settings, pages = (rig.norm(latent.rank), cells.rotary(rig, latent.interleaved)), torch.arange(len(kv.keys))
+    settings, pages = (rig.norm(latent.rank), rig.rotary(latent.interleaved)), torch.arange(len(kv.keys))
     keys, values = read_pages(kv, pages)
     exact = replace(kv, keys=keys.clone(), values=values.clone(), format=PLAIN, key_scales=None, value_scales=None)
     ReferenceKernels().store_latent(compressed, *settings, exact, batch)
@@ -57,15 +57,15 @@ def check_attend_latent(rig: Rig) -> list[Tensor]:
     kv, selection = _resolved(rig, batch) if rig.shapes.selected else (cells.cache(rig), None)
     latents = rig.buffer(latent.heads, latent.rank)
     queries = rig.buffer(latent.heads, latent.unrotated + size)[..., latent.unrotated :]
-    rotary = cells.rotary(rig, latent.interleaved)
+    rotary = rig.rotary(latent.interleaved)
     rig.kernels.attend_latent(latents, queries, rotary, kv, selection, batch, (latent.rank + size) ** -0.5)
-    return cells.by_sequence(rig, latents)
+    return rig.by_sequence(latents)
 
 
 def check_store_index(rig: Rig) -> list[Tensor]:
     indexer = rig.shapes.indexer
     assert indexer
-    index, keys, rotary = _index(rig), rig.buffer(indexer.size) + 1, cells.rotary(rig, indexer.interleaved)
+    index, keys, rotary = _index(rig), rig.buffer(indexer.size) + 1, rig.rotary(indexer.interleaved)
     rig.kernels.store_index(
         keys, rig.norm(indexer.size), rig.floats(indexer.size), rotary, index, rig.batch(rig.shapes.runs)
     )
@@ -75,7 +75,7 @@ def check_store_index(rig: Rig) -> list[Tensor]:
 def check_score_index(rig: Rig) -> list[Tensor]:
     indexer = rig.shapes.indexer
     assert indexer
-    batch, scores, rotary = rig.batch(rig.shapes.runs), _scores(rig, 1), cells.rotary(rig, indexer.interleaved)
+    batch, scores, rotary = rig.batch(rig.shapes.runs), _scores(rig, 1), rig.rotary(indexer.interleaved)
     queries, weights = rig.buffer(indexer.heads, indexer.size), rig.buffer(indexer.heads)
     rig.kernels.score_index(scores, queries, weights, rotary, _index(rig), batch, _FIRST)
     return [cells.visible(rig, scores, batch, _FIRST).to(rig.activations)]
@@ -94,7 +94,7 @@ def check_store_summaries(rig: Rig) -> list[Tensor]:
 def check_score_summaries(rig: Rig) -> list[Tensor]:
     shapes, batch, scores = rig.shapes, rig.batch(rig.shapes.runs), _scores(rig, rig.shapes.kv_heads)
     mixed = shapes.kv_format.quantized
-    rig.kernels.score_summaries(scores, _queries(rig), mixed, _summaries(rig), batch, rig.scale, _FIRST)
+    rig.kernels.score_summaries(scores, rig.queries(), mixed, _summaries(rig), batch, rig.scale, _FIRST)
     return [cells.visible(rig, scores, batch, _FIRST).log().to(rig.activations)]
 
 
@@ -124,8 +124,8 @@ def check_fetch(rig: Rig) -> list[Tensor]:
 
 def check_attend_selected(rig: Rig) -> list[Tensor]:
     batch, out = rig.batch(rig.shapes.runs), rig.buffer(rig.shapes.heads, rig.shapes.head_size)
-    rig.kernels.attend_selected(out, _queries(rig), *_resolved(rig, batch), batch, rig.scale)
-    return cells.by_sequence(rig, out)
+    rig.kernels.attend_selected(out, rig.queries(), *_resolved(rig, batch), batch, rig.scale)
+    return rig.by_sequence(out)
 
 
 def _resolved(rig: Rig, batch: Batch) -> tuple[PagedKV, Selection]:
@@ -135,11 +135,6 @@ def _resolved(rig: Rig, batch: Batch) -> tuple[PagedKV, Selection]:
     selection = cells.selection(rig, kv, window=-(-30 // rig.shapes.page_size))
     cells.resolve(rig, selection, kv, hot, batch)
     return kv, selection
-
-
-def _queries(rig: Rig) -> Tensor:
-    shapes = rig.shapes
-    return rig.buffer(shapes.heads + 2 * shapes.kv_heads, shapes.head_size)[:, : shapes.heads]
 
 
 def _scores(rig: Rig, planes: int) -> Tensor:

@@ -22,7 +22,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _SHORTEST_PART = tl.constexpr(2)  # in blocks of keys; a shorter one would cost more to merge than it saves
 _FEW_ROWS = 32  # a step this small gets the lowest tile, which suits decodes
 _MERGED_ROWS = 64  # at once; few rows have parts, so a program for each would mostly idle
-_LOG2_E = 1.4426950408889634
+LOG2_E = 1.4426950408889634
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def attend(out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float
     sequences = min(rows, capacity)
     most_tiles = sequences + (rows - sequences) // (tiling.height // group)
     _attend[((most_tiles + tiling.shares) * kv_heads,)](
-        out, partials, sums, row_parts, queries, queries.stride(0), scale * _LOG2_E,
+        out, partials, sums, row_parts, queries, queries.stride(0), scale * LOG2_E,
         kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), kv.page_starts, kv.pages,
         batch.rows.live, batch.rows.positions, batch.sequences, batch.row_starts, capacity,
         **shape,

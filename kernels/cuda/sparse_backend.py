@@ -1,18 +1,15 @@
 """Launches the Triton kernels of latent and sparse attention."""
 
-import math
-
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
 from spillgate.kernels.cuda import latent, summaries
 from spillgate.kernels.cuda import selection as selecting
-from spillgate.kernels.cuda.attention import Card
+from spillgate.kernels.cuda.attention import LOG2_E, Card
 from spillgate.kernels.cuda.gathered import attend_gathered
 from spillgate.kernels.interface import Batch, HotBuffers, Kernels, Matrix, Norm, PagedIndex, PagedKV, Rotary, Selection
 
-_LOG2_E = math.log2(math.e)
 _BLOCK = 1024  # of positions, or of a hot buffer's entries
 
 
@@ -98,7 +95,7 @@ class TritonSparse(Kernels):
     ) -> None:
         (rows, kv_heads, context), (_, heads, size) = scores.shape, queries.shape
         summaries.score_summaries[(rows, kv_heads)](
-            scores, context, queries, queries.stride(0), scale * _LOG2_E, *_summaries(index), *_tables(index, batch),
+            scores, context, queries, queries.stride(0), scale * LOG2_E, *_summaries(index), *_tables(index, batch),
             first, heads // kv_heads, size, _side(heads // kv_heads), index.keys.shape[3], mixed,
             KEYS=16384 // max(size, 128) * 2 // queries.itemsize,
             num_warps=8,
@@ -159,7 +156,7 @@ class TritonSparse(Kernels):
         tiers = (kv.host.keys, _window(selection, kv)) if selection and kv.host else (None, None)
         attend_gathered[(rows * kv_heads * -(-group // height),)](
             out, queries, queries.stride(0), queries.stride(1),
-            rotary and rotary.frequencies, float(rotary.scale if rotary else 1), scale * _LOG2_E,
+            rotary and rotary.frequencies, float(rotary.scale if rotary else 1), scale * LOG2_E,
             selection and selection.rows,
             kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), pages, *tiers, *_tables(kv, batch),
             heads, group, height, key_size, value_size, _side(key_size), _side(value_size),

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from spillgate.kernels.interface import Batch, Kernels, Matrix, Norm, PagedIndex, PagedKV, Rotary, Selection
 from spillgate.kernels.reference.encodings import encode
-from spillgate.kernels.reference.layers import normalize
+from spillgate.kernels.reference.layers import normalize, rotate
 from spillgate.kernels.reference.selection import contexts, read_context, stored_places
 
 
@@ -17,7 +17,7 @@ class ReferenceLatent(Kernels):
     def store_latent(self, compressed: Tensor, norm: Norm, rotary: Rotary, kv: PagedKV, batch: Batch) -> None:
         live, rank = slice(int(batch.rows.live)), len(norm.weight)
         latents = normalize(compressed[live, None, :rank], norm)
-        keys = _rotate(compressed[live, None, rank:], batch.rows.positions[live], rotary)
+        keys = rotate(compressed[live, None, rank:], batch.rows.positions[live], rotary)
         pages, places = stored_places(kv, batch, kv.keys.shape[2])
         at = pages, slice(None), places
         if kv.key_scales is None or kv.value_scales is None:
@@ -37,7 +37,7 @@ class ReferenceLatent(Kernels):
         scale: float,
     ) -> None:
         live = slice(int(batch.rows.live))
-        for row, query in enumerate(_rotate(queries[live], batch.rows.positions[live], rotary)):
+        for row, query in enumerate(rotate(queries[live], batch.rows.positions[live], rotary)):
             keys, values = (part[:, 0] for part in read_context(kv, selection, batch, row))
             latents[row] = ((query @ keys.T + latents[row].float() @ values.T) * scale).softmax(-1) @ values
 
@@ -46,7 +46,7 @@ class ReferenceLatent(Kernels):
     ) -> None:
         live = slice(int(batch.rows.live))
         normed = functional.layer_norm(keys[live].float(), keys.shape[1:], norm.weight.float(), bias.float(), norm.eps)
-        rotated = _rotate(normed[:, None], batch.rows.positions[live], rotary)[:, 0]
+        rotated = rotate(normed[:, None], batch.rows.positions[live], rotary)[:, 0]
         pages, places = stored_places(index, batch, index.keys.shape[2])
         index.keys[pages, 0, places] = rotated.to(index.keys.dtype)
 
@@ -62,16 +62,5 @@ class ReferenceLatent(Kernels):
     ) -> None:
         for row, length, pages in contexts(index, batch, first, len(scores)):
             keys = index.keys[pages, 0].flatten(0, 1)[:length].float()
-            query = _rotate(queries[row, None], batch.rows.positions[row, None], rotary)[0]
+            query = rotate(queries[row, None], batch.rows.positions[row, None], rotary)[0]
             scores[row - first, 0, :length] = weights[row].float() @ (query @ keys.T).relu()
-
-
-def _rotate(heads: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
-    """Turns as many leading channels as there are frequencies for."""
-    half, heads = len(rotary.frequencies), heads.float().clone()
-    angles = positions[:, None, None].float() * rotary.frequencies
-    cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
-    turned = heads[..., : 2 * half]
-    first, second = turned.unflatten(-1, (half, 2)).unbind(-1) if rotary.interleaved else turned.chunk(2, -1)
-    first[:], second[:] = first * cos - second * sin, second * cos + first * sin
-    return heads

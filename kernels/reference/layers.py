@@ -41,9 +41,9 @@ class ReferenceLayers(Kernels):
         _, kv_heads, page_size, _ = kv.keys.shape
         queries, keys, values = qkv[live].split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         positions = batch.rows.positions[live]
-        rotated = _rotate(normalize(queries, q_norm), positions, rotary)
+        rotated = rotate(normalize(queries, q_norm), positions, rotary)
         queries.copy_(mix(rotated) if kv.format.quantized else rotated)
-        keys = _rotate(normalize(keys, k_norm), positions, rotary)
+        keys = rotate(normalize(keys, k_norm), positions, rotary)
         pages = kv.pages[kv.page_starts[batch.sequences[live]] + positions // page_size]
         rows = pages, slice(None), positions % page_size
         if kv.key_scales is None or kv.value_scales is None:
@@ -87,8 +87,12 @@ def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def _rotate(heads: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+def rotate(heads: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+    """Turns as many leading channels as there are frequencies for."""
+    half, heads = len(rotary.frequencies), heads.float().clone()
     angles = positions[:, None, None].float() * rotary.frequencies
     cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    turned = heads[..., : 2 * half]
+    first, second = turned.unflatten(-1, (half, 2)).unbind(-1) if rotary.interleaved else turned.chunk(2, -1)
+    first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+    return heads
