@@ -30,7 +30,12 @@ class EngineConfig:
     revision: str | None = setting(None, "the model's branch, tag or commit")
     download_dir: str | None = setting(None, "where downloads go (default: the Hugging Face cache)")
     trust_remote_code: bool = setting(False, "let the model's own code define its tokenizer")
-    load_format: Literal["auto", "safetensors", "dummy"] = setting("auto", "dummy uses random weights")
+    load_format: Literal["auto", "safetensors", "ipc_cache", "dummy"] = setting(
+        "auto", "ipc_cache maps the weights that `spillgate preload` holds; dummy uses random weights"
+    )
+    model_impl: Literal["auto", "native", "transformers"] = setting(
+        "auto", "whose layers run the model; auto takes ours if they cover it, and else those of transformers"
+    )
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = setting(
         "auto", "the type of weights and KV; auto keeps both in 16 bits"
     )
@@ -64,6 +69,9 @@ class EngineConfig:
     )
     block_size: int = setting(16, "tokens in a KV page: a power of two")
     enable_prefix_caching: bool = setting(True, "reuse the KV of prompts that begin alike")
+    swa_bounded_replay: bool = setting(
+        False, "keep no sliding-window KV for idle prefixes, and rebuild it from the last window; approximate"
+    )
     gpu_memory_utilization: float | None = setting(
         None,
         "the share of the GPU's memory to use, besides CUDA's own context (default: 0.92); on a CPU, the share of "

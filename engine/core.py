@@ -31,10 +31,10 @@ class Engine:
         self._watermark = parse_watermark_config(config.watermark_config)
         with ExitStack() as resources:
             device = resources.enter_context(closing(open_device(config.device)))
-            self.info, self._scheduler, self._runner, self._speculator, self._hisparse = start(
-                config, device, resources
-            )
+            parts = start(config, device, resources)
             self._resources = resources.pop_all()
+        self.info, self._scheduler, self._runner = parts.info, parts.scheduler, parts.runner
+        self._speculator, self._hisparse = parts.speculator, parts.hisparse
         self._tiers = self._scheduler.cache.tiers
         self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
         self._order = count()

@@ -19,6 +19,7 @@ from spillgate.engine.errors import StartupError
 from spillgate.engine.kv.identity import Sources
 from spillgate.engine.models.checkpoint import open_checkpoint
 from spillgate.engine.models.weights import UnlikeLayersError, Weights
+from spillgate.engine.residents import OwnMemory, Resident
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.quantized import RUN, Form
 
@@ -36,6 +37,7 @@ class Loaded(Generic[M]):
     sources: Sources
     label: str  # with the sources, all that decides the weights
     quantization: str | None  # in words
+    resident: Resident
 
 
 def fetch_description(config: EngineConfig) -> Path:
@@ -67,20 +69,25 @@ def load(
     sources = Sources([folder / "config.json", *checkpoint.files])
     bits = WEIGHT_BITS.get(config.quantization or "")
 
-    def lay_out(alike: bool) -> tuple[M, Weights, int]:
+    def lay_out(alike: bool) -> tuple[M, Weights, OwnMemory]:
         make = partial(Weights, kernels=kernels, dtype=dtype, checkpoint=checkpoint, bits=bits, alike=alike)
         needed, available = measure(lambda blob: build(make(blob, fill=False))), device.available_memory()
         if needed > available:
             raise StartupError(
                 f"the weights need {sizing.size(needed)}, but only {sizing.size(available)} is available"
             )
-        weights = make(Arena(device.allocate(needed)))
-        return build(weights), weights, needed
+        blob = device.allocate(needed)
+
+        def refill() -> None:
+            build(make(Arena(blob), checkpoint=open_checkpoint(folder, config, device.torch_device)))
+
+        weights = make(Arena(blob))
+        return build(weights), weights, OwnMemory(device, blob, refill)
 
     laid_out = None
     with suppress(UnlikeLayersError):
         laid_out = lay_out(alike=True)
-    model, weights, needed = laid_out or lay_out(alike=False)
+    model, weights, resident = laid_out or lay_out(alike=False)
     checkpoint.report_unread()
     forms = sorted((form.bits, form.group, count) for form, count in weights.forms.items() if form)
     if bits and weights.too_narrow:
@@ -89,7 +96,8 @@ def load(
             *(weights.too_narrow[0], len(weights.too_narrow) - 1, RUN),
         )
     label = f"{checkpoint.label}, quantized (v{_QUANTIZER_VERSION}) as {forms}" if forms else checkpoint.label
-    return Loaded(model, needed, sources, label, _describe(weights.forms, dtype) if forms else None)
+    quantization = _describe(weights.forms, dtype) if forms else None
+    return Loaded(model, len(resident.memory), sources, label, quantization, resident)
 
 
 def _describe(forms: Counter[Form | None], dtype: torch.dtype) -> str:

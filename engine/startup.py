@@ -23,17 +23,16 @@ from spillgate.engine.kv.identity import identity
 from spillgate.engine.kv.offload import Offload
 from spillgate.engine.kv.page_files import PageFiles
 from spillgate.engine.kv.pool import PagePool
-from spillgate.engine.loading import Loaded, expects_quantized, fetch_description, load
-from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.loading import Loaded, expects_quantized, fetch_description
 from spillgate.engine.models.generation import load_generation_defaults
-from spillgate.engine.models.sparse import sparsified
-from spillgate.engine.models.spec import load_spec
+from spillgate.engine.residents import OwnMemory, Resident
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.runner import Runner
 from spillgate.engine.runner.workspace import Workspace
 from spillgate.engine.scheduler import Scheduler
 from spillgate.engine.speculation.setup import SpeculationSetup
 from spillgate.engine.speculation.speculator import Speculator
+from spillgate.engine.target import describe_target, load_target
 
 
 class Parts(NamedTuple):
@@ -42,6 +41,7 @@ class Parts(NamedTuple):
     runner: Runner
     speculator: Speculator | None
     hisparse: HiSparse | None
+    residents: list[Resident]  # the weights, then the KV pools
 
 
 def start(config: EngineConfig, device: Device, resources: ExitStack) -> Parts:
@@ -63,7 +63,7 @@ class _Startup:
         self.capture_seconds = 0.0
 
         folder = fetch_description(config)
-        self.spec = spec = sparsified(load_spec(folder), config.sparse_attention_tokens)
+        self.spec = spec = describe_target(folder, config)
         self.defaults = load_generation_defaults(folder, config, spec.vocab_size)
         self.speculation = SpeculationSetup(config, device, folder, spec)
         self.context = sizing.wanted_context(config, spec)
@@ -76,7 +76,8 @@ class _Startup:
         shapes = replace(shapes, weight_bits=(16, 8, 4)) if expects_quantized(folder, config) else shapes
         self.kernels, self.failed = choose_backend(config, device, shapes)
 
-        target = load(lambda weights: Decoder(spec, weights), folder, config, device, self.kernels, dtype)
+        target = load_target(spec, folder, config, device, self.kernels, dtype)
+        self.residents = [target.resident]
         self.memory["weights"], self.quantization = target.nbytes, target.quantization
         groups = target.model.cache_groups(config.block_size, shapes.kv_format)
         self.groups = calibrated_groups(target.model, self.kernels, device, groups)
@@ -86,6 +87,7 @@ class _Startup:
             drafter, draft_kernels = loaded
             self.drafter, drafting = drafter.model, (drafter.model, draft_kernels)
             self.memory["drafter"] = drafter.nbytes
+            self.residents.append(drafter.resident)
             self.groups.append(drafter.model.cache_group(self.groups[0]))
             self.shapers.append([target, drafter] if drafter.model.follows_target else [drafter])
 
@@ -145,7 +147,8 @@ class _Startup:
         pacer = sizing.choose_pacer(config, self.device.tuning, self.limits)
         scheduler = Scheduler(KVCache(config.block_size, groups, tiers), self.limits, pacer)
         speculator = self.speculation.build(scheduler, self.drafter, runner.drafter)
-        return Parts(info, scheduler, runner, speculator, self.hisparse)
+        residents = [*self.residents, *(OwnMemory(self.device, memory) for memory in memories)]
+        return Parts(info, scheduler, runner, speculator, self.hisparse, residents)
 
     def _identify_groups(self, files: PageFiles) -> list[bytes]:
         identities = []

@@ -45,6 +45,12 @@ class Device(ABC):
     def allocate(self, size: int) -> Tensor:
         """`size` zeroed bytes on the device."""
 
+    def vacate(self, memory: Tensor) -> None:  # noqa: B027
+        """Give back what `allocate` returned, but keep its addresses."""
+
+    def reoccupy(self, memory: Tensor) -> None:  # noqa: B027
+        """Make vacated memory usable again. Its contents are lost."""
+
     @abstractmethod
     def allocate_staging(self, size: int) -> Tensor:
         """`size` bytes on the host, which the device can copy to and from without blocking."""

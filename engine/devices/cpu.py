@@ -1,5 +1,6 @@
 """The CPU as a device."""
 
+import ctypes
 import mmap
 import threading
 from collections.abc import Callable, Hashable
@@ -38,6 +39,9 @@ class CpuDevice(Device):
 
     def allocate(self, size: int) -> Tensor:
         return map_memory(size)
+
+    def vacate(self, memory: Tensor) -> None:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory)), mmap.MADV_DONTNEED)
 
     def allocate_staging(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8)
