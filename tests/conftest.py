@@ -1,7 +1,7 @@
 import importlib.util
 import os
 import sys
-import types
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,8 +9,10 @@ import torch
 
 # `pytest -m gpu` also runs straight from a checkout, on a machine with no compiler and no HTTP packages.
 if importlib.util.find_spec("spillgate") is None:
-    sys.modules["spillgate"] = types.ModuleType("spillgate")
-    sys.modules["spillgate"].__path__ = [str(Path(__file__).parent.parent)]
+    links = tempfile.TemporaryDirectory()
+    Path(links.name, "spillgate").symlink_to(Path(__file__).parent.parent)
+    sys.path.append(links.name)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), links.name]))
 collect_ignore = [] if importlib.util.find_spec("fastapi") else ["server"]
 
 # Triton picks its mode when it is imported.

@@ -38,6 +38,7 @@ class Tuning:
 
 class Device(ABC):
     name: str
+    identity: str = "cpu"  # the same in every process that can map this device's shared memory
     torch_device: torch.device
     tuning: Tuning
 
@@ -49,7 +50,22 @@ class Device(ABC):
         """Give back what `allocate` returned, but keep its addresses."""
 
     def reoccupy(self, memory: Tensor) -> None:  # noqa: B027
-        """Make vacated memory usable again. Its contents are lost."""
+        """Put zeroed memory behind vacated addresses."""
+
+    def allocate_shared(self, size: int) -> tuple[Tensor, int]:
+        """Like `allocate`, with a file descriptor that the caller owns. Either keeps the memory alive."""
+        raise NotImplementedError
+
+    def seal(self, descriptor: int) -> None:  # noqa: B027
+        """Call once the shared memory is filled, and before its descriptor is handed out."""
+
+    def map_shared(self, descriptor: int, size: int) -> Tensor:
+        """Another process's shared memory, read-only. The descriptor may be closed afterwards."""
+        raise NotImplementedError
+
+    def remap_shared(self, memory: Tensor, descriptor: int) -> None:
+        """`reoccupy`, for what `map_shared` returned and `vacate` let go of."""
+        raise NotImplementedError
 
     @abstractmethod
     def allocate_staging(self, size: int) -> Tensor:

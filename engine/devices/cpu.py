@@ -1,20 +1,15 @@
 """The CPU as a device."""
 
-import ctypes
-import mmap
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from spillgate.engine.devices import machine
+from spillgate.engine.devices import host_memory, machine
 from spillgate.engine.devices.base import Device, Tuning, Wait
 from spillgate.kernels.interface import Replay
-
-_HUGE_PAGE = 2 << 20
 
 
 class CpuDevice(Device):
@@ -38,10 +33,23 @@ class CpuDevice(Device):
         self._stream = ThreadPoolExecutor(1, thread_name_prefix="spillgate-stream")
 
     def allocate(self, size: int) -> Tensor:
-        return map_memory(size)
+        return host_memory.map_memory(size)
 
     def vacate(self, memory: Tensor) -> None:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory)), mmap.MADV_DONTNEED)
+        host_memory.vacate(memory)
+
+    def allocate_shared(self, size: int) -> tuple[Tensor, int]:
+        descriptor = host_memory.create_shared(size)
+        return host_memory.map_shared(descriptor, size, writable=True), descriptor
+
+    def seal(self, descriptor: int) -> None:
+        host_memory.seal(descriptor)
+
+    def map_shared(self, descriptor: int, size: int) -> Tensor:
+        return host_memory.map_shared(descriptor, size, writable=False)
+
+    def remap_shared(self, memory: Tensor, descriptor: int) -> None:
+        host_memory.remap_shared(memory, descriptor)
 
     def allocate_staging(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8)
@@ -67,16 +75,3 @@ class CpuDevice(Device):
 
     def close(self) -> None:
         self._stream.shutdown()
-
-
-def map_memory(size: int) -> Tensor:
-    """Zeroed host memory. The OS supplies each page when it is first written."""
-    try:
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise MemoryError from error
-    with suppress(AttributeError, OSError):  # huge pages spare the weights' stream its TLB misses
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    memory = torch.frombuffer(mapping, dtype=torch.uint8)
-    start = -memory.data_ptr() % _HUGE_PAGE
-    return memory[start : start + size]

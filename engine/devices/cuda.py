@@ -4,6 +4,9 @@ import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -11,6 +14,9 @@ from torch import Tensor
 from spillgate.engine.devices.base import Device, Tuning, Wait, is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.kernels.interface import Replay
+
+if TYPE_CHECKING:
+    from spillgate.engine.devices.cuda_memory import Span
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +50,10 @@ class CudaDevice(Device):
         self.torch_device = torch.device("cuda", torch.cuda.current_device())
         card = torch.cuda.get_device_properties(self.torch_device)
         self.name = f"{card.name} (sm_{card.major}{card.minor})"
+        self.identity = f"GPU-{card.uuid}"
         self.tuning = tune_for(card.total_memory, card.major)
         self._side = threading.local()  # each copying thread has a stream
+        self._spans: WeakValueDictionary[int, Span] = WeakValueDictionary()  # by address
         try:
             self._capture_stream = torch.cuda.Stream()
             self._free_at_start, self._total = torch.cuda.mem_get_info()
@@ -53,7 +61,38 @@ class CudaDevice(Device):
             raise StartupError(f"cannot use the {self.name}: {str(error).splitlines()[0]}") from error
 
     def allocate(self, size: int) -> Tensor:
-        return torch.zeros(size, dtype=torch.uint8, device=self.torch_device)
+        if not self._has_spans:
+            return torch.zeros(size, dtype=torch.uint8, device=self.torch_device)
+        span = self._new_span(size)
+        span.fill()
+        return span.tensor().zero_()
+
+    def vacate(self, memory: Tensor) -> None:
+        if span := self._spans.get(memory.data_ptr()):
+            span.empty()
+
+    def reoccupy(self, memory: Tensor) -> None:
+        if span := self._spans.get(memory.data_ptr()):
+            span.fill()
+            memory.zero_()
+
+    def allocate_shared(self, size: int) -> tuple[Tensor, int]:
+        span = self._new_span(size)
+        descriptor = span.fill_to_share()
+        return span.tensor().zero_(), descriptor
+
+    def seal(self, descriptor: int) -> None:
+        torch.cuda.synchronize()
+
+    def map_shared(self, descriptor: int, size: int) -> Tensor:
+        span = self._new_span(size)
+        span.fill_from(descriptor)
+        return span.tensor()
+
+    def remap_shared(self, memory: Tensor, descriptor: int) -> None:
+        span = self._spans[memory.data_ptr()]
+        span.empty()
+        span.fill_from(descriptor)
 
     def allocate_staging(self, size: int) -> Tensor:
         # torch's pinned allocator does not reuse a freed block until the copies that read it have run.
@@ -125,6 +164,21 @@ class CudaDevice(Device):
 
     def close(self) -> None:
         torch.cuda.synchronize()
+
+    @cached_property
+    def _has_spans(self) -> bool:
+        from spillgate.engine.devices.cuda_memory import is_supported  # its library comes with torch's CUDA builds
+
+        return is_supported(self.torch_device.index)
+
+    def _new_span(self, size: int) -> "Span":
+        from spillgate.engine.devices.cuda_memory import Span
+
+        if not self._has_spans:
+            raise StartupError(f"the {self.name} cannot share its memory between processes")
+        span = Span(self.torch_device.index, size)
+        self._spans[span.address] = span
+        return span
 
 
 class _Graph:

@@ -13,7 +13,7 @@ from spillgate.engine.api import TierStats
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import machine
 from spillgate.engine.devices.base import Device
-from spillgate.engine.devices.cpu import map_memory
+from spillgate.engine.devices.host_memory import map_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.hub import expand_home
 from spillgate.engine.kv.copies import Copies

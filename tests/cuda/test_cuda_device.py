@@ -17,7 +17,9 @@ def cuda(monkeypatch):
         cuda.attach_mock(mock.create_autospec(getattr(torch.cuda, name)), name)
     cuda.mem_get_info.return_value = 70 << 30, 80 << 30
     cuda.current_device.return_value = 0
-    cuda.get_device_properties.return_value = SimpleNamespace(name="Card", major=9, minor=0, total_memory=80 << 30)
+    cuda.get_device_properties.return_value = SimpleNamespace(
+        name="Card", uuid=1, major=9, minor=0, total_memory=80 << 30
+    )
     cuda.stream.return_value, cuda.graph.return_value = mock.MagicMock(), mock.MagicMock()
     monkeypatch.setattr(torch, "cuda", cuda)
     return cuda

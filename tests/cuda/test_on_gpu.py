@@ -38,6 +38,7 @@ QWEN3_4B = Shapes(
 def started(folder, backend, dtype, **settings):
     open_backend(f"{backend}-cuda", model_shapes(load_spec(folder), getattr(torch, dtype), 16))  # or skip
     limits = {"max_num_seqs": 8, "max_num_batched_tokens": 128, "num_gpu_blocks_override": 256}
+    limits["kv_offloading_size"] = 0
     config = EngineConfig(model=str(folder), device="cuda", attention_backend=backend, dtype=dtype, **limits | settings)
     with Engine(config) as engine:
         yield engine

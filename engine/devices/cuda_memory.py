@@ -1,0 +1,95 @@
+"""GPU memory whose addresses are reserved apart from what fills them, through the driver's virtual-memory calls.
+
+That is what lets a sleeping engine give memory back under its recorded graphs. It also lets one process hand weights
+to another as a file descriptor, which unlike a classic IPC handle maps read-only and outlives its exporter.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+_BY_DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_ON_DEVICE = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+
+
+def is_supported(index: int) -> bool:
+    """Some virtual GPUs lack it."""
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+    return bool(_call(driver.cuDeviceGetAttribute, attribute, _call(driver.cuDeviceGet, index)))
+
+
+class Span:
+    """A range of addresses. Its tensors keep it alive, and it is freed with the last of them."""
+
+    def __init__(self, index: int, size: int) -> None:
+        self._index = index
+        unit = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+        granule = int(_call(driver.cuMemGetAllocationGranularity, self._properties(), unit))
+        self._size = -(-max(size, 1) // granule) * granule
+        self.address = int(_call(driver.cuMemAddressReserve, self._size, 0, 0, 0))
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self.address, False),
+            "version": 2,
+        }
+        self.filled = False
+
+    def tensor(self) -> Tensor:
+        return torch.as_tensor(self, device=torch.device("cuda", self._index))
+
+    def fill(self) -> None:
+        if not self.filled:
+            self._map(_call(driver.cuMemCreate, self._size, self._properties(), 0))
+
+    def fill_to_share(self) -> int:
+        """Returns a descriptor. The memory lives until that is closed, and unmapped by all."""
+        properties = self._properties()
+        properties.requestedHandleTypes = _BY_DESCRIPTOR
+        handle = _call(driver.cuMemCreate, self._size, properties, 0)
+        descriptor = int(_call(driver.cuMemExportToShareableHandle, handle, _BY_DESCRIPTOR, 0))
+        self._map(handle)
+        return descriptor
+
+    def fill_from(self, descriptor: int) -> None:
+        self._map(_call(driver.cuMemImportFromShareableHandle, descriptor, _BY_DESCRIPTOR), writable=False)
+
+    def empty(self) -> None:
+        if self.filled:
+            torch.cuda.synchronize(self._index)  # unlike cudaFree, unmapping does not wait for kernels
+            _call(driver.cuMemUnmap, self.address, self._size)
+            self.filled = False
+
+    def __del__(self) -> None:
+        if hasattr(self, "filled") and not sys.is_finalizing():
+            self.empty()
+            _call(driver.cuMemAddressFree, self.address, self._size)
+
+    def _map(self, handle: Any, writable: bool = True) -> None:
+        try:
+            _call(driver.cuMemMap, self.address, self._size, 0, handle, 0)
+        finally:
+            _call(driver.cuMemRelease, handle)  # the mapping holds it from here on
+        self.filled = True
+        access, flags = driver.CUmemAccessDesc(), driver.CUmemAccess_flags
+        access.location.type, access.location.id = _ON_DEVICE, self._index
+        access.flags = flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if writable else flags.CU_MEM_ACCESS_FLAGS_PROT_READ
+        _call(driver.cuMemSetAccess, self.address, self._size, [access], 1)
+
+    def _properties(self) -> Any:
+        properties = driver.CUmemAllocationProp()
+        properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type, properties.location.id = _ON_DEVICE, self._index
+        return properties
+
+
+def _call(function: Any, *arguments: object) -> Any:
+    status, *results = function(*arguments)
+    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError("the GPU is out of memory")
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None
