@@ -5,6 +5,7 @@ its buffers hold, so every kernel takes the live row count as a tensor. Rows pas
 their outputs are undefined, and they never reach the KV cache or the slot table. Index tensors are int32.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spillgate.kernels.formats import PLAIN, Cell, KVFormat
-from spillgate.kernels.quantized import Form, Quantized, quantize
+from spillgate.kernels.quantized import MXFP4, Form, Quantized, quantize
 from spillgate.kernels.tracing import trace
 
 
@@ -27,8 +28,13 @@ class Matrix:
     data: Tensor
     outputs: int
     # A quantized one has `Quantized.words` for its data, and zeros only if it has 4 bits. All are laid out alike.
+    # MXFP4 has its published bytes: words of codes, and uint8 scales.
     scales: Tensor | None = None
     zeros: Tensor | None = None
+
+    @property
+    def mxfp4(self) -> bool:
+        return self.scales is not None and self.scales.dtype == MXFP4.scale_dtype
 
     def __getitem__(self, index: int | None) -> Self:
         scales, zeros = (None if plane is None else plane[index] for plane in (self.scales, self.zeros))
@@ -74,6 +80,9 @@ class PagedKV:
     # The same layer in the host pool. An entry of `pages` may then be ~(a host page), and such a sequence's entries
     # end with the pages of its hot buffer.
     host: "PagedKV | None" = None
+    # If set, a row sees only so many positions, its own among them. Entries of `pages` that lie wholly before the
+    # window of a run's first row may name any page.
+    window: int = 0
 
     @classmethod
     def of_cells(cls, cell: Cell, cells: Tensor, page_starts: Tensor, pages: Tensor) -> Self:
@@ -84,6 +93,19 @@ class PagedKV:
     @property
     def planes(self) -> list[Tensor]:
         return [each for each in (self.keys, self.values, self.key_scales, self.value_scales) if each is not None]
+
+
+@dataclass(frozen=True)
+class PagedState:
+    """One recurrent layer's states, in float32. Only their first axis may have gaps.
+
+    In a step, a page is the target of at most one row, and then the source of no sequence but that row's own.
+    """
+
+    conv: Tensor  # [pages, taps - 1, channels]: the convolution's latest inputs, oldest first
+    state: Tensor  # [pages, heads, key size, value size]
+    sources: Tensor  # by the batch's sequence: the page that its run starts from, or -1 for zeros
+    targets: Tensor  # [rows]: the page that gets the state after this row, or -1
 
 
 @dataclass(frozen=True)
@@ -115,6 +137,43 @@ class Indexer:
     heads: int
     size: int
     interleaved: bool
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """A recurrent layer's sizes. Neighbouring heads share their queries and keys."""
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of its convolution
+    delta: bool  # a gated delta net, or else Mamba-2
+
+    @property
+    def channels(self) -> int:
+        """Those that are convolved: the queries', the keys' and the values'."""
+        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A recurrent layer's own numbers, each float32 [heads]."""
+
+    rates: Tensor  # negative: -exp(A_log)
+    step_bias: Tensor
+    skips: Tensor | None = None  # how much of a value goes straight to the output: Mamba's D
+
+
+@dataclass(frozen=True)
+class Signals:
+    """What each row feeds to a recurrence. All may have gaps between rows."""
+
+    queries: Tensor  # [rows, key heads, key size]: Mamba's C
+    keys: Tensor  # the same: its B
+    values: Tensor  # [rows, heads, value size]: its x
+    steps: Tensor  # [rows, heads]: its dt, or a delta net's a
+    strengths: Tensor | None = None  # [rows, heads]: a delta net's b
 
 
 @dataclass(frozen=True)
@@ -159,7 +218,7 @@ class AttentionPlan:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalization."""
+    """RMS normalization. The weight may be float32 whatever the activations are, as a folded 1 + weight needs."""
 
     weight: Tensor
     eps: float
@@ -168,11 +227,44 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rotary:
-    """RoPE that pairs each channel in a head's first half with its twin in the second."""
+    """RoPE on a head's leading channels, which pairs each in their first half with its twin in the second."""
 
-    frequencies: Tensor  # float32 [head size / 2]
-    scale: float  # multiplies the rotated head
+    frequencies: Tensor  # float32 [rotated channels / 2]
+    scale: float  # multiplies the rotated channels
     interleaved: bool = False  # pair neighbours instead; only the latent and indexer kernels can
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """How attention departs from a plain softmax."""
+
+    sinks: Tensor | None = None  # float32 [heads]: one more logit, which is not capped and has no value
+    cap: float = 0.0  # if set, a scaled logit x becomes cap * tanh(x / cap)
+
+
+@dataclass(frozen=True)
+class Activation:
+    """min(gate * sigmoid(slope * gate + cubic * gate**3), ceiling) * (clamp(up, -up_limit, up_limit) + up_offset)."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    ceiling: float = math.inf
+    up_limit: float = math.inf
+    up_offset: float = 0.0
+
+    @classmethod
+    def tanh_gelu(cls) -> Self:
+        return cls(slope=math.sqrt(8 / math.pi), cubic=math.sqrt(8 / math.pi) * 0.044715)
+
+    @classmethod
+    def clamped(cls, limit: float) -> Self:
+        """Step's, which clamps after the SiLU."""
+        return cls(ceiling=limit, up_limit=limit)
+
+    @classmethod
+    def offset(cls, slope: float, limit: float) -> Self:
+        """gpt-oss's. It clamps before the SiLU, which only rises from there on, so a ceiling does the same."""
+        return cls(slope=slope, ceiling=limit / (1 + math.exp(-slope * limit)), up_limit=limit, up_offset=1.0)
 
 
 @dataclass(frozen=True)
@@ -245,7 +337,14 @@ class Kernels(ABC):
         if not isinstance(form, Form):
             return Matrix(plane(inputs, form), outputs)
         words, scales = plane(inputs * form.bits // 32, torch.int32), plane(inputs // form.group, form.scale_dtype)
-        return Matrix(words, outputs, scales, plane(inputs // form.group, torch.uint8) if form.bits == 4 else None)
+        has_zeros = form.bits == 4 and form != MXFP4
+        return Matrix(words, outputs, scales, plane(inputs // form.group, torch.uint8) if has_zeros else None)
+
+    def pack_mxfp4(self, matrix: Matrix, blocks: Tensor, scales: Tensor) -> None:
+        """From the published bytes: [outputs, inputs / 32, 16] and [outputs, inputs / 32]."""
+        assert matrix.scales is not None
+        self.pack(Matrix(matrix.data, matrix.outputs), blocks.flatten(1).contiguous().view(torch.int32))
+        self.pack(Matrix(matrix.scales, matrix.outputs), scales)
 
     def pack_quantized(self, matrix: Matrix, weight: Quantized) -> None:
         for plane, values in (
@@ -261,8 +360,15 @@ class Kernels(ABC):
         parts = [quantize(rows, form) for rows in weight.split(max(1, 2**24 // weight.shape[1]))]
         return Quantized.concatenate(parts)
 
-    def attention_scratch(self, rows: int, heads: int, head_size: int) -> int:
-        """The bytes that `attend` needs. Like `sampling_scratch`, it never shrinks as `rows` grows."""
+    def attention_scratch(self, rows: int, heads: int, head_size: int, kv_heads: int = 0) -> int:
+        """The bytes that `attend` needs. Like the other scratches, it never shrinks as `rows` grows.
+
+        `kv_heads` is for a layer that has another number than the shapes that the back end was loaded for.
+        """
+        return 0
+
+    def recurrence_scratch(self, rows: int, sizes: Recurrent) -> int:
+        """The bytes that `recur` needs."""
         return 0
 
     def resolve_scratch(self, rows: int, context: int, hot_rows: int) -> int:
@@ -298,12 +404,14 @@ class Kernels(ABC):
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
         """out = x @ weight.T + bias. `out` may be float32 whatever `x` is.
 
-        For a quantized weight, a back end may round each run of a row to 255 even steps that span its largest size.
+        For a weight of integers, a back end may round each run of a row to 255 even steps that span its largest size.
         """
 
     @abstractmethod
-    def grouped_linear(self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor) -> None:
-        """Rows starts[e] up to starts[e + 1] are multiplied by the stack's matrix e. Later rows are padding."""
+    def grouped_linear(
+        self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor, bias: Tensor | None = None
+    ) -> None:
+        """Rows starts[e] up to starts[e + 1] get the stack's matrix e, and bias[e]. Later rows are padding."""
 
     @abstractmethod
     def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
@@ -319,25 +427,70 @@ class Kernels(ABC):
 
     @abstractmethod
     def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
-        """residual += update * norm.update_scale, then out = norm(residual). `update` may be either of the others."""
+        """residual += update * norm.update_scale, then out = norm(residual). `update` may be either of the others.
+
+        With no update, `out` may be `residual`: a norm in place.
+        """
 
     @abstractmethod
-    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:
-        """out = silu(first half of a row) * its second half."""
+    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor, activation: Activation | None = None) -> None:
+        """out = silu(first half of a row) * its second half, or the variant of that which `activation` gives."""
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, live: Tensor) -> None:
+        """x *= sigmoid(gates), where each of a row's gates has an equal run of its columns. `gates` may have gaps."""
+
+    @abstractmethod
+    def convolve(
+        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, paged: PagedState, batch: Batch
+    ) -> None:
+        """out = silu(bias + the sum over taps of weight[tap] * the sequence's row of x that is taps - 1 - tap back).
+
+        `weight` is float32 [taps, channels], and `bias` float32. `x` may have gaps, and is not `out`.
+        """
+
+    @abstractmethod
+    def recur(
+        self, out: Tensor, signals: Signals, recurrence: Recurrence, paged: PagedState, batch: Batch, scratch: Tensor
+    ) -> None:
+        """Run each head's state through its sequence's rows. `out` is [rows, heads, value size].
+
+        With step = softplus(steps + step_bias), a row multiplies the state by exp(step * rate), adds the outer
+        product of its key and a change, and puts out query @ state + skip * value. The change is step * value.
+        With `strengths` it is sigmoid(strength) * (value - key @ state), keys are first divided by their length, and
+        queries by theirs and by the root of their size. A length is sqrt(sum of squares + 1e-6).
+        """
+
+    @abstractmethod
+    def gated_norm(self, x: Tensor, gates: Tensor, norm: Norm, gate_first: bool, live: Tensor) -> None:
+        """x = norm(x) * silu(gates), or norm(x * silu(gates)), where x is [rows, groups, size] and groups are normed.
+
+        `gates` is [rows, groups * size], and may have gaps. The weight is for one group, or for all of them.
+        """
 
     @abstractmethod
     def rotate_and_store(
-        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary, kv: PagedKV, batch: Batch
+        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
     ) -> None:
         """Norm and rotate queries in place, and put the normed, rotated keys and the values in the cache.
 
-        `qkv` is [rows, query heads + 2 * kv heads, head size]. Its key heads are undefined afterwards.
+        `qkv` is [rows, query heads + 2 * kv heads, head size], and may have gaps between rows. Its key heads are left
+        undefined.
         For a quantized cache, keys then lose their center, and both they and the queries are mixed by a Hadamard
         transform. Neither changes attention's result, and both leave less to rounding.
         """
 
     @abstractmethod
-    def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
+    def attend(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        kv: PagedKV,
+        batch: Batch,
+        scale: float,
+        scratch: Tensor,
+        softmax: Softmax | None = None,
+    ) -> None:
         """Causal attention over the cache. Both tensors are [rows, query heads, head size]; `queries` may have gaps."""
 
     @abstractmethod

@@ -18,6 +18,10 @@ class Form:
     scale_dtype: torch.dtype = torch.float32  # or bfloat16, to which packing rounds the scales
 
 
+# Not integers: each code is an E2M1 float, and each scale a power of two, as its exponent + 127. We never make these.
+MXFP4 = Form(4, 32, torch.uint8)
+
+
 @dataclass(frozen=True)
 class Quantized:
     """A weight on the host. Entry [o, i] is (codes[o, i] - zeros[o, g]) * scales[o, g], where g is i's group."""

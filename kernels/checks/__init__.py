@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from spillgate.kernels.checks import experts, layers, sampling, sparse
-from spillgate.kernels.checks.rig import Recorder, Rig, Shapes, slot_header
+from spillgate.kernels.checks.rig import AttentionKind, Recorder, Rig, Shapes, slot_header
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.reference import ReferenceKernels
 
-__all__ = ["CHECKS", "SPARSE_CHECKS", "MismatchError", "Rig", "Shapes", "check", "slot_header"]
+__all__ = ["CHECKS", "SPARSE_CHECKS", "AttentionKind", "MismatchError", "Rig", "Shapes", "check", "slot_header"]
 
 # The largest error allowed, relative to an output's largest value: a few roundings in the coarsest type involved.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}

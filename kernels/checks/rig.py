@@ -12,6 +12,7 @@ from torch import Tensor
 
 from spillgate.kernels.formats import PLAIN, KVFormat
 from spillgate.kernels.interface import (
+    Activation,
     AttentionPlan,
     Batch,
     Indexer,
@@ -20,6 +21,7 @@ from spillgate.kernels.interface import (
     Matrix,
     Norm,
     PagedKV,
+    Recurrent,
     Replay,
     Rotary,
     Rows,
@@ -30,6 +32,17 @@ from spillgate.kernels.slots import HEADER, HEADER_WORDS
 
 Runs = tuple[tuple[int, int], ...]  # each sequence's first position and number of rows
 Recorder = Callable[[Kernels, Callable[[Kernels], None]], Replay]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionKind:
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotated: int  # of a head's channels
+    window: int = 0
+    sinks: bool = False
+    cap: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +63,13 @@ class Shapes:
     latent: Latent | None = None
     selected: int = 0  # positions that a row attends to, if attention is sparse
     indexer: Indexer | None = None  # what selects them; without one, summaries do
+    attentions: tuple[AttentionKind, ...] = ()  # those that are not plain attention of the sizes above
+    activations: tuple[Activation, ...] = ()  # other than SiLU
+    gates: bool = False  # whether the model has sigmoid gates
+    post_norms: bool = False  # or norms with float32 weights
+    expert_bias: bool = False
+    mxfp4: bool = False
+    recurrent: Recurrent | None = None
     runs: Runs = ((0, 1), (150, 1), (60, 9), (0, 5))
     padding: int = 3
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from spillgate.kernels.checks import Shapes
 from spillgate.kernels.interface import (
+    Activation,
     Batch,
     HotBuffers,
     Kernels,
@@ -17,12 +18,16 @@ from spillgate.kernels.interface import (
     Norm,
     PagedIndex,
     PagedKV,
+    PagedState,
+    Recurrence,
     Replay,
     Rotary,
     Router,
     Routes,
     Rows,
     Selection,
+    Signals,
+    Softmax,
     UnavailableError,
 )
 from spillgate.kernels.quantized import Form, Quantized
@@ -81,7 +86,9 @@ class CpuKernels(Kernels):
     def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
         self._run("linear", out, x, weight, bias, live)
 
-    def grouped_linear(self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor) -> None:
+    def grouped_linear(
+        self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor, bias: Tensor | None = None
+    ) -> None:
         self._run("grouped_linear", out, x, weights, starts)
 
     def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
@@ -96,15 +103,40 @@ class CpuKernels(Kernels):
     def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
         self._run("add_norm", out, residual, update, norm, live)
 
-    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:
+    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor, activation: Activation | None = None) -> None:
         self._run("gated_silu", out, gate_up, live)
 
+    def gate(self, x: Tensor, gates: Tensor, live: Tensor) -> None:
+        raise NotImplementedError
+
+    def convolve(
+        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, paged: PagedState, batch: Batch
+    ) -> None:
+        raise NotImplementedError
+
+    def recur(
+        self, out: Tensor, signals: Signals, recurrence: Recurrence, paged: PagedState, batch: Batch, scratch: Tensor
+    ) -> None:
+        raise NotImplementedError
+
+    def gated_norm(self, x: Tensor, gates: Tensor, norm: Norm, gate_first: bool, live: Tensor) -> None:
+        raise NotImplementedError
+
     def rotate_and_store(
-        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary, kv: PagedKV, batch: Batch
+        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
     ) -> None:
         self._run("rotate_and_store", qkv, q_norm, k_norm, rotary, kv, batch)
 
-    def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
+    def attend(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        kv: PagedKV,
+        batch: Batch,
+        scale: float,
+        scratch: Tensor,
+        softmax: Softmax | None = None,
+    ) -> None:
         self._run("attend", out, queries, kv, batch, scale, scratch)
 
     def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor) -> None:
@@ -200,4 +232,6 @@ class _Program:
 
 
 def load(device: torch.device, shapes: Shapes) -> Kernels:
+    if shapes.attentions or shapes.activations or shapes.gates or shapes.mxfp4 or shapes.recurrent:
+        raise UnavailableError("it lacks some of this model's kernels")
     return CpuKernels()

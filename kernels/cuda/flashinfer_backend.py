@@ -16,7 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from spillgate.kernels.checks import Shapes
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.triton_backend import TritonKernels, describe_card
-from spillgate.kernels.interface import AttentionPlan, Batch, Kernels, PagedKV, UnavailableError
+from spillgate.kernels.interface import AttentionPlan, Batch, Kernels, PagedKV, Softmax, UnavailableError
 
 _HEAD_SIZES = (64, 128, 256)
 _RECORDED_ROWS = 32, 512  # the bounds on FlashInfer's largest recording; between them, it is the most sequences
@@ -37,7 +37,16 @@ class FlashInferKernels(TritonKernels):
             self._planners[plan.kv.page_starts] = _Planner(plan, self._card.processors)
         self._planners[plan.kv.page_starts].prepare(plan)
 
-    def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
+    def attend(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        kv: PagedKV,
+        batch: Batch,
+        scale: float,
+        scratch: Tensor,
+        softmax: Softmax | None = None,
+    ) -> None:
         if kv.format.quantized or (planner := self._planners[kv.page_starts]).wrapper is None:
             super().attend(out, queries, kv, batch, scale, scratch)
         else:

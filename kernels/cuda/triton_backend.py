@@ -13,15 +13,20 @@ from spillgate.kernels.cuda import attention, experts, products, rowwise, sampli
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.sparse_backend import TritonSparse
 from spillgate.kernels.interface import (
+    Activation,
     Batch,
     Kernels,
     Matrix,
     Norm,
     PagedKV,
+    PagedState,
+    Recurrence,
     Rotary,
     Router,
     Routes,
     Rows,
+    Signals,
+    Softmax,
     UnavailableError,
 )
 
@@ -36,8 +41,8 @@ class TritonKernels(TritonSparse):
     def __init__(self, kv_heads: int, card: Card) -> None:
         self._kv_heads, self._card = kv_heads, card
 
-    def attention_scratch(self, rows: int, heads: int, head_size: int) -> int:
-        return attention.scratch_bytes(rows, heads, self._kv_heads, head_size, self._card)
+    def attention_scratch(self, rows: int, heads: int, head_size: int, kv_heads: int = 0) -> int:
+        return attention.scratch_bytes(rows, heads, kv_heads or self._kv_heads, head_size, self._card)
 
     def sampling_scratch(self, rows: int, vocab_size: int) -> int:
         return sampling.scratch_bytes(rows, vocab_size)
@@ -62,7 +67,9 @@ class TritonKernels(TritonSparse):
         else:
             torch.addmm(bias, x, weight.data.T, out=out)
 
-    def grouped_linear(self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor) -> None:
+    def grouped_linear(
+        self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor, bias: Tensor | None = None
+    ) -> None:
         products.multiply(out, x, weights, None, None, starts)
 
     def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
@@ -90,14 +97,31 @@ class TritonKernels(TritonSparse):
             num_warps=min(16, max(1, block // 512)),
         )  # fmt: skip
 
-    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:
+    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor, activation: Activation | None = None) -> None:
         rowwise.gated_silu[_by_columns(out)](out, gate_up, out.shape[1], _COLUMNS)
 
+    def gate(self, x: Tensor, gates: Tensor, live: Tensor) -> None:
+        raise NotImplementedError
+
+    def convolve(
+        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, paged: PagedState, batch: Batch
+    ) -> None:
+        raise NotImplementedError
+
+    def recur(
+        self, out: Tensor, signals: Signals, recurrence: Recurrence, paged: PagedState, batch: Batch, scratch: Tensor
+    ) -> None:
+        raise NotImplementedError
+
+    def gated_norm(self, x: Tensor, gates: Tensor, norm: Norm, gate_first: bool, live: Tensor) -> None:
+        raise NotImplementedError
+
     def rotate_and_store(
-        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary, kv: PagedKV, batch: Batch
+        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
     ) -> None:
         (_, kv_heads, page_size, _), head_size = kv.keys.shape, qkv.shape[2]
         group = qkv.shape[1] // kv_heads - 2
+        assert rotary
         rowwise.rotate_and_store[(len(qkv), kv_heads)](
             qkv, *_parts(q_norm), *_parts(k_norm), rotary.frequencies, float(rotary.scale),
             kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.key_centers, kv.keys.stride(0),
@@ -108,7 +132,16 @@ class TritonKernels(TritonSparse):
             num_warps=1,
         )  # fmt: skip
 
-    def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
+    def attend(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        kv: PagedKV,
+        batch: Batch,
+        scale: float,
+        scratch: Tensor,
+        softmax: Softmax | None = None,
+    ) -> None:
         attention.attend(out, queries, kv, batch, scale, scratch, self._card)
 
     def put_tokens(self, slot_table: Tensor, tokens: Tensor, rows: Rows) -> None:
@@ -152,6 +185,8 @@ def describe_card(device: torch.device) -> Card:
 
 
 def load(device: torch.device, shapes: Shapes) -> Kernels:
+    if shapes.attentions or shapes.activations or shapes.gates or shapes.mxfp4 or shapes.recurrent:
+        raise UnavailableError("it lacks some of this model's kernels")
     if shapes.head_size > 256:
         raise UnavailableError(f"heads of size {shapes.head_size} do not fit in its attention's tiles")
     return TritonKernels(shapes.kv_heads, describe_card(device))

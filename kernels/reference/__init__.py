@@ -5,11 +5,14 @@ import torch
 from spillgate.kernels.reference.experts import ReferenceExperts
 from spillgate.kernels.reference.latent import ReferenceLatent
 from spillgate.kernels.reference.layers import ReferenceLayers
+from spillgate.kernels.reference.recurrent import ReferenceRecurrent
 from spillgate.kernels.reference.sampling import ReferenceSampling
 from spillgate.kernels.reference.selection import ReferenceSelection
 
 
-class ReferenceKernels(ReferenceLayers, ReferenceExperts, ReferenceLatent, ReferenceSelection, ReferenceSampling):
+class ReferenceKernels(
+    ReferenceLayers, ReferenceExperts, ReferenceLatent, ReferenceRecurrent, ReferenceSelection, ReferenceSampling
+):
     name = "reference"
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:

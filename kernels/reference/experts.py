@@ -31,10 +31,13 @@ class ReferenceExperts(Kernels):
         routes.places[: len(picks)] = order.argsort().view_as(picks)
         routes.starts[:] = torch.searchsorted(experts, torch.arange(len(routes.starts)).to(experts))
 
-    def grouped_linear(self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor) -> None:
+    def grouped_linear(
+        self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor, bias: Tensor | None = None
+    ) -> None:
         for expert, (start, end) in enumerate(pairwise(starts.tolist())):
             if start < end:
-                self.linear(out[start:end], x[start:end], weights[expert], None, starts.new_tensor([end - start]))
+                added, live = None if bias is None else bias[expert], starts.new_tensor([end - start])
+                self.linear(out[start:end], x[start:end], weights[expert], added, live)
 
     def combine_experts(self, out: Tensor, x: Tensor, shared: Tensor | None, routes: Routes, live: Tensor) -> None:
         rows = slice(int(live))

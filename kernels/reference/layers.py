@@ -4,11 +4,10 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from spillgate.kernels.interface import Batch, Kernels, Matrix, Norm, PagedKV, Rotary, Rows
+from spillgate.kernels.interface import Activation, Batch, Kernels, Matrix, Norm, PagedKV, Rotary, Rows, Softmax
 from spillgate.kernels.quantized import Quantized
-from spillgate.kernels.reference.encodings import decode, encode, mix
+from spillgate.kernels.reference.encodings import decode, decode_mxfp4, encode, mix
 from spillgate.kernels.slots import HEADER_WORDS
 
 
@@ -30,12 +29,17 @@ class ReferenceLayers(Kernels):
             residual[:count] += update[:count].float() * norm.update_scale
         out[:count] = normalize(residual[:count], norm)
 
-    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor) -> None:
+    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor, activation: Activation | None = None) -> None:
         gate, up = gate_up[: int(live)].float().chunk(2, dim=-1)
-        out[: int(live)] = functional.silu(gate) * up
+        how = activation or Activation()
+        gate = (gate * torch.sigmoid(gate * (how.slope + how.cubic * gate * gate))).clamp(max=how.ceiling)
+        out[: int(live)] = gate * (up.clamp(-how.up_limit, how.up_limit) + how.up_offset)
+
+    def gate(self, x: Tensor, gates: Tensor, live: Tensor) -> None:
+        x[: int(live)].unflatten(1, (gates.shape[1], -1)).mul_(gates[: int(live), :, None].float().sigmoid())
 
     def rotate_and_store(
-        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary, kv: PagedKV, batch: Batch
+        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
     ) -> None:
         live = slice(int(batch.rows.live))
         _, kv_heads, page_size, _ = kv.keys.shape
@@ -53,20 +57,35 @@ class ReferenceLayers(Kernels):
             kv.keys[rows], kv.key_scales[rows] = encode(kv.format.keys, keys)
             kv.values[rows], kv.value_scales[rows] = encode(kv.format.values, values)
 
-    def attend(self, out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor) -> None:
+    def attend(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        kv: PagedKV,
+        batch: Batch,
+        scale: float,
+        scratch: Tensor,
+        softmax: Softmax | None = None,
+    ) -> None:
         group = queries.shape[1] // kv.keys.shape[1]
         for sequence in batch.sequences[: int(batch.rows.live)].unique().tolist():
             run = slice(*batch.row_starts[sequence : sequence + 2].tolist())
             pages = kv.pages[slice(*kv.page_starts[sequence : sequence + 2].tolist())]
             positions = batch.rows.positions[run]
-            length = int(positions[-1]) + 1
+            length, window = int(positions[-1]) + 1, kv.window or 2**30
+            first = max(0, int(positions[0]) + 1 - window)
             keys, values = (
-                part.transpose(0, 1).flatten(1, 2)[:, :length].repeat_interleave(group, dim=0)
+                part.transpose(0, 1).flatten(1, 2)[:, first:length].repeat_interleave(group, dim=0)
                 for part in read_pages(kv, pages)
             )
             scores = torch.einsum("qhd,hkd->hqk", queries[run].float(), keys) * scale
-            future = torch.arange(length, device=out.device) > positions[:, None]
-            out[run] = torch.einsum("hqk,hkd->qhd", scores.masked_fill(future, -math.inf).softmax(-1), values)
+            if softmax and softmax.cap:
+                scores = (scores / softmax.cap).tanh() * softmax.cap
+            back = positions[:, None] - torch.arange(first, length, device=out.device)
+            scores = scores.masked_fill((back < 0) | (back >= window), -math.inf)
+            if softmax and softmax.sinks is not None:
+                scores = torch.cat([scores, softmax.sinks[:, None, None].expand(-1, len(positions), 1)], -1)
+            out[run] = torch.einsum("hqk,hkd->qhd", scores.softmax(-1)[..., : length - first], values)
 
 
 def read_pages(kv: PagedKV, pages: Tensor) -> list[Tensor]:
@@ -78,6 +97,8 @@ def read_pages(kv: PagedKV, pages: Tensor) -> list[Tensor]:
 def _read_rows(matrix: Matrix, rows: Tensor | slice) -> Tensor:
     if matrix.scales is None:
         return matrix.data[rows].float()
+    if matrix.mxfp4:
+        return decode_mxfp4(matrix.data[rows].view(torch.uint8), matrix.scales[rows])
     zeros = None if matrix.zeros is None else matrix.zeros[rows]
     return Quantized.from_words(matrix.data[rows], matrix.scales[rows].float(), zeros).dequantize()
 
@@ -87,8 +108,10 @@ def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm is None else x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
-def rotate(heads: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
+def rotate(heads: Tensor, positions: Tensor, rotary: Rotary | None) -> Tensor:
     """Turns as many leading channels as there are frequencies for."""
+    if rotary is None:
+        return heads.float()
     half, heads = len(rotary.frequencies), heads.float().clone()
     angles = positions[:, None, None].float() * rotary.frequencies
     cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
