@@ -33,6 +33,9 @@ class EngineConfig:
     load_format: Literal["auto", "safetensors", "ipc_cache", "dummy"] = setting(
         "auto", "ipc_cache maps the weights that `spillgate preload` holds; dummy uses random weights"
     )
+    weight_cache_socket_dir: str | None = setting(
+        None, "where `spillgate preload` listens (default: a folder of this user's in the temporary one)"
+    )
     model_impl: Literal["auto", "native", "transformers"] = setting(
         "auto", "whose layers run the model; auto takes ours if they cover it, and else those of transformers"
     )
@@ -122,6 +125,11 @@ class EngineConfig:
         self._require("tensor_parallel_size", self.tensor_parallel_size == 1, "1")
         known = self.quantization in (None, "none", "None", *WEIGHT_BITS, *PUBLISHED_SCHEMES)
         self._require("quantization", known, "int8, int4, or vLLM's name for the scheme that the checkpoint has")
+
+    @property
+    def has_tiers_below_host(self) -> bool:
+        """Their pages pass through the host pool."""
+        return bool(self.kv_disk_dir)
 
     def _require(self, name: str, holds: bool, what: str) -> None:
         if not holds:

@@ -8,6 +8,7 @@ from pathlib import Path
 from spillgate.engine.kv.page_files import PageFiles
 
 _CACHE = "digests.json"
+Digests = PageFiles
 
 
 class Sources:

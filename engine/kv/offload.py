@@ -45,6 +45,8 @@ class Offload:
             capacity = int(self._config.kv_disk_size * sizing.GIB)
             self._disk = Disk(self._files, capacity, self._copies, partial(identify, self._files))
 
+    open_tiers = open_disk
+
     def host_bytes(self, page_bytes: int) -> int:
         """The host pool's size, in whole pages."""
         return sizing.host_bytes(self._config, self._device.tuning, machine.available_memory(), page_bytes)
