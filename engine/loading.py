@@ -1,25 +1,30 @@
 """Loads a model, or a drafter, into one block of device memory."""
 
 import logging
+import os
+import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-from spillgate.engine import hub, sizing
+from spillgate.engine import hub
 from spillgate.engine.arena import Arena, measure
 from spillgate.engine.config import PUBLISHED_SCHEMES, WEIGHT_BITS, EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
+from spillgate.engine.fingerprint import Outline, stamp_checkpoint, stamp_code
+from spillgate.engine.handover import Block, Fingerprint, NotHeldError, find
 from spillgate.engine.kv.identity import Sources
-from spillgate.engine.models.checkpoint import open_checkpoint
+from spillgate.engine.models.checkpoint import Checkpoint, open_checkpoint
 from spillgate.engine.models.weights import UnlikeLayersError, Weights
-from spillgate.engine.residents import OwnMemory, Resident
+from spillgate.engine.residents import OwnMemory, Resident, require_room
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.quantized import RUN, Form
 
@@ -38,6 +43,12 @@ class Loaded(Generic[M]):
     label: str  # with the sources, all that decides the weights
     quantization: str | None  # in words
     resident: Resident
+    block: Block | None  # for a daemon to hand out
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preloading(EngineConfig):
+    """A daemon's settings: what is loaded under them goes into memory that can be shared."""
 
 
 def fetch_description(config: EngineConfig) -> Path:
@@ -64,31 +75,15 @@ def load(
     device: Device,
     kernels: Kernels,
     dtype: torch.dtype,
+    open_checkpoint: Callable[[Path, EngineConfig, torch.device], Checkpoint] = open_checkpoint,
 ) -> Loaded[M]:
-    checkpoint = open_checkpoint(folder, config, device.torch_device)
+    began = time.perf_counter()
+    loader = _Loader(build, folder, config, device, kernels, dtype, open_checkpoint)
+    checkpoint, bits = loader.checkpoint, loader.bits
     sources = Sources([folder / "config.json", *checkpoint.files])
-    bits = WEIGHT_BITS.get(config.quantization or "")
-
-    def lay_out(alike: bool) -> tuple[M, Weights, OwnMemory]:
-        make = partial(Weights, kernels=kernels, dtype=dtype, checkpoint=checkpoint, bits=bits, alike=alike)
-        needed, available = measure(lambda blob: build(make(blob, fill=False))), device.available_memory()
-        if needed > available:
-            raise StartupError(
-                f"the weights need {sizing.size(needed)}, but only {sizing.size(available)} is available"
-            )
-        blob = device.allocate(needed)
-
-        def refill() -> None:
-            build(make(Arena(blob), checkpoint=open_checkpoint(folder, config, device.torch_device)))
-
-        weights = make(Arena(blob))
-        return build(weights), weights, OwnMemory(device, blob, refill)
-
-    laid_out = None
-    with suppress(UnlikeLayersError):
-        laid_out = lay_out(alike=True)
-    model, weights, resident = laid_out or lay_out(alike=False)
-    checkpoint.report_unread()
+    if mapped := config.load_format == "ipc_cache" and loader.map():
+        logger.info("Mapped the preloaded weights of %s in %.2f s", config.model, time.perf_counter() - began)
+    model, weights, resident, block = mapped or loader.read()
     forms = sorted((form.bits, form.group, count) for form, count in weights.forms.items() if form)
     if bits and weights.too_narrow:
         logger.warning(
@@ -97,7 +92,128 @@ def load(
         )
     label = f"{checkpoint.label}, quantized (v{_QUANTIZER_VERSION}) as {forms}" if forms else checkpoint.label
     quantization = _describe(weights.forms, dtype) if forms else None
-    return Loaded(model, len(resident.memory), sources, label, quantization, resident)
+    return Loaded(model, len(resident.memory), sources, label, quantization, resident, block)
+
+
+class _Placed(NamedTuple, Generic[M]):
+    model: M
+    weights: Weights
+    resident: "OwnMemory | _Mapping"
+    block: Block | None
+
+
+class _Loader(Generic[M]):
+    def __init__(
+        self,
+        build: Callable[[Weights], M],
+        folder: Path,
+        config: EngineConfig,
+        device: Device,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        open_checkpoint: Callable[[Path, EngineConfig, torch.device], Checkpoint],
+    ) -> None:
+        self._build, self._config, self._device = build, config, device
+        self._open = partial(open_checkpoint, folder, config, device.torch_device)
+        self.checkpoint, self.bits = self._open(), WEIGHT_BITS.get(config.quantization or "")
+        self._weights = partial(Weights, kernels=kernels, dtype=dtype, checkpoint=self.checkpoint, bits=self.bits)
+        self._stamp = partial(stamp_checkpoint, folder / "config.json", self.checkpoint.files)
+        self._outline = Outline()
+        model = build(self._weights(self._outline, fill=False))
+        self._facts = {
+            "checkpoint": self._stamp(),
+            "--dtype": str(dtype),
+            "--quantization": str(self.bits),
+            "device": device.identity,
+            "back end": kernels.name,
+            "kind of model": type(model).__name__,
+            "layout": self._outline.digest(),
+        }
+
+    def map(self) -> _Placed[M] | None:
+        """Take the block that a daemon holds, if one does."""
+        try:
+            block = self._find()
+        except NotHeldError as error:
+            if not isinstance(self._config, Preloading):
+                logger.warning("Loading %s from disk, as %s", self._config.model, error)
+            return None
+        with ExitStack() as ours:
+            ours.callback(os.close, block.descriptor)
+            blob = self._device.map_shared(block.descriptor, block.size)
+            weights = self._weights(Arena(blob), fill=False, alike=block.alike)
+            model = self._build(weights)
+            mapping = _Mapping(self._device, blob, partial(self._refill, blob, block.alike), self._find)
+            if not isinstance(self._config, Preloading):
+                return _Placed(model, weights, mapping, None)
+            ours.pop_all()  # a second daemon holds the first one's copy, and can take over from it
+            return _Placed(model, weights, mapping, block)
+
+    def read(self) -> _Placed[M]:
+        placed = None
+        with suppress(UnlikeLayersError):
+            placed = self._fill(self._outline.peak, alike=True)
+        placed = placed or self._fill(
+            measure(lambda blob: self._build(self._weights(blob, fill=False, alike=False))), alike=False
+        )
+        self.checkpoint.report_unread()
+        return placed
+
+    def _fill(self, size: int, alike: bool) -> _Placed[M]:
+        device, block = self._device, None
+        require_room(device, size)
+        with ExitStack() as unfinished:
+            if isinstance(self._config, Preloading):
+                blob, descriptor = device.allocate_shared(size)
+                unfinished.callback(os.close, descriptor)
+                block = Block(self._fingerprint, size, alike, descriptor)
+            else:
+                blob = device.allocate(size)
+            weights = self._weights(Arena(blob), alike=alike)
+            model = self._build(weights)
+            if block:
+                device.seal(block.descriptor)
+            unfinished.pop_all()
+        return _Placed(model, weights, OwnMemory(device, blob, partial(self._refill, blob, alike)), block)
+
+    def _refill(self, blob: Tensor, alike: bool) -> None:
+        if self._stamp() != self._facts["checkpoint"]:  # the cached pages would be another model's
+            raise StartupError(
+                f"the files of {self._config.model} have changed since it was loaded; restart to use them"
+            )
+        self._build(self._weights(Arena(blob), checkpoint=self._open(), alike=alike))
+
+    def _find(self) -> Block:
+        return find(self._fingerprint, self._config.weight_cache_socket_dir)
+
+    @cached_property
+    def _fingerprint(self) -> Fingerprint:
+        return self._facts | {"version": stamp_code()}
+
+
+@dataclass(frozen=True)
+class _Mapping:
+    """A daemon's block. Asleep, an engine has no hold on it, so it is freed if the daemon ends meanwhile."""
+
+    device: Device
+    memory: Tensor
+    refill: Callable[[], None]
+    find: Callable[[], Block]
+
+    def leave(self) -> None:
+        self.device.vacate(self.memory)
+
+    def come_back(self) -> None:
+        try:
+            block = self.find()
+        except NotHeldError as error:
+            logger.warning("Loading the weights from disk, as %s", error)
+            OwnMemory(self.device, self.memory, self.refill).come_back()
+            return
+        try:
+            self.device.remap_shared(self.memory, block.descriptor)
+        finally:
+            os.close(block.descriptor)
 
 
 def _describe(forms: Counter[Form | None], dtype: torch.dtype) -> str:

@@ -7,11 +7,13 @@ from typing import Protocol
 from torch import Tensor
 
 from spillgate.engine.devices.base import Device
+from spillgate.engine.errors import StartupError
+from spillgate.engine.sizing import size
 
 
 class Resident(Protocol):
     def leave(self) -> None:
-        """No step or copy may be in flight, and none may begin until `come_back` has returned."""
+        """No step or copy may be in flight, and none may begin until `come_back` has returned. It may be repeated."""
 
     def come_back(self) -> None:
         """Raises if there is no room, and may then be called again."""
@@ -21,11 +23,19 @@ class Resident(Protocol):
 class OwnMemory:
     device: Device
     memory: Tensor  # all of one `device.allocate`
-    refill: Callable[[], object] = lambda: None
+    refill: Callable[[], object] | None = None
 
     def leave(self) -> None:
         self.device.vacate(self.memory)
 
     def come_back(self) -> None:
+        if self.refill:  # a CPU grants any memory, and then kills the process that fills too much of it
+            require_room(self.device, len(self.memory))
         self.device.reoccupy(self.memory)
-        self.refill()
+        if self.refill:
+            self.refill()
+
+
+def require_room(device: Device, needed: int) -> None:
+    if needed > (available := device.available_memory()):
+        raise StartupError(f"the weights need {size(needed)}, but only {size(available)} is available")

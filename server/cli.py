@@ -10,6 +10,7 @@ from spillgate.server.flags import Parser
 
 COMMANDS = {
     "serve": ("spillgate.server.launch", "serve a model over the OpenAI API"),
+    "preload": ("spillgate.server.preload", "keep a model's weights ready, for servers to map as they start"),
     "plan": ("spillgate.server.planning", "work out how many contexts a machine would hold, from config.json alone"),
     "chat": ("spillgate.server.terminal", "talk to a running server"),
     "bench": ("spillgate.server.bench.command", "put a load on an OpenAI-compatible server and time it"),
