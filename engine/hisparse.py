@@ -39,7 +39,9 @@ class HiSparse:
         self._window = max(_TAIL_PAGES, min(self._pages(step_tokens), self._hot_pages // 4))
 
     def check_host(self, context: int, page_bytes: int, host_bytes: int) -> None:
-        if host_bytes < (needed := host_pages_for(self._pages(context), bool(self._config.kv_disk_dir)) * page_bytes):
+        if host_bytes < (
+            needed := host_pages_for(self._pages(context), self._config.has_tiers_below_host) * page_bytes
+        ):
             gib = math.ceil(needed / 2**30 * 1e4) / 1e4
             raise StartupError(
                 f"--hisparse-config needs a host pool that holds one context of {context} tokens, {size(needed)}; "

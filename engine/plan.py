@@ -26,7 +26,7 @@ class Work:
     slot: int
     start: int
     length: int
-    pages: "list[array[int]]"  # for each cache group, those that cover positions 0 to start + length - 1
+    pages: "list[array[int]]"  # for each cache group, a table from position 0 to the last; none for states
     samples: int  # how many of the last rows yield a token
     logprobs: int | None  # alternatives to report for each of those
     scored: range  # positions whose row scores the prompt token after it
@@ -35,6 +35,11 @@ class Work:
     constraint: Constraint | None = None  # it has seen the sequence's tokens once the steps before this one have ended
     drafts: tuple[int, ...] = ()  # the tokens of the last rows, which the host supplies
     reports_masks: bool = False
+    # Recurrent layers start from the state in page `source`, or from zeros, and save it after some of the rows.
+    source: int = -1
+    targets: tuple[tuple[int, int], ...] = ()  # a row of this work, and a page
+    # Positions that are computed only to rebuild a window. It sees nothing before them, and other layers have their KV.
+    replayed: range = range(0)
 
 
 Plan = list[Work]

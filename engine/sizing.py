@@ -56,11 +56,11 @@ def host_bytes(config: EngineConfig, tuning: Tuning, available: int, page_bytes:
     """The host pool's size, in whole pages."""
     asked = config.kv_offloading_size
     if asked is None:
-        staging = min(GIB // 2, available // 8) if config.kv_disk_dir else 0  # disk pages pass through the host pool
+        staging = min(GIB // 2, available // 8) if config.has_tiers_below_host else 0  # their pages pass through it
         wanted = max(staging, min(int(available * tuning.host_tier_share), 64 * GIB))
     elif (wanted := int(asked * GIB)) > available:
         raise StartupError(f"--kv-offloading-size asks for {size(wanted)}, but only {size(available)} is available")
-    if wanted < page_bytes and (asked or config.kv_disk_dir):
+    if wanted < page_bytes and (asked or config.has_tiers_below_host):
         raise StartupError(f"--kv-offloading-size must hold at least one KV page of {size(page_bytes)}")
     return min(wanted // page_bytes, MOST_PAGES) * page_bytes
 

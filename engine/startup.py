@@ -19,9 +19,8 @@ from spillgate.engine.errors import StartupError
 from spillgate.engine.hisparse import HiSparse
 from spillgate.engine.kv.cache import KVCache
 from spillgate.engine.kv.group import Group
-from spillgate.engine.kv.identity import identity
+from spillgate.engine.kv.identity import Digests, identity
 from spillgate.engine.kv.offload import Offload
-from spillgate.engine.kv.page_files import PageFiles
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.loading import Loaded, expects_quantized, fetch_description
 from spillgate.engine.models.generation import load_generation_defaults
@@ -95,7 +94,7 @@ class _Startup:
         self.host_bytes = self.offload.host_bytes(self.page_bytes)
         if self.hisparse:
             self.hisparse.check_host(self.context, self.page_bytes, self.host_bytes)
-        self.offload.open_disk(self._identify_groups)
+        self.offload.open_tiers(self._identify_groups)
         bound = sizing.buffered_context(config, device, self.context, self.page_bytes)
         capacity = Capacity(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(self.groups))
         if self.hisparse:
@@ -150,10 +149,10 @@ class _Startup:
         residents = [*self.residents, *(OwnMemory(self.device, memory) for memory in memories)]
         return Parts(info, scheduler, runner, speculator, self.hisparse, residents)
 
-    def _identify_groups(self, files: PageFiles) -> list[bytes]:
+    def _identify_groups(self, known: Digests) -> list[bytes]:
         identities = []
         for index, (group, models) in enumerate(zip(self.groups, self.shapers, strict=True)):
-            digests = [digest for model in models for digest in model.sources.digests(files)]
+            digests = [digest for model in models for digest in model.sources.digests(known)]
             label = "; ".join(model.label for model in models if model is models[0] or model.quantization)
             facts = {"files": digests, "weights": label, "group": index, **group.describe()}
             identities.append(identity(facts | ({"rows": self.groups[0].describe()} if self.spec.sparsity else {})))

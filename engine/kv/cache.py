@@ -139,9 +139,12 @@ class KVCache:
 
     def clear(self) -> None:
         """Forget every key. Running sequences keep their pages."""
+        self.forget_device()
+        self.tiers.clear()
+
+    def forget_device(self) -> None:
         for group in self._groups:
             group.pool.forget_keys()
-        self.tiers.clear()
 
     def stats(self) -> dict[str, TierStats]:
         device = replace(self._stats)

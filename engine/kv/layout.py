@@ -4,12 +4,13 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from spillgate.kernels.formats import PLAIN, Cell, KVFormat
-from spillgate.kernels.interface import PagedIndex, PagedKV
+from spillgate.kernels.interface import PagedIndex, PagedKV, PagedState
 
 _ENCODER_VERSION = 1  # stands for the planes' order, the Hadamard transform and the choice of scales
 
@@ -25,10 +26,16 @@ class PageLayout:
     dtype: torch.dtype
     format: KVFormat = PLAIN
     key_centers: Tensor | None = field(default=None, compare=False)  # float32 [layers, heads, head size]
+    window: int = 0  # if set, a token sees only so many positions, its own among them
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.layers, 2, self.heads, self.page_size, self.head_size
+
+    @property
+    def grows(self) -> bool:
+        """Whether a sequence needs ever more of these pages."""
+        return not self.window
 
     @property
     def nbytes(self) -> int:
@@ -39,6 +46,8 @@ class PageLayout:
     def describe(self) -> dict[str, object]:
         """For the names of stored pages: if the bytes come to mean something else, this must change."""
         facts: dict[str, object] = {"dtype": str(self.dtype).removeprefix("torch."), "shape": self.shape}
+        if self.window:
+            facts["window"] = self.window
         if self.format.quantized:
             facts |= {"format": self.format.name, "encoder": _ENCODER_VERSION}
         if self.key_centers is not None:
@@ -47,16 +56,14 @@ class PageLayout:
 
     def layer_views(self, pool: Tensor, page_starts: Tensor, pages: Tensor) -> Sequence[PagedKV | PagedIndex]:
         """Each layer's cache within `pool`, the bytes of any number of pages."""
-        layers = range(self.layers)
+        layers, paged = range(self.layers), partial(PagedKV, window=self.window)
         if not self.format.quantized:
             both = pool.view(self.dtype).view(-1, *self.shape)
-            return [PagedKV(both[:, layer, 0], both[:, layer, 1], page_starts, pages) for layer in layers]
+            return [paged(both[:, layer, 0], both[:, layer, 1], page_starts, pages) for layer in layers]
         keys, values, *scales = self.format.planes(pool, (self.layers, self.heads, self.page_size), self.head_size)
         centers = [None] * self.layers if self.key_centers is None else self.key_centers
         return [
-            PagedKV(
-                keys[:, n], values[:, n], page_starts, pages, self.format, scales[0][:, n], scales[1][:, n], centers[n]
-            )
+            paged(keys[:, n], values[:, n], page_starts, pages, self.format, *(s[:, n] for s in scales), centers[n])
             for n in layers
         ]
 
@@ -128,9 +135,38 @@ class SummaryLayout(PageLayout):
         return [PagedIndex(words[:, n], page_starts, pages, scales[:, n], centers[n]) for n in range(self.layers)]
 
 
+@dataclass(frozen=True, kw_only=True)
+class StateLayout(PageLayout):
+    """A page is one whole state of the recurrent layers: every layer's state, then every layer's latest inputs."""
+
+    conv: tuple[int, int]  # the shape of those inputs
+    state_size: int  # a head's state is [head size, state size]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layers, self.heads, self.head_size, self.state_size
+
+    @property
+    def grows(self) -> bool:
+        return False
+
+    @property
+    def nbytes(self) -> int:
+        return _padded(4 * math.prod(self.shape) + self.layers * math.prod(self.conv) * self.dtype.itemsize, 64)
+
+    def describe(self) -> dict[str, object]:
+        return super().describe() | {"layout": "state", "conv": self.conv, "page_size": self.page_size}
+
+    def state_views(self, pool: Tensor, sources: Tensor, targets: Tensor) -> list[PagedState]:
+        memory = pool.view(-1, self.nbytes)
+        states = _plane(memory, torch.float32, *self.shape)
+        inputs = _plane(memory[:, 4 * math.prod(self.shape) :], self.dtype, self.layers, *self.conv)
+        return [PagedState(inputs[:, n], states[:, n], sources, targets) for n in range(self.layers)]
+
+
 def _plane(pages: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
     return pages[:, : math.prod(shape) * dtype.itemsize].view(dtype).view(len(pages), *shape)
 
 
-def _padded(size: int) -> int:
-    return -(-size // 16) * 16
+def _padded(size: int, multiple: int = 16) -> int:
+    return -(-size // multiple) * multiple

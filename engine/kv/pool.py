@@ -1,6 +1,6 @@
 """Who holds which page. The free list is the prefix cache: a page keeps its key until it is handed out again."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from spillgate.engine.api import TierStats
@@ -11,7 +11,7 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.pinned: set[int] = set()  # being copied down: kept from reuse, but no more recent for that
+        self.pinned: Counter[int] = Counter()  # being copied down: kept from reuse, but no more recent for that
         self._evictions = 0
         self._holders = [0] * size
         self._key_of: dict[int, bytes] = {}

@@ -6,12 +6,12 @@ from typing import cast
 from torch import Tensor
 
 from spillgate.engine.arena import Arena
-from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine.kv.layout import PageLayout, StateLayout
 from spillgate.engine.models.blocks import Step
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import GraphPool, Stage
 from spillgate.engine.runner.inputs import HostBatch, Inputs
-from spillgate.kernels.interface import AttentionPlan, HotBuffers, Kernels, PagedIndex, PagedKV
+from spillgate.kernels.interface import AttentionPlan, HotBuffers, Kernels, PagedIndex, PagedKV, PagedState
 
 
 class Binding:
@@ -23,7 +23,11 @@ class Binding:
         self.caches: dict[int, list[PagedKV]] = {}
         self._indexes: list[PagedIndex] = []
         self._hot: list[HotBuffers] = []
+        self._states: list[PagedState] = []
         for group, (layout, pool) in pools.items():
+            if isinstance(layout, StateLayout):
+                self._states = layout.state_views(pool, inputs["sources"], inputs["targets"])
+                continue
             for view in layout.layer_views(pool, inputs.page_starts(group), inputs.pages):
                 if isinstance(view, PagedKV):
                     self.caches.setdefault(group, []).append(view)

@@ -26,6 +26,7 @@ class Capacity:
     page_size: int
     groups: int
     hot_rows: int = 0  # of each sequence's hot buffer
+    replays: bool = False  # whether windows are rebuilt after a hit
 
 
 class Sample(NamedTuple):
@@ -55,7 +56,8 @@ class InputLayout:
         sizes = {
             "live_tokens": 1,
             "live_samples": 1,
-            **dict.fromkeys(["slots", "positions", "sequences", "drafts", "past_first"], tokens),
+            **dict.fromkeys(["slots", "positions", "sequences", "drafts", "past_first", "targets"], tokens),
+            **dict.fromkeys(["sources", "replay_starts", "replay_stops"], sequences),
             **dict.fromkeys(["sample_rows", "sample_slots", "sample_positions", "sample_masked"], capacity.samples),
             "row_starts": sequences + 1,
             **{f"page_starts_{group}": sequences + 1 for group in range(groups)},
@@ -83,10 +85,12 @@ class InputLayout:
         order = np.arange(len(sequences))
         positions = order + (starts - row_starts[:-1])[sequences]
         ends = list(zip(plan, row_starts[1:].tolist(), strict=True))
-        drafts = np.full(len(order), NO_TOKEN)
+        drafts, targets = np.full(len(order), NO_TOKEN), np.full(len(order), -1)
         for work, end in ends:
             if work.drafts:
                 drafts[end - len(work.drafts) : end] = work.drafts
+            for row, page in work.targets:
+                targets[end - work.length + row] = page
         put("live_tokens", [len(order)])
         put("slots", slots[sequences])
         put("positions", positions)
@@ -94,6 +98,11 @@ class InputLayout:
         put("drafts", drafts)
         put("past_first", (order + 1) * (positions > 0))
         put("row_starts", row_starts)
+        put("sources", [work.source for work in plan])
+        put("targets", targets)
+        if self.capacity.replays:
+            put("replay_starts", [work.replayed.start for work in plan])
+            put("replay_stops", [work.replayed.stop for work in plan])
 
         if samples is None:
             rows = [row for work, end in ends for row in range(end - work.samples, end)]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spillgate.engine.arena import Arena, endless_arena, measure
 from spillgate.engine.devices.base import Device
-from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine.kv.layout import PageLayout, StateLayout
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.plan import Work
 from spillgate.engine.runner.graphs import record
@@ -29,14 +29,14 @@ class Probe:
         self._kernels, self._device = kernels, device
         self._capacity = capacity = Capacity(CHUNK, 1, 1, context, groups[0].page_size, len(groups))
         self._length = 0
-        self.bytes_per_token = sum(each.nbytes for each in groups) // capacity.page_size
+        self.bytes_per_token = sum(each.nbytes for each in groups if each.grows) // capacity.page_size
 
         static = endless_arena()
         pools = [endless_arena().take(each.nbytes, dtype=torch.uint8) for each in groups]
         forward = partial(Stages(model, capacity, static, groups, pools, ()).forward, rows=CHUNK)
         self._arena = device.allocate(measure(lambda arena: trace(kernels, partial(forward, arena=arena))))
-        pages = self._pages_for(context)
-        self._pools = [device.allocate(pages * each.nbytes).view(pages, -1) for each in groups]
+        pages = [1 if isinstance(each, StateLayout) else self._pages_for(context) for each in groups]
+        self._pools = [device.allocate(n * each.nbytes).view(n, -1) for n, each in zip(pages, groups, strict=True)]
         pools = [pool.flatten() for pool in self._pools]
         self._stages = Stages(model, capacity, Arena(device.allocate(static.peak)), groups, pools, ())
 
@@ -63,7 +63,7 @@ class Probe:
         """For timing only: the last token of `context`, up to its logits. Pages not yet filled repeat earlier ones."""
         filled = self._pages_for(self._length)
         for pool in self._pools:
-            pool[filled:] = pool[torch.arange(filled, len(pool)) % filled]
+            pool[filled:] = pool[torch.arange(len(pool))[filled:] % filled]
         self._bind(context - 1, [0], recorded=True)
         logits = self.logits()
 
@@ -77,6 +77,7 @@ class Probe:
         stages, pages = self._stages, array("i", range(self._pages_for(start + len(tokens))))
         # The host gives a step its tokens in the way that it gives drafts.
         work = Work(0, start, len(tokens), [pages] * len(self._pools), 0, None, range(0), None, None, None, (*tokens,))
+        work.source, work.targets = 0 if start else -1, ((len(tokens) - 1, 0),)
         staged = torch.zeros(stages.layout.words, dtype=torch.int32)
         batch = stages.layout.encode([work], staged.numpy())
         stages.inputs.buffer.copy_(staged)
