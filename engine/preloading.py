@@ -25,10 +25,11 @@ def preload(config: EngineConfig) -> NoReturn:
     if config.load_format == "dummy":
         raise StartupError("--load-format dummy has no weights to preload")
     settings = {field.name: getattr(config, field.name) for field in fields(EngineConfig)}
+    own = replace(Preloading(**settings), load_format="ipc_cache")
     with ExitStack() as resources:
         listener = Listener(config.weight_cache_socket_dir, resources)
         device = resources.enter_context(closing(open_device(config.device)))
-        blocks = _load_blocks(Preloading(**settings | {"load_format": "ipc_cache"}), device)
+        blocks = _load_blocks(own, device)
         gc.collect()
         device.available_memory()  # hands back what loading took besides
         listener.open()
