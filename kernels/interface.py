@@ -308,7 +308,7 @@ class UnavailableError(Exception):
 
 
 class Kernels(ABC):
-    """A back end. Its abstract methods are the kernels: the only things that a recorded step may do."""
+    """A back end. Its abstract methods are the kernels. They and `call` are the only things that a recorded step may do."""
 
     name: str
     capturable = False  # whether its kernels never wait for the device, as a CUDA Graph demands
@@ -381,6 +381,10 @@ class Kernels(ABC):
 
     def prepare_attention(self, plan: AttentionPlan) -> None:  # noqa: B027
         """Called once a step's inputs are on their way to the device, before it is run, recorded or replayed."""
+
+    def call(self, function: Callable[..., None], *args: object) -> None:
+        """A part of a step that is no kernel, such as a collective. It may use torch, but must never wait for a GPU."""
+        function(*args)
 
     def record(self, step: Callable[["Kernels"], None]) -> Replay:
         """Note the kernels that `step` launches, without running them. The result launches them on the same buffers."""

@@ -39,7 +39,7 @@ class _Tracer:
         self._names = {name for base in type(kernels).__mro__ for name in getattr(base, "__abstractmethods__", ())}
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._names:
+        if name in self._names or name == "call":
             return lambda *args: self.calls.append(Call(name, args))
         return getattr(self._kernels, name)
 

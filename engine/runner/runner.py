@@ -8,7 +8,9 @@ from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from spillgate.engine.arena import Arena, measure
@@ -37,10 +39,20 @@ class Staging:
     results: Results
 
 
+class Orders(NamedTuple):
+    """With its buffer of inputs, all that the device is told of a step."""
+
+    batch: HostBatch
+    arrivals: list[tuple[int, NDArray[np.int32]]]  # a slot, and the start of its row in the slot table
+    scored: list[tuple[int, int]]  # runs of rows that score a prompt
+    masked: bool
+    reports_masks: bool
+
+
 @dataclass
 class _Step:
     plan: Plan
-    batch: HostBatch
+    orders: Orders
     staging: Staging
     waits: list[Wait] = field(default_factory=list)
     forwarded: bool = False  # set on the device's stream
@@ -77,11 +89,26 @@ class Runner:
         return len(self._in_flight)
 
     def launch(self, plan: Plan) -> None:
+        staging = self._next_staging()
+        self._begin(plan, self._encode(plan, staging), staging)
+
+    def _next_staging(self) -> Staging:
         assert len(self._in_flight) < MAX_STEPS_IN_FLIGHT, "a step in flight still owns the next staging buffers"
         if not self._in_flight:
             self._busy_since = time.perf_counter()
-        staging = next(self._staging)
-        step = _Step(plan, self._stages.layout.encode(plan, staging.inputs.numpy()), staging)
+        return next(self._staging)
+
+    def _encode(self, plan: Plan, staging: Staging) -> Orders:
+        batch, scored = self._stages.layout.encode(plan, staging.inputs.numpy()), []
+        for work, row in zip(plan, batch.row_starts.tolist(), strict=False):
+            if work.scored:
+                scored.append((row + work.scored.start - work.start, row + work.scored.stop - work.start))
+        arrivals = [(work.slot, encode_slot(work.arrival)) for work in plan if work.arrival]
+        masked, reports_masks = any(work.constraint for work in plan), any(work.reports_masks for work in plan)
+        return Orders(batch, arrivals, scored, masked, reports_masks)
+
+    def _begin(self, plan: Plan, orders: Orders, staging: Staging) -> None:
+        step = _Step(plan, orders, staging)
         step.waits.append(self._device.submit(partial(self._forward, step)))
         self._in_flight.append(step)
         self.resume()
@@ -91,7 +118,7 @@ class Runner:
         for step in self._in_flight:
             if step.sampling:
                 continue
-            if any(work.constraint for work in step.plan):
+            if step.orders.masked and step.plan:
                 if step is not self._in_flight[0]:
                     return
                 fill_masks(step.plan, step.staging.results.masks.numpy())
@@ -114,16 +141,17 @@ class Runner:
             self.tally.update()
         began, self._busy_since = self._busy_since, time.perf_counter()
         prefilled = any(work.length - len(work.drafts) >= _PREFILL_ROWS for work in step.plan)
-        return Collected(step.plan, outcomes, step.batch.tokens, prefilled, self._busy_since - began)
+        return Collected(step.plan, outcomes, step.orders.batch.tokens, prefilled, self._busy_since - began)
 
     def record(self) -> None:
         """Record every bucket. Like `rehearse`, this is for start-up: it scribbles on slots and on page 0."""
         stages, tuning = self._stages, self._device.tuning
-        staging, plan = next(self._staging), filler_plan(stages.capacity, 1)
-        batch = stages.layout.encode(plan, staging.inputs.numpy())
+        staging = next(self._staging)
+        orders = self._encode(filler_plan(stages.capacity, 1), staging)
+        batch = orders.batch
 
         def record_all() -> None:
-            self._upload(plan, batch, staging)
+            self._upload(orders, staging)
             stages.binding.record(
                 self.graphs, self._kernels, stages.forward, batch, buckets(stages.capacity.tokens, tuning)
             )
@@ -150,9 +178,9 @@ class Runner:
         self.graphs.peak_borrowed = 0
 
     def _forward(self, step: _Step) -> None:
-        stages, tokens = self._stages, step.batch.tokens
-        self._upload(step.plan, step.batch, step.staging)
-        bucket = stages.binding.run(self.graphs, self._kernels, stages.forward, step.batch)
+        stages, tokens = self._stages, step.orders.batch.tokens
+        self._upload(step.orders, step.staging)
+        bucket = stages.binding.run(self.graphs, self._kernels, stages.forward, step.orders.batch)
         step.forwarded = True
         self.step_tokens += tokens
         self.padding_tokens += bucket - tokens if bucket else 0
@@ -162,32 +190,30 @@ class Runner:
     def _sample(self, step: _Step) -> None:
         if not step.forwarded:  # the static inputs may still be another step's
             return
-        stages, samples = self._stages, step.batch.samples
-        if any(work.constraint for work in step.plan):
-            stages.results.masks[:samples].copy_(step.staging.results.masks[:samples], non_blocking=True)
+        stages, orders, samples = self._stages, step.orders, step.orders.batch.samples
+        if orders.masked:
+            stages.take_masks(step.staging.results.masks[:samples])
         if samples:
             self.graphs.run(self._kernels, stages.sample, samples)
-        for work, row in zip(step.plan, step.batch.row_starts.tolist(), strict=False):
-            if work.scored:
-                first = row + work.scored.start - work.start
-                rows = range(first, first + len(work.scored))
-                self.graphs.borrow(partial(stages.score_prompt, self._kernels, rows=rows))
+        for rows in orders.scored:
+            self.graphs.borrow(partial(stages.score_prompt, self._kernels, rows=range(*rows)))
+        if orders.reports_masks:
+            stages.gather_masks(samples)
         stages.results.copy_to(step.staging.results, step.plan)
         if self.tally:
             self.tally.download()
         if self.drafter:
-            self.drafter.follow(step.batch)
+            self.drafter.follow(orders.batch)
 
-    def _upload(self, plan: Plan, batch: HostBatch, staging: Staging) -> None:
-        self._stages.inputs.buffer[: batch.words].copy_(staging.inputs[: batch.words], non_blocking=True)
-        for work in plan:
-            if work.arrival:
-                state = encode_slot(work.arrival)
-                staged = self._device.allocate_staging(state.nbytes).view(torch.int32)
-                staged.numpy()[:] = state
-                self._stages.slot_table[work.slot, : len(state)].copy_(staged, non_blocking=True)
-                if self._stages.hot:
-                    self._stages.hot.state[work.slot].zero_()
+    def _upload(self, orders: Orders, staging: Staging) -> None:
+        words = orders.batch.words
+        self._stages.inputs.buffer[:words].copy_(staging.inputs[:words], non_blocking=True)
+        for slot, state in orders.arrivals:
+            staged = self._device.allocate_staging(state.nbytes).view(torch.int32)
+            staged.numpy()[:] = state
+            self._stages.slot_table[slot, : len(state)].copy_(staged, non_blocking=True)
+            if self._stages.hot:
+                self._stages.hot.state[slot].zero_()
 
     def _new_staging(self) -> Staging:
         def take(arena: Arena) -> Staging:

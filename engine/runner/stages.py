@@ -61,6 +61,12 @@ class Stages:
         kernels.sample(self.results.tokens[:rows], masks, logits, self.slot_table, samples, scratch)
         kernels.score(self.results.scores[:rows], logits, self.slot_table, samples, scratch)
 
+    def take_masks(self, masks: Tensor) -> None:
+        self.results.masks[: len(masks)].copy_(masks, non_blocking=True)
+
+    def gather_masks(self, rows: int) -> None:
+        """Bring what the sampler kept into `results`, if it is anywhere else."""
+
     def score_prompt(self, kernels: Kernels, arena: Arena, rows: range) -> None:
         """Score rows of the last forward pass, as many at a time as the arena has room for the logits of."""
         tokens = self.inputs.batch(rows.stop).rows

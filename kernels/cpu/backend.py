@@ -2,6 +2,8 @@
 
 import importlib
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
 from types import ModuleType
 from typing import Any
 
@@ -75,7 +77,18 @@ class CpuKernels(Kernels):
         return quantized
 
     def record(self, step: Callable[[Kernels], None]) -> Replay:
-        return _Program(self._native, trace(self, step), self._threads)
+        parts: list[Replay] = []
+        for in_python, run in groupby(trace(self, step), lambda call: call.kernel == "call"):
+            calls = list(run)
+            parts += (
+                [partial(*each.args) for each in calls] if in_python else [_Program(self._native, calls, self._threads)]
+            )
+
+        def replay() -> None:
+            for part in parts:
+                part()
+
+        return replay
 
     def embed(self, out: Tensor, table: Matrix, slot_table: Tensor, rows: Rows) -> None:
         self._run("embed", out, table, slot_table, rows)
