@@ -308,7 +308,7 @@ class UnavailableError(Exception):
 
 
 class Kernels(ABC):
-    """A back end. Its abstract methods are the kernels. They and `call` are the only things that a recorded step may do."""
+    """A back end. Its abstract methods are the kernels. A recorded step may use only them, and `call`."""
 
     name: str
     capturable = False  # whether its kernels never wait for the device, as a CUDA Graph demands
