@@ -7,5 +7,7 @@ from spillgate.engine.devices.cpu import CpuDevice
 from spillgate.engine.devices.cuda import CudaDevice
 
 
-def open_device(name: str) -> Device:
-    return CudaDevice() if name == "cuda" or (name == "auto" and torch.cuda.is_available()) else CpuDevice()
+def open_device(name: str, place: int | None = None, places: int = 1) -> Device:
+    """With several ranks on this machine, this one is at `place` of so many."""
+    on_gpu = name == "cuda" or (name == "auto" and torch.cuda.is_available())
+    return CudaDevice(place) if on_gpu else CpuDevice(places)

@@ -17,8 +17,10 @@ class CpuDevice(Device):
 
     torch_device = torch.device("cpu")
 
-    def __init__(self) -> None:
-        threads = max(1, int(min(torch.get_num_threads(), machine.core_quota())))
+    def __init__(self, tenants: int = 1) -> None:
+        """So many ranks share this machine's cores and memory."""
+        self._tenants, self._threads_before = tenants, torch.get_num_threads()
+        threads = max(1, int(min(torch.get_num_threads(), machine.core_quota() / tenants)))
         torch.set_num_threads(threads)
         self.name = f"CPU, {threads} thread{'s' * (threads > 1)}"
         # Matrix products are at full speed by a few dozen rows, so longer steps would only delay streams.
@@ -58,7 +60,7 @@ class CpuDevice(Device):
         return machine.available_memory()
 
     def allowed_memory(self, share: float | None) -> int:
-        return int(self.available_memory() * (share or 0.5))
+        return int(self.available_memory() * (share or 0.5)) // self._tenants
 
     def submit(self, job: Callable[[], None]) -> Wait:
         return self._stream.submit(job).result
@@ -75,3 +77,4 @@ class CpuDevice(Device):
 
     def close(self) -> None:
         self._stream.shutdown()
+        torch.set_num_threads(self._threads_before)

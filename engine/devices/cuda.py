@@ -41,12 +41,14 @@ def tune_for(memory: int, generation: int) -> Tuning:
 class CudaDevice(Device):
     """Jobs run in the caller's thread, as their kernels only join the current stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, index: int | None = None) -> None:
         if not torch.cuda.is_available():
             cause = "this torch was built without CUDA" if torch.version.cuda is None else "no GPU is visible"
             raise StartupError(
                 f"cannot use CUDA: {cause}. With Docker, pass --gpus all; for the CPU, pass --device cpu"
             )
+        if index is not None:
+            torch.cuda.set_device(index)
         self.torch_device = torch.device("cuda", torch.cuda.current_device())
         card = torch.cuda.get_device_properties(self.torch_device)
         self.name = f"{card.name} (sm_{card.major}{card.minor})"
@@ -87,6 +89,7 @@ class CudaDevice(Device):
     def map_shared(self, descriptor: int, size: int) -> Tensor:
         span = self._new_span(size)
         span.fill_from(descriptor)
+        self._free_at_start += size  # it was taken before we started, but it is ours to count
         return span.tensor()
 
     def remap_shared(self, memory: Tensor, descriptor: int) -> None:
@@ -154,6 +157,7 @@ class CudaDevice(Device):
     def copy_aside(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         # No event ties this to the steps' stream: the cache copies only pages that no step in flight writes or awaits.
         if not hasattr(self._side, "stream"):
+            torch.cuda.set_device(self.torch_device)  # a new thread begins on GPU 0, and would make a context there
             self._side.stream = torch.cuda.Stream(self.torch_device)
         landed = torch.cuda.Event(blocking=True)
         with torch.cuda.stream(self._side.stream):
