@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from spillgate.engine.devices.base import Device, is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import frozen_garbage, record
-from spillgate.kernels.checks import CHECKS, Shapes, check, sparse
+from spillgate.kernels.checks import CHECKS, AttentionKind, Shapes, check, sparse
 from spillgate.kernels.formats import FORMATS
 from spillgate.kernels.interface import Kernels, UnavailableError
 from spillgate.kernels.reference import ReferenceKernels
@@ -86,7 +87,7 @@ def _load_and_check(name: str, device: Device, shapes: Shapes) -> Kernels:
 
 
 def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_dtype: str = "auto") -> Shapes:
-    format = FORMATS[kv_cache_dtype]
+    format, experts = FORMATS[kv_cache_dtype], spec.experts
     for what, size in ("head size", spec.head_size), ("latent size", spec.latent.rank if spec.latent else 0):
         if size % format.head_multiple:
             raise StartupError(
@@ -109,7 +110,27 @@ def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_d
         indexer=spec.sparsity.indexer if spec.sparsity else None,
         experts=spec.experts.count if spec.experts else 0,
         picks=spec.experts.picks if spec.experts else 0,
+        attentions=_unusual_attentions(spec),
+        activations=tuple(
+            dict.fromkeys([*spec.activations.values(), *(experts.activations.values() if experts else ())])
+        ),
+        gates=bool(spec.attention_gates or (experts and experts.shared_gate)),
+        post_norms=bool(spec.output_norms or spec.norm_offset),
+        expert_bias=bool(experts and experts.linear_bias),
+        mxfp4=spec.mxfp4,
+        recurrent=spec.recurrence.sizes if spec.recurrence else None,
     )
+
+
+def _unusual_attentions(spec: ModelSpec) -> tuple[AttentionKind, ...]:
+    plain = AttentionKind(heads=spec.heads, kv_heads=spec.kv_heads, head_size=spec.head_size, rotated=spec.head_size)
+    kinds = [
+        replace(
+            plain, heads=group.heads, rotated=2 * len(spec.frequencies(group)), window=group.window, sinks=spec.sinks
+        )
+        for group in spec.attention_groups
+    ]
+    return tuple(kind for kind in kinds if kind != plain)
 
 
 def summarize(error: Exception) -> str:

@@ -23,19 +23,24 @@ _HORIZON = 4096  # RoPE turns the mean as positions grow; the center is its aver
 
 
 def calibrated_groups(model: Decoder, kernels: Kernels, device: Device, groups: list[PageLayout]) -> list[PageLayout]:
-    """`groups`, with the keys' centers in the one that rounds them first: quantized rows, or else summaries."""
-    rows, *summaries = groups
-    if model.spec.latent or not (rows.format.quantized or summaries):
+    """`groups`, with the keys' centers in those that round them first: quantized rows, or else summaries."""
+    spec, quantized = model.spec, groups[0].format.quantized
+    # A sink's logit would not be shifted with the others.
+    if spec.latent or spec.sinks or not (quantized or spec.sparsity):
         return groups
-    fine = replace(rows, format=QUANTIZED["fp8"])  # not 16 bits, which FlashInfer would take
-    probe = Probe(model, kernels, device, [fine, *summaries], CHUNK)
-    probe.extend([(place + 1) * 2654435761 % 2**32 % model.spec.vocab_size for place in range(CHUNK)])
-    keys = torch.stack([_read_keys(kv) for kv in probe.caches[0]])
-    centers = _mean_key(keys, model.spec.rope_frequencies)
-    if not rows.format.quantized:
-        return [rows, replace(summaries[0], key_centers=_on(device, centers))]
-    centers = _spare_first_key(centers, keys[:, :, 0], rows.format.keys)
-    return [replace(rows, key_centers=_on(device, centers)), *summaries]
+    attended = spec.attention_groups
+    fine = [replace(rows, format=QUANTIZED["fp8"]) for rows in groups[: len(attended)]]  # FlashInfer would take 16 bits
+    probe = Probe(model, kernels, device, [*fine, *groups[len(fine) :]], CHUNK)
+    probe.extend([(place + 1) * 2654435761 % 2**32 % spec.vocab_size for place in range(CHUNK)])
+    groups = list(groups)
+    for at, group in enumerate(attended):
+        keys = torch.stack([_read_keys(kv) for kv in probe.caches[at]])
+        centers = _mean_key(keys, spec.frequencies(group))
+        if quantized:
+            centers = _spare_first_key(centers, keys[:, :, 0], groups[at].format.keys)
+        rounding = at if quantized else at + 1
+        groups[rounding] = replace(groups[rounding], key_centers=_on(device, centers))
+    return groups
 
 
 def _on(device: Device, centers: Tensor) -> Tensor:
@@ -52,8 +57,9 @@ def _mean_key(keys: Tensor, frequencies: Tensor) -> Tensor:
     # To RoPE, a channel and its twin are one complex number. The first token is left out, as it is like no other.
     angles = torch.arange(_HORIZON)[:, None] * frequencies.double()
     turns = torch.polar(torch.ones_like(angles), angles)
-    mean = (torch.complex(*keys.chunk(2, -1)) / turns[:CHUNK])[..., 1:, :].mean(-2) * turns.mean(0)
-    return torch.cat([mean.real, mean.imag], -1).float()
+    rotated, rest = keys.tensor_split([2 * len(frequencies)], -1)
+    mean = (torch.complex(*rotated.tensor_split(2, -1)) / turns[:CHUNK])[..., 1:, :].mean(-2) * turns.mean(0)
+    return torch.cat([mean.real, mean.imag, rest[..., 1:, :].mean(-2)], -1).float()
 
 
 def _spare_first_key(centers: Tensor, first: Tensor, encoding: Encoding) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,20 @@ from torch import Tensor
 from spillgate.engine.arena import Arena
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
-from spillgate.kernels.interface import Batch, HotBuffers, Kernels, Norm, PagedIndex, PagedKV, Rotary, Rows, Selection
+from spillgate.kernels.interface import (
+    Activation,
+    Batch,
+    HotBuffers,
+    Kernels,
+    Norm,
+    PagedIndex,
+    PagedKV,
+    PagedState,
+    Rotary,
+    Rows,
+    Selection,
+    Softmax,
+)
 from spillgate.kernels.slots import HEADER_WORDS
 
 
@@ -27,6 +41,7 @@ class Step:
     past_first: Tensor  # the same plus 1, but 0 at a sequence's position 0
     places: Rows  # the step's samples; a block of drafts gives its rows' true positions here
     horizons: Batch | None = None  # how far each row may attend, if not to its own position
+    states: Sequence[PagedState] = ()  # by layer, among the recurrent ones
     # Sparse attention has one of each of these for every layer that selects; hot buffers only with a host pool.
     indexes: Sequence[PagedIndex] = ()
     hot: Sequence[HotBuffers] = ()
@@ -40,9 +55,14 @@ class Step:
         self.kernels.gather(out, x, self.order[: len(out)], self.batch.rows.live)
 
 
+def given(option: Any) -> list[Any]:
+    """The C++ kernels do not take their optional arguments yet."""
+    return [] if option is None else [option]
+
+
 class Linear:
-    def __init__(self, weights: Weights, parts: dict[str, int], inputs: int, bias: bool) -> None:
-        self.matrix, self.inputs = weights.matrix(parts, inputs), inputs
+    def __init__(self, weights: Weights, parts: dict[str, int], inputs: int, bias: bool, least_bits: int = 4) -> None:
+        self.matrix, self.inputs = weights.matrix(parts, inputs, least_bits), inputs
         self.bias = weights.vector(parts, "bias") if bias else None
 
     def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -52,8 +72,10 @@ class Linear:
         return out
 
 
-def load_norm(spec: ModelSpec, weights: Weights, name: str, size: int | None = None) -> Norm:
-    return Norm(weights.vector({name: size or spec.hidden_size}, "weight"), spec.norm_eps)
+def load_norm(spec: ModelSpec, weights: Weights, name: str, size: int | None = None, scale: float = 1.0) -> Norm:
+    dtype = torch.float32 if spec.norm_offset else None  # beside the offset, 16 bits would keep little of a weight
+    parts = {name: size or spec.hidden_size}
+    return Norm(weights.vector(parts, "weight", dtype, lambda gain: (gain + spec.norm_offset) * scale), spec.norm_eps)
 
 
 def load_rotary(spec: ModelSpec, weights: Weights) -> Rotary:
@@ -64,13 +86,25 @@ class Attention:
     def __init__(
         self, spec: ModelSpec, weights: Weights, name: str, rotary: Rotary, layer: int, inputs: int | None = None
     ) -> None:
-        self.heads, self.head_size, self.scale, self.rotary = spec.heads, spec.head_size, spec.attention_scale, rotary
-        self.group, self.layer = 0, layer
-        q, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        """`rotary` is that of full attention."""
+        number = spec.first_layer + layer
+        self.group, group = next((at, each) for at, each in enumerate(spec.attention_groups) if number in each.layers)
+        self.layer, self.heads = group.layers.index(number), group.heads
+        self.head_size, self.scale = spec.head_size, group.scale
+        if (window := spec.windows.get(number)) and window.rotary:
+            rotary = Rotary(weights.constant(window.rotary.frequencies), window.rotary.scale)
+        self.rotary = rotary if len(rotary.frequencies) else None
+        q, kv = self.heads * spec.head_size, spec.kv_heads * spec.head_size
         parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
         self.qkv = Linear(weights, parts, inputs or spec.hidden_size, spec.qkv_bias)
         self.q_norm = load_norm(spec, weights, f"{name}.q_norm", spec.head_size) if spec.qk_norm else None
         self.k_norm = load_norm(spec, weights, f"{name}.k_norm", spec.head_size) if spec.qk_norm else None
+        self.softmax = Softmax(weights.vector({name: self.heads}, "sinks", torch.float32)) if spec.sinks else None
+        self.gates = None
+        if spec.attention_gates:
+            by_channel = spec.attention_gates == spec.head_size  # those are published as part of the queries' module
+            gates, bias = {f"{name}.g_proj": self.heads * spec.attention_gates}, by_channel and spec.qkv_bias
+            self.gates = Linear(weights, gates, spec.hidden_size, bias, least_bits=4 if by_channel else 16)
         self.output = Linear(weights, {f"{name}.o_proj": spec.hidden_size}, q, spec.output_bias)
 
     def store(self, step: Step, x: Tensor) -> Tensor:
@@ -84,21 +118,32 @@ class Attention:
         queries, kv = self.store(step, x), step.caches[self.group][self.layer]
         attended = step.arena.take(*queries.shape, dtype=x.dtype)
         self.attend(step, attended, queries, kv)
+        if self.gates:
+            step.kernels.gate(attended.view(len(x), -1), self.gates(step, x), step.batch.rows.live)
         self.output(step, attended.view(len(x), -1), out=x if out is None else out)
 
     def attend(self, step: Step, out: Tensor, queries: Tensor, kv: PagedKV) -> None:
-        scratch = step.arena.take(step.kernels.attention_scratch(*out.shape), dtype=torch.uint8)
-        step.kernels.attend(out, queries, kv, step.horizons or step.batch, self.scale, scratch)
+        scratch = step.arena.take(
+            step.kernels.attention_scratch(len(out), self.heads, self.head_size, kv.keys.shape[1]), dtype=torch.uint8
+        )
+        step.kernels.attend(out, queries, kv, step.horizons or step.batch, self.scale, scratch, *given(self.softmax))
 
 
 class GatedMlp:
-    def __init__(self, spec: ModelSpec, weights: Weights, name: str, size: int | None = None) -> None:
-        self.size = size or spec.intermediate_size
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        name: str,
+        size: int | None = None,
+        activation: Activation | None = None,
+    ) -> None:
+        self.size, self.activation = size or spec.intermediate_size, activation
         parts = {f"{name}.gate_proj": self.size, f"{name}.up_proj": self.size}
         self.gate_up = Linear(weights, parts, spec.hidden_size, spec.mlp_bias)
         self.down = Linear(weights, {f"{name}.down_proj": spec.hidden_size}, self.size, spec.mlp_bias)
 
     def __call__(self, step: Step, x: Tensor) -> None:
         gated = step.arena.take(len(x), self.size, dtype=x.dtype)
-        step.kernels.gated_silu(gated, self.gate_up(step, x), step.batch.rows.live)
+        step.kernels.gated_silu(gated, self.gate_up(step, x), step.batch.rows.live, *given(self.activation))
         self.down(step, gated, out=x)

@@ -14,14 +14,18 @@ from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.schemes import SMALLEST_GROUP, UNQUANTIZED, Scheme, read_scheme
 from spillgate.engine.models.tensor_files import TensorFiles
-from spillgate.engine.models.unpacking import MARKS, StoredMatrix
+from spillgate.engine.models.unpacking import MARKS, Mxfp4, StoredMatrix, Weight
 from spillgate.kernels.quantized import Quantized
 
 logger = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
-# A copy of a tied head, old RoPE tables, and the parts of a drafter that serve other engines.
-_SPARE = re.compile(r"^lm_head\.|rotary_emb|^[dt]2[dt]$|^confidence_head\.")
+# A copy of a tied head, old RoPE tables, the parts of a drafter that serve other engines, and what reads images.
+_SPARE = re.compile(
+    r"^(language_model\.)?lm_head\.|rotary_emb|^[dt]2[dt]$|^confidence_head\."
+    r"|^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|vit_large_projector)\."
+)
+_MTP = re.compile(r"(.*\.)eh_proj\.|(mtp\.)fc\.")  # an MTP layer's first matrix, and the layer's prefix
 # For engines that round activations or KV as the checkpoint's writer did, and a shape that config.json gives too.
 _UNUSED_SCALES = re.compile(
     r"\.((input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)|input_scale_ub|weight_shape)$"
@@ -32,12 +36,13 @@ class Checkpoint(Protocol):
     files: list[Path]  # with `label`, all that decides the weights
     label: str
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+    def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
+        """With `expert`, that entry of a stack."""
 
     def stored_bits(self, module: str) -> int | None:
         """4 or 8 if the module's weight was published quantized: the packed form that suits it."""
 
-    def read_matrix(self, module: str, shape: tuple[int, int]) -> Tensor | Quantized:
+    def read_matrix(self, module: str, shape: tuple[int, int], expert: int | None = None) -> Weight:
         """A module's weight. It comes as codes if a packed form of `stored_bits` can keep those as they are."""
 
     def read_indices(self, name: str, size: int) -> Tensor: ...
@@ -72,12 +77,12 @@ class SafetensorsCheckpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors or (name.endswith(".weight") and name.removesuffix(".weight") in self._marked)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         if name.endswith(".weight") and (stored := self._stored(name.removesuffix(".weight"))):
-            weight = stored.read(shape, as_codes=False)
+            weight = stored.of_expert(expert).read(shape, as_codes=False)
             assert isinstance(weight, Tensor)
             return weight
-        tensor = self._tensors.read(name, shape)
+        tensor = self._tensors.read(name, shape, expert)
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise StartupError(f"{name} is stored as {tensor.dtype}, with no scales to decode it by")
         return tensor
@@ -85,17 +90,19 @@ class SafetensorsCheckpoint:
     def stored_bits(self, module: str) -> int | None:
         return stored.bits if (stored := self._stored(module)) else None
 
-    def read_matrix(self, module: str, shape: tuple[int, int]) -> Tensor | Quantized:
-        stored = self._stored(module)
-        return stored.read(shape, as_codes=True) if stored else self.read(f"{module}.weight", shape)
+    def read_matrix(self, module: str, shape: tuple[int, int], expert: int | None = None) -> Weight:
+        if stored := self._stored(module):
+            return stored.of_expert(expert).read(shape, as_codes=True)
+        return self.read(f"{module}.weight", shape, expert)
 
     def read_indices(self, name: str, size: int) -> Tensor:
         return self._tensors.read(name, (size,)).long()
 
     def report_unread(self) -> None:
         # A model's MTP layers and the model itself are read apart, and neither reads the other's tensors.
-        mtp = tuple(name.partition("eh_proj.")[0] for name in self._tensors if ".eh_proj." in name)
-        if all(name in self._tensors.unread for name in self._tensors if ".eh_proj." in name):
+        marks = {name: match[1] or match[2] for name in self._tensors if (match := _MTP.match(name))}
+        mtp = tuple(marks.values())
+        if self._tensors.unread.issuperset(marks):
             unread = [name for name in sorted(self._tensors.unread) if not name.startswith(mtp)]
             if unread := [name for name in unread if not self._is_spare(name)]:
                 logger.warning("config.json has no place for %d stored tensors, such as %s", len(unread), unread[0])
@@ -124,7 +131,7 @@ class RandomCheckpoint:
         self._device, self._scheme = device, scheme
         self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed % 2**63)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
         return (
             tensor.fill_(1) if name.endswith("norm.weight") else tensor.uniform_(-0.03, 0.03, generator=self._generator)
@@ -133,10 +140,13 @@ class RandomCheckpoint:
     def stored_bits(self, module: str) -> int | None:
         return encoding.likely_bits if (encoding := self._scheme.likely_encoding(module)) else None
 
-    def read_matrix(self, module: str, shape: tuple[int, int]) -> Tensor | Quantized:
+    def read_matrix(self, module: str, shape: tuple[int, int], expert: int | None = None) -> Weight:
         encoding = self._scheme.likely_encoding(module)
         if not (encoding and encoding.likely_kept) or shape[1] % SMALLEST_GROUP:
             return self.read(f"{module}.weight", shape)
+        if encoding.packing == "mxfp4":
+            blocks = torch.empty(shape[0], shape[1] // 32, 16, dtype=torch.uint8, device=self._device)
+            return Mxfp4(blocks.random_(generator=self._generator), torch.full_like(blocks[..., 0], 127 - 8))
         middle, groups = 1 << encoding.bits - 1, shape[1] // math.gcd(shape[1], encoding.block[1] or 0)
         codes = torch.empty(shape, dtype=torch.uint8, device=self._device)
         scales = torch.full((shape[0], groups), 0.03 / middle, device=self._device)

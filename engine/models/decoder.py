@@ -1,22 +1,24 @@
 """The one decoder: an embedding, a stack of blocks that the spec chooses, and a head."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from spillgate.engine.kv.layout import CellLayout, IndexLayout, PageLayout, SummaryLayout
+from spillgate.engine.errors import StartupError
+from spillgate.engine.kv.layout import CellLayout, IndexLayout, PageLayout, StateLayout, SummaryLayout
 from spillgate.engine.models.blocks import Attention, GatedMlp, Step, load_norm, load_rotary
 from spillgate.engine.models.experts import Experts, load_feed_forward
 from spillgate.engine.models.latent import LatentAttention
+from spillgate.engine.models.model import Model, Taps
+from spillgate.engine.models.recurrent import RecurrentMixer
 from spillgate.engine.models.sparse import SummarizedAttention, with_selection
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.formats import KVFormat
 from spillgate.kernels.interface import Norm
 
-Taps = Sequence[tuple[int, Tensor]]  # a layer, and where to copy the residual stream that enters it
+Mixer = Attention | LatentAttention | RecurrentMixer
 
 
 class Stack:
@@ -24,16 +26,23 @@ class Stack:
 
     def __init__(self, spec: ModelSpec, weights: Weights, layers: list[str], final_norm: str) -> None:
         rotary, self._sparsity = load_rotary(spec, weights), spec.sparsity
-        mixer = LatentAttention if spec.latent else SummarizedAttention if spec.sparsity else Attention
-        self.blocks: list[tuple[Norm, Attention | LatentAttention | GatedMlp | Experts]] = []
+        attention = LatentAttention if spec.latent else SummarizedAttention if spec.sparsity else Attention
+        self.blocks: list[tuple[Norm, Mixer | GatedMlp | Experts]] = []
+        self._output_norms: list[Norm] = []  # of each block's update, in a model that has them
         for layer, name in enumerate(layers):
-            attention = mixer(spec, weights, f"{name}.self_attn", rotary, layer)
-            self.blocks.append((load_norm(spec, weights, f"{name}.input_layernorm"), attention))
+            mixer: Mixer
+            if spec.recurrence and layer in spec.recurrence.layers:
+                mixer = RecurrentMixer(spec, weights, f"{name}.linear_attn", layer)
+            else:
+                mixer = attention(spec, weights, f"{name}.self_attn", rotary, layer)
+            second = "pre_feedforward" if spec.output_norms else "post_attention"
+            self.blocks.append((load_norm(spec, weights, f"{name}.input_layernorm"), mixer))
             mlp = load_feed_forward(spec, weights, name)
-            self.blocks.append((load_norm(spec, weights, f"{name}.post_attention_layernorm"), mlp))
+            self.blocks.append((load_norm(spec, weights, f"{name}.{second}_layernorm"), mlp))
+            for block in ("attention", "feedforward") if spec.output_norms else ():
+                self._output_norms.append(load_norm(spec, weights, f"{name}.post_{block}_layernorm"))
         # The head is linear, so the scale of its logits can go into the norm before it.
-        gain = weights.vector({final_norm: spec.hidden_size}, "weight", scale=spec.logit_scale)
-        self.final_norm = Norm(gain, spec.norm_eps)
+        self.final_norm = load_norm(spec, weights, final_norm, scale=spec.logit_scale)
         self._embedding_scale, self._residual_scale = spec.embedding_scale, spec.residual_scale
 
     def __call__(self, step: Step, residual: Tensor, hidden: Tensor, taps: Taps = ()) -> None:
@@ -50,11 +59,16 @@ class Stack:
             if block:
                 with step.arena.frame():
                     block(step, hidden)
+                if self._output_norms:
+                    step.kernels.add_norm(hidden, hidden, None, self._output_norms[index], step.batch.rows.live)
 
 
-class Decoder:
+class Decoder(Model):
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
         self.spec, self.dtype, self.activation_dtype = spec, weights.dtype, weights.activation_dtype
+        if spec.overflows_float16 and self.activation_dtype == torch.float16:
+            raise StartupError(f"{spec.architecture}'s activations overflow float16; use --dtype bfloat16 or float32")
+        weights.follow(spec.renames)
         vocabulary, width = spec.vocab_size, spec.hidden_size
         self.stack = Stack(spec, weights, [f"model.layers.{layer}" for layer in range(spec.layers)], "model.norm")
         self.embedding = weights.vocabulary("model.embed_tokens", vocabulary, width)
@@ -71,7 +85,10 @@ class Decoder:
 
 
 def page_layouts(spec: ModelSpec, page_size: int, dtype: torch.dtype, format: KVFormat) -> list[PageLayout]:
-    """The group of the rows that are attended to; then, for sparse attention, that of what selects them."""
+    """The group of the rows that are attended to; then, for sparse attention, that of what selects them.
+
+    Windows and recurrent layers have groups of their own, in that order.
+    """
     sparsity, latent = spec.sparsity, spec.latent
     sizes = spec.layers, 1 if latent else spec.kv_heads, page_size, spec.head_size, dtype
     if latent:
@@ -83,4 +100,13 @@ def page_layouts(spec: ModelSpec, page_size: int, dtype: torch.dtype, format: KV
         facts = ("selected", sparsity.selected), ("leading", sparsity.leading), ("recent", sparsity.recent)
         rows = CellLayout(*sizes, format, value_size=spec.head_size, selection=facts)
         return [rows, SummaryLayout(*sizes)]
-    return [PageLayout(*sizes, format)]
+    groups = [PageLayout(len(each.layers), *sizes[1:], format, window=each.window) for each in spec.attention_groups]
+    if spec.recurrence:
+        layers, state = len(spec.recurrence.layers), spec.recurrence.sizes
+        conv = state.taps - 1, state.channels
+        groups.append(
+            StateLayout(
+                layers, state.heads, page_size, state.key_size, torch.float32, conv=conv, state_size=state.value_size
+            )
+        )
+    return groups

@@ -3,24 +3,26 @@
 import torch
 from torch import Tensor
 
-from spillgate.engine.models.blocks import GatedMlp, Step
-from spillgate.engine.models.spec import ExpertsSpec, ModelSpec
+from spillgate.engine.models.blocks import GatedMlp, Linear, Step, given
+from spillgate.engine.models.parts import ExpertsSpec
+from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.interface import Matrix, Router, Routes
 
 
 def load_feed_forward(spec: ModelSpec, weights: Weights, layer: str) -> "GatedMlp | Experts":
     """`layer` is a name that ends in the layer's number, which for an MTP layer is past the model's last."""
-    if spec.experts and int(layer.rpartition(".")[2]) not in spec.experts.dense_layers:
-        return Experts(spec, spec.experts, weights, f"{layer}.{spec.experts.names.block}")
-    return GatedMlp(spec, weights, f"{layer}.mlp")
+    number = int(layer.rpartition(".")[2])
+    if spec.experts and number not in spec.experts.dense_layers:
+        return Experts(spec, spec.experts, weights, f"{layer}.mlp", number)
+    return GatedMlp(spec, weights, f"{layer}.mlp", activation=spec.activations.get(number))
 
 
 class Experts:
-    def __init__(self, spec: ModelSpec, experts: ExpertsSpec, weights: Weights, name: str) -> None:
+    def __init__(self, spec: ModelSpec, experts: ExpertsSpec, weights: Weights, name: str, layer: int) -> None:
         self.count, self.picks, self.size = experts.count, experts.picks, experts.size
-        router = f"{name}.{experts.names.router}"
-        self.scorer = weights.matrix({router: self.count}, spec.hidden_size, least_bits=16)
+        self.activation, router = experts.activations.get(layer), f"{name}.gate"
+        self.scorer = Linear(weights, {router: self.count}, spec.hidden_size, experts.linear_bias, least_bits=16)
         bias = None
         if experts.biased:
             bias = weights.vector({router: self.count}, "e_score_correction_bias", torch.float32)
@@ -28,18 +30,20 @@ class Experts:
             experts.sigmoid, bias, experts.groups, experts.open_groups, experts.normalize, experts.scale
         )
 
-        def stack(modules: tuple[str, ...], outputs: int, inputs: int) -> Matrix:
-            if experts.names.stacked:
-                return weights.stored_stack(f"{name}.{modules[0]}", self.count, outputs, inputs)
-            each = [f"{name}.experts.{expert}" for expert in range(self.count)]
-            parts = [{f"{expert}.{module}": outputs // len(modules) for module in modules} for expert in each]
-            return weights.stack(parts, inputs)
+        def stack(modules: tuple[str, ...], outputs: int, inputs: int) -> tuple[Matrix, Tensor | None]:
+            parts = [{f"{name}.experts.{expert}.{each}": outputs for each in modules} for expert in range(self.count)]
+            matrices, all_parts = weights.stack(parts, inputs), {module: outputs for each in parts for module in each}
+            return matrices, weights.vector(all_parts, "bias").view(self.count, -1) if experts.linear_bias else None
 
-        self.gate_up = stack(experts.names.gate_up, 2 * self.size, spec.hidden_size)
-        self.down = stack((experts.names.down,), spec.hidden_size, self.size)
-        self.shared = None
+        self.gate_up, self.gate_up_bias = stack(("gate_proj", "up_proj"), self.size, spec.hidden_size)
+        self.down, self.down_bias = stack(("down_proj",), spec.hidden_size, self.size)
+        self.shared = self.shared_gate = None
         if experts.shared_size:
-            self.shared = GatedMlp(spec, weights, f"{name}.shared_experts", experts.shared_size)
+            shared = f"{name}.shared_experts"
+            self.shared = GatedMlp(spec, weights, shared, experts.shared_size, spec.activations.get(layer))
+        if experts.shared_gate:
+            gate = {f"{name}.shared_expert_gate": 1}
+            self.shared_gate = Linear(weights, gate, spec.hidden_size, bias=False, least_bits=16)
 
     def __call__(self, step: Step, x: Tensor) -> None:
         kernels, take, live = step.kernels, step.arena.take, step.batch.rows.live
@@ -47,16 +51,19 @@ class Experts:
             take(len(x), self.count, dtype=torch.float32),
             Routes.take(take, len(x), self.picks, self.count),
         )
-        kernels.linear(logits, x, self.scorer, None, live)
+        self.scorer(step, x, out=logits)
         kernels.pick_experts(routes, logits, self.router, live)
         kernels.group_by_expert(routes, live)
         copies = take(len(routes.sources), x.shape[1], dtype=x.dtype)
         kernels.gather(copies, x, routes.sources, routes.live)
         with step.arena.frame():
             gate_up, gated = (take(len(copies), size, dtype=x.dtype) for size in (2 * self.size, self.size))
-            kernels.grouped_linear(gate_up, copies, self.gate_up, routes.starts)
-            kernels.gated_silu(gated, gate_up, routes.live)
-            kernels.grouped_linear(copies, gated, self.down, routes.starts)
+            kernels.grouped_linear(gate_up, copies, self.gate_up, routes.starts, *given(self.gate_up_bias))
+            kernels.gated_silu(gated, gate_up, routes.live, *given(self.activation))
+            kernels.grouped_linear(copies, gated, self.down, routes.starts, *given(self.down_bias))
         if self.shared:
+            gates = self.shared_gate(step, x) if self.shared_gate else None
             self.shared(step, x)
+            if gates is not None:
+                kernels.gate(x, gates, live)
         kernels.combine_experts(x, copies, x if self.shared else None, routes, live)

@@ -34,7 +34,8 @@ def load_generation_defaults(folder: Path, config: EngineConfig, vocab_size: int
     except RequestError as error:
         raise StartupError(f"{path} or --override-generation-config is wrong: {error}") from error
 
-    sources = overrides, stored, read_json(folder / "config.json")
+    model = read_json(folder / "config.json")
+    sources = overrides, stored, model, model.get("text_config") or {}
     eos: Any = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
     eos = eos if isinstance(eos, list) else [eos]
     if len(eos) > MAX_STOP_TOKENS or not all(isinstance(token, int) for token in eos):

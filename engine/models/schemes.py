@@ -10,14 +10,14 @@ from spillgate.engine.errors import StartupError
 SMALLEST_GROUP = 32  # the packed forms take groups of any multiple of this
 
 # A scheme covers what its writer took for linear layers, and most writers leave the head alone too.
-_NOT_LINEAR = r".*(embed_tokens|\.gate|\.router\.layer)$"
+_NOT_LINEAR = r".*(embed_tokens|\.gate|shared_expert_gate|\.router|\.router\.layer)$"
 _HEAD = r"(.*\.)?(lm_)?head$"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Encoding:
     # "plain" has one value an element; the others are named for whose way of filling int32 words they follow.
-    packing: Literal["plain", "awq", "gptq_v1", "gptq_v2", "compressed-tensors"]
+    packing: Literal["plain", "awq", "gptq_v1", "gptq_v2", "compressed-tensors", "mxfp4"]
     bits: int
     is_float: bool = False
     symmetric: bool = True
@@ -36,6 +36,8 @@ class Encoding:
     @property
     def likely_kept(self) -> bool:
         """Whether that form takes its codes as they are."""
+        if self.packing == "mxfp4":
+            return True
         regular = not (self.is_float or self.reordered or (self.block[1] or 0) % SMALLEST_GROUP)
         return regular and (self.bits == 4 or self.symmetric)
 
@@ -171,12 +173,18 @@ def _compressed_encoding(format: str, weights: dict[str, Any]) -> Encoding:
     )
 
 
+def _mxfp4(fields: dict[str, Any]) -> Scheme:
+    """As gpt-oss has it: only the experts."""
+    return _scheme([(r".*\.experts\.", Encoding(packing="mxfp4", bits=4, is_float=True, block=(1, 32)))], [])
+
+
 _METHODS: dict[str, Callable[[dict[str, Any]], Scheme]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
     "gptq": _gptq,
+    "mxfp4": _mxfp4,
 }
 
 

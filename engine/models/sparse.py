@@ -9,7 +9,8 @@ from torch import Tensor
 
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.blocks import Attention, Step
-from spillgate.engine.models.spec import ModelSpec, Sparsity
+from spillgate.engine.models.parts import Sparsity
+from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.interface import PagedKV, Rotary, Selection
 
@@ -23,6 +24,9 @@ def sparsified(spec: ModelSpec, tokens: int | None) -> ModelSpec:
     if spec.latent:
         own = "selects its own tokens" if spec.sparsity else "has latent attention, whose keys cannot be summarized"
         raise StartupError(f"--sparse-attention-tokens does not apply: {spec.architecture} {own}")
+    if spec.window or spec.recurrence or spec.sinks:
+        layers = "recurrent layers" if spec.recurrence else "sliding windows" if spec.window else "attention sinks"
+        raise StartupError(f"--sparse-attention-tokens does not apply: {spec.architecture} has {layers}")
     if spec.head_size < 16 or spec.head_size.bit_count() > 1:
         raise StartupError(
             f"--sparse-attention-tokens needs a head size of 16, 32, 64 and so on, and {spec.architecture}'s is "

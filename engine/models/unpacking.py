@@ -1,6 +1,7 @@
 """Turns the tensors of a module that was published quantized into codes, or into floats."""
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -9,32 +10,56 @@ from torch import Tensor
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.schemes import SMALLEST_GROUP, Encoding
 from spillgate.engine.models.tensor_files import TensorFiles
-from spillgate.kernels.quantized import Quantized
+from spillgate.kernels.quantized import MXFP4, Quantized
 
-MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")  # a module with one of these is quantized
+MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "blocks")  # of a module that is quantized
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the output that each nibble of a word belongs to, lowest first
 _SLAB = 1 << 18  # elements that are widened at a time, so that the temporaries stay in the CPU's cache
 
 
+@dataclass(frozen=True)
+class Mxfp4:
+    """A weight as it is published, which the kernels read too."""
+
+    blocks: Tensor  # uint8 [outputs, inputs / 32, 16]
+    scales: Tensor  # uint8 [outputs, inputs / 32]
+    form = MXFP4
+
+
+Weight = Tensor | Quantized | Mxfp4
+
+
+def rows_of(weight: Weight, rows: Tensor | slice) -> Weight:
+    if isinstance(weight, Quantized):
+        return Quantized(weight.bits, weight.codes[rows], weight.scales[rows], weight.zeros[rows])
+    return Mxfp4(weight.blocks[rows], weight.scales[rows]) if isinstance(weight, Mxfp4) else weight[rows]
+
+
 class StoredMatrix:
     """Integers are handled unsigned throughout: signed codes and zero points both get half their range added."""
 
-    def __init__(self, tensors: TensorFiles, module: str, encoding: Encoding) -> None:
-        self._tensors, self._module, self._encoding = tensors, module, encoding
+    def __init__(self, tensors: TensorFiles, module: str, encoding: Encoding, expert: int | None = None) -> None:
+        self._tensors, self._module, self._encoding, self._expert = tensors, module, encoding, expert
+
+    def of_expert(self, expert: int | None) -> "StoredMatrix":
+        """One matrix of a stack, whose tensors all have a leading axis of experts."""
+        return StoredMatrix(self._tensors, self._module, self._encoding, expert)
 
     @cached_property
     def bits(self) -> int:
         """Of the packed form that suits it. A second rounding to 4 bits would lose too much."""
-        if self._encoding.bits == 8:
-            return 8
+        if self._encoding.bits == 8 or self._encoding.packing == "mxfp4":
+            return self._encoding.bits
         return 8 if self._runs(self._stored_inputs())[0] % SMALLEST_GROUP else 4
 
-    def read(self, shape: tuple[int, ...], *, as_codes: bool) -> Tensor | Quantized:
+    def read(self, shape: tuple[int, ...], *, as_codes: bool) -> Weight:
         """Float32, unless codes are wanted and a packed form can keep them."""
-        if len(shape) != 2:
-            raise StartupError(f"{self._module} holds several quantized matrices in one tensor, which is not supported")
+        if len(shape) != 2 or (self._encoding.packing == "mxfp4" and not as_codes):
+            raise StartupError(f"{self._module} is stored quantized, which is not supported for such a module")
         (outputs, inputs), encoding = shape, self._encoding
+        if encoding.packing == "mxfp4":
+            return self._mxfp4(outputs, inputs)
         grid = -(-outputs // (encoding.block[0] or outputs)), -(-inputs // (encoding.block[1] or inputs))
         readers = {"plain": self._plain, "compressed-tensors": self._compressed, "awq": self._awq}
         values, scales, zeros = readers.get(encoding.packing, self._gptq)(outputs, inputs, grid)
@@ -63,10 +88,17 @@ class StoredMatrix:
 
     def _stored_inputs(self) -> int:
         if self._encoding.packing == "compressed-tensors":
-            return int(self._read("weight_shape", (2,))[1])
+            return int(self._read("weight_shape").flatten()[-1])
         if self._encoding.packing == "plain":
             return self._read("weight").shape[-1]
-        return len(self._read("qweight")) * (1 if self._encoding.packing == "awq" else 32 // self._encoding.bits)
+        return self._read("qweight").shape[-2] * (1 if self._encoding.packing == "awq" else 32 // self._encoding.bits)
+
+    def _mxfp4(self, outputs: int, inputs: int) -> Mxfp4:
+        grid = outputs, -(-inputs // MXFP4.group)
+        weight = Mxfp4(self._read("blocks", (*grid, MXFP4.group // 2)), self._read("scales", grid))
+        if inputs % MXFP4.group or {weight.blocks.dtype, weight.scales.dtype} != {torch.uint8}:
+            raise StartupError(f"{self._module} is not stored as bytes, in whole blocks of {MXFP4.group} inputs")
+        return weight
 
     # Each of these returns values [outputs, inputs], then float32 scales and uint8 zero points, shaped like `grid`.
 
@@ -142,7 +174,7 @@ class StoredMatrix:
         return next((name for name in names if f"{self._module}.{name}" in self._tensors), None)
 
     def _read(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
-        return self._tensors.read(f"{self._module}.{name}", shape)
+        return self._tensors.read(f"{self._module}.{name}", shape, self._expert)
 
 
 def _dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor) -> Tensor:

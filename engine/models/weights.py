@@ -3,15 +3,18 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from spillgate.engine.arena import Arena
+from spillgate.engine.errors import StartupError
 from spillgate.engine.models.checkpoint import Checkpoint
+from spillgate.engine.models.naming import Rename, Renamed
+from spillgate.engine.models.unpacking import Mxfp4, Weight
 from spillgate.kernels.interface import Kernels, Matrix
-from spillgate.kernels.quantized import RUN, Form, Quantized
+from spillgate.kernels.quantized import MXFP4, RUN, Form, Quantized
 
 # For weights that we quantize. A group is halved until it divides their width.
 _FORMS = {4: Form(4, 32, torch.bfloat16), 8: Form(8, 128)}
@@ -45,8 +48,12 @@ class Weights:
         self.too_narrow: list[str] = []  # modules that stay unquantized, as no group divides their width
         self._blob = blob
         self._kernels = kernels
-        self._checkpoint, self._fill, self._bits, self._alike = checkpoint, fill, bits, alike
-        self._published_groups: dict[tuple[str, int], int | None] = {}
+        self._checkpoint, self._fill, self._bits, self._alike = Renamed(checkpoint), fill, bits, alike
+        self._published_forms: dict[tuple[str, int], Form | None] = {}
+
+    def follow(self, renames: Sequence[Rename]) -> None:
+        """Say what the checkpoint calls the tensors that will be asked for."""
+        self._checkpoint.renames = renames
 
     def has(self, name: str) -> bool:
         return name in self._checkpoint
@@ -68,15 +75,6 @@ class Weights:
             self._pack(stack[index], read, form)
         return stack
 
-    def stored_stack(self, module: str, count: int, outputs: int, inputs: int) -> Matrix:
-        """Matrices that the checkpoint has in one tensor."""
-        form = self._choose_form({module: outputs}, inputs, least_bits=4)
-        stack = self._take_stack(count, outputs, inputs, form)
-        if self._fill:
-            for index, weight in enumerate(self._checkpoint.read(f"{module}.weight", (count, outputs, inputs))):
-                self._pack(stack[index], {module: weight}, form)
-        return stack
-
     def by_head(self, module: str, shape: tuple[int, int, int], cut: Callable[[Tensor], Tensor]) -> Matrix:
         """A matrix for each head, cut from a weight that is seen as `shape`. They are small, and stay unquantized."""
         heads, outputs, inputs = cut(torch.empty(shape, device="meta")).shape
@@ -87,12 +85,26 @@ class Weights:
                 self._kernels.pack(stack[head], weight)
         return stack
 
-    def vector(self, parts: dict[str, int], kind: str, dtype: torch.dtype | None = None, scale: float = 1) -> Tensor:
+    def vector(
+        self,
+        parts: dict[str, int],
+        kind: str,
+        dtype: torch.dtype | None = None,
+        convert: Callable[[Tensor], Tensor] = lambda stored: stored,
+    ) -> Tensor:
         vector = self._blob.take(sum(parts.values()), dtype=dtype or self.activation_dtype)
         if self._fill:
             read = [self._checkpoint.read(f"{name}.{kind}", (size,)) for name, size in parts.items()]
-            vector.copy_(torch.cat(read).float() * scale)
+            vector.copy_(convert(torch.cat(read).float()))
         return vector
+
+    def taps(self, parts: dict[str, int], count: int) -> Tensor:
+        """Convolutions of single channels, side by side: float32 [taps, channels]."""
+        taps = self._blob.take(count, sum(parts.values()), dtype=torch.float32)
+        if self._fill:
+            read = [self._checkpoint.read(f"{name}.weight", (size, 1, count)) for name, size in parts.items()]
+            taps.copy_(torch.cat(read)[:, 0].T)
+        return taps
 
     def derived(self, name: str, stored_size: int, size: int, convert: Callable[[Tensor], Tensor]) -> Tensor:
         """A table of indices, made from a stored one."""
@@ -118,29 +130,39 @@ class Weights:
             return None
         own = _FORMS[bits]
         published = [
-            self._published_group(name, stored[name], (rows, inputs)) if stored[name] <= bits else None
+            self._published_form(name, stored[name], (rows, inputs)) if stored[name] <= bits else None
             for name, rows in modules.items()
         ]
-        group = math.gcd(inputs, *(each or own.group for each in published))
+        if MXFP4 in published:
+            return MXFP4
+        group = math.gcd(inputs, *((each or own).group for each in published))
         return Form(bits, group, torch.float32 if any(published) else own.scale_dtype)
 
-    def _published_group(self, module: str, bits: int, shape: tuple[int, int]) -> int | None:
+    def _published_form(self, module: str, bits: int, shape: tuple[int, int]) -> Form | None:
         kind = re.sub(r"\.\d+", "", module) if self._alike else module, bits
-        if kind not in self._published_groups:
+        if kind not in self._published_forms:
             weight = self._checkpoint.read_matrix(module, shape)
-            self._published_groups[kind] = weight.form.group if isinstance(weight, Quantized) else None
-        return self._published_groups[kind]
+            self._published_forms[kind] = None if isinstance(weight, Tensor) else weight.form
+        return self._published_forms[kind]
 
     def _take_stack(self, count: int, outputs: int, inputs: int, form: Form | None = None) -> Matrix:
         self.forms[form] += count * outputs * inputs
         return self._kernels.take_stack(self._blob.take, count, outputs, inputs, form or self.dtype)
 
-    def _pack(self, matrix: Matrix, parts: dict[str, Tensor | Quantized], form: Form | None) -> None:
-        if form is None:
-            floats = [_as_floats(weight) for weight in parts.values()]
+    def _pack(self, matrix: Matrix, parts: dict[str, Weight], form: Form | None) -> None:
+        blocks = [weight for weight in parts.values() if isinstance(weight, Mxfp4)]
+        others = {module: weight for module, weight in parts.items() if not isinstance(weight, Mxfp4)}
+        if others if form == MXFP4 else blocks:
+            raise StartupError(f"only some of {', '.join(parts)} and their like are stored as MXFP4")
+        if blocks:
+            self._kernels.pack_mxfp4(
+                matrix, torch.cat([w.blocks for w in blocks]), torch.cat([w.scales for w in blocks])
+            )
+        elif form is None:
+            floats = [_as_floats(weight) for weight in others.values()]
             self._kernels.pack(matrix, torch.cat(floats) if len(floats) > 1 else floats[0])
         else:
-            ready = [self._in_form(module, weight, form, matrix.data.device) for module, weight in parts.items()]
+            ready = [self._in_form(module, weight, form, matrix.data.device) for module, weight in others.items()]
             self._kernels.pack_quantized(matrix, Quantized.concatenate(ready))
 
     def _in_form(self, module: str, weight: Tensor | Quantized, form: Form, device: torch.device) -> Quantized:

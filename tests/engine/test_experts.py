@@ -15,7 +15,8 @@ from spillgate.engine.arena import Arena
 from spillgate.engine.models.blocks import GatedMlp
 from spillgate.engine.models.checkpoint import RandomCheckpoint, SafetensorsCheckpoint
 from spillgate.engine.models.experts import Experts, load_feed_forward
-from spillgate.engine.models.spec import deepseek_experts, load_spec
+from spillgate.engine.models.families import deepseek_experts
+from spillgate.engine.models.spec import load_spec
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.checks import Shapes
 from spillgate.kernels.interface import Router, Routes

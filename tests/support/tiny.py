@@ -1,5 +1,6 @@
 """Tiny random models, and what transformers makes of them."""
 
+from copy import deepcopy
 from functools import partial
 
 import torch
@@ -20,6 +21,45 @@ DEEPSEEK = {
 }
 # With few heads, scores tie at zero, and transformers breaks ties as it likes.
 INDEXED = DEEPSEEK | {"index_n_heads": 24, "index_head_dim": 24, "index_topk": 8}
+# Windows are no multiple of a page, and layers of each kind lie apart.
+WINDOWED = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+WINDOWED |= {"sliding_window": 21, "head_dim": 32}
+HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+MAMBA = HYBRID | {"mamba_n_heads": 8, "mamba_d_state": 32, "mamba_chunk_size": 16, "shared_intermediate_size": 32}
+DELTA = HYBRID | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 32}
+DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
+DELTA_MOE = DELTA | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+DELTA_MOE |= {"shared_expert_intermediate_size": 40}
+# In the words of the published config.json.
+STEP = WINDOWED | {
+    "attention_other_setting": {"attention_type": "sliding_attention", "num_attention_heads": 6},
+    "rope_theta": [1e3, 5e4, 1e3],
+    "partial_rotary_factors": [1.0, 0.5, 1.0],
+    "moe_layers_enum": "1,2",
+    "moe_num_experts": 6,
+    "moe_top_k": 2,
+    "moe_intermediate_size": 24,
+    "share_expert_dim": 40,
+    "moe_router_scaling_factor": 3.0,
+    "swiglu_limits": [0.0, 0.0, 1.5],
+    "swiglu_limits_shared": [0.0, 2.0, 0.0],
+}
+GEMMA = WINDOWED | {"query_pre_attn_scalar": 48}
+
+
+def family(name, defaults=None, vision=None):
+    """With `vision`, the text model of a multimodal one."""
+
+    def config(**given):
+        fields = deepcopy((defaults or {}) | given)
+        if kinds := fields.get("layer_types"):
+            fields["num_hidden_layers"] = len(kinds) - fields.get("num_nextn_predict_layers", 0)
+        if vision is None:
+            return transformers.AutoConfig.for_model(name, **fields)
+        tied = {"tie_word_embeddings": fields["tie_word_embeddings"]} if "tie_word_embeddings" in fields else {}
+        return transformers.AutoConfig.for_model(name, text_config=fields, vision_config=dict(vision), **tied)
+
+    return config
 
 
 def latent(config_class, defaults):
@@ -37,6 +77,16 @@ FAMILIES = {
     "deepseek_v3": latent(transformers.DeepseekV3Config, DEEPSEEK),
     "deepseek_v32": latent(transformers.DeepseekV32Config, INDEXED),
     "glm_moe_dsa": latent(transformers.GlmMoeDsaConfig, INDEXED),
+    "phi3": family("phi3", {"pad_token_id": 0}),
+    "gemma3": family("gemma3_text", GEMMA),
+    "gemma3_vl": family("gemma3", GEMMA, {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1}),
+    "gpt_oss": family("gpt_oss", WINDOWED | {"num_local_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 1.5}),
+    "step": family("step3p7", STEP, {"width": 8, "layers": 1, "heads": 2, "image_size": 56}),
+    "granite_hybrid": family("granitemoehybrid", MAMBA | {"num_local_experts": 4, "attention_multiplier": 0.2}),
+    "qwen3_next": family("qwen3_next", DELTA_MOE),
+    "qwen3_5": family("qwen3_5_text", DELTA),
+    "qwen3_5_moe": family("qwen3_5_moe_text", DELTA_MOE),
+    "qwen3_5_vl": family("qwen3_5", DELTA, {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}),
 }
 VOCAB = 211
 SHAPE = {
@@ -50,15 +100,23 @@ SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+# Means and deviations: states that fade slowly enough to matter far on, and sinks that get a fair share.
+SPREADS = {"A_log": (-3.0, 1.0), "sinks": (2.0, 1.0), "D": (1.0, 0.5)}
 
 
 def save_tiny_model(folder, family="llama", shard_size="1GB", **overrides):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(FAMILIES[family](**SHAPE | overrides)).eval()
+    config = FAMILIES[family](**SHAPE | overrides)
+    multimodal = config.get_text_config() is not config
+    kind = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+    model = kind.from_config(config).eval()
     # Fresh norms are all ones and fresh biases all zeros, which would hide a kernel that ignored them.
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(mean=float("norm" in name), std=0.15)
+            parameter.normal_(*SPREADS.get(name.rpartition(".")[2], (float("norm" in name), 0.15)))
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias") and family == "step":
+                buffer.normal_(std=0.15)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return model
 
@@ -70,7 +128,7 @@ def random_prompt(seed, length):
 @torch.no_grad()
 def logprobs_of(model, tokens):
     """Row i scores the token after tokens[i]."""
-    return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
 
 
 def greedy_tokens(model, prompt, count):

@@ -31,6 +31,11 @@ class SampleStep:
         self.kernels.linear(out, x, matrix, None, self.rows.live)
         return out
 
+    def normed(self, x: Tensor, norm: Norm) -> Tensor:
+        out = self.arena.take(*x.shape, dtype=x.dtype)
+        self.kernels.add_norm(out, x, None, norm, self.rows.live)
+        return out
+
 
 class Drafter(ABC):
     """It leaves a state for each row that it runs on, and a draft is sampled from a state's logits."""

@@ -61,42 +61,51 @@ class Eagle3(Drafter):
         kernels.add_norm(states if self._normed_output else update, residual, update, self._final_norm, live)
 
     def logits(self, step: SampleStep, states: Tensor) -> Tensor:
-        final = states
-        if not self._normed_output:
-            final = step.arena.take(*states.shape, dtype=states.dtype)
-            step.kernels.add_norm(final, states, None, self._final_norm, step.rows.live)
+        final = states if self._normed_output else step.normed(states, self._final_norm)
         return self._vocabulary.spread(step, step.product(final, self._vocabulary.head))
 
 
 class Mtp(Drafter):
-    """The layer after the model's last, in DeepSeek's layout. It is run again for each further token."""
+    """The layer after the model's last. It is run again for each further token."""
 
     def __init__(self, spec: ModelSpec, weights: Weights, target: Decoder) -> None:
         self.spec, self.state_size = spec, spec.hidden_size
+        self.taps = () if spec.mtp.normed_states else (target.spec.layers,)
         name = f"model.layers.{target.spec.layers}"
+        weights.follow([*spec.mtp.renames, *spec.renames])
         self._token_norm = load_norm(spec, weights, f"{name}.enorm")
         self._state_norm = load_norm(spec, weights, f"{name}.hnorm")
         self._project = Linear(weights, {f"{name}.eh_proj": spec.hidden_size}, 2 * spec.hidden_size, bias=False)
         self._stack = Stack(spec, weights, [name], f"{name}.shared_head.norm")
         self._zeros = weights.constant(torch.zeros(1, spec.hidden_size, dtype=weights.activation_dtype))
-        # Such checkpoints store the model's own embedding and head again; those copies are left on disk.
+        # DeepSeek's checkpoints store the model's own embedding and head again; those copies are left on disk.
         self._embedding, self._head = target.embedding, target.head
+        if spec.mtp.own_head:
+            self._head = weights.vocabulary(f"{name}.shared_head.head", spec.vocab_size, spec.hidden_size)
 
     def ingest(self, step: Step, features: list[Tensor], states: Tensor) -> None:
         self.forward(step, features[0], states)
 
     def forward(self, step: Step, previous: Tensor, states: Tensor) -> None:
-        kernels, live = step.kernels, step.batch.rows.live
-        residual = step.arena.take(*states.shape, dtype=states.dtype)
+        other = step.arena.take(*states.shape, dtype=states.dtype)
+        residual, final = (other, states) if self.spec.mtp.normed_states else (states, other)
         with step.arena.frame():
-            # The row at position 0 gets no embedding: it gathers a row of zeros that stands before the others.
-            embedded = step.arena.take(1 + len(states), states.shape[1], dtype=states.dtype)
-            step.copy(embedded[:1], self._zeros)
-            kernels.add_norm(embedded[1:], next_embeddings(step, self._embedding, states), None, self._token_norm, live)
-            token = step.arena.take(*states.shape, dtype=states.dtype)
-            kernels.gather(token, embedded, step.past_first, live)
-            self._project(step, joined(step, token, normed(step, previous, self._state_norm)), out=residual)
-        self._stack(step, residual, states)
+            parts = self._embed(step, states), normed(step, previous, self._state_norm)
+            self._project(step, joined(step, *parts), out=residual)
+        self._stack(step, residual, final)
 
     def logits(self, step: SampleStep, states: Tensor) -> Tensor:
-        return step.product(states, self._head)
+        return step.product(
+            states if self.spec.mtp.normed_states else step.normed(states, self._stack.final_norm), self._head
+        )
+
+    def _embed(self, step: Step, like: Tensor) -> Tensor:
+        live, tokens = step.batch.rows.live, next_embeddings(step, self._embedding, like)
+        if self.spec.mtp.embeds_first:
+            return normed(step, tokens, self._token_norm)
+        # The row at position 0 gets no embedding: it gathers a row of zeros that stands before the others.
+        embedded = step.arena.take(1 + len(like), like.shape[1], dtype=like.dtype)
+        step.copy(embedded[:1], self._zeros)
+        step.kernels.add_norm(embedded[1:], tokens, None, self._token_norm, live)
+        step.kernels.gather(tokens, embedded, step.past_first, live)
+        return tokens

@@ -42,15 +42,18 @@ def read_drafter(folder: Path, method: str | None, target: ModelSpec) -> Drafter
     options = {**raw, **(raw.get("eagle_config") or {}), **(raw.get("dflash_config") or {})}
     found = _recognize(options)
     if method == "mtp":
-        if not raw.get("num_nextn_predict_layers"):
-            raise StartupError("the method mtp needs a checkpoint with MTP layers (num_nextn_predict_layers)")
-        spec = replace(_fitting(load_spec(folder), target, "vocab_size", "hidden_size", "layers"), layers=1)
-        spec = replace(spec, first_layer=target.layers)
+        spec = _fitting(load_spec(folder), target, "vocab_size", "hidden_size", "layers")
+        if spec.mtp.counted_by and not (raw.get("text_config") or raw).get(spec.mtp.counted_by):
+            raise StartupError(f"the method mtp needs a checkpoint with MTP layers ({spec.mtp.counted_by})")
+        spec = replace(spec, layers=1, first_layer=target.layers, recurrence=None)
         return DrafterRecipe("mtp", spec, partial(Mtp, spec), usual_length=3)
     if method not in (None, found) and {method, found} != {"dflash", "dspark"}:
         raise StartupError(f"the method is {method}, but {folder} holds a drafter for {found}")
     if found == "draft_model":
         spec = _fitting(load_spec(folder), target, "vocab_size")
+        if spec.recurrence or len(spec.attention_groups) > 1:
+            kind = "recurrent layers" if spec.recurrence else "sliding windows in only some layers"
+            raise StartupError(f"a draft model with {kind} is not supported")
         return DrafterRecipe(found, spec, lambda weights, _: DraftModel(spec, weights), usual_length=7)
 
     for name, supported in _UNSUPPORTED.items():
