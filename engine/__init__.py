@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from spillgate.engine.api import Output, Request, SamplingParams
 from spillgate.engine.config import EngineConfig
-from spillgate.engine.errors import RequestError, StartupError
+from spillgate.engine.errors import RequestError, StartupError, WakeError
 
 if TYPE_CHECKING:
     from spillgate.engine.core import Engine
 
-__all__ = ["Engine", "EngineConfig", "Output", "Request", "RequestError", "SamplingParams", "StartupError"]
+__all__ = ["Engine", "EngineConfig", "Output", "Request", "RequestError", "SamplingParams", "StartupError", "WakeError"]
 
 
 def __getattr__(name: str) -> Any:

@@ -73,6 +73,15 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class RemoteHold:
+    """A prompt's pages, which another server keeps for this one."""
+
+    host: str
+    port: int
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Request:
     id: str  # unique among unfinished requests
     prompt: list[int]
@@ -80,6 +89,8 @@ class Request:
     n: int = 1  # how many choices to sample; they share the prompt's pages
     priority: int = 0  # lower runs first
     cache_salt: str | None = None  # only requests with the same salt share cached pages
+    hold: str | None = None  # keep the prompt's pages for a peer, under this name; requests may share one
+    pull: RemoteHold | None = None
 
 
 class Constraint(Protocol):
@@ -150,8 +161,10 @@ class Output:
 
 @dataclass(kw_only=True, slots=True)
 class TierStats:
-    """Two gauges, then totals. Reads and writes are copies between this tier and the one above it."""
+    """Gauges, then totals. Reads and writes are copies between this tier and the one above it."""
 
+    is_remote: bool = False  # then its size, use and evictions are not ours to know
+    up: bool = True
     capacity_bytes: int = 0  # 0 once a tier has turned itself off
     used_bytes: int = 0  # idle cached pages included
     hit_tokens: int = 0
@@ -179,12 +192,24 @@ class HiSparseStats:
     pending_page_transfers: int = 0
 
 
+@dataclass(kw_only=True, slots=True)
+class TransferStats:
+    """Split prefill and decode: two gauges, then totals."""
+
+    holds: int = 0  # kept here for peers
+    pulls: int = 0  # kept by peers for this engine, until they have been told to let go
+    expired_holds: int = 0
+    failed_pulls: int = 0
+    failed_notices: int = 0  # renewals and releases that did not reach their peer
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class EngineStats:
     """Gauges, then totals since start-up."""
 
     running: int = 0
     waiting: int = 0
+    is_sleeping: bool = False
     kv_usage: float = 0.0  # 0 to 1; idle cached pages count as free
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
@@ -194,9 +219,10 @@ class EngineStats:
     step_tokens: int = 0
     padding_tokens: int = 0
     peak_borrowed_bytes: int = 0
-    tiers: dict[str, TierStats] = field(default_factory=dict)  # "device", and "host" and "disk" if configured
+    tiers: dict[str, TierStats] = field(default_factory=dict)  # "device", then "host", "peer", "disk" and "store"
     speculation: DraftStats = field(default_factory=DraftStats)
     hisparse: HiSparseStats = field(default_factory=HiSparseStats)
+    transfer: TransferStats = field(default_factory=TransferStats)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -224,6 +250,7 @@ class EngineInfo:
     speculation: str | None = None  # the method and draft length, in words
     selected_tokens: int | None = None  # that a token attends to, if attention is sparse
     hot_rows: int | None = None  # of a hot buffer, if running sequences may leave the device
+    transfer_port: int | None = None  # where peers fetch pages, if they may
 
     def check(self, request: Request) -> None:
         """Raise RequestError unless the engine can run `request`."""
@@ -237,6 +264,8 @@ class EngineInfo:
                 f"{length + sampling.max_tokens}: {length} in the prompt and {sampling.max_tokens} for the reply.",
             )
         _check_range("n", request.n, 1, math.inf)
+        if (request.hold or request.pull) and self.transfer_port is None:
+            raise RequestError("kv_transfer_params", "kv_transfer_params needs a server with --kv-transfer-config")
         sampling.check()
         self._check_ids("prompt", (min(request.prompt), max(request.prompt)))
         self._check_ids("logit_bias", sampling.logit_bias)

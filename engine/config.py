@@ -89,6 +89,12 @@ class EngineConfig:
     )
     kv_disk_dir: str | None = setting(None, "a folder for KV pages that leave the host; they survive a restart")
     kv_disk_size: float | None = setting(None, "GiB that the pages in --kv-disk-dir may fill")
+    kv_store_url: str | None = setting(
+        None, "valkey://, redis:// or mooncake://HOST:PORT: a store of KV pages that replicas share", secret=True
+    )
+    kv_transfer_config: dict[str, Any] | None = setting(
+        None, 'JSON, to split prefill and decode: a "secret_file", the "kv_port" to serve on and "peers" to pull from'
+    )
 
     sparse_attention_tokens: int | None = setting(
         None, "attend to only this many tokens of a longer context; approximate", unit="tokens"
@@ -120,8 +126,9 @@ class EngineConfig:
         self._require("kv_disk_size", disk is None or 0 < disk < 2**30, "positive, in GiB")
         if bool(self.kv_disk_dir) != bool(disk):
             raise StartupError("--kv-disk-dir and --kv-disk-size need each other")
-        if disk and (host == 0 or not self.enable_prefix_caching):
-            raise StartupError("--kv-disk-dir needs prefix caching, and a --kv-offloading-size above 0")
+        if self.has_tiers_below_host and (host == 0 or not self.enable_prefix_caching):
+            flag = "--kv-disk-dir" if disk else "--kv-store-url" if self.kv_store_url else "--kv-transfer-config"
+            raise StartupError(f"{flag} needs prefix caching, and a --kv-offloading-size above 0")
         self._require("tensor_parallel_size", self.tensor_parallel_size == 1, "1")
         known = self.quantization in (None, "none", "None", *WEIGHT_BITS, *PUBLISHED_SCHEMES)
         self._require("quantization", known, "int8, int4, or vLLM's name for the scheme that the checkpoint has")
@@ -129,7 +136,7 @@ class EngineConfig:
     @property
     def has_tiers_below_host(self) -> bool:
         """Their pages pass through the host pool."""
-        return bool(self.kv_disk_dir)
+        return bool(self.kv_disk_dir or self.kv_store_url) or self.kv_transfer_config is not None
 
     def _require(self, name: str, holds: bool, what: str) -> None:
         if not holds:

@@ -6,17 +6,28 @@ from array import array
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from copy import deepcopy
+from dataclasses import replace
 from hashlib import sha256
 from itertools import count
 from typing import Self
 
-from spillgate.engine.api import Constraint, DraftStats, EngineStats, HiSparseStats, Output, Request, SamplingParams
+from spillgate.engine.api import (
+    Constraint,
+    DraftStats,
+    EngineStats,
+    HiSparseStats,
+    Output,
+    RemoteHold,
+    Request,
+    SamplingParams,
+)
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device
 from spillgate.engine.errors import RequestError
 from spillgate.engine.kv.lease import Lease
 from spillgate.engine.runner.runner import MAX_STEPS_IN_FLIGHT
 from spillgate.engine.sequence import Sequence
+from spillgate.engine.sleep import Sleep
 from spillgate.engine.startup import start
 from spillgate.engine.watermark.config import parse_watermark_config
 
@@ -35,7 +46,10 @@ class Engine:
             self._resources = resources.pop_all()
         self.info, self._scheduler, self._runner = parts.info, parts.scheduler, parts.runner
         self._speculator, self._hisparse = parts.speculator, parts.hisparse
-        self._tiers = self._scheduler.cache.tiers
+        self._tiers, self._lobby = self._scheduler.cache.tiers, parts.lobby
+        self._sleep = Sleep(self._scheduler.cache, parts.residents)
+        if parts.lobby.transfer:
+            self.info = replace(self.info, transfer_port=parts.lobby.transfer.port)
         self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
         self._order = count()
         self._seeds = random.Random(config.seed)
@@ -43,13 +57,21 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
-        return bool(self._requests or self._runner.steps_in_flight or self._tiers.copies.expected)
+        return bool(self._requests or self._runner.steps_in_flight or self._tiers.copies.expected or self._lobby.busy)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._sleep.is_sleeping
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
-        """Queue a request, or raise RequestError. Each choice gets its own copy of `constraint`."""
+        """Queue a request, or raise RequestError. Each choice gets its own copy of `constraint`.
+
+        A sleeping engine is woken first.
+        """
         self.info.check(request)
         if request.id in self._requests:
             raise RequestError("id", f"a request with the id {request.id!r} is still unfinished")
+        self.wake_up()
         seed = self._seeds.getrandbits(64) if request.sampling.seed is None else request.sampling.seed
         # With the prefix cache off, a salt that nobody else has still lets the request's own choices share.
         salt = (request.cache_salt or "").encode(errors="surrogatepass")
@@ -69,19 +91,40 @@ class Engine:
             for index in range(request.n)
         }
         self._requests[request.id] = choices  # only now, so that a constraint that raises leaves nothing behind
-        for sequence in choices.values():
-            self._scheduler.add(sequence)
+        if self._lobby.is_used:
+            page_size = self.info.block_size
+            self._lobby.enter(request, prompt.keys(page_size)[: (len(request.prompt) - 1) // page_size])
+        else:
+            self._schedule(request.id)
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         """Drop one choice of a request, or all. Nothing more is heard of them. Finished ones are ignored."""
         choices = self._requests.get(request_id, {})
         for each in list(choices) if index is None else choices.keys() & {index}:
-            self._scheduler.finish(choices[each])
-            self._forget(request_id, each)
+            if request_id not in self._lobby.guests:
+                self._scheduler.finish(choices[each])
+            self._forget(request_id, each, completed=index is not None)
         self._tiers.poll()
 
     def step(self) -> list[Output]:
         """Launch the next step, then wait for the one before it and return what that produced."""
+        lobby = self._lobby
+        if not lobby.is_used:
+            return self._step()
+        self._tiers.poll()
+        failures = lobby.poll()
+        outputs = [
+            choice.failure(failures[request_id])
+            for request_id in failures
+            for choice in self._requests[request_id].values()
+        ]
+        for request_id in failures:
+            self.abort(request_id)
+        for request_id in lobby.let_in():
+            self._schedule(request_id)
+        return outputs + self._step()
+
+    def _step(self) -> list[Output]:
         speculator, depth = self._speculator, MAX_STEPS_IN_FLIGHT
         if speculator:
             speculator.before_step()
@@ -98,10 +141,12 @@ class Engine:
         self._runner.resume()
         if speculator:
             speculator.after_step(step, last_in_flight=not self._runner.steps_in_flight)
-        self._tiers.poll()
         for output in outputs:
+            if output.prefill:
+                self._lobby.hear(output)
             if output.finish_reason:
-                self._forget(output.request_id, output.index)
+                self._forget(output.request_id, output.index, completed=not output.error)
+        self._tiers.poll()
         return outputs
 
     def generate(self, prompts: Iterable[list[int]], sampling: SamplingParams | None = None) -> list[list[int]]:
@@ -128,11 +173,29 @@ class Engine:
         """Empty every tier, the disk's files included. Running requests go on."""
         self._scheduler.cache.clear()
 
+    def release(self, hold: RemoteHold) -> None:
+        """Tell a peer that the request for which it keeps pages will not be added."""
+        if self._lobby.transfer:
+            self._lobby.transfer.pulls.release(hold)
+
+    def sleep(self) -> None:
+        """Give back the memory of the weights and the KV pool. No request may be unfinished."""
+        if self._requests:
+            raise RuntimeError("an engine cannot sleep while requests are unfinished")
+        while self._runner.steps_in_flight:  # for requests that were aborted, or that stopped a step ago
+            self._step()
+        self._sleep.begin()
+
+    def wake_up(self) -> None:
+        """Raises WakeError, and then sleeps on."""
+        self._sleep.end()
+
     def stats(self) -> EngineStats:
         scheduler, runner = self._scheduler, self._runner
         return EngineStats(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + sum(len(self._requests[guest]) for guest in self._lobby.guests),
+            is_sleeping=self.is_sleeping,
             kv_usage=scheduler.cache.usage,
             prefix_query_tokens=scheduler.prefix_query_tokens,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
@@ -145,10 +208,11 @@ class Engine:
             tiers=scheduler.cache.stats(),
             speculation=deepcopy(self._speculator.stats) if self._speculator else DraftStats(),
             hisparse=self._hisparse.stats() if self._hisparse else HiSparseStats(),
+            transfer=self._lobby.stats(),
         )
 
     def close(self) -> None:
-        """Write pending pages to the disk tier, then let go of threads and locks."""
+        """Write pending pages to the lower tiers, then let go of threads and locks."""
         self._resources.close()
 
     def __enter__(self) -> Self:
@@ -157,10 +221,15 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _forget(self, request_id: str, index: int) -> None:
+    def _schedule(self, request_id: str) -> None:
+        for sequence in self._requests[request_id].values():
+            self._scheduler.add(sequence)
+
+    def _forget(self, request_id: str, index: int, completed: bool) -> None:
         del self._requests[request_id][index]
         if not self._requests[request_id]:
             del self._requests[request_id]
+            self._lobby.leave(request_id, completed)
 
 
 def _choice_seed(seed: int, index: int) -> int:

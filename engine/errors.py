@@ -1,8 +1,12 @@
-"""The two errors that are the user's to fix. Each message is one line that names the cause."""
+"""The errors that are the user's to fix. Each message is one line that names the cause."""
 
 
 class StartupError(Exception):
     """The model, the machine or the configuration rules out serving."""
+
+
+class WakeError(Exception):
+    """A sleeping engine could not take its memory back. It sleeps on, and may be woken again."""
 
 
 class RequestError(ValueError):

@@ -24,6 +24,7 @@ from spillgate.engine.kv.offload import Offload
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.loading import Loaded, expects_quantized, fetch_description
 from spillgate.engine.models.generation import load_generation_defaults
+from spillgate.engine.remote.lobby import Lobby
 from spillgate.engine.residents import OwnMemory, Resident
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.runner import Runner
@@ -41,6 +42,7 @@ class Parts(NamedTuple):
     speculator: Speculator | None
     hisparse: HiSparse | None
     residents: list[Resident]  # the weights, then the KV pools
+    lobby: Lobby
 
 
 def start(config: EngineConfig, device: Device, resources: ExitStack) -> Parts:
@@ -104,7 +106,8 @@ class _Startup:
 
     def run(self) -> Parts:
         config = self.config
-        self.host_pools = self.offload.allocate(self.host_bytes, [group.nbytes for group in self.groups])
+        count, block = self.host_bytes // self.page_bytes, self.offload.allocate(self.host_bytes)
+        self.host_pools = [] if block is None else block.split([count * group.nbytes for group in self.groups])
         pages = [self._count_pages()] * len(self.groups)
         if self.hisparse:
             pages = self.hisparse.split(pages[0], self.groups, self.context, self.host_bytes)
@@ -117,7 +120,8 @@ class _Startup:
             runner.rehearse()
         groups = [Group(PagePool(count), group.nbytes) for count, group in zip(pages, self.groups, strict=True)]
         groups[-1].lags = bool(self.drafter and not self.drafter.follows_target)
-        tiers = self.offload.build([group.pool for group in groups], memories, self.host_pools)
+        on_device = [(each.pool, held.view(each.pool.size, -1)) for each, held in zip(groups, memories, strict=True)]
+        tiers = self.offload.build(on_device, [(PagePool(count), each.view(count, -1)) for each in self.host_pools])
         if self.hisparse and runner.tally:
             groups[0] = self.hisparse.build(tiers.links[0], self.groups[0], runner.tally)
         info = EngineInfo(
@@ -147,7 +151,7 @@ class _Startup:
         scheduler = Scheduler(KVCache(config.block_size, groups, tiers), self.limits, pacer)
         speculator = self.speculation.build(scheduler, self.drafter, runner.drafter)
         residents = [*self.residents, *(OwnMemory(self.device, memory) for memory in memories)]
-        return Parts(info, scheduler, runner, speculator, self.hisparse, residents)
+        return Parts(info, scheduler, runner, speculator, self.hisparse, residents, self.offload.lobby)
 
     def _identify_groups(self, known: Digests) -> list[bytes]:
         identities = []

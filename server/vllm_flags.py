@@ -59,7 +59,7 @@ VLLM_FLAGS = {
     **_refused("only generation is served", "task runner convert", unless="auto generate"),
     **_refused("the tokenizer is Hugging Face's", "tokenizer_mode", switches="skip_tokenizer_init", unless="auto hf"),
     **_refused("logprobs are taken before penalties and filters", "logprobs_mode", unless="raw_logprobs"),
-    **_refused("plug-ins are not loaded", "logits_processors tool_parser_plugin middleware kv_transfer_config"),
+    **_refused("plug-ins are not loaded", "logits_processors tool_parser_plugin middleware"),
     **_refused("end TLS at a proxy", "ssl_keyfile ssl_certfile ssl_ca_certs"),
     **_refused("replies are the assistant's", "response_role", unless="assistant"),
     **_refused("set the request's field of that name", switches="return_tokens_as_token_ids"),

@@ -31,4 +31,5 @@ class Copies:
             self._pending.pop(copy)[0](copy.result())
 
     def wait(self, seconds: float) -> None:
-        wait(self._pending, seconds, FIRST_COMPLETED)
+        """Until a copy ends, or for so long."""
+        wait(self._pending, seconds, FIRST_COMPLETED) if self._pending else time.sleep(seconds)

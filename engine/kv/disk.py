@@ -5,13 +5,13 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from hashlib import sha256
 from typing import TypeVar
 
 from spillgate.engine.api import TierStats
 from spillgate.engine.kv.copies import Copies
+from spillgate.engine.kv.identity import page_name
 from spillgate.engine.kv.page_files import DamagedPageError, PageFiles, size_on_disk
-from spillgate.engine.kv.store import Confirm, Copied, Store
+from spillgate.engine.kv.store import Confirm, Copied, HostPages, Store
 
 logger = logging.getLogger(__name__)
 
@@ -97,6 +97,7 @@ class Disk:
 
     def add_to(self, stats: TierStats) -> None:
         stats.capacity_bytes, stats.used_bytes = 0 if self._off else self._capacity, self._used
+        stats.up = not self._off
         stats.evictions, stats.checksum_failures = self._evictions, self._damaged
 
     def close(self) -> None:
@@ -165,9 +166,9 @@ class DiskStore(Store):
 
     name = "disk"
 
-    def __init__(self, disk: Disk, group: int, host_memory: memoryview, page_bytes: int) -> None:
-        self.page_bytes = page_bytes
-        self._disk, self._group, self._memory = disk, group, host_memory
+    def __init__(self, disk: Disk, group: int, on_host: HostPages) -> None:
+        self.page_bytes = on_host.page_bytes
+        self._disk, self._group, self._on_host = disk, group, on_host
 
     @property
     def writable(self) -> bool:
@@ -180,10 +181,10 @@ class DiskStore(Store):
         self._disk.touch(self._name(key))
 
     def write(self, keys: list[bytes], pages: list[int], confirm: Confirm) -> None:
-        self._disk.write(list(map(self._name, keys)), list(map(self._bytes, pages)), confirm)
+        self._disk.write(list(map(self._name, keys)), self._on_host.views(pages), confirm)
 
     def read(self, keys: list[bytes], pages: list[int], confirm: Confirm) -> None:
-        self._disk.read(list(map(self._name, keys)), list(map(self._bytes, pages)), confirm)
+        self._disk.read(list(map(self._name, keys)), self._on_host.views(pages), confirm)
 
     def clear(self) -> None:
         self._disk.clear()
@@ -192,7 +193,4 @@ class DiskStore(Store):
         self._disk.add_to(stats)
 
     def _name(self, key: bytes) -> bytes:
-        return sha256(self._disk.identities[self._group] + key).digest()
-
-    def _bytes(self, page: int) -> memoryview:
-        return self._memory[page * self.page_bytes : (page + 1) * self.page_bytes]
+        return page_name(self._disk.identities[self._group], key)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 
 from torch import Tensor
@@ -19,87 +19,120 @@ from spillgate.engine.hub import expand_home
 from spillgate.engine.kv.copies import Copies
 from spillgate.engine.kv.disk import Disk, DiskStore
 from spillgate.engine.kv.host import HostStore
+from spillgate.engine.kv.identity import Digests
 from spillgate.engine.kv.page_files import PageFiles
 from spillgate.engine.kv.paging import DISK_SHARE
 from spillgate.engine.kv.pool import PagePool
-from spillgate.engine.kv.store import Copied, Link
+from spillgate.engine.kv.store import Copied, HostPages, Link, Store
 from spillgate.engine.kv.tiers import Tiers
+from spillgate.engine.remote.lobby import Lobby
+from spillgate.engine.remote.pulls import PeerStore
+from spillgate.engine.remote.shared import SharedPool, SharedStore
+from spillgate.engine.remote.transfer import Port
 
-_FLUSH_SECONDS = 20
+FLUSH_SECONDS = 20
+
+Pages = tuple[PagePool, Tensor]  # a pool, and its bytes as [pages, page bytes]
 
 
 class Offload:
     """What it opens is closed by `resources`, after a last flush."""
 
     def __init__(self, config: EngineConfig, device: Device, resources: ExitStack) -> None:
+        """Whatever can be refused is refused here, before the weights are loaded."""
         self._config, self._device, self._resources = config, device, resources
         self._copies, self._paging = Copies(), config.hisparse_config is not None
         self._disk: Disk | None = None
         self._files = PageFiles(expand_home(config.kv_disk_dir)) if config.kv_disk_dir else None
         resources.callback(self._close_disk)
-        self.host_bytes(page_bytes=1)  # refuse an impossible size before the weights are loaded
+        self.lobby, self._port = Lobby(), None
+        if config.kv_store_url:
+            self.lobby.shared = resources.enter_context(closing(SharedPool(config.kv_store_url, self._copies)))
+        if config.kv_transfer_config is not None:
+            self._port = Port(config.kv_transfer_config, self._copies, resources)
+        self.host_bytes(page_bytes=1)
 
-    def open_disk(self, identify: Callable[[PageFiles], list[bytes]]) -> None:
+    def open_tiers(self, identify: Callable[[Digests], list[bytes]]) -> None:
         """Begin hashing the weights and reading the folder, beside the rest of start-up."""
+        if not self._config.has_tiers_below_host:
+            return
+        hasher = ThreadPoolExecutor(1, "spillgate-hash")
+        self._identities = hasher.submit(identify, Digests(self._files.folder if self._files else None))
+        hasher.shutdown(wait=False)
         if self._files and self._config.kv_disk_size:
             capacity = int(self._config.kv_disk_size * sizing.GIB)
-            self._disk = Disk(self._files, capacity, self._copies, partial(identify, self._files))
-
-    open_tiers = open_disk
+            self._disk = Disk(self._files, capacity, self._copies, self._identities.result)
+        if self.lobby.shared:
+            self.lobby.shared.turn_on(self._identities.result)
 
     def host_bytes(self, page_bytes: int) -> int:
         """The host pool's size, in whole pages."""
         return sizing.host_bytes(self._config, self._device.tuning, machine.available_memory(), page_bytes)
 
-    def allocate(self, host_bytes: int, page_bytes: list[int]) -> list[Tensor]:
-        """Each group's host pool, all of the same number of pages."""
+    def allocate(self, host_bytes: int) -> Tensor | None:
+        """One block for all groups' host pools."""
         if not host_bytes:
-            return []
-        count = host_bytes // sum(page_bytes)
+            return None
         memory = map_memory(host_bytes)
         if not self._resources.enter_context(self._device.pinned(memory)) and self._paging:
             raise StartupError(
                 "--hisparse-config needs a host pool that the GPU can read, and it could not be pinned; lower "
                 "--kv-offloading-size, or raise the limit on locked memory (ulimit -l)"
             )
-        return list(memory.split([count * each for each in page_bytes]))
+        return memory
 
-    def build(self, pools: list[PagePool], memories: list[Tensor], host_memories: list[Tensor]) -> Tiers:
-        """`memories` holds the bytes of each group's device pool."""
-        if not host_memories:
+    def build(self, on_device: list[Pages], on_host: list[Pages]) -> Tiers:
+        """Each has an entry for each group. Without a host tier, `on_host` is empty."""
+        if not on_host:
             return Tiers([], self._copies)
         # A thread each way, so that a load never queues behind spills.
         down, up = (self._resources.enter_context(ThreadPoolExecutor(1, "spillgate-copy")) for _ in range(2))
-        device_pages = [each.view(pool.size, -1) for pool, each in zip(pools, memories, strict=True)]
-        count = len(host_memories[0]) // device_pages[0].shape[1]
-
-        share = DISK_SHARE if self._paging else 0.5
-        host_stats, disk_stats, links = TierStats(), TierStats(), []
-        for group, (pool, on_device, host_memory) in enumerate(zip(pools, device_pages, host_memories, strict=True)):
-            page_bytes, on_host = on_device.shape[1], host_memory.view(count, -1)
+        views = [HostPages(pages.view(-1).numpy().data, pages.shape[1]) for _, pages in on_host]
+        makers = self._stores_below_host()
+        share = (DISK_SHARE if self._paging else 0.5) / max(1, len(makers))
+        host_stats, stats_below, links = TierStats(), [TierStats() for _ in makers], []
+        for group, ((pool, device_pages), (host_pool, host_pages)) in enumerate(zip(on_device, on_host, strict=True)):
             host = HostStore(
-                PagePool(count),
-                page_bytes,
+                host_pool,
+                host_pages.shape[1],
                 self._copies,
-                down=partial(self._move, down, on_device, on_host, to_host=True),
-                up=partial(self._move, up, on_device, on_host, to_host=False),
+                down=partial(self._move, down, device_pages, host_pages, to_host=True),
+                up=partial(self._move, up, device_pages, host_pages, to_host=False),
             )
-            below = None
-            if self._disk:
-                below = Link(
-                    host.pool,
-                    DiskStore(self._disk, group, host_memory.numpy().data, page_bytes),
-                    disk_stats,
-                    share=share,
-                )
+            below = [
+                Link(host_pool, make(group, views[group]), stats, share=share)
+                for make, stats in zip(makers, stats_below, strict=True)
+            ]
             links.append(Link(pool, host, host_stats, below))
 
         tiers = Tiers(links, self._copies)
-        if self._disk:
-            self._resources.callback(tiers.flush, _FLUSH_SECONDS)
-            self._copies.wait(2)  # enough for a known model, so that the first request can hit
-            tiers.poll()
+        if self.lobby.transfer:
+            self.lobby.transfer.holds.start(links, views)
+        if makers:
+            self._resources.callback(self._finish, tiers)
+            tiers.drain(2)  # enough for a known model, so that the first request can hit
         return tiers
+
+    def _stores_below_host(self) -> list[Callable[[int, HostPages], Store]]:
+        """What makes a group's store, for each tier in the order in which they are asked."""
+        makers: list[Callable[[int, HostPages], Store]] = []
+        if self._port:
+            self.lobby.transfer = self._port.open(self._identities.result)
+            makers.append(partial(PeerStore, self.lobby.transfer.pulls))
+        if self._disk:
+            makers.append(partial(DiskStore, self._disk))
+        if self.lobby.shared:
+            makers.append(partial(SharedStore, self.lobby.shared))
+        return makers
+
+    def _finish(self, tiers: Tiers) -> None:
+        """Write what is pending, and let peers fetch what they were promised."""
+        deadline = time.monotonic() + FLUSH_SECONDS
+        self.lobby.poll()
+        tiers.flush(FLUSH_SECONDS)
+        while self.lobby.transfer and self.lobby.transfer.holds.awaited and time.monotonic() < deadline:
+            self._copies.wait(0.01)
+            self.lobby.poll()
 
     def _move(
         self,

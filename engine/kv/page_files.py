@@ -57,7 +57,7 @@ class PageFiles:
 
     def write(self, name: bytes, page: memoryview, used_at: int) -> None:
         """For one thread only. There is no fsync: after a power cut, the checksum tells."""
-        self.replace(name.hex(), _header(name, page), page)
+        self.replace(name.hex(), page_header(name, page), page)
         self.touch([(name, used_at)])
 
     def replace(self, file_name: str, *parts: bytes | memoryview) -> None:
@@ -77,7 +77,7 @@ class PageFiles:
         header = bytearray(_HEADER.size)
         with (self.folder / name.hex()).open("rb", buffering=0) as file:
             size = os.readv(file.fileno(), [header, page, bytearray(1)])  # the last catches a file that is too long
-        if size != len(header) + len(page) or header != _header(name, page):
+        if size != len(header) + len(page) or header != page_header(name, page):
             raise DamagedPageError
 
     def touch(self, uses: Iterable[tuple[bytes, int]]) -> None:
@@ -94,7 +94,7 @@ class PageFiles:
         os.close(self._lock)
 
 
-def _header(name: bytes, page: memoryview) -> bytes:
+def page_header(name: bytes, page: memoryview) -> bytes:
     return _HEADER.pack(_MAGIC, VERSION, name, len(page), zlib.crc32(page))
 
 

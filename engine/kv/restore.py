@@ -16,11 +16,12 @@ class Restore:
         self.sources: list[str] = []
         self.ended = False
         self._host, self._keys, self._pages, self._overdue = host, keys, pages, overdue
-        self._staged: set[bytes] = set()  # keys that this restore brought to the host
+        self._staged: dict[bytes, str] = {}  # keys that this restore brought to the host, and from where
+        self._below = list(host.below)  # those that have not let it down
         self._waiting_on: Link | None = None
 
     def advance(self) -> None:
-        host, below = self._host, self._host.then
+        host = self._host
         if self.ended or self._waiting_on is host:  # a copy into the device's pages cannot be walked away from
             return
         rest = self._keys[len(self.sources) :]
@@ -28,19 +29,22 @@ class Restore:
             self._load(run)
         elif rest and self._overdue():
             self.ended = True
-            if below:
-                below.stats.late_reads += 1
+            if late := self._waiting_on or self._source(rest[0]):
+                late.stats.late_reads += 1
         elif not self._waiting_on:
-            if below and (run := list(takewhile(lambda key: key in below.store and key not in host.store, rest))):
-                self._stage(below, run)
+            if rest and (link := self._source(rest[0])):
+                self._stage(link, list(takewhile(lambda key: key in link.store and key not in host.store, rest)))
             else:
                 self.ended = True
 
+    def _source(self, key: bytes) -> Link | None:
+        return next((link for link in self._below if key in link.store), None)
+
     def _load(self, keys: list[bytes]) -> None:
-        host, below = self._host, self._host.then
+        host = self._host
 
         def done(count: int) -> None:
-            self.sources += [(below if below and key in self._staged else host).store.name for key in keys[:count]]
+            self.sources += [self._staged.get(key, host.store.name) for key in keys[:count]]
             self._waiting_on = None
             self.ended |= count < len(keys)
             self.advance()
@@ -60,11 +64,11 @@ class Restore:
         def done(count: int) -> None:
             for key, page in zip(keys[:count], pages, strict=False):
                 pool.publish(page, key)
-            self._staged.update(keys[:count])
+            self._staged.update(dict.fromkeys(keys[:count], link.store.name))
             for page in reversed(pages):
                 pool.release(page)
             if count < len(pages):
-                del self._keys[len(self.sources) + count :]
+                self._below.remove(link)
             self._waiting_on = None
             self.advance()  # at once, before anything can evict what has just come
 

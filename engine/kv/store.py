@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from spillgate.engine.api import TierStats
@@ -23,6 +23,7 @@ class Store(ABC):
 
     name: str
     page_bytes: int
+    is_optional = True  # whether its pages are passed over when computing them would be quicker
 
     @property
     def writable(self) -> bool:
@@ -32,23 +33,32 @@ class Store(ABC):
     def __contains__(self, key: bytes) -> bool:
         """True only once the page's copy is confirmed."""
 
-    @abstractmethod
-    def touch(self, key: bytes) -> None:
+    def touch(self, key: bytes) -> None:  # noqa: B027
         """Make a stored page the last to be evicted."""
 
-    @abstractmethod
-    def write(self, keys: list[bytes], pages: list[int], confirm: Confirm) -> None: ...
+    def write(self, keys: list[bytes], pages: list[int], confirm: Confirm) -> None:
+        """Only called while it is `writable`."""
+        raise NotImplementedError
 
     @abstractmethod
     def read(self, keys: list[bytes], pages: list[int], confirm: Confirm) -> None: ...
 
-    @abstractmethod
-    def clear(self) -> None:
+    def clear(self) -> None:  # noqa: B027
         """Forget every page, including those whose write has begun."""
 
     @abstractmethod
     def add_to(self, stats: TierStats) -> None:
         """Add this group's capacity, use, evictions and faults."""
+
+
+class HostPages(NamedTuple):
+    """One group's host pool, as the stores below it see it."""
+
+    memory: memoryview
+    page_bytes: int
+
+    def views(self, pages: Iterable[int]) -> list[memoryview]:
+        return [self.memory[page * self.page_bytes : (page + 1) * self.page_bytes] for page in pages]
 
 
 class Pace:
@@ -75,29 +85,29 @@ class Link:
     BATCH_BYTES = 64 << 20
 
     def __init__(
-        self, above: PagePool, store: Store, stats: TierStats, then: "Link | None" = None, share: float = 0.5
+        self, above: PagePool, store: Store, stats: TierStats, below: "Sequence[Link]" = (), share: float = 0.5
     ) -> None:
         """Even if the store hangs, staging reads keep at most `share` of the pool above, and writes half of that."""
         self.above, self.store, self.stats = above, store, stats
-        self.then = then  # the link further down
+        self.below = below  # the links from the store's own pool, in the order in which they are asked
         self.pace = Pace()  # of reading a page
-        self.pages_reading = 0
+        self.pages_reading = self._pages_writing = 0
         # Keys only: a copy that has not begun holds no page, so evicting the page cancels it.
         self._queue: OrderedDict[bytes, None] = OrderedDict()
         self.most_staged = math.ceil(above.size * share)
         # A part of the smaller pool, so that the link below has time to pass a batch on.
-        pages = min(above.size, then.above.size if then else above.size)
+        pages = min(link.above.size for link in (self, *below))
         self._batch = max(1, min(self.BATCH_BYTES // store.page_bytes, int(pages * share / 2)))
 
     @property
     def writing(self) -> bool:
-        return bool(self.above.pinned)
+        return bool(self._pages_writing)
 
     @property
     def backlog(self) -> int:
         """Pages that are being written, or are to be."""
         queued = sum(key not in self.store and self.above.find(key) is not None for key in self._queue)
-        return max(queued, len(self.above.pinned))
+        return max(queued, self._pages_writing)
 
     def offer(self, keys: Iterable[bytes]) -> None:
         """These pages were just in use, the last of them most recently."""
@@ -119,21 +129,32 @@ class Link:
             if (page := self.above.find(key)) is not None and key not in self.store:
                 pages[key] = page
 
-        def confirm(copied: Copied) -> None:
-            self.above.pinned.clear()
-            self.stats.written_bytes += copied.pages * self.store.page_bytes
-            self.stats.write_seconds += copied.seconds
+        def pass_on() -> None:
             stored = [key for key in offered if key in self.store]
             for key in stored:
                 self.store.touch(key)
-            if self.then:
-                self.then.offer(stored)
+            for link in self.below:
+                link.offer(stored)
+
+        if offered:
+            self.write(pages, pass_on)
+
+    def write(self, pages: dict[bytes, int], done: Callable[[], None]) -> None:
+        """Write these at once, whatever is queued. They are not reused before `done` is called."""
+
+        def confirm(copied: Copied) -> None:
+            self._pages_writing -= len(pages)
+            self.above.pinned -= Counter(pages.values())
+            self.stats.written_bytes += copied.pages * self.store.page_bytes
+            self.stats.write_seconds += copied.seconds
+            done()
 
         if pages:
+            self._pages_writing += len(pages)
             self.above.pinned.update(pages.values())
             self.store.write(list(pages), list(pages.values()), confirm)
-        elif offered:
-            confirm(Copied(0, 0))
+        else:
+            done()
 
     def read(self, keys: list[bytes], pages: list[int], done: Callable[[int], None]) -> None:
         """Fill `pages`, and tell `done` how many arrived. They are held meanwhile, even if their owner lets go."""

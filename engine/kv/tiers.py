@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from spillgate.engine.api import TierStats
 from spillgate.engine.kv.copies import Copies
+from spillgate.engine.kv.host import HostStore
 from spillgate.engine.kv.restore import Destination, Restore
 from spillgate.engine.kv.store import Link, Pace
 
 _NEGLIGIBLE = 0.02  # seconds: a load this quick is never worth doubting
 _MIN_PATIENCE = 1.0  # seconds: a restore is looked at only between steps
+_LONGEST_WAIT = 120.0  # seconds, for pages that were computed elsewhere to spare this device the work
 
 
 class Tiers:
@@ -29,9 +31,13 @@ class Tiers:
         if self.links:
             self.links[group].offer(keys)
 
+    def holds(self, group: int, key: bytes) -> bool:
+        """Whether some tier is known to have it."""
+        return any(key in link.store for link in self._chain(group))
+
     def worth_loading(self, group: int, keys: list[bytes], page_size: int) -> int:
         """How many leading `keys` are stored, and quicker to load than to compute again."""
-        chain, sources = list(self._chain(group)), []
+        chain, sources = self._chain(group), []
         for key in keys:
             if not (link := next((link for link in chain if key in link.store), None)):
                 break
@@ -40,7 +46,7 @@ class Tiers:
         for link, pages in Counter(sources).items():
             load = link.pace.estimate(link.pages_reading + pages) or 0
             compute = self.compute_pace.estimate(pages * page_size)
-            if compute is not None and load > max(compute, _NEGLIGIBLE):
+            if link.store.is_optional and compute is not None and load > max(compute, _NEGLIGIBLE):
                 link.pace.relent(0.9)
                 link.stats.skipped_reads += 1
                 count = min(count, sources.index(link))
@@ -49,7 +55,9 @@ class Tiers:
     def restore(self, group: int, keys: list[bytes], pages: Destination, page_size: int) -> Restore:
         """Begin filling `pages`. The wait for a slow tier ends once computing them would have been done."""
         compute = self.compute_pace.estimate(len(keys) * page_size)
-        deadline = self.copies.clock() + max(_MIN_PATIENCE, 10.0 if compute is None else compute)
+        insisting = (link.store for link in self._chain(group) if not link.store.is_optional)
+        least = _LONGEST_WAIT if any(keys[-1] in store for store in insisting) else _MIN_PATIENCE
+        deadline = self.copies.clock() + max(least, 10.0 if compute is None else compute)
         restore = Restore(self.links[group], keys, pages, lambda: self.copies.clock() > deadline)
         restore.advance()
         return restore
@@ -60,19 +68,32 @@ class Tiers:
             link.pump()
 
     def flush(self, seconds: float) -> None:
-        """Write all that the device and the host hold to the tier below them, or as much as `seconds` allow."""
+        """Write all that the device and the host hold to the tiers below them, or as much as `seconds` allow."""
         deadline = self.copies.clock() + seconds
-        self._drain(deadline)
+        self.drain(seconds)
         for link in self.links:
-            if (below := link.then) and below.store.writable:
+            for below in (below for below in link.below if below.store.writable):
                 # A slow tier may have let the host evict pages unwritten. They go again, a poolful at a time.
                 missing = [key for key in link.above.keys_by_age() if key not in below.store]
                 share = max(1, below.above.size // 2)
                 for start in range(0, len(missing), share):
                     link.offer(missing[start : start + share])
-                    self._drain(deadline)
+                    self.drain(deadline - self.copies.clock())
 
-    def _drain(self, deadline: float) -> None:
+    def evacuate(self, seconds: float) -> None:
+        """Flush, and leave the device's most recent pages on the host. Afterwards no copy touches the device."""
+        self.flush(seconds)
+        for link in self.links:
+            assert isinstance(link.store, HostStore)
+            link.offer(link.above.keys_by_age()[-link.store.pool.size :])
+        self.poll()
+        while self.holding_device_pages:
+            self.copies.wait(seconds)
+            self.poll()
+
+    def drain(self, seconds: float) -> None:
+        """Wait for the copies that have begun or are queued."""
+        deadline = self.copies.clock() + seconds
         while (left := deadline - self.copies.clock()) > 0:
             self.poll()
             if not self.copies:
@@ -97,11 +118,8 @@ class Tiers:
             link.store.add_to(stats[link.store.name])
         return stats
 
-    def _chain(self, group: int) -> Iterator[Link]:
-        link = self.links[group] if self.links else None
-        while link:
-            yield link
-            link = link.then
+    def _chain(self, group: int) -> list[Link]:
+        return [self.links[group], *self.links[group].below] if self.links else []
 
     def _all(self) -> Iterator[Link]:
         return (link for group in range(len(self.links)) for link in self._chain(group))

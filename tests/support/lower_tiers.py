@@ -35,7 +35,7 @@ class LowerTiers:
             )
             self.host_pools.append(host.pool)
             self.host_memory.append(on_host)
-            below = Link(host.pool, SimulatedDisk(self, on_host), disk_stats, share=share) if self.has_disk else None
+            below = [Link(host.pool, SimulatedDisk(self, on_host), disk_stats, share=share)] if self.has_disk else []
             links.append(Link(pool, host, host_stats, below))
         return Tiers(links, self.copies)
 

@@ -1,0 +1,74 @@
+"""Where a request waits on other machines. The scheduler gets it afterwards, and finds their pages like any others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from spillgate.engine.api import Output, Request, TransferStats
+from spillgate.engine.remote.shared import SharedPool
+from spillgate.engine.remote.transfer import Transfer
+
+
+class _Guest(NamedTuple):
+    request: Request
+    keys: list[bytes]
+    waits: list[Callable[[], bool]]
+
+
+@dataclass
+class Lobby:
+    shared: SharedPool | None = None
+    transfer: Transfer | None = None
+    guests: dict[str, _Guest] = field(default_factory=dict)  # in the order of their arrival
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.shared or self.transfer)
+
+    @property
+    def busy(self) -> bool:
+        return self.transfer is not None and bool(self.transfer.holds or self.transfer.pulls)
+
+    def enter(self, request: Request, keys: list[bytes]) -> None:
+        """`keys` are those of the prompt's pages that can be reused."""
+        waits = [self.shared.look_up(keys)] if self.shared else []
+        if self.transfer and request.pull:
+            waits.append(self.transfer.pulls.begin(request.id, request.pull, keys))
+        self.guests[request.id] = _Guest(request, keys, waits)
+
+    def poll(self) -> dict[str, str]:
+        """The requests that must fail, and why."""
+        if not self.transfer:
+            return {}
+        self.transfer.holds.poll()
+        return self.transfer.pulls.poll()
+
+    def let_in(self) -> list[str]:
+        """The requests whose wait is over."""
+        ready, is_full = [], False
+        for request, keys, waits in sorted(self.guests.values(), key=lambda guest: guest.request.priority):
+            if not all(is_over() for is_over in waits):
+                continue
+            holds = self.transfer.holds if self.transfer else None
+            if holds is None or not request.hold or holds.admit(request.id, request.hold, keys, behind_others=is_full):
+                ready.append(self.guests.pop(request.id).request.id)
+            else:
+                is_full = True  # nobody overtakes one that lacks room, or a long prompt could wait for ever
+        return ready
+
+    def hear(self, output: Output) -> None:
+        """Of a choice's first output, at once. What it says of the cache may be amended."""
+        if self.transfer and output.prefill and not output.index:
+            output.prefill = self.transfer.pulls.prefilled(output.request_id, output.prefill)
+            self.transfer.holds.prefilled(output.request_id, output.prefill)
+
+    def leave(self, request_id: str, completed: bool) -> None:
+        self.guests.pop(request_id, None)
+        if self.transfer:
+            self.transfer.holds.end(request_id, completed)
+            self.transfer.pulls.end(request_id)
+
+    def stats(self) -> TransferStats:
+        if not self.transfer:
+            return TransferStats()
+        return replace(self.transfer.totals, holds=len(self.transfer.holds), pulls=len(self.transfer.pulls))

@@ -1,0 +1,46 @@
+"""An idle engine gives the device's memory back. Its warm pages wait in the tiers below, to be hit like any others."""
+
+import logging
+import time
+
+from spillgate.engine.devices.base import is_out_of_memory
+from spillgate.engine.errors import StartupError, WakeError
+from spillgate.engine.kv.cache import KVCache
+from spillgate.engine.kv.offload import FLUSH_SECONDS
+from spillgate.engine.residents import Resident
+
+logger = logging.getLogger(__name__)
+
+
+class Sleep:
+    def __init__(self, cache: KVCache, residents: list[Resident]) -> None:
+        self.is_sleeping = False
+        self._cache, self._residents = cache, residents
+
+    def begin(self) -> None:
+        """No sequence may be running, and no step in flight."""
+        if not self.is_sleeping:
+            self._cache.tiers.evacuate(FLUSH_SECONDS)
+            self._cache.forget_device()
+            self._leave()
+            self.is_sleeping = True
+            logger.info("Asleep: the weights and the KV pool have been given back.")
+
+    def end(self) -> None:
+        if not self.is_sleeping:
+            return
+        began = time.perf_counter()
+        try:
+            for resident in self._residents:
+                resident.come_back()
+        except (StartupError, OSError, RuntimeError, MemoryError) as error:
+            self._leave()  # half awake, it would keep memory that it cannot use
+            cause = "the device has no room for its weights and KV pool" if is_out_of_memory(error) else error
+            logger.warning("The engine cannot wake: %s", cause)
+            raise WakeError(f"The engine is asleep and cannot wake: {cause}") from error
+        self.is_sleeping = False
+        logger.info("Awake after %.2f s.", time.perf_counter() - began)
+
+    def _leave(self) -> None:
+        for resident in self._residents:
+            resident.leave()
