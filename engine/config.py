@@ -13,7 +13,7 @@ PUBLISHED_SCHEMES = {
     **dict.fromkeys(["awq", "awq_marlin", "auto_awq"], ("awq",)),
     **dict.fromkeys(["gptq", "gptq_marlin", "auto_gptq"], ("gptq",)),
     "moe_wna16": ("awq", "gptq"),
-    **{name: (name,) for name in ("fp8", "fbgemm_fp8", "compressed-tensors")},
+    **{name: (name,) for name in ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors")},
 }
 
 

@@ -31,10 +31,10 @@ class ServerConfig(EngineConfig):
     default_chat_template_kwargs: dict[str, Any] | None = setting(
         None, "JSON variables for the chat template; a request's chat_template_kwargs win"
     )
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = setting(
-        "auto", "how the model writes tool calls; auto reads that from the chat template"
-    )
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "mistral"] = setting(
+    tool_call_parser: Literal[
+        "auto", "hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml", "step3p5", "openai"
+    ] = setting("auto", "how the model writes tool calls; auto reads that from the chat template")
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "step3p5", "mistral", "openai_gptoss"] = setting(
         "auto", "how the model marks its reasoning; auto reads that from the chat template"
     )
     enable_auto_tool_choice: bool = setting(True, "has no effect: tools always work")
