@@ -13,6 +13,7 @@ from torch import Tensor
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
 _SEAL_FUTURE_WRITE = 0x10  # no new writable mapping; Python's fcntl lacks the name
+_MADV_COLLAPSE = 25  # unlike MADV_HUGEPAGE, it needs no setting to work on shared memory
 _MAP_NOW = getattr(mmap, "MAP_POPULATE", 0)  # far quicker than a fault for every few pages
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -48,6 +49,9 @@ def seal(descriptor: int) -> None:
     if hasattr(os, "memfd_create"):
         seals = _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+        # On huge pages it is mapped a hundred times sooner. If there are none to be had, it stays as it is.
+        memory = map_shared(descriptor, os.fstat(descriptor).st_size, writable=False)
+        _libc.madvise(memory.data_ptr(), len(memory), _MADV_COLLAPSE)
 
 
 def map_shared(descriptor: int, size: int, *, writable: bool) -> Tensor:
