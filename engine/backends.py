@@ -12,7 +12,7 @@ from spillgate.engine.devices.base import Device, is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import frozen_garbage, record
-from spillgate.kernels.checks import CHECKS, AttentionKind, Shapes, check, sparse
+from spillgate.kernels.checks import CHECKS, AttentionKind, Shapes, check, sparse, variants
 from spillgate.kernels.formats import FORMATS
 from spillgate.kernels.interface import Kernels, UnavailableError
 from spillgate.kernels.reference import ReferenceKernels
@@ -81,7 +81,7 @@ def check_backend_on(chosen: Kernels, device: Device, shapes: Shapes) -> Kernels
 def _load_and_check(name: str, device: Device, shapes: Shapes) -> Kernels:
     kernels = load_backend(name, device, shapes)
     with frozen_garbage():
-        for case in () if name == "reference" else [*CHECKS, *sparse.needed(shapes)]:
+        for case in () if name == "reference" else [*CHECKS, *sparse.needed(shapes), *variants.needed(shapes)]:
             run_check(case, kernels, device, shapes)
     return kernels
 

@@ -83,6 +83,9 @@ class PagedKV:
     # If set, a row sees only so many positions, its own among them. Entries of `pages` that lie wholly before the
     # window of a run's first row may name any page.
     window: int = 0
+    # Positions, by the batch's sequence. No row sees one before the first, and pages that end there may be any page.
+    seen_from: Tensor | None = None
+    stored_from: Tensor | None = None  # `rotate_and_store` writes no row before this one
 
     @classmethod
     def of_cells(cls, cell: Cell, cells: Tensor, page_starts: Tensor, pages: Tensor) -> Self:

@@ -1,28 +1,40 @@
 """Holds a back end to the reference on seeded inputs: at start-up, in `spillgate doctor`, and in the tests."""
 
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from spillgate.kernels.checks import experts, layers, sampling, sparse
+from spillgate.kernels.checks import experts, layers, recurrent, sampling, sparse, variants
 from spillgate.kernels.checks.rig import AttentionKind, Recorder, Rig, Shapes, slot_header
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.reference import ReferenceKernels
 
-__all__ = ["CHECKS", "SPARSE_CHECKS", "AttentionKind", "MismatchError", "Rig", "Shapes", "check", "slot_header"]
+__all__ = [
+    "CHECKS",
+    "SPARSE_CHECKS",
+    "VARIANT_CHECKS",
+    "AttentionKind",
+    "MismatchError",
+    "Rig",
+    "Shapes",
+    "check",
+    "slot_header",
+]
 
 # The largest error allowed, relative to an output's largest value: a few roundings in the coarsest type involved.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
-CHECKS: dict[str, Callable[[Rig], list[Tensor]]] = {
-    name.removeprefix("check_"): case
-    for name, case in (vars(layers) | vars(experts) | vars(sampling)).items()
-    if name.startswith("check_")
-}
-SPARSE_CHECKS: dict[str, Callable[[Rig], list[Tensor]]] = {
-    name.removeprefix("check_"): case for name, case in vars(sparse).items() if name.startswith("check_")
-}
+
+def _checks_in(*modules: ModuleType) -> dict[str, Callable[[Rig], list[Tensor]]]:
+    cases = (case for module in modules for case in vars(module).items())
+    return {name.removeprefix("check_"): case for name, case in cases if name.startswith("check_")}
+
+
+CHECKS = _checks_in(layers, experts, sampling)  # for every model
+SPARSE_CHECKS = _checks_in(sparse)
+VARIANT_CHECKS = _checks_in(variants, recurrent)
 
 
 class MismatchError(Exception):
@@ -32,8 +44,9 @@ class MismatchError(Exception):
 def check(name: str, kernels: Kernels, shapes: Shapes, device: torch.device, record: Recorder) -> float:
     """Run one of the checks. Returns its largest relative error, or raises MismatchError if that is too large."""
     activations = kernels.activation_dtype(shapes.dtype)
+    case = (CHECKS | SPARSE_CHECKS | VARIANT_CHECKS)[name]
     got, expected = (
-        [output.cpu() for output in (CHECKS | SPARSE_CHECKS)[name](Rig(each, shapes, activations, device, record))]
+        [output.cpu() for output in case(Rig(each, shapes, activations, device, record))]
         for each in (kernels, ReferenceKernels())
     )
     worst = 0.0

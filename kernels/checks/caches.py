@@ -17,7 +17,7 @@ from spillgate.kernels.reference import ReferenceKernels
 from spillgate.kernels.reference.encodings import mix
 from spillgate.kernels.reference.layers import read_pages
 
-Rotation = tuple[Tensor, Norm | None, Norm | None, Rotary]
+Rotation = tuple[Tensor, Norm | None, Norm | None, Rotary | None]
 
 
 def watch_store(rotation: Rotation, kv: PagedKV, batch: Batch) -> Callable[[], list[Tensor]]:

@@ -53,7 +53,7 @@ def check_gated_silu(rig: Rig) -> list[Tensor]:
     return [out[: rig.count]]
 
 
-def _rotation(rig: Rig) -> Rotation:
+def random_rotation(rig: Rig) -> Rotation:
     shapes, size = rig.shapes, rig.shapes.head_size
     q_norm, k_norm = (rig.norm(size) if shapes.qk_norm else None for _ in range(2))
     rotary = rig.rotary()
@@ -61,7 +61,7 @@ def _rotation(rig: Rig) -> Rotation:
 
 
 def check_rotate_and_store(rig: Rig) -> list[Tensor]:
-    rotation, kv, batch = _rotation(rig), rig.cache(), rig.batch(rig.shapes.runs)
+    rotation, kv, batch = random_rotation(rig), rig.cache(), rig.batch(rig.shapes.runs)
     stored = watch_store(rotation, kv, batch)
     rig.kernels.rotate_and_store(*rotation, kv, batch)
     return [rotation[0][: rig.count, : rig.shapes.heads], *stored()]
@@ -85,14 +85,13 @@ def check_attend(rig: Rig) -> list[Tensor]:
 
 def check_replay(rig: Rig) -> list[Tensor]:
     """At two sizes, as a back end may record other kernels for a step of more rows than a few decodes have."""
-    longer = replace(rig.shapes, runs=(*rig.shapes.runs, (7, 24)))
-    return _replay_layer(rig) + _replay_layer(Rig(rig.kernels, longer, rig.activations, rig.device, rig.record))
+    return _replay_layer(rig) + _replay_layer(rig.but(runs=(*rig.shapes.runs, (7, 24))))
 
 
 def _replay_layer(rig: Rig) -> list[Tensor]:
     """Record a layer on one token, then replay it on a whole batch."""
     shapes, first = rig.shapes, ((0, 1),)
-    kv, rotation, batch = rig.cache(), _rotation(rig), rig.batch(first)
+    kv, rotation, batch = rig.cache(), random_rotation(rig), rig.batch(first)
     # A quantized row that rounds the other way would move the output, so there the two kernels get a cache each.
     read = rig.cache() if kv.format.quantized else kv
     attended, attend = _attention(rig, read, batch)

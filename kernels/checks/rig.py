@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,6 +44,7 @@ class AttentionKind:
     window: int = 0
     sinks: bool = False
     cap: float = 0.0
+    bounded: bool = False  # whether its cache has `seen_from` (with a window) or `stored_from` (without)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,11 +95,16 @@ class Rig:
         self.live = self.ints([self.count])
         self.random = np.random.default_rng(0)
 
+    def but(self, **changes: Any) -> "Rig":
+        return Rig(self.kernels, replace(self.shapes, **changes), self.activations, self.device, self.record)
+
     def ints(self, values: object) -> Tensor:
         return torch.from_numpy(np.array(values, np.int32)).to(self.device)
 
     def floats(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> Tensor:
-        values = torch.from_numpy(self.random.standard_normal(shape, np.float32) * scale)
+        # Drawing is slow, so a large tensor repeats. The period is prime, so no two rows or pages are alike.
+        drawn = self.random.standard_normal(min(math.prod(shape), 65521), np.float32) * scale
+        values = torch.from_numpy(np.resize(drawn, shape))
         return values.to(dtype or self.activations).to(self.device)
 
     def buffer(self, *shape: int) -> Tensor:
@@ -146,8 +153,8 @@ class Rig:
     def norm(self, size: int) -> Norm:
         return Norm(self.floats(size), 1e-5)
 
-    def rotary(self, interleaved: bool = False) -> Rotary:
-        size = self.shapes.head_size
+    def rotary(self, interleaved: bool = False, size: int = 0) -> Rotary:
+        size = size or self.shapes.head_size
         return Rotary((1e4 ** -(torch.arange(0, size, 2) / size)).to(self.device), 1.1, interleaved)
 
     def queries(self) -> Tensor:

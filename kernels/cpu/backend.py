@@ -102,7 +102,7 @@ class CpuKernels(Kernels):
     def grouped_linear(
         self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor, bias: Tensor | None = None
     ) -> None:
-        self._run("grouped_linear", out, x, weights, starts)
+        self._run("grouped_linear", out, x, weights, starts, bias)
 
     def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
         self._run("pick_experts", routes, logits, router, live)
@@ -117,23 +117,23 @@ class CpuKernels(Kernels):
         self._run("add_norm", out, residual, update, norm, live)
 
     def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor, activation: Activation | None = None) -> None:
-        self._run("gated_silu", out, gate_up, live)
+        self._run("gated_silu", out, gate_up, live, activation)
 
     def gate(self, x: Tensor, gates: Tensor, live: Tensor) -> None:
-        raise NotImplementedError
+        self._run("gate", x, gates, live)
 
     def convolve(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, paged: PagedState, batch: Batch
     ) -> None:
-        raise NotImplementedError
+        self._run("convolve", out, x, weight, bias, paged, batch)
 
     def recur(
         self, out: Tensor, signals: Signals, recurrence: Recurrence, paged: PagedState, batch: Batch, scratch: Tensor
     ) -> None:
-        raise NotImplementedError
+        self._run("recur", out, signals, recurrence, paged, batch, scratch)
 
     def gated_norm(self, x: Tensor, gates: Tensor, norm: Norm, gate_first: bool, live: Tensor) -> None:
-        raise NotImplementedError
+        self._run("gated_norm", x, gates, norm, gate_first, live)
 
     def rotate_and_store(
         self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
@@ -150,7 +150,7 @@ class CpuKernels(Kernels):
         scratch: Tensor,
         softmax: Softmax | None = None,
     ) -> None:
-        self._run("attend", out, queries, kv, batch, scale, scratch)
+        self._run("attend", out, queries, kv, batch, scale, scratch, softmax)
 
     def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor) -> None:
         self._run("linear_heads", out, x, weights, live)
@@ -245,6 +245,4 @@ class _Program:
 
 
 def load(device: torch.device, shapes: Shapes) -> Kernels:
-    if shapes.attentions or shapes.activations or shapes.gates or shapes.mxfp4 or shapes.recurrent:
-        raise UnavailableError("it lacks some of this model's kernels")
     return CpuKernels()

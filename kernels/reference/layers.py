@@ -48,7 +48,11 @@ class ReferenceLayers(Kernels):
         rotated = rotate(normalize(queries, q_norm), positions, rotary)
         queries.copy_(mix(rotated) if kv.format.quantized else rotated)
         keys = rotate(normalize(keys, k_norm), positions, rotary)
-        pages = kv.pages[kv.page_starts[batch.sequences[live]] + positions // page_size]
+        sequences = batch.sequences[live]
+        if kv.stored_from is not None:
+            stored = positions >= kv.stored_from[sequences]
+            keys, values, positions, sequences = (each[stored] for each in (keys, values, positions, sequences))
+        pages = kv.pages[kv.page_starts[sequences] + positions // page_size]
         rows = pages, slice(None), positions % page_size
         if kv.key_scales is None or kv.value_scales is None:
             kv.keys[rows], kv.values[rows] = keys.to(kv.keys.dtype), values.to(kv.values.dtype)
@@ -73,7 +77,7 @@ class ReferenceLayers(Kernels):
             pages = kv.pages[slice(*kv.page_starts[sequence : sequence + 2].tolist())]
             positions = batch.rows.positions[run]
             length, window = int(positions[-1]) + 1, kv.window or 2**30
-            first = max(0, int(positions[0]) + 1 - window)
+            first = max(0 if kv.seen_from is None else int(kv.seen_from[sequence]), int(positions[0]) + 1 - window)
             keys, values = (
                 part.transpose(0, 1).flatten(1, 2)[:, first:length].repeat_interleave(group, dim=0)
                 for part in read_pages(kv, pages)

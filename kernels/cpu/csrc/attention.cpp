@@ -24,6 +24,7 @@ struct Job {
   std::optional<Rotary> latent;  // if set, `out` holds queries for the values, and this turns those for the keys
   Batch batch;
   float scale;
+  Softmax softmax = {};
 };
 
 template <class Keys, class Values>
@@ -46,7 +47,10 @@ class Attention {
         group_(group),
         queries_(tokens * group),
         first_position_(first_visible - 1),
-        end_(first_position_ + tokens) {
+        end_(first_position_ + tokens),
+        window_(job.kv.window ? job.kv.window : end_),
+        begin_(std::max<long>(job.kv.seen_from ? *(*job.kv.seen_from)[*job.batch.sequences[row]] : 0,
+                              first_visible - window_)) {
     block_ = scratch(kBlock * deep_ + queries_ * (deep_ + padded_ + kBlock + kLanes + 1));
     query_ = block_ + kBlock * deep_;
     sum_ = query_ + queries_ * deep_;
@@ -54,14 +58,16 @@ class Attention {
     total_ = weights_ + queries_ * kBlock;
     peak_ = total_ + queries_ * kLanes;
     std::fill(sum_, peak_, 0.f);
-    std::fill_n(peak_, queries_, -kInfinity);
+    std::fill_n(peak_, queries_, std::numeric_limits<float>::lowest());  // finite, as a window may hide a whole block
+    for (long q = 0; job.softmax.sinks && q < queries_; ++q)
+      peak_[q] = std::max(peak_[q], job.softmax.sinks->data[first_head + q % group]), total_[q * kLanes] = 1;
   }
 
   void run() {
     load_queries();
     Block blocks[2];
-    locate(blocks[0], 0);
-    for (long start = 0; start < end_; start += kBlock) {
+    locate(blocks[begin_ / kBlock % 2], begin_ / kBlock * kBlock);
+    for (long start = begin_ / kBlock * kBlock; start < end_; start += kBlock) {
       Block &block = blocks[start / kBlock % 2], &next = blocks[1 - start / kBlock % 2];
       locate(next, std::min(start + kBlock, end_ - 1));
       const long count = std::min(kBlock, end_ - start);
@@ -71,7 +77,10 @@ class Attention {
       if (job_.latent) widen_keys<Values>(block_ + key_size_ * kPanel, block.values, next.values, size_, count);
       multiply<false, float>({weights, kBlock, kZeros, 0, query_ + skip * deep_, deep_, block_, deep_ * kPanel, depth_},
                              queries_ - skip, ceil_div(count, kPanel));
-      for (long q = skip; q < queries_; ++q) fold(q, std::min(count, first_position_ + q / group_ + 1 - start));
+      for (long q = skip; q < queries_; ++q) {
+        const long seen = first_position_ + q / group_ + 1 - start;
+        fold(q, std::max(begin_ - start, seen - window_), std::min(count, seen));
+      }
       widen_values(block, next, count);
       multiply<false, float>({sum, padded_, sum, padded_, weights, kBlock, block_, kBlock * kPanel, count},
                              queries_ - skip, padded_ / kPanel);
@@ -103,10 +112,13 @@ class Attention {
       std::transform(query, query + depth_, query, [scale = job_.scale](float x) { return x * scale; });
   }
 
-  // Past the context, the last token stands in; `fold` masks it.
+  // Outside the context or before the window, the nearest token stands in; `fold` masks it.
   void locate(Block& block, long start) const {
-    const long count = std::min(kBlock, end_ - start);
-    if (!selected_) keys_.list(block.keys, start, count), values_.list(block.values, start, count);
+    const long count = std::min(kBlock, end_ - start), gone = std::max(0L, begin_ - start);
+    if (!selected_)
+      keys_.list(block.keys + gone, start + gone, count - gone),
+          values_.list(block.values + gone, start + gone, count - gone);
+    if (gone) std::fill_n(block.keys, gone, block.keys[gone]), std::fill_n(block.values, gone, block.values[gone]);
     for (long i = 0; selected_ && i < count; ++i)
       block.keys[i] = keys_.numbered(selected_[start + i]), block.values[i] = values_.numbered(selected_[start + i]);
     std::fill(block.keys + count, block.keys + kBlock, block.keys[count - 1]);
@@ -185,9 +197,14 @@ class Attention {
     if (Stored::kBlock && !channel) __builtin_prefetch(row.scales, 0, 2);
   }
 
-  // Turns a query's scores into weights, of which the first `visible` count, and rescales what it has so far.
-  void fold(long q, long visible) {
+  // Turns a query's scores into weights, of which those from `hidden` up to `visible` count, and rescales what it has
+  // so far.
+  void fold(long q, long hidden, long visible) {
     float* weights = weights_ + q * kBlock;
+    if (const float cap = job_.softmax.cap)
+      for (long i = 0; i < kBlock; i += kLanes)
+        store(weights + i, (2 * sigmoid(load(weights + i) * (2 / cap)) - 1) * cap);
+    if (hidden > 0) std::fill_n(weights, std::min(hidden, kBlock), -kInfinity);
     if (visible < kBlock) std::fill(weights + visible, weights + kBlock, -kInfinity);
     Vec peaks = splat(peak_[q]);
     for (long i = 0; i < kBlock; i += kLanes) peaks = max(peaks, load(weights + i));
@@ -211,6 +228,7 @@ class Attention {
   const CacheRows keys_, values_;
   const int32_t* selected_;
   const long row_, first_head_, key_size_, size_, padded_, depth_, deep_, group_, queries_, first_position_, end_;
+  const long window_, begin_;
   float *block_, *query_, *sum_, *weights_, *total_, *peak_;
 };
 
@@ -219,6 +237,7 @@ Op attention(const Job& job) {
   const long heads = job.out.shape[1], kv_heads = job.kv.keys.shape[1], capacity = job.batch.sequences.shape[0];
   REQUIRE(std::equal(job.out.shape, job.out.shape + 2, job.queries.shape) && job.out.shape[0] == capacity);
   REQUIRE(heads % kv_heads == 0 && (job.latent || job.out.shape[2] == job.queries.shape[2]));
+  REQUIRE(!job.kv.window || !job.selection);
   long group = heads / kv_heads;
   while (group > kTaskHeads && group % 2 == 0) group /= 2;
   const long span = std::max(1L, kTaskQueries / group);
@@ -243,8 +262,9 @@ Op attention(const Job& job) {
 
 }  // namespace
 
-Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused) {
-  return attention({out, queries, kv, {}, {}, batch, scale});
+Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused, std::optional<Softmax> softmax) {
+  REQUIRE(!softmax || !softmax->sinks || softmax->sinks->shape[0] == out.shape[1]);
+  return attention({out, queries, kv, {}, {}, batch, scale, softmax.value_or(Softmax{})});
 }
 
 Op attend_selected(Heads out, Heads queries, PagedKV kv, Selection selection, Batch batch, float scale) {

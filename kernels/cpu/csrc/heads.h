@@ -7,13 +7,17 @@
 
 namespace ISA {
 
-inline void normalize(float* out, const float* x, long size, const Norm& norm) {
+inline float sum_of_squares(const float* x, long size) {
   Vec squares = {};
   for (long i = 0; i < size; i += kLanes) {
     const Vec value = load(x + i, size - i);
     squares = fma(value, value, squares);
   }
-  const float scale = 1 / std::sqrt(sum_of(squares) / size + norm.eps);
+  return sum_of(squares);
+}
+
+inline void normalize(float* out, const float* x, long size, const Norm& norm) {
+  const float scale = 1 / std::sqrt(sum_of_squares(x, size) / size + norm.eps);
   for (long i = 0; i < size; ++i) out[i] = x[i] * scale * norm.weight.data[i];
 }
 

@@ -1,5 +1,6 @@
 // Everything that touches packed weights.
 #include "integer_tile.h"
+#include "mxfp4_tile.h"
 #include "slots.h"
 
 namespace ISA {
@@ -15,7 +16,11 @@ T* panel_of(const Stack& stack, long matrix, long panel) {
   return static_cast<T*>(stack.data) + matrix * stack.stride[0] + panel * stack.stride[1];
 }
 
-long inputs_of(const Matrix& weight) { return weight.data.shape[2] * (weight.zeros ? 8 : weight.scales ? 4 : 1); }
+bool is_mxfp4(const Matrix& weight) { return weight.scales && weight.scales->type == Type::u8; }
+
+long inputs_of(const Matrix& weight) {
+  return weight.data.shape[2] * (weight.zeros || is_mxfp4(weight) ? 8 : weight.scales ? 4 : 1);
+}
 
 struct Operands {
   Floats out, x;
@@ -88,14 +93,23 @@ void multiply_quantized(const Operands& all, const Task& task) {
   }
 }
 
-// Matrix m of the stack takes the next rows_of(m) rows.
+void multiply_microscaled(const Operands& all, const Task& task) {
+  const auto& [out, x, weight, bias] = all;
+  for (long panel = task.panel, column = panel * kPanel; panel < task.panel + task.panels; ++panel, column += kPanel)
+    multiply_mxfp4({out[task.row] + column, out.stride[0], out.shape[1] - column, bias ? bias + column : nullptr,
+                    x[task.row], x.stride[0], panel_of<uint32_t>(weight.data, task.matrix, panel),
+                    panel_of<uint8_t>(*weight.scales, task.matrix, panel), x.shape[1] / kRun},
+                   task.rows);
+}
+
+// Matrix m of the stack takes the next rows_of(m) rows, and the m-th row of the bias.
 Op product(const Operands& all, auto rows_of) {
   const Matrix& weight = all.weight;
   const long matrices = weight.data.shape[0], panels = weight.data.shape[1], strips = ceil_div(panels, kTaskPanels);
   REQUIRE(all.out.shape[0] == all.x.shape[0] && all.x.shape[1] == inputs_of(weight));
   REQUIRE(ceil_div(all.out.shape[1], kPanel) == panels && weight.data.shape[3] == kPanel);
   REQUIRE(!weight.scales || all.x.shape[1] % (weight.scales->shape[2] * kRun) == 0);
-  REQUIRE(!weight.scales || weight.scales->type == Type::f32 || weight.scales->type == Type::bf16);
+  REQUIRE(!weight.scales || weight.scales->type == Type::f32 || weight.scales->type == Type::bf16 || is_mxfp4(weight));
   const auto with = [&](auto multiply) -> Op {
     return {[=] {
               rounded_row = -1;
@@ -109,9 +123,12 @@ Op product(const Operands& all, auto rows_of) {
                 block -= blocks, start += rows, ++matrix;
               const long first = rows * block / blocks, last = rows * (block + 1) / blocks;
               const long panel = task % strips * kTaskPanels;
-              multiply(all, {matrix, start + first, last - first, panel, std::min(kTaskPanels, panels - panel)});
+              Operands own = all;
+              if (own.bias) own.bias += matrix * all.out.shape[1];
+              multiply(own, {matrix, start + first, last - first, panel, std::min(kTaskPanels, panels - panel)});
             }};
   };
+  if (is_mxfp4(weight)) return with(multiply_microscaled);
   static const bool native = has_native_dot();
   if (weight.zeros) return with(native ? multiply_quantized<NativeDot<4>> : multiply_quantized<FallbackDot<4>>);
   if (weight.scales) return with(native ? multiply_quantized<NativeDot<8>> : multiply_quantized<FallbackDot<8>>);
@@ -138,9 +155,11 @@ Op linear(Floats out, Floats x, Matrix weight, std::optional<FloatList> bias, In
   return product({out, x, weight, bias ? bias->data : nullptr}, [=](long) { return live_rows(live, x.shape[0]); });
 }
 
-Op grouped_linear(Floats out, Floats x, Matrix weights, IntList starts) {
+Op grouped_linear(Floats out, Floats x, Matrix weights, IntList starts, std::optional<Floats> bias) {
+  REQUIRE(!bias || (bias->shape[0] == weights.data.shape[0] && bias->stride[0] == out.shape[1]));
   REQUIRE(starts.shape[0] == weights.data.shape[0] + 1);
-  return product({out, x, weights, nullptr}, [=](long at) { return long(starts.data[at + 1]) - starts.data[at]; });
+  return product({out, x, weights, bias ? bias->data : nullptr},
+                 [=](long at) { return long(starts.data[at + 1]) - starts.data[at]; });
 }
 
 Op pack(Panels out, Tensor<void, 2> weight) {

@@ -37,6 +37,9 @@ void unwrap(nb::handle from, Tensor<T, Axes>& to) {
   REQUIRE(std::is_void_v<T> || to.type == (std::is_floating_point_v<T> ? Type::f32 : Type::i32));
 }
 
+template <class T>
+void unwrap(nb::handle from, std::optional<T>& to);
+
 #define FIELD(name) unwrap(from.attr(#name), to.name)
 void unwrap(nb::handle, Unused&) {}
 void unwrap(nb::handle from, float& to) { to = nb::cast<float>(from); }
@@ -53,11 +56,6 @@ void unwrap(nb::handle from, HostKV& to) { FIELD(keys); }
 void unwrap(nb::handle from, Selection& to) { FIELD(positions), FIELD(rows), FIELD(sources); }
 void unwrap(nb::handle from, HotBuffers& to) { FIELD(state), FIELD(counts); }
 
-template <class T>
-void unwrap(nb::handle from, std::optional<T>& to) {
-  if (!from.is_none()) unwrap(from, to.emplace());
-}
-
 void unwrap(nb::handle from, Quantized& to) { FIELD(bits), FIELD(codes), FIELD(scales), FIELD(zeros); }
 
 void unwrap(nb::handle given, Matrix& to) {
@@ -72,20 +70,39 @@ void unwrap(nb::handle from, Router& to) {
 void unwrap(nb::handle from, PagedKV& to) {
   FIELD(keys), FIELD(values), FIELD(page_starts), FIELD(pages);
   FIELD(format), FIELD(key_scales), FIELD(value_scales), FIELD(key_centers), FIELD(host);
+  FIELD(window), FIELD(seen_from), FIELD(stored_from);
+}
+
+void unwrap(nb::handle from, PagedState& to) { FIELD(conv), FIELD(state), FIELD(sources), FIELD(targets); }
+void unwrap(nb::handle from, Recurrence& to) { FIELD(rates), FIELD(step_bias), FIELD(skips); }
+void unwrap(nb::handle from, Softmax& to) { FIELD(sinks), FIELD(cap); }
+
+void unwrap(nb::handle from, Signals& to) {
+  FIELD(queries), FIELD(keys), FIELD(values), FIELD(steps), FIELD(strengths);
+}
+
+void unwrap(nb::handle from, Activation& to) {
+  FIELD(slope), FIELD(cubic), FIELD(ceiling), FIELD(up_limit), FIELD(up_offset);
 }
 
 void unwrap(nb::handle from, PagedIndex& to) {
   FIELD(keys), FIELD(page_starts), FIELD(pages), FIELD(scales), FIELD(centers);
 }
 
-// A method that appends the op that `make` builds from the method's arguments.
+template <class T>
+void unwrap(nb::handle from, std::optional<T>& to) {
+  if (!from.is_none()) unwrap(from, to.emplace());
+}
+
+// A method that appends the op that `make` builds from the method's arguments. Those left out are None.
 template <class... Args>
 auto appender(Op (*make)(Args...)) {
   return [make](Program& program, nb::args given) {
-    REQUIRE(given.size() == sizeof...(Args));
+    REQUIRE(given.size() <= sizeof...(Args));
     std::tuple<Args...> args;
     size_t index = 0;
-    std::apply([&](Args&... each) { (unwrap(given[index++], each), ...); }, args);
+    std::apply([&](Args&... each) { (unwrap(index < given.size() ? given[index++] : nb::handle(Py_None), each), ...); },
+               args);
     program.add(std::apply(make, args));
   };
 }
@@ -128,6 +145,10 @@ DEFINE_MODULE(MODULE, module) {
       .def("combine_experts", appender(combine_experts))
       .def("add_norm", appender(add_norm))
       .def("gated_silu", appender(gated_silu))
+      .def("gate", appender(gate))
+      .def("convolve", appender(convolve))
+      .def("recur", appender(recur))
+      .def("gated_norm", appender(gated_norm))
       .def("rotate_and_store", appender(rotate_and_store))
       .def("attend", appender(attend))
       .def("linear_heads", appender(linear_heads))

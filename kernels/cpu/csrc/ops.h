@@ -29,7 +29,7 @@ using Table = Tensor<int32_t, 2>;
 using Panels = Tensor<void, 3>;  // [panels, inputs, kPanel]
 using Stack = Tensor<void, 4>;   // the Panels of one matrix or more
 
-// With scales, `data` holds words of 8-bit codes, or with zeros too, of 4-bit ones.
+// With scales, `data` holds words of 8-bit codes, or with zeros too, of 4-bit ones. Scales of a byte mean MXFP4.
 struct Matrix {
   Stack data;
   std::optional<Stack> scales, zeros;
@@ -69,6 +69,25 @@ struct PagedKV {
   std::optional<Plane> key_scales, value_scales;
   std::optional<Floats> key_centers;
   std::optional<HostKV> host;
+  long window;
+  std::optional<IntList> seen_from, stored_from;
+};
+
+struct PagedState {
+  Tensor<float, 3> conv;
+  Tensor<float, 4> state;
+  IntList sources, targets;
+};
+
+struct Recurrence {
+  FloatList rates, step_bias;
+  std::optional<FloatList> skips;
+};
+
+struct Signals {
+  Heads queries, keys, values;
+  Floats steps;
+  std::optional<Floats> strengths;
 };
 
 struct PagedIndex {
@@ -96,6 +115,15 @@ struct Rotary {
   FloatList frequencies;
   float scale;
   bool interleaved;
+};
+
+struct Softmax {
+  std::optional<FloatList> sinks;
+  float cap;
+};
+
+struct Activation {
+  float slope, cubic, ceiling, up_limit, up_offset;
 };
 
 struct Router {
@@ -149,16 +177,20 @@ Op pack(Panels out, Tensor<void, 2> weight);
 Op quantize(Quantized out, Tensor<void, 2> weight);
 Op embed(Floats out, Matrix table, Table slot_table, Rows rows);
 Op linear(Floats out, Floats x, Matrix weight, std::optional<FloatList> bias, IntList live);
-Op grouped_linear(Floats out, Floats x, Matrix weights, IntList starts);
+Op grouped_linear(Floats out, Floats x, Matrix weights, IntList starts, std::optional<Floats> bias);
 Op pick_experts(Routes routes, Floats logits, Router router, IntList live);
 Op group_by_expert(Routes routes, IntList live);
 Op combine_experts(Floats out, Floats x, std::optional<Floats> shared, Routes routes, IntList live);
 Op gather(Floats out, Floats x, IntList index, IntList live);
 Op add_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm, IntList live);
-Op gated_silu(Floats out, Floats gate_up, IntList live);
-Op rotate_and_store(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, Rotary rotary, PagedKV kv,
-                    Batch batch);
-Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused);
+Op gated_silu(Floats out, Floats gate_up, IntList live, std::optional<Activation> activation);
+Op gate(Floats x, Floats gates, IntList live);
+Op convolve(Floats out, Floats x, Floats weight, std::optional<FloatList> bias, PagedState paged, Batch batch);
+Op recur(Heads out, Signals signals, Recurrence recurrence, PagedState paged, Batch batch, Unused);
+Op gated_norm(Heads x, Floats gates, Norm norm, bool gate_first, IntList live);
+Op rotate_and_store(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Rotary> rotary,
+                    PagedKV kv, Batch batch);
+Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused, std::optional<Softmax> softmax);
 Op linear_heads(Heads out, Heads x, Tensor<void, 4> weights, IntList live);
 Op store_latent(Floats compressed, Norm norm, Rotary rotary, PagedKV kv, Batch batch);
 Op attend_latent(Heads latents, Heads queries, Rotary rotary, PagedKV kv, std::optional<Selection> selection,

@@ -52,7 +52,13 @@ Op add_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm
   });
 }
 
-Op gated_silu(Floats out, Floats gate_up, IntList live) {
+// The limits come first, so that a NaN passes.
+static INLINE Vec activate(Vec gate, Vec up, const Activation& how) {
+  const Vec opened = min(splat(how.ceiling), times_sigmoid(gate, gate * (how.slope + how.cubic * gate * gate)));
+  return opened * (max(splat(-how.up_limit), min(splat(how.up_limit), up)) + how.up_offset);
+}
+
+Op gated_silu(Floats out, Floats gate_up, IntList live, std::optional<Activation> activation) {
   const long size = out.shape[1];
   REQUIRE(gate_up.shape[0] == out.shape[0] && gate_up.shape[1] == 2 * size);
   return for_rows(live, out.shape[0], [=](long row) {
@@ -60,23 +66,35 @@ Op gated_silu(Floats out, Floats gate_up, IntList live) {
     const float* from = gate_up[row];
     for (long i = 0; i < size; i += kLanes) {
       const Vec gate = load(from + i, size - i), up = load(from + size + i, size - i);
-      const Vec decay = exp_nonpositive(-max(gate, -gate));  // never overflows
-      store(to + i, (gate < 0 ? gate * decay : gate) / (1 + decay) * up, size - i);
+      store(to + i, activation ? activate(gate, up, *activation) : silu(gate) * up, size - i);
     }
   });
 }
 
-Op rotate_and_store(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, Rotary rotary, PagedKV kv,
-                    Batch batch) {
+Op gate(Floats x, Floats gates, IntList live) {
+  const long size = x.shape[1], run = size / gates.shape[1];
+  REQUIRE(gates.shape[0] == x.shape[0] && size % gates.shape[1] == 0);
+  return for_rows(live, x.shape[0], [=](long row) {
+    for (long i = 0; run == 1 && i < size; i += kLanes)
+      store(x[row] + i, times_sigmoid(load(x[row] + i, size - i), load(gates[row] + i, size - i)), size - i);
+    for (long i = 0; run > 1 && i < size; i += run) {
+      const float factor = sigmoid(splat(gates[row][i / run]))[0];
+      std::transform(x[row] + i, x[row] + i + run, x[row] + i, [=](float value) { return value * factor; });
+    }
+  });
+}
+
+Op rotate_and_store(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Rotary> rotary,
+                    PagedKV kv, Batch batch) {
   const long size = qkv.shape[2], kv_heads = kv.keys.shape[1], q_heads = qkv.shape[1] - 2 * kv_heads;
-  REQUIRE(q_heads > 0 && rotary.frequencies.shape[0] * 2 == size);
+  REQUIRE(q_heads > 0 && (!rotary || rotary->frequencies.shape[0] * 2 <= size));
   REQUIRE(qkv.shape[0] == batch.sequences.shape[0]);
   REQUIRE(!kv.key_centers || (kv.key_centers->shape[0] == kv_heads && kv.key_centers->shape[1] == size));
   for (const auto& norm : {q_norm, k_norm}) REQUIRE(!norm || norm->weight.shape[0] == size);
   return for_format(kv, size, size, [&]<class Keys, class Values>(Keys, Values) {
     return for_rows(batch.rows.live, qkv.shape[0], [=](long row) {
       const int position = *batch.rows.positions[row], sequence = *batch.sequences[row];
-      const Turn turn(rotary, position, scratch(size));
+      const Turn turn(rotary.value_or(Rotary{}), position, scratch(size));
       const auto head = [&](long index) { return qkv[row] + index * qkv.stride[1]; };
       for (long h = 0; h < q_heads + kv_heads; ++h) {
         if (const auto& norm = h < q_heads ? q_norm : k_norm) normalize(head(h), head(h), size, *norm);
@@ -85,6 +103,7 @@ Op rotate_and_store(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k
           std::transform(head(h), head(h) + size, (*kv.key_centers)[h - q_heads], head(h), std::minus());
         if (kv.key_scales) mix(head(h), size);
       }
+      if (kv.stored_from && position < *(*kv.stored_from)[sequence]) return;
       for (long h = 0; h < kv_heads; ++h) {
         Keys::encode(CacheRows(kv.keys, kv.key_scales, kv, sequence, h)[position], head(q_heads + h), size);
         Values::encode(CacheRows(kv.values, kv.value_scales, kv, sequence, h)[position], head(q_heads + kv_heads + h),

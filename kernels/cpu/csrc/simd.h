@@ -278,4 +278,13 @@ INLINE Vec exp_nonpositive(Vec x) {
   return x < -80.f ? Vec{} : series * power;
 }
 
+// x * sigmoid(of).
+INLINE Vec times_sigmoid(Vec x, Vec of) {
+  const Vec decay = exp_nonpositive(-max(of, -of));  // never overflows
+  return (of < 0 ? x * decay : x) / (1 + decay);
+}
+
+INLINE Vec sigmoid(Vec x) { return times_sigmoid(splat(1), x); }
+INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
+
 }  // namespace ISA
