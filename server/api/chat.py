@@ -13,7 +13,7 @@ from spillgate.server.generation import Generation
 from spillgate.server.grammar import writing
 from spillgate.server.service import Service
 from spillgate.server.text.parser import ReplySyntax
-from spillgate.server.text.syntax import HERMES, explain_tools
+from spillgate.server.text.syntax import HARMONY, HERMES, explain_tools, fit_to_harmony
 
 _NO_PARAMETERS = {"additionalProperties": False}
 
@@ -29,6 +29,10 @@ def render(service: Service, body: ChatBody) -> str:
     messages = [_for_template(message) for message in body.messages]
     variables = body.model_dump(include={"reasoning_effort", "documents"}, exclude_none=True)
     tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+    if service.syntax.calls == HARMONY:
+        messages = fit_to_harmony(messages)
+        for tool in tools:
+            tool["function"].setdefault("description", "")  # or the template fails
     if tools and service.template.takes_tools:
         variables["tools"] = tools
     elif tools:
@@ -71,7 +75,7 @@ def _reply_syntax(service: Service, body: ChatBody, prompt: str) -> ReplySyntax:
         thinking=None if has_thought and not starts_thinking else thinking,
         starts_thinking=starts_thinking,
         calls=(calls or HERMES) if tools else None,
-        tool_names=frozenset(tool.name for tool in tools),
+        tools={tool.name: tool.parameters or _NO_PARAMETERS for tool in tools},
         single_call=not body.parallel_tool_calls or isinstance(body.tool_choice, Tool),
     )
 
@@ -81,8 +85,7 @@ def _grammar(service: Service, body: ChatBody, syntax: ReplySyntax) -> writing.G
     answer, is_forced = answer_grammar(body), body.tool_choice not in ("auto", "none")
     if not answer and not is_forced:
         return None
-    tools = {tool.name: tool.parameters or _NO_PARAMETERS for tool in body.callable_tools}
-    return writing.for_reply(None if is_forced else answer, tools, syntax, service.tokenizer.markers)
+    return writing.for_reply(None if is_forced else answer, syntax, service.tokenizer.markers)
 
 
 def _for_template(message: Message) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from spillgate.engine.errors import RequestError
 from spillgate.server.text.parser import ReplySyntax
-from spillgate.server.text.syntax import CallSyntax
+from spillgate.server.text.syntax import HARMONY_THINKING, CallSyntax
 
 MAX_GRAMMAR_LENGTH = 2**20  # characters
 
@@ -55,20 +56,22 @@ def from_rules(param: str, text: str) -> Grammar:
         raise RequestError(param, f"{param} is neither Lark nor GBNF: {str(error)[:500]}") from error
 
 
-def for_reply(
-    answer: Grammar | None, tools: Mapping[str, Json], syntax: ReplySyntax, markers: Mapping[str, int]
-) -> Grammar:
-    """Any reasoning, and then either `answer` or calls to `tools`, which are given as schemas by name."""
+def for_reply(answer: Grammar | None, syntax: ReplySyntax, markers: Mapping[str, int]) -> Grammar:
+    """Any reasoning, and then either `answer` or calls to the syntax's tools."""
 
     def mark(text: str) -> str:
-        return f"<[{markers[text]}]>" if text in markers else _quoted(text)
+        parts = re.split(r"(<\|\w+\|>)", text)
+        return " ".join(f"<[{markers[part]}]>" if part in markers else _quoted(part) for part in parts if part)
 
-    rules = {"start": "reply", "reply": " | ".join(["@answer"] * bool(answer) + ["calls"] * bool(tools))}
+    thinking, tools = syntax.thinking, syntax.tools
+    is_message = thinking == HARMONY_THINKING  # the answer is a message of its own, after that of the reasoning
+    answers = [f"{mark('<|channel|>final<|message|>') * is_message} @answer"] * bool(answer)
+    rules = {"start": "reply", "reply": " | ".join(answers + ["calls"] * bool(tools))}
     if tools and syntax.calls:
-        rules |= _call_rules(tools, syntax.calls, mark, single=syntax.single_call)
-    if thinking := syntax.thinking:
+        rules |= _call_rules(tools, syntax.calls, mark, single=syntax.single_call or syntax.is_harmony)
+    if thinking:
         rules["start"] = "thought reply" if syntax.starts_thinking else f"({mark(thinking.opening)} thought)? reply"
-        rules["thought"] = r"musing /\n{0,2}/"
+        rules["thought"] = f"musing {mark('<|start|>assistant')}" if is_message else r"musing /\n{0,2}/"
         if thinking.closing in markers:
             rules["musing"] = f"/(?s:.*)/ {mark(thinking.closing)}"
         else:
@@ -79,11 +82,11 @@ def for_reply(
 
 
 def _call_rules(
-    tools: Mapping[str, Json], syntax: CallSyntax, mark: Callable[[str], str], *, single: bool
+    tools: Mapping[str, Mapping[str, Any]], syntax: CallSyntax, mark: Callable[[str], str], *, single: bool
 ) -> dict[str, str]:
     rules = {}
     for number, (name, schema) in enumerate(tools.items()):
-        arguments = f"%json {json.dumps(_with_options(schema | {'type': 'object'}))}"
+        arguments = f"%json {json.dumps(_with_options({**schema, 'type': 'object'}))}"
         if syntax.name_ending:
             rules[f"tool_{number}"] = f"{_quoted(name)} {mark(syntax.name_ending)} {arguments}"
         else:

@@ -2,19 +2,19 @@
 
 import json
 import re
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from spillgate.server.text.detokenizer import start_of_partial
-from spillgate.server.text.syntax import CallSyntax, Thinking
-
-T = TypeVar("T")
-Reading = Generator[None, None, T]  # yields whenever it needs more text
-Kind = Literal["reasoning", "text", "call", "arguments"]
+from spillgate.server.text.parameters import as_json, types_of
+from spillgate.server.text.reader import Kind, Reader, Reading
+from spillgate.server.text.syntax import HARMONY, HARMONY_MARKERS, HARMONY_THINKING, CallSyntax, Thinking
 
 _NAME_CHARACTER = re.compile(r"[\w.:/-]")
+_RECIPIENT = re.compile(r"to=(functions\.)?([\w.:/-]+)")
+_PARAMETER_END = "</parameter>"
 
 
 class Part(NamedTuple):
@@ -36,28 +36,31 @@ class ReplySyntax:
     thinking: Thinking | None = None
     starts_thinking: bool = False  # the prompt ends inside the reasoning
     calls: CallSyntax | None = None
-    tool_names: frozenset[str] = frozenset()
+    tools: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # their parameters' schemas, by name
     single_call: bool = False
 
     @property
+    def is_harmony(self) -> bool:
+        return self.thinking == HARMONY_THINKING or self.calls == HARMONY
+
+    @property
     def markers(self) -> list[str]:
+        if self.is_harmony:
+            return HARMONY_MARKERS
         thinking = [self.thinking.opening, self.thinking.closing] if self.thinking else []
         return thinking + ([self.calls.opening, self.calls.closing, self.calls.name_ending] if self.calls else [])
 
 
-class ReplyParser:
-    """An ordinary top-down parser, written as a generator so that it can pause at the end of the text so far.
-
-    Text before the cursor has been looked at but is not settled: it is then shown, dropped, or read again.
-    """
+class ReplyParser(Reader):
+    """An ordinary top-down parser."""
 
     def __init__(self, syntax: ReplySyntax) -> None:
+        super().__init__()
         self.is_thinking = syntax.starts_thinking
         self.calls = 0
         self._syntax = syntax
-        self._text, self._cursor, self._ended = "", 0, False
         self._parts: list[Part] = []
-        self._reading = self._reply()
+        self._reading = self._messages() if syntax.is_harmony else self._reply()
 
     def push(self, text: str, *, is_last: bool = False) -> list[Part]:
         self._text += text
@@ -85,6 +88,34 @@ class ReplyParser:
             self._cursor = len(self._text)
             self._show("text")
 
+    def _messages(self) -> Reading[None]:
+        """Harmony's reply is a run of messages. Each one's header names its channel, and a call's its recipient."""
+        previous = None
+        while (yield from self._peek()):
+            header: str | None = ""
+            for opening in ("<|start|>", "<|channel|>", "to="):
+                if header == "" and (yield from self._is_next(opening)):
+                    header = yield from self._read_until("<|message|>")
+                    self._drop()
+            self._cursor = 0
+            if header is None:
+                return
+            kind: Kind = "reasoning" if "<|channel|>analysis" in header else "text"
+            recipient = _RECIPIENT.search(header)  # the model may also address tools that it was trained with
+            if recipient and self._syntax.calls and (recipient[1] or recipient[2] in self._syntax.tools):
+                self._report("call", recipient[2])
+                kind = "arguments"
+                yield from self._drop_space()
+                if not (yield from self._peek()) or (yield from self._is_next("<|end|>")):
+                    self._report(kind, "{}")
+            elif kind == previous:
+                self._report(kind, "\n")
+            self.is_thinking, previous = kind == "reasoning", kind
+            yield from self._show_until("<|end|>", kind)
+            self.is_thinking = False
+            yield from self._take("<|end|>")
+            self._drop()
+
     def _calls(self, syntax: CallSyntax) -> Reading[bool]:
         """Read the calls that follow one opening. If there is none, nothing is consumed."""
         before = self.calls
@@ -106,15 +137,16 @@ class ReplyParser:
     def _call(self, syntax: CallSyntax) -> Reading[bool]:
         if (yield from self._take("{")):
             return (yield from self._call_as_object(syntax))
-        if not syntax.name_ending:
+        is_xml = syntax.takes_xml and (yield from self._take("<function="))
+        if not (ending := ">" if is_xml else syntax.name_ending):
             return False
         start = self._cursor
         while _NAME_CHARACTER.match((yield from self._peek())):
             self._cursor += 1
         name = self._text[start : self._cursor]
-        if not name or not (yield from self._take(syntax.name_ending)):
+        if not name or not (yield from self._take(ending)):
             return False
-        yield from self._stream_call(name)
+        yield from self._stream_parameters(name) if is_xml else self._stream_call(name)
         return True
 
     def _call_as_object(self, syntax: CallSyntax) -> Reading[bool]:
@@ -124,7 +156,7 @@ class ReplyParser:
 
         def is_named() -> bool:  # bare JSON may just as well be an answer, so it must name a real tool
             name = members.get("name")
-            return isinstance(name, str) and bool(name) and (bool(syntax.opening) or name in self._syntax.tool_names)
+            return isinstance(name, str) and bool(name) and (bool(syntax.opening) or name in self._syntax.tools)
 
         while isinstance(key := (yield from self._value()), str) and (yield from self._take(":")):
             key = "arguments" if key == "parameters" else key
@@ -151,83 +183,39 @@ class ReplyParser:
         else:
             self._report("arguments", "{}")
 
-    def _value(self) -> Reading[Any]:
-        """The next JSON value, or None if there is no valid one."""
-        yield from self._pass_space()
-        start = self._cursor
-        yield from self._pass_value(streaming=False)
-        try:
-            value = json.loads(self._text[start : self._cursor])
-            json.dumps(value, ensure_ascii=False).encode()  # an escape may spell a lone surrogate
-        except (ValueError, RecursionError):
-            return None
-        return value
+    def _stream_parameters(self, name: str) -> Reading[None]:
+        """XML, reported as JSON. Like JSON, it is left open if the reply ends within a parameter."""
+        self._report("call", name)
+        opening = "{"
+        while (yield from self._take("<parameter=")):
+            if (key := (yield from self._read_until(">"))) is None:
+                self._cursor = len(self._text)
+                return
+            self._report("arguments", f"{opening}{json.dumps(key.strip(), ensure_ascii=False)}: ")
+            opening, types = ", ", types_of(key.strip(), self._syntax.tools.get(name, {}))
+            self._cursor += (yield from self._peek()) == "\n"  # a line break on each side belongs to the tags
+            self._drop()
+            if types == {"string"}:
+                yield from self._stream_string()
+            if (rest := (yield from self._read_until(_PARAMETER_END))) is None:
+                self._cursor = len(self._text)
+                return
+            self._report("arguments", '"' if types == {"string"} else as_json(rest.removesuffix("\n"), types))
+        self._report("arguments", "{}" if opening == "{" else "}")
+        yield from self._take("</function>")
 
-    def _pass_value(self, *, streaming: bool) -> Reading[None]:
-        """Move past a JSON value, minding only its strings and brackets."""
-        depth, in_string, escaped = 0, False, False
-        while character := (yield from self._peek()):
-            if not in_string and not depth and character in ",}]":
-                break
-            self._cursor += 1
-            if in_string:
-                in_string, escaped = escaped or character != '"', not escaped and character == "\\"
-            else:
-                in_string = character == '"'
-                depth += (character in "{[") - (character in "}]")
-            is_over = not in_string and not depth and character in '"}]'
-            if streaming and (is_over or self._cursor == len(self._text)):
-                self._show("arguments")
-            if is_over:
-                break
-
-    def _show_until(self, marker: str, kind: Kind) -> Reading[bool]:
-        """Show the text before `marker`, less the space next to it. Returns whether it came."""
-        while (start := self._text.find(marker)) < 0 and not self._ended:
-            self._cursor = len(self._text[: start_of_partial(self._text, marker)].rstrip())
-            self._show(kind)
+    def _stream_string(self) -> Reading[None]:
+        """A string may be a whole file, so it is not held back."""
+        self._report("arguments", '"')
+        while True:
+            found = self._text.find(_PARAMETER_END)
+            end = found if found >= 0 else start_of_partial(self._text, _PARAMETER_END)
+            if piece := self._text[:end].removesuffix("\n"):
+                self._report("arguments", json.dumps(piece, ensure_ascii=False)[1:-1])
+                self._text = self._text[len(piece) :]
+            if found >= 0 or self._ended:
+                return
             yield
-        self._cursor = len(self._text if start < 0 else self._text[:start].rstrip())
-        self._show(kind)
-        return start >= 0
-
-    def _take(self, literal: str) -> Reading[bool]:
-        """Move past any space and `literal`, or else stay."""
-        start = self._cursor
-        found = yield from self._is_next(literal)
-        self._cursor = self._cursor + len(literal) if found else start
-        return found
-
-    def _is_next(self, literal: str) -> Reading[bool]:
-        """Move past any space, and look."""
-        yield from self._pass_space()
-        while not self._text.startswith(literal, self._cursor):
-            if self._ended or not literal.startswith(self._text[self._cursor :]):
-                return False
-            yield
-        return True
-
-    def _pass_space(self) -> Reading[None]:
-        while (yield from self._peek()).isspace():
-            self._cursor += 1
-
-    def _drop_space(self) -> Reading[None]:
-        yield from self._pass_space()
-        self._drop()
-
-    def _peek(self) -> Reading[str]:
-        """The character at the cursor, or "" at the reply's end."""
-        while self._cursor == len(self._text) and not self._ended:
-            yield
-        return self._text[self._cursor : self._cursor + 1]
-
-    def _show(self, kind: Kind) -> None:
-        if self._cursor:
-            self._report(kind, self._text[: self._cursor])
-        self._drop()
-
-    def _drop(self) -> None:
-        self._text, self._cursor = self._text[self._cursor :], 0
 
     def _report(self, kind: Kind, text: str) -> None:
         self.calls += kind == "call"

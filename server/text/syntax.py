@@ -28,6 +28,7 @@ class CallSyntax:
     arguments_key: str = "arguments"
     is_list: bool = False  # one opening, then a JSON list of calls
     name_ending: str = ""  # if set, the name stands bare before this, and the arguments follow
+    takes_xml: bool = False  # the model writes <function=f><parameter=a>..., unless a grammar makes it write JSON
     id_prefix: str = "call_"
     id_length: int = 24
 
@@ -42,9 +43,19 @@ MISTRAL_LIST = CallSyntax(
     name="mistral", opening="[TOOL_CALLS]", separator=", ", is_list=True, id_prefix="", id_length=9
 )
 MISTRAL = replace(MISTRAL_LIST, separator="", is_list=False, name_ending="[ARGS]")
+XML = replace(HERMES, name="qwen3_coder", takes_xml=True)
+# A call is a message of its own, which ends the reply.
+HARMONY = CallSyntax(
+    name="openai",
+    opening="<|channel|>commentary to=functions.",
+    separator="",
+    name_ending=" <|constrain|>json<|message|>",
+)
+HARMONY_MARKERS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
 
 THINK_TAGS = Thinking("<think>", "</think>")
 MISTRAL_THINKING = Thinking("[THINK]", "[/THINK]")
+HARMONY_THINKING = Thinking("<|channel|>analysis<|message|>", "<|end|>")
 
 
 @dataclass(frozen=True)
@@ -57,22 +68,26 @@ def infer_syntax(config: ServerConfig, template: ChatTemplate | None) -> ModelSy
     if template is None:
         return ModelSyntax()
     source = template.source
+    harmony = HARMONY_THINKING.opening in source
+    usual = next((pair for pair in (THINK_TAGS, MISTRAL_THINKING) if pair.closing in source), None)
     thinking = {
-        "auto": next((pair for pair in (THINK_TAGS, MISTRAL_THINKING) if pair.closing in source), None),
+        "auto": HARMONY_THINKING if harmony else usual,
+        "openai_gptoss": HARMONY_THINKING,
         "none": None,
         "mistral": MISTRAL_THINKING,
     }.get(config.reasoning_parser, THINK_TAGS)
+    if thinking == HARMONY_THINKING or (harmony and config.tool_call_parser == "auto"):
+        return ModelSyntax(thinking, HARMONY)
     if not template.takes_tools:
         return ModelSyntax(thinking, HERMES)  # which `explain_tools` teaches
     mistral = MISTRAL if "[ARGS]" in source else MISTRAL_LIST
     if config.tool_call_parser != "auto":
-        return ModelSyntax(
-            thinking, next(each for each in (HERMES, LLAMA, mistral) if each.name == config.tool_call_parser)
-        )
+        named = (each for each in (HERMES, LLAMA, mistral, HARMONY) if each.name == config.tool_call_parser)
+        return ModelSyntax(thinking, next(named, XML))  # which goes by several names
     if "[TOOL_CALLS]" in source:
         return ModelSyntax(thinking, mistral)
-    if "<tool_call>" in source and "<function=" not in source and "<arg_key>" not in source:  # those hold XML
-        return ModelSyntax(thinking, HERMES)
+    if "<tool_call>" in source and "<arg_key>" not in source:  # that is GLM's own XML
+        return ModelSyntax(thinking, XML if "<function=" in source else HERMES)
     return ModelSyntax(thinking, LLAMA if "<|start_header_id|>" in source else None)
 
 
@@ -99,6 +114,28 @@ def explain_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -
         is_system = first["role"] in ("system", "developer")
         first["content"] = f"{first['content']}\n\n{guide}" if is_system else f"{guide}\n\n{first['content']}"
     return turns
+
+
+def fit_to_harmony(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """gpt-oss's template shows only a first instruction and a turn's first call, and no text beside that call."""
+    instructions = [each["content"] for each in messages if each["role"] in ("system", "developer")]
+    turns = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
+    waiting: list[dict[str, Any]] = []  # calls, each of which goes right before its result
+    thoughts: dict[str, str] = {}  # these go with the first
+    for message in messages:
+        if message["role"] == "tool" and waiting:
+            ids = [turn["tool_calls"][0].get("id") for turn in waiting]
+            call = waiting.pop(ids.index(answered) if (answered := message.get("tool_call_id")) in ids else 0)
+            turns.append(call | thoughts)
+            thoughts = {}
+        else:
+            turns, waiting = turns + waiting, []
+        if calls := message.get("tool_calls"):
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+            thoughts = {"thinking": "\n".join(filter(None, [message.get("thinking"), message["content"]]))}
+        elif message["role"] not in ("system", "developer"):
+            turns.append(message)
+    return turns + waiting
 
 
 def _written_call(function: dict[str, Any]) -> str:

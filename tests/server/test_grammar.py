@@ -4,6 +4,7 @@ import json
 import random
 import re
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -15,7 +16,16 @@ from spillgate.server.grammar import writing
 from spillgate.server.grammar.compiler import Compiler
 from spillgate.server.text.loading import load_tokenizer
 from spillgate.server.text.parser import ReplyParser, ReplySyntax, merged
-from spillgate.server.text.syntax import HERMES, LLAMA, MISTRAL, MISTRAL_LIST, THINK_TAGS
+from spillgate.server.text.syntax import (
+    HARMONY,
+    HARMONY_MARKERS,
+    HARMONY_THINKING,
+    HERMES,
+    LLAMA,
+    MISTRAL,
+    MISTRAL_LIST,
+    THINK_TAGS,
+)
 
 EOS = 2
 SCHEMA = {
@@ -119,8 +129,8 @@ def allowed(constraint):
 @pytest.mark.parametrize("calls", [HERMES, LLAMA, MISTRAL, MISTRAL_LIST], ids=["hermes", "llama", "mistral", "list"])
 def test_the_parser_reads_whatever_the_grammar_allows(tools, calls):
     (tokenizer, compiled), rng, counts = tools, random.Random(0), set()
-    syntax = ReplySyntax(thinking=THINK_TAGS, starts_thinking=True, calls=calls, tool_names=frozenset("fg"))
-    grammar = writing.for_reply(None, {"f": SCHEMA, "g": SCHEMA}, syntax, tokenizer.markers)
+    syntax = ReplySyntax(thinking=THINK_TAGS, starts_thinking=True, calls=calls, tools=dict.fromkeys("fg", SCHEMA))
+    grammar = writing.for_reply(None, syntax, tokenizer.markers)
     for _ in range(20):
         constraint, tokens = compiled(grammar), tokenizer.encode_within("one cat</think>")
         assert all(map(constraint.accept, tokens))
@@ -138,16 +148,37 @@ def test_the_parser_reads_whatever_the_grammar_allows(tools, calls):
 
 def test_reasoning_is_optional_before_an_answer_or_a_call(tools):
     tokenizer, compiled = tools
-    syntax = ReplySyntax(thinking=THINK_TAGS, calls=HERMES)
+    syntax = ReplySyntax(thinking=THINK_TAGS, calls=HERMES, tools={"f": SCHEMA})
     call = '<tool_call>\n{"name": "f", "arguments": {"pet": "cat"}}\n</tool_call>'
 
     def allows(text, syntax=syntax):
-        grammar = writing.for_reply(writing.from_choices("", ["yes"]), {"f": SCHEMA}, syntax, tokenizer.markers)
+        grammar = writing.for_reply(writing.from_choices("", ["yes"]), syntax, tokenizer.markers)
         return all(map(compiled(grammar).accept, [*tokenizer.encode_within(text), EOS]))
 
     assert all(map(allows, ["yes", "<think>no</think>\n\nyes", call, f"{call}\n{call}"]))
     assert not any(map(allows, ["no", "<think>yes", "<think></think>no"]))
     assert not allows(f"{call}\n{call}", replace(syntax, single_call=True))
+
+
+def test_harmonys_answer_and_call_are_messages(tmp_path):
+    saved, config = save_byte_fallback_tokenizer(tmp_path), EngineConfig(model=str(tmp_path))
+    saved.add_special_tokens(HARMONY_MARKERS)
+    saved.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, compiler = load_tokenizer(config.model, config), Compiler(config.model, config, INFO)
+    syntax = ReplySyntax(thinking=HARMONY_THINKING, calls=HARMONY, tools={"f": SCHEMA})
+    grammar = writing.for_reply(writing.from_choices("", ["yes"]), syntax, tokenizer.markers)
+    thought, answer = "<|channel|>analysis<|message|>no<|end|><|start|>assistant", "<|channel|>final<|message|>yes"
+    call = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"pet": "cat"}'
+
+    def allows(text):
+        pieces = re.split(r"(<\|\w+\|>)", text)
+        tokens = [
+            [tokenizer.markers[each]] if each in tokenizer.markers else tokenizer.encode_within(each) for each in pieces
+        ]
+        return all(map(compiler.submit(grammar.text).result().copy().accept, [*chain(*tokens), EOS]))
+
+    assert all(map(allows, [answer, thought + answer, call, thought + call]))
+    assert not any(map(allows, ["yes", thought, thought + "yes", call + call, call.replace("cat", "dog")]))
 
 
 @pytest.mark.parametrize("pattern", ["the cat", "the cat( dog)?"])

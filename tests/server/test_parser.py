@@ -9,12 +9,15 @@ import pytest
 from spillgate.server.config import ServerConfig
 from spillgate.server.text.parser import ReplyParser, ReplySyntax, merged
 from spillgate.server.text.syntax import (
+    HARMONY,
+    HARMONY_THINKING,
     HERMES,
     LLAMA,
     MISTRAL,
     MISTRAL_LIST,
     MISTRAL_THINKING,
     THINK_TAGS,
+    XML,
     ModelSyntax,
     infer_syntax,
 )
@@ -24,8 +27,31 @@ ARGUMENTS = json.dumps({"q": 'a "}" \\', "tags": ["</tool_call>", {"é": [1, Non
 F, G = [("call", "f"), ("arguments", ARGUMENTS)], [("call", "g"), ("arguments", "{}")]
 CALL_F, CALL_G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name":"g","arguments":{}}'
 
-hermes = ReplySyntax(thinking=THINK_TAGS, calls=HERMES, tool_names=frozenset("fg"))
+hermes = ReplySyntax(thinking=THINK_TAGS, calls=HERMES, tools={"f": {}, "g": {}})
 llama, mistral, mistral_list = (replace(hermes, calls=calls) for calls in (LLAMA, MISTRAL, MISTRAL_LIST))
+harmony = replace(hermes, thinking=HARMONY_THINKING, calls=HARMONY)
+PARAMETERS = {
+    "s": {"type": "string"},
+    "n": {"type": "integer"},
+    "b": {"type": "boolean"},
+    "o": {"$ref": "#/$defs/list"},
+    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "choice": {"enum": ["1", "2"]},
+}
+LIST = {"anyOf": [{"type": "array"}, {"$ref": "#/$defs/list"}]}
+xml = replace(
+    hermes, calls=XML, tools={"f": {"properties": PARAMETERS, "$defs": {"list": LIST}}, "g": {"properties": 7}}
+)
+THOUGHT, NEXT = "<|channel|>analysis<|message|>Is a < b?", "<|end|><|start|>assistant"
+
+
+def function(name, **parameters):
+    lines = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in parameters.items())
+    return tagged(f"<function={name}>\n{lines}</function>")
+
+
+def called(name, **arguments):
+    return [("call", name), ("arguments", json.dumps(arguments, ensure_ascii=False))]
 
 
 def tagged(call):
@@ -65,6 +91,29 @@ CASES = [
     (mistral_list, f'[TOOL_CALLS] [{CALL_F[:-1]}, "id": "abcdefghi"}}, {CALL_G}]', F + G),
     (mistral, f"So[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]g[ARGS]{{}}", [("text", "So"), *F, *G]),
     unchanged(mistral, "[TOOL_CALLS]f and [ARGS]"),
+    (xml, f"So\n\n{function('g')}\n{function('g')}", [("text", "So"), *G, *G]),
+    (xml, function("f", s='\n "é" </par\n\n', n=12, b=True), called("f", s='\n "é" </par\n\n', n=12, b=True)),
+    (xml, function("f", s=12, o='[1, {"a": null}]', choice=1), called("f", s="12", o=[1, {"a": None}], choice="1")),
+    (xml, function("f", maybe=None) + function("f", maybe=3), called("f", maybe=None) + called("f", maybe="3")),
+    (xml, function("f", n="many", s=""), called("f", n="many", s="")),
+    (xml, function("g", a=1.5, b="NaN", c='"\\ud800"'), called("g", a=1.5, b="NaN", c='"\\ud800"')),
+    (xml, "<tool_call><function=f><parameter=s>a</parameter></tool_call>", called("f", s="a")),
+    (xml, "<tool_call>\n<function=f>\n<parameter=s>\na\nb", [("call", "f"), ("arguments", '{"s": "a\\nb')]),
+    (xml, tagged(CALL_F), F),
+    unchanged(xml, "<tool_call><function=f and so on"),
+    unchanged(hermes, function("g")),
+    (harmony, f"{THOUGHT}{NEXT}<|channel|>final<|message|> Yes. ", [("reasoning", "Is a < b?"), ("text", " Yes. ")]),
+    (harmony, f"{THOUGHT}{NEXT}{THOUGHT}{NEXT}<|channel|>fin", [("reasoning", "Is a < b?\nIs a < b?")]),
+    (
+        harmony,
+        f"<|channel|>commentary<|message|>Wait.{NEXT}<|channel|>commentary to=functions.f <|constrain|>json"
+        f"<|message|>{ARGUMENTS}",
+        [("text", "Wait."), *F],
+    ),
+    (harmony, f" to=functions.f<|channel|>commentary json<|message|>{ARGUMENTS}{NEXT} to=g<|message|>", F + G),
+    (harmony, "<|channel|>analysis to=python code<|message|>1 + 1", [("reasoning", "1 + 1")]),
+    (replace(harmony, calls=None), "<|channel|>commentary to=functions.g<|message|>{}", [("text", "{}")]),
+    unchanged(harmony, " a continued message, to=day"),
 ]
 
 
@@ -95,6 +144,7 @@ def test_arguments_stream_before_the_call_ends():
     parser = ReplyParser(hermes)
     assert parser.push('<tool_call>{"name": "f", "arguments": {"a') == [("call", "f"), ("arguments", '{"a')]
     assert parser.push('": 1') == [("arguments", '": 1')]
+    assert merged(ReplyParser(xml).push("<tool_call><function=f><parameter=s>\na"))[1] == ("arguments", '{"s": "a')
 
 
 @pytest.mark.parametrize(
@@ -104,7 +154,11 @@ def test_arguments_stream_before_the_call_ends():
         ("{{ tools }}<|start_header_id|>", {}, ModelSyntax(None, LLAMA)),
         ("{{ tools }}[TOOL_CALLS]", {}, ModelSyntax(None, MISTRAL_LIST)),
         ("{{ tools }}[TOOL_CALLS][ARGS][/THINK]", {}, ModelSyntax(MISTRAL_THINKING, MISTRAL)),
-        ("{{ tools }}<tool_call><function=", {}, ModelSyntax(None, None)),
+        ("{{ tools }}<tool_call><function=", {}, ModelSyntax(None, XML)),
+        ("{{ tools }}<tool_call><arg_key>", {}, ModelSyntax(None, None)),
+        ("{{ tools }}", {"tool_call_parser": "step3p5", "reasoning_parser": "step3p5"}, ModelSyntax(THINK_TAGS, XML)),
+        ("{{ tools }}<|channel|>analysis<|message|>", {}, ModelSyntax(HARMONY_THINKING, HARMONY)),
+        ("{{ tools }}", {"reasoning_parser": "openai_gptoss"}, ModelSyntax(HARMONY_THINKING, HARMONY)),
         ("no tools <|start_header_id|>", {}, ModelSyntax(None, HERMES)),
         (
             "{{ tools }}",

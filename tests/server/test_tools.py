@@ -180,3 +180,34 @@ def test_an_unknown_syntax_allows_only_forced_calls(engine):
     assert "--tool-call-parser" in engine.post(tools=TOOLS).json()["error"]["message"]
     engine.sent(tools=TOOLS, tool_choice="required")
     assert "weather" in engine.grammar
+
+
+def test_xml_arguments_take_their_types_from_the_request(engine):
+    engine.use_template("{{ tools }}<tool_call><function=")
+    reply = "<tool_call>\n<function=weather>\n<parameter=city>\n1\n</parameter>\n<parameter=days>\n2\n</parameter>"
+    (call,) = message_of(engine, f"{reply}\n</function>\n</tool_call>", tools=TOOLS)["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"city": "1", "days": 2}
+
+
+def test_harmony(engine):
+    engine.use_template(TEMPLATE.replace("<tool_call> </think>", "<|channel|>analysis<|message|>"))
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    answered = message_of(engine, f"{thought}<|channel|>final<|message|>Yes.")
+    assert (answered["reasoning"], answered["content"]) == ("Hm.", "Yes.")
+    called = message_of(engine, f"{thought}<|channel|>commentary to=functions.time json<|message|>{{}}", tools=TOOLS)
+    assert [call["function"] for call in called["tool_calls"]] == [{"name": "time", "arguments": "{}"}]
+
+    # Another model's turn: text and two calls, answered out of order.
+    calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": "{}"}} for name, _ in CALLS]
+    turn = {"role": "assistant", "reasoning": "Hm.", "content": "Wait.", "tool_calls": calls}
+    results = [{"role": "tool", "tool_call_id": name, "content": name} for name in ("time", "weather")]
+    engine.sent(messages=[*ASK, turn, *results, {"role": "developer", "content": "Be brief."}], tools=TOOLS)
+    seen = json.loads(engine.prompt)
+    system, _, first_call, first_result, second_call, second_result = seen["messages"]
+    assert (system["content"], [first_result, second_result]) == ("Be brief.", results)
+    assert [[call["id"] for call in each["tool_calls"]] for each in (first_call, second_call)] == [
+        ["time"],
+        ["weather"],
+    ]
+    assert (first_call["thinking"], first_call["content"], second_call.get("thinking")) == ("Hm.\nWait.", "", None)
+    assert {tool["function"]["description"] for tool in seen["tools"]} == {""}
