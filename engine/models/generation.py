@@ -38,6 +38,17 @@ def load_generation_defaults(folder: Path, config: EngineConfig, vocab_size: int
     sources = overrides, stored, model, model.get("text_config") or {}
     eos: Any = next((source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None), [])
     eos = eos if isinstance(eos, list) else [eos]
+    if "eos_token_id" not in overrides:
+        eos = eos + [token for token in _tokenizers_eos(folder) if token not in eos]
     if len(eos) > MAX_STOP_TOKENS or not all(isinstance(token, int) for token in eos):
         raise StartupError(f"eos_token_id must be a token id, or a list of at most {MAX_STOP_TOKENS}, not {eos}")
     return GenerationDefaults(tuple(token for token in eos if 0 <= token < vocab_size), sampling)
+
+
+def _tokenizers_eos(folder: Path) -> list[int]:
+    """Some chat models, such as the smaller Qwen3.5, name the token that ends a turn only there."""
+    path = folder / "tokenizer_config.json"
+    settings = read_json(path) if path.exists() else {}
+    eos, added = settings.get("eos_token"), settings.get("added_tokens_decoder") or {}
+    text = eos.get("content") if isinstance(eos, dict) else eos
+    return [int(token) for token, each in added.items() if text and each.get("content") == text]

@@ -91,6 +91,15 @@ def test_generation_config_gives_defaults_and_eos(start, folder):
     assert (info.eos_token_ids, info.sampling_defaults) == ((2, 9), {})
 
 
+def test_the_tokenizers_eos_ends_a_reply_too(start, folder):
+    added = {"7": {"content": "<|im_end|>"}, "8": {"content": "<|im_start|>"}}
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"eos_token": "<|im_end|>", "added_tokens_decoder": added})
+    )
+    assert start(folder).info.eos_token_ids == (2, 7)
+    assert start(folder, override_generation_config={"eos_token_id": 3}).info.eos_token_ids == (3,)
+
+
 def test_a_sliding_window_limits_the_context_and_says_so(start, tmp_path, caplog):
     save_tiny_model(tmp_path, "mistral", sliding_window=48)
     assert start(tmp_path).info.max_model_len == 48
@@ -142,5 +151,5 @@ DAMAGE = {
 def test_a_bad_model_is_refused_in_one_line(start, folder, message):
     DAMAGE[message](folder)
     with pytest.raises(StartupError, match=message) as refusal:
-        start(folder)
+        start(folder, model_impl="native")
     assert "\n" not in str(refusal.value)
