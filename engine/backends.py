@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -88,7 +87,9 @@ def _load_and_check(name: str, device: Device, shapes: Shapes) -> Kernels:
 
 def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_dtype: str = "auto") -> Shapes:
     format, experts = FORMATS[kv_cache_dtype], spec.experts
-    for what, size in ("head size", spec.head_size), ("latent size", spec.latent.rank if spec.latent else 0):
+    plain = AttentionKind(heads=spec.heads, kv_heads=spec.kv_heads, head_size=spec.head_size, rotated=spec.head_size)
+    sizes = [("head size", kind.head_size) for kind in spec.attention_kinds]
+    for what, size in (*sizes, ("latent size", spec.latent.rank if spec.latent else 0)):
         if size % format.head_multiple:
             raise StartupError(
                 f"--kv-cache-dtype {kv_cache_dtype} needs a {what} that is a multiple of {format.head_multiple}, "
@@ -110,7 +111,7 @@ def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_d
         indexer=spec.sparsity.indexer if spec.sparsity else None,
         experts=spec.experts.count if spec.experts else 0,
         picks=spec.experts.picks if spec.experts else 0,
-        attentions=_unusual_attentions(spec),
+        attentions=tuple(kind for kind in spec.attention_kinds if kind != plain),
         activations=tuple(
             dict.fromkeys([*spec.activations.values(), *(experts.activations.values() if experts else ())])
         ),
@@ -120,17 +121,6 @@ def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_d
         mxfp4=spec.mxfp4,
         recurrent=spec.recurrence.sizes if spec.recurrence else None,
     )
-
-
-def _unusual_attentions(spec: ModelSpec) -> tuple[AttentionKind, ...]:
-    plain = AttentionKind(heads=spec.heads, kv_heads=spec.kv_heads, head_size=spec.head_size, rotated=spec.head_size)
-    kinds = [
-        replace(
-            plain, heads=group.heads, rotated=2 * len(spec.frequencies(group)), window=group.window, sinks=spec.sinks
-        )
-        for group in spec.attention_groups
-    ]
-    return tuple(kind for kind in kinds if kind != plain)
 
 
 def summarize(error: Exception) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,11 +52,6 @@ class Step:
 
     def copy(self, out: Tensor, x: Tensor) -> None:
         self.kernels.gather(out, x, self.order[: len(out)], self.batch.rows.live)
-
-
-def given(option: Any) -> list[Any]:
-    """The C++ kernels do not take their optional arguments yet."""
-    return [] if option is None else [option]
 
 
 class Linear:
@@ -126,7 +120,7 @@ class Attention:
         scratch = step.arena.take(
             step.kernels.attention_scratch(len(out), self.heads, self.head_size, kv.keys.shape[1]), dtype=torch.uint8
         )
-        step.kernels.attend(out, queries, kv, step.horizons or step.batch, self.scale, scratch, *given(self.softmax))
+        step.kernels.attend(out, queries, kv, step.horizons or step.batch, self.scale, scratch, self.softmax)
 
 
 class GatedMlp:
@@ -145,5 +139,5 @@ class GatedMlp:
 
     def __call__(self, step: Step, x: Tensor) -> None:
         gated = step.arena.take(len(x), self.size, dtype=x.dtype)
-        step.kernels.gated_silu(gated, self.gate_up(step, x), step.batch.rows.live, *given(self.activation))
+        step.kernels.gated_silu(gated, self.gate_up(step, x), step.batch.rows.live, self.activation)
         self.down(step, gated, out=x)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from spillgate.engine.models.blocks import GatedMlp, Linear, Step, given
+from spillgate.engine.models.blocks import GatedMlp, Linear, Step
 from spillgate.engine.models.parts import ExpertsSpec
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
@@ -58,9 +58,9 @@ class Experts:
         kernels.gather(copies, x, routes.sources, routes.live)
         with step.arena.frame():
             gate_up, gated = (take(len(copies), size, dtype=x.dtype) for size in (2 * self.size, self.size))
-            kernels.grouped_linear(gate_up, copies, self.gate_up, routes.starts, *given(self.gate_up_bias))
-            kernels.gated_silu(gated, gate_up, routes.live, *given(self.activation))
-            kernels.grouped_linear(copies, gated, self.down, routes.starts, *given(self.down_bias))
+            kernels.grouped_linear(gate_up, copies, self.gate_up, routes.starts, self.gate_up_bias)
+            kernels.gated_silu(gated, gate_up, routes.live, self.activation)
+            kernels.grouped_linear(copies, gated, self.down, routes.starts, self.down_bias)
         if self.shared:
             gates = self.shared_gate(step, x) if self.shared_gate else None
             self.shared(step, x)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -26,11 +27,14 @@ from spillgate.engine.models.parts import (
 )
 from spillgate.engine.models.parts import NotNativeError as NotNativeError
 from spillgate.engine.models.schemes import read_scheme
+from spillgate.kernels.checks import AttentionKind
 from spillgate.kernels.interface import Activation, Latent
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    native: ClassVar[bool] = True  # whether our decoder runs it
+
     architecture: str
     vocab_size: int
     hidden_size: int
@@ -76,7 +80,7 @@ class ModelSpec:
         """The largest, if any layer has one."""
         return max((group.window for group in self.attention_groups), default=0) or None
 
-    @property
+    @cached_property
     def attention_groups(self) -> list[AttentionGroup]:
         """In the order of their cache groups: full attention first."""
         kinds: dict[tuple[int, int], list[int]] = {}
@@ -86,6 +90,15 @@ class ModelSpec:
                 kind = (window.size, window.heads or self.heads) if window else (0, self.heads)
                 kinds.setdefault(kind, []).append(layer)
         return [AttentionGroup(*kind, self.attention_scale, tuple(kinds[kind])) for kind in sorted(kinds)]
+
+    @property
+    def attention_kinds(self) -> list[AttentionKind]:
+        """What each group asks of the kernels."""
+        kind = partial(AttentionKind, kv_heads=self.kv_heads, head_size=self.head_size, sinks=self.sinks)
+        return [
+            kind(heads=group.heads, rotated=2 * len(self.frequencies(group)), window=group.window)
+            for group in self.attention_groups
+        ]
 
     def frequencies(self, group: AttentionGroup) -> Tensor:
         """Those of its RoPE."""

@@ -41,6 +41,11 @@ def read_drafter(folder: Path, method: str | None, target: ModelSpec) -> Drafter
     layers = raw.get("transformer_layer_config") or raw
     options = {**raw, **(raw.get("eagle_config") or {}), **(raw.get("dflash_config") or {})}
     found = _recognize(options)
+    if not target.native and (method == "mtp" or found != "draft_model"):
+        raise StartupError(
+            f"a drafter for {method or found} reads our own layers' states, "
+            f"and {target.architecture} would run on transformers' modules"
+        )
     if method == "mtp":
         spec = _fitting(load_spec(folder), target, "vocab_size", "hidden_size", "layers")
         if spec.mtp.counted_by and not (raw.get("text_config") or raw).get(spec.mtp.counted_by):
