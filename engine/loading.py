@@ -30,7 +30,7 @@ from spillgate.kernels.quantized import RUN, Form
 
 logger = logging.getLogger(__name__)
 
-M = TypeVar("M")
+M = TypeVar("M", covariant=True)
 
 _QUANTIZER_VERSION = 1  # stored KV pages depend on how weights are rounded, so a change to that raises this
 
@@ -54,6 +54,7 @@ class Preloading(EngineConfig):
 def fetch_description(config: EngineConfig) -> Path:
     """The small files. All that can be refused from them is refused before the weights are downloaded."""
     patterns = ["config.json", "generation_config.json", "*.safetensors.index.json", "mask_embedding.pt"]
+    patterns.append("tokenizer_config.json")  # it may name one more token that ends a reply
     return hub.fetch(config.model, patterns, config)
 
 

@@ -23,7 +23,11 @@ def print_summary(service: Service, port: int) -> None:
     stored = info.dtype if info.kv_cache_dtype == "auto" else info.kv_cache_dtype
     table.add_row("KV pool", f"{info.num_blocks * info.block_size:,} tokens as {stored}, in pages of {info.block_size}")
     for name, tier in tiers.items():
-        if name != "device":
+        if name == "peer":
+            table.add_row("KV transfer", f"serves pages on port {info.transfer_port}")
+        elif name == "store":
+            table.add_row("KV store", "shared" if tier.up else "shared, but it does not answer")
+        elif name != "device":
             found = f", {tier.used_bytes / 2**30:,.2f} in use" if tier.used_bytes else ""
             table.add_row(f"KV on {name}", f"{tier.capacity_bytes / 2**30:,.2f} GiB{found}")
     if info.selected_tokens:
