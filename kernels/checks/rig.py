@@ -75,6 +75,10 @@ class Shapes:
     runs: Runs = ((0, 1), (150, 1), (60, 9), (0, 5))
     padding: int = 3
 
+    @property
+    def head_sizes(self) -> list[int]:
+        return [self.head_size, *(kind.head_size for kind in self.attentions)]
+
 
 class Rig:
     """Makes a check's inputs. Rigs of the same shapes make the same values, whichever kernels they are for."""

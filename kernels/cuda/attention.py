@@ -16,13 +16,14 @@ from torch import Tensor
 
 from spillgate.kernels.cuda.encodings import read_rows
 from spillgate.kernels.cuda.fields import INF
-from spillgate.kernels.interface import Batch, PagedKV
+from spillgate.kernels.interface import Batch, PagedKV, Softmax
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _SHORTEST_PART = tl.constexpr(2)  # in blocks of keys; a shorter one would cost more to merge than it saves
 _FEW_ROWS = 32  # a step this small gets the lowest tile, which suits decodes
 _MERGED_ROWS = 64  # at once; few rows have parts, so a program for each would mostly idle
 LOG2_E = 1.4426950408889634
+_LOG2_E = tl.constexpr(LOG2_E)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ def scratch_bytes(rows: int, heads: int, kv_heads: int, head_size: int, card: Ca
     return 4 * (tiling.partial_rows * (tiling.channels + 1) + 2 * rows)
 
 
-def attend(out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor, card: Card) -> None:
+def attend(
+    out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor, card: Card, softmax: Softmax
+) -> None:
     rows, heads, head_size = out.shape
     _, kv_heads, page_size, _ = kv.keys.shape
     group, capacity = heads // kv_heads, len(batch.row_starts) - 1
@@ -78,6 +81,7 @@ def attend(out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float
         out, partials, sums, row_parts, queries, queries.stride(0), scale * LOG2_E,
         kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), kv.page_starts, kv.pages,
         batch.rows.live, batch.rows.positions, batch.sequences, batch.row_starts, capacity,
+        kv.window or None, kv.seen_from, softmax.sinks, softmax.cap * LOG2_E or None,
         **shape,
         PAGE=page_size,
         SHARES=tiling.shares,
@@ -98,11 +102,11 @@ def attend(out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit(do_not_specialize=["capacity", "window"])
 def _attend(
     out, partials, sums, row_parts, queries, query_stride, scale,
     keys, values, key_scales, value_scales, page_stride, page_starts, pages,
-    live, positions, sequences, row_starts, capacity,
+    live, positions, sequences, row_starts, capacity, window, seen_from, sinks, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, HEIGHT: tl.constexpr, CHANNELS: tl.constexpr,
     PAGE: tl.constexpr, SHARES: tl.constexpr, SEQUENCES: tl.constexpr, KEYS: tl.constexpr,
     KEY_ENCODING: tl.constexpr, VALUE_ENCODING: tl.constexpr, HAS_E4M3: tl.constexpr,
@@ -110,14 +114,15 @@ def _attend(
     TOKENS: tl.constexpr = HEIGHT // GROUP
     kv_head = tl.program_id(0) % KV_HEADS
     sequence, item, first_partial, share = _schedule(
-        tl.program_id(0) // KV_HEADS, live, sequences, row_starts, page_starts, capacity,
+        tl.program_id(0) // KV_HEADS, live, sequences, row_starts, page_starts, capacity, window,
         TOKENS, PAGE, SHARES, SEQUENCES, KEYS,
     )  # fmt: skip
     if sequence < 0:
         return
     run_start, run_end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
     first_page = tl.load(page_starts + sequence)
-    blocks = tl.cdiv((tl.load(page_starts + sequence + 1) - first_page) * PAGE, KEYS)
+    context = (tl.load(page_starts + sequence + 1) - first_page) * PAGE
+    blocks = _blocks(context, run_end - run_start, window, TOKENS, KEYS)
     parts = tl.cdiv(blocks, share)
     part = item % parts
     # A run's last tile sees the most keys, so it starts first.
@@ -125,7 +130,10 @@ def _attend(
     tokens = tl.minimum(TOKENS, run_end - first_row)
     first_position = tl.load(positions + first_row)
     span = tl.cdiv(blocks, parts) * KEYS
-    end = tl.minimum((part + 1) * span, first_position + tokens)
+    oldest = 0 if seen_from is None else tl.load(seen_from + sequence)
+    if window is not None:
+        oldest = tl.maximum(oldest, first_position + 1 - window)
+    end = tl.minimum(oldest + (part + 1) * span, first_position + tokens)
 
     lanes, channels = tl.arange(0, HEIGHT), tl.arange(0, CHANNELS)
     token, head = lanes // GROUP, kv_head * GROUP + lanes % GROUP
@@ -136,12 +144,19 @@ def _attend(
     peak = tl.full([HEIGHT], -1e30, tl.float32)  # finite, as a part may lie wholly in a row's future
     total = tl.zeros([HEIGHT], tl.float32)
     weighted = tl.zeros([HEIGHT, CHANNELS], tl.float32)
-    for start in range(part * span, end, KEYS):
+    if sinks is not None:
+        peak = tl.maximum(peak, tl.load(sinks + head, (token < tokens) & (part == 0), -INF) * _LOG2_E)
+        total += (part == 0).to(tl.float32)
+    for start in range(oldest + part * span, end, KEYS):
         at = start + tl.arange(0, KEYS)
         page = tl.load(pages + first_page + at // PAGE, at < end, 0)
         page_at, entry, present = page.to(tl.int64) * page_stride, kv_head * PAGE + at % PAGE, at < end
         block = read_rows(keys, key_scales, page_at, entry, present, tile.dtype, KEY_ENCODING, HEAD, CHANNELS, HAS_E4M3)
         scores = dot(tile, tl.trans(block), None) * scale
+        if cap is not None:
+            scores = (2 * tl.sigmoid(scores * (2 / cap)) - 1) * cap
+        if window is not None:
+            scores = tl.where(at[None, :] > (first_position + token - window)[:, None], scores, -INF)
         scores = tl.where(at[None, :] <= (first_position + token)[:, None], scores, -INF)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -168,7 +183,7 @@ def _attend(
 
 @triton.jit
 def _schedule(
-    job, live, sequences, row_starts, page_starts, capacity,
+    job, live, sequences, row_starts, page_starts, capacity, window,
     TOKENS: tl.constexpr, PAGE: tl.constexpr, SHARES: tl.constexpr, SEQUENCES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Jobs are numbered by sequence, then tile, then part.
@@ -182,7 +197,7 @@ def _schedule(
     run_pages = tl.load(page_starts + each + 1, held, 0) - tl.load(page_starts + each, held, 0)
     running = each <= tl.load(sequences + tl.load(live) - 1)
     tiles = tl.where(running, tl.cdiv(run_rows, TOKENS), 0)
-    blocks = tl.where(running, tl.cdiv(run_pages * PAGE, KEYS), 0)
+    blocks = tl.where(running, _blocks(run_pages * PAGE, run_rows, window, TOKENS, KEYS), 0)
     share = tl.maximum(tl.cdiv(tl.sum(tiles * blocks), SHARES), _SHORTEST_PART)
     jobs = tiles * tl.cdiv(blocks, share)
     before = tl.cumsum(jobs, 0) <= job
@@ -190,6 +205,14 @@ def _schedule(
     item = job - tl.sum(tl.where(before, jobs, 0))
     first_partial = tl.sum(tl.where(before & (blocks > share), jobs, 0))
     return tl.where(sequence < SEQUENCES, sequence, -1), item, first_partial, share
+
+
+@triton.jit
+def _blocks(context, run_rows, window, TOKENS: tl.constexpr, KEYS: tl.constexpr):
+    """The most blocks of keys that one of a run's tiles sees."""
+    if window is not None:
+        context = tl.minimum(context, window - 1 + tl.minimum(run_rows, TOKENS))
+    return tl.cdiv(context, KEYS)
 
 
 @triton.jit

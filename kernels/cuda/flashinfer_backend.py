@@ -31,7 +31,7 @@ class FlashInferKernels(TritonKernels):
         self._planners = WeakTensorKeyDictionary()
 
     def prepare_attention(self, plan: AttentionPlan) -> None:
-        if plan.kv.format.quantized or plan.kv.cell_bytes:  # these layouts are our own, so Triton reads them
+        if not _can_read(plan.kv):
             return
         if plan.kv.page_starts not in self._planners:
             self._planners[plan.kv.page_starts] = _Planner(plan, self._card.processors)
@@ -47,11 +47,17 @@ class FlashInferKernels(TritonKernels):
         scratch: Tensor,
         softmax: Softmax | None = None,
     ) -> None:
-        if kv.format.quantized or (planner := self._planners[kv.page_starts]).wrapper is None:
-            super().attend(out, queries, kv, batch, scale, scratch)
+        usual = _can_read(kv) and softmax is None and queries.stride(0) % 8 == 0  # it loads 16 aligned bytes at a time
+        if not usual or (planner := self._planners[kv.page_starts]).wrapper is None:
+            super().attend(out, queries, kv, batch, scale, scratch, softmax)
         else:
             # Only FlashInfer's Python checks see the row count. A replay takes it from the latest plan.
             planner.wrapper.run(queries[: planner.live], (kv.keys, kv.values), out=out[: planner.live])
+
+
+def _can_read(kv: PagedKV) -> bool:
+    """Quantized rows and cells are our own layouts, and it has no bound on a context's start but the window."""
+    return not (kv.format.quantized or kv.cell_bytes) and kv.seen_from is None
 
 
 class _Planner:
@@ -99,6 +105,7 @@ class _Planner:
             self._head_size,
             self._page_size,
             causal=True,
+            window_left=plan.kv.window - 1,  # it reads no key before the window, so those pages may hold anything
             sm_scale=plan.scale,
             q_data_type=plan.kv.keys.dtype,
             kv_data_type=plan.kv.keys.dtype,
@@ -142,8 +149,10 @@ def load(device: torch.device, shapes: Shapes) -> Kernels:
         raise UnavailableError("latent attention runs on Triton's kernels")
     if shapes.dtype not in (torch.bfloat16, torch.float16):
         raise UnavailableError("FlashInfer takes only bfloat16 and float16")
-    if shapes.head_size not in _HEAD_SIZES:
-        raise UnavailableError(f"FlashInfer has no kernel for heads of size {shapes.head_size}")
+    if any(kind.sinks or kind.cap for kind in shapes.attentions):
+        raise UnavailableError("attention with sinks or a soft cap runs on Triton's kernels")
+    for size in set(shapes.head_sizes).difference(_HEAD_SIZES):
+        raise UnavailableError(f"FlashInfer has no kernel for heads of size {size}")
     if device.type != "cuda" or describe_card(device).capability < 80:
         raise UnavailableError("FlashInfer needs an NVIDIA GPU from Ampere on")
     return FlashInferKernels(shapes.kv_heads, describe_card(device))

@@ -33,7 +33,9 @@ def multiply(
 
 def form_of(weight: Matrix, inputs: int) -> tuple[int, int]:
     """Its bits and its group, or zeros if it is not quantized."""
-    return (0, 0) if weight.scales is None else (8 if weight.zeros is None else 4, inputs // weight.scales.shape[-1])
+    return (
+        (0, 0) if weight.scales is None else (32 * weight.data.shape[-1] // inputs, inputs // weight.scales.shape[-1])
+    )
 
 
 @triton.jit
@@ -62,9 +64,15 @@ def _dequantize(
     if BITS == 4:
         codes = tl.interleave(codes & 15, codes >> 4)
     groups = columns[:, None] * (INPUTS // GROUP) + (done + SPAN * tl.arange(0, DEPTH // SPAN)[None, :]) // GROUP
-    zero = 128.0 if zeros is None else tl.load(zeros + groups).to(tl.float32)[:, :, None]
-    steps = tl.reshape(codes.to(tl.float32), columns.shape[0], DEPTH // SPAN, SPAN) - zero
-    return tl.reshape(steps * tl.load(scales + groups).to(tl.float32)[:, :, None], columns.shape[0], DEPTH)
+    codes, factors = tl.reshape(codes, columns.shape[0], DEPTH // SPAN, SPAN), tl.load(scales + groups)[:, :, None]
+    if factors.dtype == tl.uint8:
+        # MXFP4. Shifted into place, an e2m1 is the right float16 but for its exponent's bias.
+        halves = ((codes.to(tl.int16) << 12) >> 3) & -0x7200
+        steps = halves.to(tl.float16, bitcast=True).to(tl.float32)
+        factors = (factors.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 2.0**14
+    else:
+        steps = codes.to(tl.float32) - (128.0 if zeros is None else tl.load(zeros + groups).to(tl.float32)[:, :, None])
+    return tl.reshape(steps * factors.to(tl.float32), columns.shape[0], DEPTH)
 
 
 @triton.jit
@@ -105,5 +113,5 @@ def _multiply(
                 right = _dequantize(weight, scales, zeros, stored, done, INPUTS, BITS, GROUP, DEPTH, SPAN)
             total = dot(left, tl.trans(right.to(left.dtype)), total)
         if bias is not None:
-            total += tl.load(bias + columns, columns < OUTPUTS, 0.0).to(tl.float32)[None, :]
+            total += tl.load(bias + stored).to(tl.float32)[None, :]
         tl.store(out + rows * out_stride + columns[None, :], total, (rows < end) & (columns[None, :] < OUTPUTS))

@@ -82,20 +82,38 @@ def add_norm(out, residual, update, SCALE: tl.constexpr, weight, eps, WIDTH: tl.
 
 
 @triton.jit
-def gated_silu(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def gated_silu(
+    out,
+    gate_up,
+    slope,
+    cubic,
+    ceiling,
+    up_limit,
+    up_offset,
+    USUAL: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+    if USUAL:
+        gate /= 1 + tl.exp(-gate)
+    else:
+        gate /= 1 + tl.exp(-gate * (slope + cubic * gate * gate))
+        gate = tl.where(gate > ceiling, ceiling, gate)  # unlike `minimum`, this lets a NaN pass
+        up = tl.where(up > up_limit, up_limit, tl.where(up < -up_limit, -up_limit, up)) + up_offset
+    tl.store(out + row * WIDTH + columns, gate * up, inside)
 
 
 @triton.jit
 def rotate_and_store(
-    qkv, q_gain, q_eps, k_gain, k_eps, frequencies, rotary_scale,
-    keys, values, key_scales, value_scales, key_centers, page_stride, page_starts, pages, live, positions, sequences,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, PAGE: tl.constexpr,
+    qkv, qkv_stride, q_gain, q_eps, k_gain, k_eps, frequencies, rotary_scale,
+    keys, values, key_scales, value_scales, key_centers, page_stride, page_starts, pages, stored_from,
+    live, positions, sequences,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, KEY_ENCODING: tl.constexpr, VALUE_ENCODING: tl.constexpr,
 ):  # fmt: skip
     """One warp takes one token's KV head and the query heads that share it. A head is held as [2 halves, channels]."""
@@ -107,24 +125,42 @@ def rotate_and_store(
         channels = tl.arange(0, 2)[None, :, None] * (HEAD // 2) + pairs
         inside = pairs < HEAD // 2
         members = tl.arange(0, GROUP_BLOCK)[:, None, None]
-        token = qkv + row * ((GROUP + 2) * KV_HEADS * HEAD) + channels
+        token = qkv + row * qkv_stride + channels
         query_at = token + (kv_head * GROUP + members) * HEAD
         queries = tl.load(query_at, inside & (members < GROUP), 0.0)
         key = tl.load(token + (GROUP * KV_HEADS + kv_head) * HEAD, inside, 0.0)
         value = tl.load(token + ((GROUP + 1) * KV_HEADS + kv_head) * HEAD, inside, 0.0)
 
-        angles = position.to(tl.float32) * tl.load(frequencies + pairs, inside, 0.0)
-        cos, sin = tl.cos(angles) * rotary_scale, tl.sin(angles) * rotary_scale
-        queries = _rotate(_normalize(queries, q_gain, q_eps, channels, inside, HEAD), cos, sin)
-        key = _rotate(_normalize(key, k_gain, k_eps, channels, inside, HEAD), cos, sin)
+        queries = _normalize(queries, q_gain, q_eps, channels, inside, HEAD)
+        key = _normalize(key, k_gain, k_eps, channels, inside, HEAD)
+        if 2 * PAIRS == HEAD:
+            angles = position.to(tl.float32) * tl.load(frequencies + pairs, inside, 0.0)
+            cos, sin = tl.cos(angles) * rotary_scale, tl.sin(angles) * rotary_scale
+            queries, key = _rotate(queries, cos, sin), _rotate(key, cos, sin)
+        elif PAIRS > 0:
+            turned = inside & (channels < 2 * PAIRS)
+            angles = position.to(tl.float32) * tl.load(frequencies + channels % PAIRS, turned, 0.0)
+            cos = tl.where(turned, tl.cos(angles) * rotary_scale, 1.0)
+            sin = tl.sin(angles) * tl.where(channels < PAIRS, -rotary_scale, rotary_scale)
+            twins = tl.where(turned, (channels + PAIRS) % (2 * PAIRS), 0)
+            queries = queries * cos + _take_channels(queries, twins, HEAD) * sin
+            key = key * cos + _take_channels(key, twins, HEAD) * sin
         if key_centers is not None:
             key -= tl.load(key_centers + kv_head * HEAD + channels, inside, 0.0)
         if KEY_ENCODING != PLAIN:
             queries, key = mix(queries, HEAD), mix(key, HEAD)
         tl.store(query_at, queries, inside & (members < GROUP))
         page_at, entry = page.to(tl.int64) * page_stride, kv_head * PAGE + position % PAGE
-        write_row(keys, key_scales, page_at, entry, key, KEY_ENCODING, HEAD)
-        write_row(values, value_scales, page_at, entry, value, VALUE_ENCODING, HEAD)
+        if position >= (0 if stored_from is None else tl.load(stored_from + sequence)):
+            write_row(keys, key_scales, page_at, entry, key, KEY_ENCODING, HEAD)
+            write_row(values, value_scales, page_at, entry, value, VALUE_ENCODING, HEAD)
+
+
+@triton.jit
+def _take_channels(heads, channels, HEAD: tl.constexpr):
+    places = tl.where(channels < HEAD // 2, channels, channels - HEAD // 2 + heads.shape[2])
+    places = tl.reshape(tl.broadcast_to(places, heads.shape), heads.shape[0], 2 * heads.shape[2])
+    return tl.reshape(tl.gather(tl.reshape(heads, places.shape), places, 1), heads.shape)
 
 
 @triton.jit

@@ -4,12 +4,14 @@ A kernel is compiled for each set of constants, and for whether each integer and
 reach the kernels only as grid sizes, so that serving meets no variant that start-up did not.
 """
 
+from dataclasses import astuple
+
 import torch
 import triton
 from torch import Tensor
 
 from spillgate.kernels.checks import Shapes
-from spillgate.kernels.cuda import attention, experts, products, rowwise, sampling, scoring
+from spillgate.kernels.cuda import attention, experts, gating, products, recurrent, rowwise, sampling, scoring
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.sparse_backend import TritonSparse
 from spillgate.kernels.interface import (
@@ -21,6 +23,7 @@ from spillgate.kernels.interface import (
     PagedKV,
     PagedState,
     Recurrence,
+    Recurrent,
     Rotary,
     Router,
     Routes,
@@ -43,6 +46,9 @@ class TritonKernels(TritonSparse):
 
     def attention_scratch(self, rows: int, heads: int, head_size: int, kv_heads: int = 0) -> int:
         return attention.scratch_bytes(rows, heads, kv_heads or self._kv_heads, head_size, self._card)
+
+    def recurrence_scratch(self, rows: int, sizes: Recurrent) -> int:
+        return recurrent.scratch_bytes(rows, sizes)
 
     def sampling_scratch(self, rows: int, vocab_size: int) -> int:
         return sampling.scratch_bytes(rows, vocab_size)
@@ -70,7 +76,7 @@ class TritonKernels(TritonSparse):
     def grouped_linear(
         self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor, bias: Tensor | None = None
     ) -> None:
-        products.multiply(out, x, weights, None, None, starts)
+        products.multiply(out, x, weights, bias, None, starts)
 
     def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
         picks, size = routes.picks.shape[1], logits.shape[1] // router.groups
@@ -98,35 +104,47 @@ class TritonKernels(TritonSparse):
         )  # fmt: skip
 
     def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor, activation: Activation | None = None) -> None:
-        rowwise.gated_silu[_by_columns(out)](out, gate_up, out.shape[1], _COLUMNS)
+        how = map(float, astuple(activation or Activation()))
+        rowwise.gated_silu[_by_columns(out)](out, gate_up, *how, activation is None, out.shape[1], _COLUMNS)
 
     def gate(self, x: Tensor, gates: Tensor, live: Tensor) -> None:
-        raise NotImplementedError
+        gating.gate[_by_columns(x)](x, gates, gates.stride(0), x.shape[1], x.shape[1] // gates.shape[1], _COLUMNS)
 
     def convolve(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, paged: PagedState, batch: Batch
     ) -> None:
-        raise NotImplementedError
+        rows, block = 1 if len(out) <= 256 else 8, _COLUMNS // 2  # more rows to a program spread the weights' cost
+        gating.convolve[triton.cdiv(len(out), rows), triton.cdiv(out.shape[1], block)](
+            out, x, x.stride(0), weight, bias, paged.conv, paged.conv.stride(0), paged.sources, paged.targets,
+            batch.rows.live, batch.sequences, batch.row_starts, rows,
+            out.shape[1], len(weight), triton.next_power_of_2(len(weight)), block,
+        )  # fmt: skip
 
     def recur(
         self, out: Tensor, signals: Signals, recurrence: Recurrence, paged: PagedState, batch: Batch, scratch: Tensor
     ) -> None:
-        raise NotImplementedError
+        recurrent.recur(out, signals, recurrence, paged, batch, scratch)
 
     def gated_norm(self, x: Tensor, gates: Tensor, norm: Norm, gate_first: bool, live: Tensor) -> None:
-        raise NotImplementedError
+        rows, groups, size = x.shape
+        block = triton.next_power_of_2(size)
+        together = max(1, _COLUMNS // block)
+        gating.gated_norm[rows, triton.cdiv(groups, together)](
+            x, gates, gates.stride(0), *_parts(norm), gate_first, groups, size, len(norm.weight), together, block,
+            num_warps=min(16, max(4, block // 512)),
+        )  # fmt: skip
 
     def rotate_and_store(
         self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
     ) -> None:
         (_, kv_heads, page_size, _), head_size = kv.keys.shape, qkv.shape[2]
         group = qkv.shape[1] // kv_heads - 2
-        assert rotary
+        frequencies, scale = (rotary.frequencies, float(rotary.scale)) if rotary else ((), 1.0)
         rowwise.rotate_and_store[(len(qkv), kv_heads)](
-            qkv, *_parts(q_norm), *_parts(k_norm), rotary.frequencies, float(rotary.scale),
+            qkv, qkv.stride(0), *_parts(q_norm), *_parts(k_norm), frequencies if len(frequencies) else None, scale,
             kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.key_centers, kv.keys.stride(0),
-            kv.page_starts, kv.pages, batch.rows.live, batch.rows.positions, batch.sequences,
-            kv_heads, group, head_size, page_size,
+            kv.page_starts, kv.pages, kv.stored_from, batch.rows.live, batch.rows.positions, batch.sequences,
+            kv_heads, group, head_size, len(frequencies), page_size,
             triton.next_power_of_2(group), triton.next_power_of_2(head_size // 2),
             kv.format.keys.value, kv.format.values.value,
             num_warps=1,
@@ -142,7 +160,7 @@ class TritonKernels(TritonSparse):
         scratch: Tensor,
         softmax: Softmax | None = None,
     ) -> None:
-        attention.attend(out, queries, kv, batch, scale, scratch, self._card)
+        attention.attend(out, queries, kv, batch, scale, scratch, self._card, softmax or Softmax())
 
     def put_tokens(self, slot_table: Tensor, tokens: Tensor, rows: Rows) -> None:
         rowwise.put_tokens[(len(tokens),)](
@@ -185,8 +203,6 @@ def describe_card(device: torch.device) -> Card:
 
 
 def load(device: torch.device, shapes: Shapes) -> Kernels:
-    if shapes.attentions or shapes.activations or shapes.gates or shapes.mxfp4 or shapes.recurrent:
-        raise UnavailableError("it lacks some of this model's kernels")
-    if shapes.head_size > 256:
-        raise UnavailableError(f"heads of size {shapes.head_size} do not fit in its attention's tiles")
+    if (size := max(shapes.head_sizes)) > 256:
+        raise UnavailableError(f"heads of size {size} do not fit in its attention's tiles")
     return TritonKernels(shapes.kv_heads, describe_card(device))

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import paper_flashinfer
-from spillgate.kernels.checks import Rig, Shapes, check
+from spillgate.kernels.checks import AttentionKind, Rig, Shapes, check
 from spillgate.kernels.formats import QUANTIZED
 from spillgate.kernels.interface import UnavailableError
 
@@ -55,6 +55,14 @@ def test_the_page_tables_give_the_reference_result(backend, module, changes):
     shapes = replace(SHAPES, **changes)
     check("attend", rig_for(backend, shapes).kernels, shapes, CPU, record)
     assert [(plan.graph, plan.batch) for plan in module.plans] == [(False, len(shapes.runs))]
+
+
+@pytest.mark.parametrize(("changes", "plans"), [({}, 1), ({"bounded": True}, 0), ({"sinks": True}, 1)])
+def test_it_takes_a_window_and_leaves_the_rest_to_triton(backend, module, changes, plans):
+    kind = AttentionKind(heads=4, kv_heads=2, head_size=64, rotated=64, window=20, **changes)
+    shapes = replace(SHAPES, attentions=(kind,), runs=((50, 3), (2, 1)))
+    check("attend_variants", rig_for(backend, shapes).kernels, shapes, CPU, record)
+    assert len(module.plans) == plans
 
 
 def test_quantized_kv_goes_to_triton(backend, module):

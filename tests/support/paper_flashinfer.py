@@ -34,17 +34,17 @@ class PaperModule:
 
     def paged_run(self, floats, ints, plan, q, keys, values, row_starts, page_starts, pages, last_lengths, out, lse,
                   mask, layout, window, *rest, **_):  # fmt: skip
-        assert (mask, layout, window) == (1, 1, -1)  # causal, HND, no window
+        assert (mask, layout) == (1, 1)  # causal, HND
         assert keys.stride() == values.stride()  # or a second module is compiled
         assert {table.dtype for table in (row_starts, page_starts, pages, last_lengths)} == {torch.int32}
         scale = rest[8]
-        self.launch(attend, q, keys, values, row_starts, page_starts, pages, last_lengths, out, scale)
+        self.launch(attend, q, keys, values, row_starts, page_starts, pages, last_lengths, out, scale, window)
 
     def is_pinned(self, tensor):
         return any(tensor.untyped_storage().data_ptr() == block.data_ptr() for block in self.pinned)
 
 
-def attend(q, keys, values, row_starts, page_starts, pages, last_lengths, out, scale):
+def attend(q, keys, values, row_starts, page_starts, pages, last_lengths, out, scale, window_left):
     # A kernel has addresses and strides, and takes its row count from the tables.
     q, out = (each.as_strided((int(row_starts[-1]), *each.shape[1:]), each.stride()) for each in (q, out))
     for sequence, last_length in enumerate(last_lengths.tolist()):
@@ -56,6 +56,9 @@ def attend(q, keys, values, row_starts, page_starts, pages, last_lengths, out, s
         length = (len(own) - 1) * keys.shape[2] + last_length
         k, v = (part[own].transpose(0, 1).flatten(1, 2)[:, :length].float() for part in (keys, values))
         visible = torch.ones(len(q[run]), length, dtype=torch.bool).tril(length - len(q[run]))
+        if window_left >= 0:
+            first = length - len(q[run]) - window_left
+            k, v, visible = (part[:, max(0, first) :] for part in (k, v, visible.triu(first)))
         out[run] = torch.nn.functional.scaled_dot_product_attention(
             q[run].transpose(0, 1).float(), k, v, visible, scale=scale, enable_gqa=True
         ).transpose(0, 1)
