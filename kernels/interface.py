@@ -8,7 +8,7 @@ their outputs are undefined, and they never reach the KV cache or the slot table
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -75,7 +75,8 @@ class PagedKV:
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
     key_centers: Tensor | None = None  # float32 [kv heads, head size]
-    # The rest is for caches that are read row by row. In those, a layer's planes are one cell within each page.
+    _: KW_ONLY
+    # The next two are for caches that are read row by row. There, a layer's planes are one cell in each page.
     cell_bytes: int = 0
     # The same layer in the host pool. An entry of `pages` may then be ~(a host page), and such a sequence's entries
     # end with the pages of its hot buffer.

@@ -81,7 +81,9 @@ class CpuKernels(Kernels):
         for in_python, run in groupby(trace(self, step), lambda call: call.kernel == "call"):
             calls = list(run)
             parts += (
-                [partial(*each.args) for each in calls] if in_python else [_Program(self._native, calls, self._threads)]
+                [partial(each.args[0], *each.args[1:]) for each in calls]
+                if in_python
+                else [_Program(self._native, calls, self._threads)]
             )
 
         def replay() -> None:

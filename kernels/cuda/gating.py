@@ -36,15 +36,13 @@ def gated_norm(
 @triton.jit(do_not_specialize=["rows"])
 def convolve(
     out, x, x_stride, weight, bias, pool, page_stride, sources, targets, live, sequences, row_starts, rows,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, TAP_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program takes so many `rows`. But a source may be a target too, so whichever has a run's first row takes all
     the rows that read the source, and then overwrites it.
     """
-    taps, columns = tl.arange(0, TAP_BLOCK)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = (taps < TAPS) & (columns < CHANNELS)
-    kept, keeps = pool + (taps - 1) * CHANNELS + columns, inside & (taps > 0)
-    factors = tl.load(weight + taps * CHANNELS + columns, inside, 0.0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < CHANNELS
     for own in range(tl.program_id(0) * rows, tl.minimum((tl.program_id(0) + 1) * rows, tl.load(live))):
         sequence = tl.load(sequences + own)
         first, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
@@ -52,27 +50,30 @@ def convolve(
         past = pool + source.to(tl.int64) * page_stride + columns
         taken = tl.where(own == first, tl.minimum(TAPS - 1, end - first), (own - first >= TAPS - 1).to(tl.int32))
         for row in range(own, own + taken):
-            recent = _recent(x + columns, x_stride, past, source, row + taps, first, inside, CHANNELS, TAPS)
-            total = tl.sum(recent * factors, 0, keep_dims=True)
-            if bias is not None:
-                total += tl.load(bias + columns, columns < CHANNELS, 0.0)
-            tl.store(out + tl.cast(row, tl.int64) * CHANNELS + columns, _silu(total), columns < CHANNELS)
             target = tl.load(targets + row)
-            tl.store(kept + target.to(tl.int64) * page_stride, recent, keeps & (target >= 0) & (target != source))
+            total = tl.zeros([BLOCK], tl.float32) if bias is None else tl.load(bias + columns, inside, 0.0)
+            kept, keeps = pool + target.to(tl.int64) * page_stride + columns, (target >= 0) & (target != source)
+            for tap in tl.static_range(TAPS):
+                given = _input(x + columns, x_stride, past, source, row + tap, first, inside, CHANNELS, TAPS)
+                total += given * tl.load(weight + tap * CHANNELS + columns, inside, 0.0)
+                if tap > 0:
+                    tl.store(kept + (tap - 1) * CHANNELS, given, inside & keeps)
+            tl.store(out + tl.cast(row, tl.int64) * CHANNELS + columns, _silu(total), inside)
         if (own == first) & (source >= 0):
             last = find_target(targets, first, end, source, source)
             if last < end:
-                latest = _recent(x + columns, x_stride, past, source, last + taps, first, inside, CHANNELS, TAPS)
-                tl.debug_barrier()
-                tl.store(kept + source.to(tl.int64) * page_stride, latest, keeps)
+                for tap in tl.static_range(1, TAPS):
+                    latest = _input(x + columns, x_stride, past, source, last + tap, first, inside, CHANNELS, TAPS)
+                    tl.debug_barrier()
+                    tl.store(past + (tap - 1) * CHANNELS, latest, inside)
 
 
 @triton.jit
-def _recent(x, x_stride, past, source, shifted, first, inside, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
-    """The inputs of rows `shifted` - (TAPS - 1): the step's own, or those that the source page kept."""
-    rows = (shifted - (TAPS - 1)).to(tl.int64)
-    new = tl.load(x + rows * x_stride, inside & (rows >= first), 0.0).to(tl.float32)
-    return new + tl.load(past + (shifted - first) * CHANNELS, inside & (rows < first) & (source >= 0), 0.0)
+def _input(x, x_stride, past, source, shifted, first, inside, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
+    """That of row `shifted` - (TAPS - 1): the step's own, or one that the source page kept."""
+    row = tl.cast(shifted - (TAPS - 1), tl.int64)
+    new = tl.load(x + row * x_stride, inside & (row >= first), 0.0).to(tl.float32)
+    return new + tl.load(past + (shifted - first) * CHANNELS, inside & (row < first) & (source >= 0), 0.0)
 
 
 @triton.jit

@@ -55,7 +55,7 @@ def recur(
         return
     scalars, relations = scratch.tensor_split([16 * rows * heads])
     related = scalars.view(torch.float32), relations.view(out.dtype)
-    _relate[triton.cdiv(rows, _CHUNK.value), heads](*related, *queries, *keys, *gates, *runs, *keyed)
+    _relate[triton.cdiv(rows, _CHUNK.value), heads](*related, *queries, *keys, *gates, *runs, *keyed, num_stages=1)
     _scan[strips, _SCANNERS](
         out, *related, *queries, *keys, *values, recurrence.skips, *states, *runs, *keyed, value_size,
         signals.strengths is not None, max(256, triton.next_power_of_2(capacity)),
@@ -93,9 +93,9 @@ def _step(
             strength = tl.sigmoid(tl.load(strengths + row * strength_stride + head).to(tl.float32))
             query *= _inverse_length(query, 0) * KEY**-0.5
             key *= _inverse_length(key, 0)
-            change = (value - tl.sum(state * key, 0, keep_dims=True)) * strength
-        state += key * change
-        result = tl.sum(state * query, 0, keep_dims=True)
+            change = (value - tl.sum(state * key[:, None], 0)) * strength
+        state += key[:, None] * change[None, :]
+        result = tl.sum(state * query[:, None], 0)
         if skips is not None:
             result += value * tl.load(skips + head)
         tl.store(out + row * (HEADS * VALUE) + valued, result, columns < VALUE)
@@ -167,8 +167,8 @@ def _scan(
     running = each <= tl.load(sequences + tl.load(live) - 1)
     lengths = tl.load(row_starts + each + 1, running, 0) - tl.load(row_starts + each, running, 0)
     long_runs = tl.cumsum((lengths > _LONGEST_STEPPED).to(tl.int32))
-    head, _, columns, within, inside = _strip(KEY, KEY_BLOCK, VALUE)
-    lanes, channels = tl.arange(0, _CHUNK), tl.arange(0, KEY_BLOCK)[None, :]
+    head, channels, columns, within, inside = _strip(KEY, KEY_BLOCK, VALUE)
+    lanes, channels, columns = tl.arange(0, _CHUNK), channels[None, :], columns[None, :]
     keyed, valued = head // GROUP * KEY + channels, head * VALUE + columns
     for number in range(tl.program_id(1), tl.max(long_runs), tl.num_programs(1)):
         sequence = tl.sum((long_runs <= number).to(tl.int32))
@@ -223,9 +223,10 @@ def find_target(targets, start, end, least, greatest):
 def _strip(KEY: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE: tl.constexpr):
     """This program's head, its channels of a key and of a value, their places in a page, and which of those exist."""
     STRIPS: tl.constexpr = (VALUE + _STRIP - 1) // _STRIP
-    head, channels = tl.program_id(0) // STRIPS, tl.arange(0, KEY_BLOCK)[:, None]
-    columns = tl.program_id(0) % STRIPS * _STRIP + tl.arange(0, _STRIP)[None, :]
-    return head, channels, columns, (head * KEY + channels) * VALUE + columns, (channels < KEY) & (columns < VALUE)
+    head, channels = tl.program_id(0) // STRIPS, tl.arange(0, KEY_BLOCK)
+    columns = tl.program_id(0) % STRIPS * _STRIP + tl.arange(0, _STRIP)
+    within = (head * KEY + channels)[:, None] * VALUE + columns[None, :]
+    return head, channels, columns, within, (channels < KEY)[:, None] & (columns < VALUE)[None, :]
 
 
 @triton.jit

@@ -113,11 +113,11 @@ class TritonKernels(TritonSparse):
     def convolve(
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, paged: PagedState, batch: Batch
     ) -> None:
-        rows, block = 1 if len(out) <= 256 else 8, _COLUMNS // 2  # more rows to a program spread the weights' cost
+        rows, block = 1 if len(out) <= 256 else 8, _COLUMNS // 2  # neighbouring rows read the same inputs
         gating.convolve[triton.cdiv(len(out), rows), triton.cdiv(out.shape[1], block)](
             out, x, x.stride(0), weight, bias, paged.conv, paged.conv.stride(0), paged.sources, paged.targets,
             batch.rows.live, batch.sequences, batch.row_starts, rows,
-            out.shape[1], len(weight), triton.next_power_of_2(len(weight)), block,
+            out.shape[1], len(weight), block,
         )  # fmt: skip
 
     def recur(

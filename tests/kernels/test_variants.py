@@ -6,9 +6,10 @@ from itertools import pairwise
 import pytest
 import torch
 
-from backends import BACKENDS, NATIVE, open_backend
+from backends import BACKENDS, NATIVE, ON_GPU, open_backend
 from spillgate.engine.backends import run_check
 from spillgate.kernels.checks import VARIANT_CHECKS, AttentionKind, MismatchError, Rig, Shapes, variants
+from spillgate.kernels.checks.families import FAMILIES
 from spillgate.kernels.formats import QUANTIZED
 from spillgate.kernels.interface import Activation, PagedState, Recurrence, Recurrent, Signals, Softmax
 
@@ -61,7 +62,36 @@ def test_each_kernel(backend, name, shapes):
 
 def test_start_up_checks_only_what_a_model_needs():
     assert variants.needed(PLAIN) == []
-    assert sorted(variants.needed(USUAL)) == sorted(VARIANT_CHECKS)
+    assert {name for shapes in FAMILIES.values() for name in variants.needed(shapes)} == set(VARIANT_CHECKS)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("backend", ON_GPU)
+def test_published_sizes(backend, family, dtype):
+    shapes = replace(FAMILIES[family], dtype=dtype)
+    for name in variants.needed(shapes):
+        holds(backend, name, shapes)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("backend", ON_GPU[:1])
+def test_a_crowded_step(backend, family):
+    """More long runs than a scan has programs for, and one too long to search for its targets at once."""
+    runs = (*((100 * each, 17 + each) for each in range(10)), (3000, 1), (5, 16), (40, 700))
+    shapes = replace(FAMILIES[family], runs=runs)
+    for name in variants.needed(shapes):
+        holds(backend, name, shapes)
+
+
+@pytest.mark.parametrize(("dtype", "common"), [(torch.float16, 0), (torch.bfloat16, 2)], ids=["fine", "alike"])
+@pytest.mark.parametrize("backend", [each for each in BACKENDS if each not in NATIVE][:2])
+def test_a_chunked_delta_net(backend, dtype, common, monkeypatch):
+    """Keys that are alike, as those of a repeated token are, make each row's change depend on all before it."""
+    buffer = Rig.buffer
+    monkeypatch.setattr(Rig, "buffer", lambda rig, *shape: buffer(rig, *shape) + common * (len(shape) == 1))
+    sizes = Recurrent(heads=2, key_heads=1, key_size=20, value_size=21, taps=4, delta=True)
+    holds(backend, "recur", replace(PLAIN, dtype=dtype, recurrent=sizes, runs=((0, 1), (3, 140))))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -6,6 +6,7 @@ A script, as Triton cannot both interpret and compile in one process. Nothing is
     dry_gpu.py format MODEL FORMAT SM      the same, for the kernels that touch a quantized cache
     dry_gpu.py products DTYPE SM           the same, for experts and quantized weights
     dry_gpu.py sparse MODEL FORMAT SM      the same, for the kernels of latent and sparse attention
+    dry_gpu.py family MODEL SM             the same, for what only that family needs
     dry_gpu.py variants FOLDER             the variants that rehearsal needs, and those that only serving does
 """
 
@@ -25,7 +26,9 @@ from triton.runtime.jit import JITFunction
 
 from spillgate.engine.arena import endless_arena
 from spillgate.engine.kv.layout import PageLayout
-from spillgate.kernels.checks import SPARSE_CHECKS, Rig, Shapes, sparse
+from spillgate.kernels.checks import SPARSE_CHECKS, VARIANT_CHECKS, Rig, Shapes, sparse
+from spillgate.kernels.checks import variants as variant_checks
+from spillgate.kernels.checks.families import FAMILIES
 from spillgate.kernels.cuda import triton_backend
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.formats import FORMATS
@@ -182,6 +185,15 @@ def compile_sparse(model, format, capability):
     return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
 
 
+def compile_family(model, capability):
+    shapes, variants = replace(FAMILIES[model], outputs=128, runs=((150, 1), (0, 99))), {}
+    pretend(int(capability), variants.__setitem__)
+    kernels = triton_backend.TritonKernels(shapes.kv_heads, Card(PROCESSORS, int(capability)))
+    for name in variant_checks.needed(shapes):
+        VARIANT_CHECKS[name](Rig(kernels, shapes, shapes.dtype, torch.device("cpu"), None))
+    return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
+
+
 def list_variants(folder, speculative_config="null", settings="{}"):
     from spillgate.engine import Engine, EngineConfig, Request, SamplingParams, backends, core
     from spillgate.engine.devices.cpu import CpuDevice
@@ -192,7 +204,8 @@ def list_variants(folder, speculative_config="null", settings="{}"):
     device.tuning = replace(device.tuning, reserve=1)
     core.open_device = lambda _: device
     triton_backend.describe_card = lambda _: Card(PROCESSORS, 90)
-    backends.CHECKS, sparse.needed = {}, lambda _: []
+    backends.CHECKS = {}
+    sparse.needed = variant_checks.needed = lambda _: []
     limits = {"max_num_seqs": 5, "max_num_batched_tokens": 150, "num_gpu_blocks_override": 200}
     limits["speculative_config"] = json.loads(speculative_config) or {"method": "none"}
     limits |= json.loads(settings)
@@ -214,6 +227,7 @@ if __name__ == "__main__":
         "format": compile_format,
         "products": compile_products,
         "sparse": compile_sparse,
+        "family": compile_family,
         "variants": list_variants,
     }
     print(json.dumps(commands[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,53 @@
+"""The sizes of published models that between them need every check of a variant, for when no model is at hand."""
+
+from dataclasses import replace
+
+import torch
+
+from spillgate.kernels.checks.rig import AttentionKind, Shapes
+from spillgate.kernels.interface import Activation, Recurrent
+
+
+def _shapes(inputs: int, kind: AttentionKind) -> Shapes:
+    return Shapes(
+        dtype=torch.bfloat16,
+        inputs=inputs,
+        outputs=1024,
+        heads=kind.heads,
+        kv_heads=kind.kv_heads,
+        head_size=kind.head_size,
+        vocab_size=1024,
+        page_size=16,
+        attentions=(kind,),
+    )
+
+
+FAMILIES = {
+    "Gemma-3-4B": replace(
+        _shapes(2560, AttentionKind(heads=8, kv_heads=4, head_size=256, rotated=256, window=1024)),
+        activations=(Activation.tanh_gelu(),),
+        post_norms=True,
+    ),
+    "gpt-oss-20b": replace(
+        _shapes(2880, AttentionKind(heads=64, kv_heads=8, head_size=64, rotated=64, window=128, sinks=True)),
+        qk_norm=False,
+        activations=(Activation.offset(1.702, 7),),
+        expert_bias=True,
+        mxfp4=True,
+    ),
+    "Step-3.5-Flash": replace(
+        _shapes(4096, AttentionKind(heads=96, kv_heads=8, head_size=128, rotated=128, window=512)),
+        activations=(Activation.clamped(7),),
+        gates=True,
+    ),
+    "Granite-4.0-H-Tiny": replace(
+        _shapes(1536, AttentionKind(heads=12, kv_heads=4, head_size=128, rotated=0)),
+        qk_norm=False,
+        recurrent=Recurrent(heads=48, key_heads=1, key_size=128, value_size=64, taps=4, delta=False),
+    ),
+    "Qwen3-Next-80B": replace(
+        _shapes(2048, AttentionKind(heads=16, kv_heads=2, head_size=256, rotated=64)),
+        gates=True,
+        recurrent=Recurrent(heads=32, key_heads=16, key_size=128, value_size=128, taps=4, delta=True),
+    ),
+}
