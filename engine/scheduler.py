@@ -75,7 +75,9 @@ class Scheduler:
         """The next step. It is empty if there is nothing to do until a step or a copy ends."""
         self.cache.tiers.poll()
         self._loading = [sequence for sequence in self._loading if not self._begin(sequence)]
-        if not (self._grow() and self._admit()):
+        for sequence in [sequence for sequence in self._loading if sequence.lease.lost]:
+            self._requeue(sequence)
+        if self.cache.is_saving() or not (self._grow() and self._admit()):
             return []
         chosen, prefilling = self._split()
         spare = self.draft_rows()
@@ -105,7 +107,7 @@ class Scheduler:
             if not sequence.done:
                 output = sequence.failure(outcome.error) if outcome.error else sequence.absorb(work, outcome)
                 ends = output is not None and output.finish_reason is not None
-                if (ends or work.start % page_size + work.length >= page_size) and not outcome.error:
+                if (ends or work.drafts or work.start % page_size + work.length >= page_size) and not outcome.error:
                     self.cache.publish(sequence.lease, min(work.start + work.length, len(sequence.tokens) - 1))
                 if output is not None:
                     outputs.append(output)
@@ -122,7 +124,8 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence, drafts: int) -> bool:
         """Get pages for drafts, if that leaves one for every other sequence."""
-        return self.cache.grow(sequence.lease, len(sequence.tokens) + drafts, headroom=len(self.running) - 1)
+        tokens = len(sequence.tokens) + drafts
+        return self.cache.grow(sequence.lease, tokens, headroom=len(self.running) - 1) and tokens <= sequence.lease.room
 
     def upcoming_tokens(self) -> int:
         """About how many tokens the next step has without drafts."""
@@ -216,11 +219,14 @@ class Scheduler:
         """Send the least urgent sequence back to the queue. It resumes by an ordinary cache hit."""
         if self._in_flight or self.cache.tiers.holding_device_pages:  # either may be about to free pages
             return False
-        victim = self.running.pop()
-        self._unseat(victim)
-        self.add(victim)
+        self._requeue(self.running[-1])
         self.preemptions += 1
-        return True
+        return not self.cache.begin_saving()
+
+    def _requeue(self, sequence: Sequence) -> None:
+        _remove(self.running, sequence)
+        self._unseat(sequence)
+        self.add(sequence)
 
     def _unseat(self, sequence: Sequence) -> None:
         if sequence in self._loading:

@@ -33,7 +33,7 @@ def step_seconds(running: int, waiting: int, steps: int) -> list[float]:
     pool = PagePool(running * (_PROMPT + _LONGEST_REPLY) // _PAGE_SIZE)
     limits = StepLimits(sequences=running, tokens=8 * running, samples=running)
     pacer = TimedPacer(target=None, first_guess=limits.tokens)
-    scheduler = Scheduler(KVCache(_PAGE_SIZE, [Group(pool, 1)], Tiers([], Copies())), limits, pacer)
+    scheduler = Scheduler(KVCache(_PAGE_SIZE, [Group(pool, 1, _PAGE_SIZE)], Tiers([], Copies())), limits, pacer)
     rng, orders = random.Random(0), count()
     in_flight: deque[Plan] = deque()
 

@@ -41,14 +41,9 @@ def choose_pacer(config: EngineConfig, tuning: Tuning, limits: StepLimits) -> Pa
 
 
 def wanted_context(config: EngineConfig, spec: ModelSpec) -> int:
-    # Within one window, sliding attention is full attention.
-    longest = min(spec.context_length, spec.window or spec.context_length)
-    reason = "its sliding window" if longest < spec.context_length else "its config.json"
-    asked = _asked_context(config)
+    asked, longest = _asked_context(config), spec.context_length
     if asked and asked > longest:
-        raise StartupError(f"--max-model-len {asked} is more than the model's {longest} tokens, set by {reason}")
-    if not asked and longest < spec.context_length:
-        logger.warning("The context is limited to %d tokens, the model's sliding window", longest)
+        raise StartupError(f"--max-model-len {asked} is more than the model's {longest} tokens, set by its config.json")
     return asked or longest
 
 
@@ -57,6 +52,7 @@ def host_bytes(config: EngineConfig, tuning: Tuning, available: int, page_bytes:
     asked = config.kv_offloading_size
     if asked is None:
         staging = min(GIB // 2, available // 8) if config.has_tiers_below_host else 0  # their pages pass through it
+        staging = staging if config.kv_transfer_config is None else available // 4  # whole prompts wait for a peer
         wanted = max(staging, min(int(available * tuning.host_tier_share), 64 * GIB))
     elif (wanted := int(asked * GIB)) > available:
         raise StartupError(f"--kv-offloading-size asks for {size(wanted)}, but only {size(available)} is available")
@@ -67,7 +63,7 @@ def host_bytes(config: EngineConfig, tuning: Tuning, available: int, page_bytes:
 
 def buffered_context(config: EngineConfig, device: Device, context: int, page_bytes: int) -> int:
     """Buffers grow with the context, so they are sized for no more of it than memory could hold."""
-    return min(context, max(1, device.available_memory() // page_bytes) * config.block_size)
+    return min(context, max(1, device.available_memory() // page_bytes) * config.block_size) if page_bytes else context
 
 
 def share_out(

@@ -12,27 +12,24 @@ from spillgate.engine import sizing
 from spillgate.engine.api import EngineInfo
 from spillgate.engine.arena import Arena
 from spillgate.engine.backends import choose_backend, model_shapes
+from spillgate.engine.budget import Blueprint, Budget
 from spillgate.engine.calibration import calibrated_groups
 from spillgate.engine.config import EngineConfig
+from spillgate.engine.devices import machine
 from spillgate.engine.devices.base import Device, is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.hisparse import HiSparse
 from spillgate.engine.kv.cache import KVCache
-from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.identity import Digests, identity
-from spillgate.engine.kv.offload import Offload
-from spillgate.engine.kv.pool import PagePool
-from spillgate.engine.loading import Loaded, expects_quantized, fetch_description
+from spillgate.engine.kv.offload import Offload, Pages
+from spillgate.engine.loading import Loaded
 from spillgate.engine.models.generation import load_generation_defaults
 from spillgate.engine.remote.lobby import Lobby
 from spillgate.engine.residents import OwnMemory, Resident
-from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.runner import Runner
-from spillgate.engine.runner.workspace import Workspace
 from spillgate.engine.scheduler import Scheduler
-from spillgate.engine.speculation.setup import SpeculationSetup
 from spillgate.engine.speculation.speculator import Speculator
-from spillgate.engine.target import describe_target, load_target
+from spillgate.engine.target import load_target
 
 
 class Parts(NamedTuple):
@@ -41,7 +38,7 @@ class Parts(NamedTuple):
     runner: Runner
     speculator: Speculator | None
     hisparse: HiSparse | None
-    residents: list[Resident]  # the weights, then the KV pools
+    residents: list[Resident]  # the weights, then the KV memory
     lobby: Lobby
 
 
@@ -60,114 +57,101 @@ class _Startup:
     def __init__(self, config: EngineConfig, device: Device, resources: ExitStack) -> None:
         self.config, self.device = config, device
         self.offload = Offload(config, device, resources)
-        self.memory: dict[str, int] = {}
         self.capture_seconds = 0.0
 
-        folder = fetch_description(config)
-        self.spec = spec = describe_target(folder, config)
-        self.defaults = load_generation_defaults(folder, config, spec.vocab_size)
-        self.speculation = SpeculationSetup(config, device, folder, spec)
-        self.context = sizing.wanted_context(config, spec)
-        self.limits = limits = sizing.choose_limits(config, device.tuning, self.speculation.longest)
-        self.hisparse = None
-        if config.hisparse_config is not None:
-            self.hisparse = HiSparse(config, spec, self.speculation.longest, limits.tokens)
-        self.dtype = dtype = sizing.choose_dtype(config, spec, device.tuning)
+        self.blueprint = blueprint = Blueprint(config, device)
+        spec, dtype = blueprint.spec, blueprint.dtype
+        self.defaults = load_generation_defaults(blueprint.folder, config, spec.vocab_size)
         shapes = model_shapes(spec, dtype, config.block_size, config.kv_cache_dtype)
-        shapes = replace(shapes, weight_bits=(16, 8, 4)) if expects_quantized(folder, config) else shapes
+        shapes = replace(shapes, weight_bits=(16, 8, 4)) if blueprint.quantized else shapes
+        if config.swa_bounded_replay:
+            shapes = replace(shapes, attentions=tuple(replace(kind, bounded=True) for kind in spec.attention_kinds))
         self.kernels, self.failed = choose_backend(config, device, shapes)
 
-        target = load_target(spec, folder, config, device, self.kernels, dtype)
-        self.residents = [target.resident]
-        self.memory["weights"], self.quantization = target.nbytes, target.quantization
-        groups = target.model.cache_groups(config.block_size, shapes.kv_format)
-        self.groups = calibrated_groups(target.model, self.kernels, device, groups)
-        self.shapers: list[list[Loaded[Any]]] = [[target] for _ in self.groups]  # the models behind each group's bytes
+        self.target = target = load_target(spec, blueprint.folder, config, device, self.kernels, dtype)
+        self.residents, self.memory = [target.resident], {"weights": target.nbytes}
+        layouts = target.model.cache_groups(config.block_size, shapes.kv_format)
+        layouts = calibrated_groups(target.model, self.kernels, device, layouts)
+        self.shapers: list[list[Loaded[Any]]] = [[target] for _ in layouts]  # the models behind each group's bytes
         self.drafter, drafting = None, None
-        if loaded := self.speculation.load_drafter(target.model, self.kernels, dtype):
+        if loaded := blueprint.speculation.load_drafter(target.model, self.kernels, dtype):
             drafter, draft_kernels = loaded
             self.drafter, drafting = drafter.model, (drafter.model, draft_kernels)
             self.memory["drafter"] = drafter.nbytes
             self.residents.append(drafter.resident)
-            self.groups.append(drafter.model.cache_group(self.groups[0]))
             self.shapers.append([target, drafter] if drafter.model.follows_target else [drafter])
 
-        self.page_bytes = sum(group.nbytes for group in self.groups)
-        self.host_bytes = self.offload.host_bytes(self.page_bytes)
-        if self.hisparse:
-            self.hisparse.check_host(self.context, self.page_bytes, self.host_bytes)
+        host_memory = machine.available_memory()
+        self.budget = Budget(blueprint, target.model, self.kernels, drafting, layouts, shapes.kv_format, host_memory)
+        self.memory |= self.budget.memory
         self.offload.open_tiers(self._identify_groups)
-        bound = sizing.buffered_context(config, device, self.context, self.page_bytes)
-        capacity = Capacity(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(self.groups))
-        if self.hisparse:
-            capacity = replace(capacity, context=self.context, hot_rows=self.hisparse.hot_rows)
-        self.workspace = Workspace(target.model, self.kernels, drafting, self.groups, capacity)
-        self.memory["buffers"], self.memory["arena"] = self.workspace.measure()
 
     def run(self) -> Parts:
-        config = self.config
-        count, block = self.host_bytes // self.page_bytes, self.offload.allocate(self.host_bytes)
-        self.host_pools = [] if block is None else block.split([count * group.nbytes for group in self.groups])
-        pages = [self._count_pages()] * len(self.groups)
-        if self.hisparse:
-            pages = self.hisparse.split(pages[0], self.groups, self.context, self.host_bytes)
-        context = sizing.fit_context(config, self.context, pages[-1] * config.block_size)
-        memories = self._allocate_pools(pages)
-        self.memory["kv_cache"] = sum(map(len, memories))
-        runner = self._build_runner(memories)
+        config, blueprint, budget, hisparse = self.config, self.blueprint, self.budget, self.blueprint.hisparse
+        self.on_host: list[Pages] = []
+        if (host := budget.divide_host()) and (block := self.offload.allocate(host.nbytes)) is not None:
+            self.on_host = list(zip(host.pools, host.views(block), strict=True))
+        division = budget.divide_device(self._count_pages())
+        groups = budget.groups(division)
+        context = sizing.fit_context(config, blueprint.context, budget.longest_context(division, groups))
+        memory = self.device.allocate(division.nbytes)
+        self.memory["kv_cache"] = division.nbytes
+        runner = self._build_runner(division.views(memory))
         self._record(runner)
         if self.device.tuning.reserve:
             runner.rehearse()
-        groups = [Group(PagePool(count), group.nbytes) for count, group in zip(pages, self.groups, strict=True)]
-        groups[-1].lags = bool(self.drafter and not self.drafter.follows_target)
-        on_device = [(each.pool, held.view(each.pool.size, -1)) for each, held in zip(groups, memories, strict=True)]
-        tiers = self.offload.build(on_device, [(PagePool(count), each.view(count, -1)) for each in self.host_pools])
-        if self.hisparse and runner.tally:
-            groups[0] = self.hisparse.build(tiers.links[0], self.groups[0], runner.tally)
+        tiers = self.offload.build(list(zip(division.pools, division.views(memory), strict=True)), self.on_host)
+        if hisparse and runner.tally:
+            groups[0] = hisparse.build(tiers.links[0], budget.layouts[0], runner.tally)
+        spec, limits = blueprint.spec, blueprint.limits
         info = EngineInfo(
-            architecture=self.spec.architecture,
+            architecture=spec.architecture,
             device=self.device.name,
             backend=self.kernels.name,
             failed_backends=self.failed,
-            dtype=str(self.dtype).removeprefix("torch."),
-            quantization=self.quantization,
-            kv_cache_dtype=self.groups[0].format.name,
-            vocab_size=self.spec.vocab_size,
+            dtype=str(blueprint.dtype).removeprefix("torch."),
+            quantization=self.target.quantization,
+            kv_cache_dtype=budget.layouts[0].format.name,
+            vocab_size=spec.vocab_size,
             max_model_len=context,
-            max_num_seqs=self.limits.sequences,
-            max_num_batched_tokens=self.limits.tokens,
+            max_num_seqs=limits.sequences,
+            max_num_batched_tokens=limits.tokens,
             block_size=config.block_size,
-            num_blocks=pages[0],
+            num_blocks=division.pools[0].size,
             memory=self.memory,
             graphs=len(runner.graphs),
             capture_seconds=self.capture_seconds,
             eos_token_ids=self.defaults.eos_token_ids,
             sampling_defaults=self.defaults.sampling,
-            speculation=self.speculation.describe(),
-            selected_tokens=self.spec.sparsity.selected if self.spec.sparsity else None,
-            hot_rows=self.hisparse.hot_rows if self.hisparse else None,
+            speculation=blueprint.speculation.describe(),
+            selected_tokens=spec.sparsity.selected if spec.sparsity else None,
+            hot_rows=hisparse.hot_rows if hisparse else None,
         )
-        pacer = sizing.choose_pacer(config, self.device.tuning, self.limits)
-        scheduler = Scheduler(KVCache(config.block_size, groups, tiers), self.limits, pacer)
-        speculator = self.speculation.build(scheduler, self.drafter, runner.drafter)
-        residents = [*self.residents, *(OwnMemory(self.device, memory) for memory in memories)]
-        return Parts(info, scheduler, runner, speculator, self.hisparse, residents, self.offload.lobby)
+        pacer = sizing.choose_pacer(config, self.device.tuning, limits)
+        scheduler = Scheduler(KVCache(config.block_size, groups, tiers, division.slabs), limits, pacer)
+        speculator = blueprint.speculation.build(scheduler, self.drafter, runner.drafter)
+        residents = [*self.residents, OwnMemory(self.device, memory)]
+        return Parts(info, scheduler, runner, speculator, hisparse, residents, self.offload.lobby)
 
     def _identify_groups(self, known: Digests) -> list[bytes]:
-        identities = []
-        for index, (group, models) in enumerate(zip(self.groups, self.shapers, strict=True)):
+        layouts, identities = self.budget.layouts, []
+        # What approximates attention shapes every group's later pages.
+        common: dict[str, object] = {"rows": layouts[0].describe()} if self.blueprint.spec.sparsity else {}
+        common |= {"bounded_replay": True} if self.config.swa_bounded_replay else {}
+        for index, (layout, models) in enumerate(zip(layouts, self.shapers, strict=True)):
             digests = [digest for model in models for digest in model.sources.digests(known)]
             label = "; ".join(model.label for model in models if model is models[0] or model.quantization)
-            facts = {"files": digests, "weights": label, "group": index, **group.describe()}
-            identities.append(identity(facts | ({"rows": self.groups[0].describe()} if self.spec.sparsity else {})))
+            identities.append(
+                identity({"files": digests, "weights": label, "group": index} | layout.describe() | common)
+            )
         return identities
 
     def _count_pages(self) -> int:
-        device, share = self.device, self.config.gpu_memory_utilization
+        device, share, budget = self.device, self.config.gpu_memory_utilization, self.budget
         if reserve := device.tuning.reserve:
             # Graphs hold the pool's address, so what they and the libraries take is measured on a one-page runner.
             before = device.available_memory()
-            trial = self._build_runner(self._allocate_pools([1] * len(self.groups)))
+            trial = self._build_runner([device.allocate(layout.nbytes) for layout in budget.layouts])
             trial.rehearse()
             warm = device.available_memory()
             self._record(trial)
@@ -177,22 +161,17 @@ class _Startup:
             del trial
             gc.collect()
             device.available_memory()  # hands the trial's memory back
-            set_aside = reserve
-        else:
-            allowed, available = device.allowed_memory(share), device.available_memory()
-            set_aside = self.memory["buffers"] + self.memory["arena"]
-        return sizing.share_out(self.config, device, self.page_bytes, self.host_bytes, allowed, available, set_aside)
-
-    def _allocate_pools(self, pages: list[int]) -> list[Tensor]:
-        return [self.device.allocate(count * group.nbytes) for count, group in zip(pages, self.groups, strict=True)]
+            return budget.count_pages(allowed, available, reserve + budget.loose_bytes)
+        return budget.count_pages(device.allowed_memory(share), device.available_memory(), sum(budget.memory.values()))
 
     def _build_runner(self, pools: list[Tensor]) -> Runner:
         static = Arena(self.device.allocate(self.memory["buffers"]))
-        stages = self.workspace.build(static, pools, self.host_pools[0] if self.hisparse else None)
+        host_pool = self.on_host[0][1].view(-1) if self.blueprint.hisparse else None
+        stages = self.budget.workspace.build(static, [pool.view(-1) for pool in pools], host_pool)
         return Runner(self.device, self.kernels, *stages, self.device.allocate(self.memory["arena"]))
 
     def _record(self, runner: Runner) -> None:
-        if not self.config.enforce_eager:
+        if self.target.model.recordable and not self.config.enforce_eager:
             began = time.perf_counter()
             runner.record()
             self.capture_seconds += time.perf_counter() - began

@@ -6,8 +6,12 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from spillgate.engine.api import TierStats
+from spillgate.engine.kv.bounded import BoundedGroup
+from spillgate.engine.kv.checkpoints import Checkpoints
 from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.lease import Lease
+from spillgate.engine.kv.slabs import Demand, Slabs
+from spillgate.engine.kv.state import StateGroup
 from spillgate.engine.kv.tiers import Tiers
 
 
@@ -18,16 +22,21 @@ class Admission(Enum):
 
 
 class KVCache:
-    def __init__(self, page_size: int, groups: list[Group], tiers: Tiers) -> None:
-        self.page_size, self.tiers = page_size, tiers
-        self._groups = groups
-        self._leading = [index for index, group in enumerate(groups) if not group.lags]
+    def __init__(self, page_size: int, groups: list[Group], tiers: Tiers, slabs: Slabs | None = None) -> None:
+        """The groups' pools are those of `slabs` if any group is bounded."""
+        self.page_size, self.tiers, self.groups, self._slabs = page_size, tiers, groups, slabs
+        bounded = {index: group for index, group in enumerate(groups) if isinstance(group, BoundedGroup)}
+        self.checkpoints = Checkpoints(bounded, tiers)
+        self.states = next((group for group in groups if isinstance(group, StateGroup)), None)
+        self._growing = {index: group for index, group in enumerate(groups) if index not in bounded}
+        self._leading = [index for index, group in self._growing.items() if not group.lags]
         self._promised: dict[bytes, Lease] = {}  # keys that an admitted sequence has yet to compute or load
+        self._saving = False
         self._stats = TierStats()
 
     @property
     def usage(self) -> float:
-        return max(1 - group.pool.available / group.pool.size for group in self._groups)
+        return max(group.pool.usage for group in self.groups)
 
     def admit(self, lease: Lease, reusable: int, headroom: int) -> Admission:
         """Hold pages for the lease's tokens, if `headroom` pages stay free. `settle` must follow.
@@ -36,60 +45,68 @@ class KVCache:
         """
         keys = lease.keys(self.page_size)
         wanted, needed = keys[: reusable // self.page_size], self._pages_for(len(lease.tokens))
-        hits = [group.find(wanted, needed, headroom) for group in self._groups]
-        count = min(len(hits[index]) for index in self._leading)
-        hits = [pages[:count] for pages in hits]
-        provider = self._promised.get(wanted[count]) if count < len(wanted) else None
-        if provider and provider.priority <= lease.priority:
+        runs = {index: group.find(wanted, needed, headroom) for index, group in self._growing.items()}
+        count = min((len(runs[index]) for index in self._leading), default=len(wanted))
+        lease.on_device = self.checkpoints.on_device(wanted[:count])
+        if self._awaits(lease, wanted):
             return Admission.PAGES_COMING
-
-        found = list(zip(self._groups, hits, strict=True))
-        if not all(group.has_room(pages, needed, headroom) for group, pages in found):
+        runs = {index: pages[:count] for index, pages in runs.items()}
+        if not all(self.groups[index].has_room(pages, needed, headroom) for index, pages in runs.items()):
             return Admission.NO_ROOM
-        lease.holdings = [group.take(lease, pages, needed, headroom) for group, pages in found]
-        lease.looked_up, lease.room = len(wanted), len(lease.tokens)  # it asks for no more until it has settled
-        self._promised.update(dict.fromkeys(keys[count:], lease))
 
-        stored = [
-            len(pages) + self.tiers.worth_loading(index, wanted[len(pages) :], self.page_size)
-            for index, pages in enumerate(hits)
+        stored = self._choose_hit(lease, wanted, runs)
+        hits = [
+            runs[index][: lease.resumed] if index in runs else group.find(wanted[: lease.resumed], needed, headroom)
+            for index, group in enumerate(self.groups)
         ]
-        reach = min(stored[index] for index in self._leading)
-        for index, holding in enumerate(lease.holdings):
-            run = slice(holding.published, min(reach, stored[index]))
-            if wanted[run]:
-                destination = self._groups[index].destination(holding, run)
-                holding.restore = self.tiers.restore(index, wanted[run], destination, self.page_size)
+        found = list(zip(self.groups, hits, strict=True))
+        if (slabs := self._slabs) and not slabs.grant([g.demand(lease, pages, needed, headroom) for g, pages in found]):
+            scattered = wanted and slabs.available == slabs.count  # only its own hits are in its way
+            return self.admit(lease, 0, headroom) if scattered else Admission.NO_ROOM
+        lease.holdings = [group.take(lease, pages, needed, headroom) for group, pages in found]
+        lease.looked_up, lease.published, lease.lost = len(wanted), lease.on_device, False
+        lease.room = len(lease.tokens)  # it asks for no more until it has settled
+        self._promised.update(dict.fromkeys(keys[lease.published :], lease))
+        self.checkpoints.remember(keys)
+        self._restore(lease, stored)
         return Admission.GRANTED
 
     def fits_beside(self, lease: Lease, reusable: int, others: list[Lease]) -> bool:
         """Whether `admit` would grant it if only `others` held pages."""
         wanted = lease.keys(self.page_size)[: reusable // self.page_size]
-        return all(
-            group.fits_beside(wanted, self._pages_for(len(lease.tokens)), [other.holdings[index] for other in others])
-            for index, group in enumerate(self._groups)
-        )
+        pages = [
+            group.pages_beside(wanted, self._pages_for(len(lease.tokens)), [other.holdings[index] for other in others])
+            for index, group in enumerate(self.groups)
+        ]
+        if self._slabs:
+            return self._slabs.would_hold(pages)
+        return all(count <= group.pool.size for count, group in zip(pages, self.groups, strict=True))
 
     def settle(self, lease: Lease) -> dict[str, int] | None:
-        """How many leading tokens each tier supplied, or None while pages are still on their way."""
+        """How many leading tokens each tier supplied. None while pages are on their way, or if the lease is `lost`."""
         restores = [holding.restore for holding in lease.holdings if holding.restore]
         for restore in restores:
             restore.advance()
         if not all(restore.ended for restore in restores):
             return None
-        hits = lease.holdings[0].pages[: lease.holdings[0].published]
-        on_device = sum(page >= 0 for page in hits)
         sources = [holding.restore.sources if holding.restore else [] for holding in lease.holdings]
-        loaded = ["host"] * (len(hits) - on_device) + min((sources[index] for index in self._leading), key=len)
-        cached = on_device + len(loaded)
-        lease.drafted = min(cached, lease.holdings[-1].published + len(sources[-1])) * self.page_size
-        for group, holding in zip(self._groups, lease.holdings, strict=True):
-            group.settle(holding, cached, self._pages_for(len(lease.tokens)))
-        lease.room = len(lease.holdings[0].pages) * self.page_size
-        self.publish(lease, cached * self.page_size)
+        arrived = [holding.published + len(each) for holding, each in zip(lease.holdings, sources, strict=True)]
+        cached = min((arrived[index] for index in self._leading), default=lease.resumed)
+        lease.lost = not self.checkpoints.arrived(lease, cached, sources)
+        if lease.lost:
+            return None
 
-        supplied = {tier: pages * self.page_size for tier, pages in {"device": on_device, **Counter(loaded)}.items()}
-        missed = (lease.looked_up - on_device) * self.page_size
+        suppliers = self._suppliers(lease, cached, sources)
+        lease.drafted = min(cached, arrived[-1]) * self.page_size
+        for group, holding in zip(self.groups, lease.holdings, strict=True):
+            group.settle(holding, cached, self._pages_for(len(lease.tokens)))
+        self._note_room(lease)
+        self.publish(lease, cached * self.page_size)
+        start = max(0, cached - max(group.pages_to_replay() for group in self.groups))
+        lease.replayed = range(start * self.page_size, cached * self.page_size) if start < cached else range(0)
+
+        supplied = {"device": 0} | {tier: n * self.page_size for tier, n in Counter(suppliers[:start]).items()}
+        missed = lease.looked_up * self.page_size - supplied["device"]
         self._stats.hit_tokens += supplied["device"]
         self._stats.miss_tokens += missed
         self.tiers.count_lookup(missed, supplied)
@@ -98,59 +115,128 @@ class KVCache:
     def grow(self, lease: Lease, tokens: int, headroom: int = 0) -> bool:
         """Make room for `tokens` tokens in all, if `headroom` pages stay free. A long prompt may get it bit by bit."""
         if tokens > lease.room:
-            needed, held = self._pages_for(tokens), list(zip(self._groups, lease.holdings, strict=True))
+            held = list(zip(self.groups, lease.holdings, strict=True))
+            if self._slabs:
+                fits = self._slabs.grant([Demand([], group.growth(each, tokens, headroom)) for group, each in held])
+            else:
+                fits = all(group.can_grow(holding, tokens, headroom) for group, holding in held)
+            if not fits:
+                return False
             for group, holding in held:
-                if not group.can_grow(holding, needed, headroom):
-                    return False
-            for group, holding in held:
-                group.grow(holding, needed)
-            lease.room = len(lease.holdings[0].pages) * self.page_size
+                group.grow(holding, tokens)
+            self._note_room(lease)
         return True
 
     def tables(self, lease: Lease, tokens: int) -> "list[array[int]]":
         """For each group, a copy of the page list that covers the first `tokens` tokens, then any hot buffer's."""
         return [holding.pages[: self._pages_for(tokens)] + holding.hot for holding in lease.holdings]
 
+    def plan_states(self, lease: Lease, length: int, drafts: bool) -> tuple[int, tuple[tuple[int, int], ...]]:
+        """The source and the targets of its next step, if the model has recurrent layers."""
+        assert self.states
+        pages = self.states.plan(lease, length, drafts)
+        self._note_room(lease)
+        return pages
+
     def publish(self, lease: Lease, computed: int) -> None:
         """Offer the full pages among the first `computed` tokens, whose steps have ended, to every tier."""
-        for index, holding in enumerate(lease.holdings):
-            count = (min(computed, lease.drafted) if self._groups[index].lags else computed) // self.page_size
+        if self.states:
+            self.states.accept(lease, computed)
+            self._note_room(lease)
+        keys = lease.keys(self.page_size)
+        for index, (group, holding) in enumerate(zip(self.groups, lease.holdings, strict=True)):
+            count = (min(computed, lease.drafted) if group.lags else computed) // self.page_size
             if count > holding.published:
-                keys = lease.keys(self.page_size)[holding.published : count]
-                for key, page in zip(keys, holding.pages[holding.published :], strict=False):
-                    if page >= 0:
-                        self._groups[index].pool.publish(page, key)
-                    self._promised.pop(key, None)
-                self.tiers.spill(index, keys)
-                holding.published = count
+                self.tiers.spill(index, group.publish(holding, keys, count))
+        for key in keys[lease.published : computed // self.page_size]:
+            self._promised.pop(key, None)
+            lease.published += 1
 
     def release(self, lease: Lease) -> None:
         """No step in flight may touch the lease's pages. A copy in flight may: it holds them itself."""
         keys = lease.keys(self.page_size)
-        for key in keys[lease.holdings[0].published :]:
+        for key in keys[lease.published :]:
             if self._promised.get(key) is lease:
                 del self._promised[key]
         for index, holding in enumerate(lease.holdings):
             if holding.restore:
                 holding.restore.ended = True
-            self._groups[index].release(holding)
-            self.tiers.spill(index, keys[: holding.published][::-1])  # tails first there too
+            self.tiers.spill(index, self.groups[index].release(holding, keys))
         lease.holdings = []
+
+    def begin_saving(self) -> bool:
+        """After a preemption. Its checkpoint is new to the tiers, and all its pages are useless if that is evicted."""
+        self._saving = bool(self.checkpoints.groups)
+        return self.is_saving()
+
+    def is_saving(self) -> bool:
+        """No page may be handed out meanwhile."""
+        if self._saving:
+            self.tiers.poll()
+            self._saving = self.tiers.holding_device_pages
+        return self._saving
 
     def clear(self) -> None:
         """Forget every key. Running sequences keep their pages."""
         self.forget_device()
+        self.checkpoints.forget()
         self.tiers.clear()
 
     def forget_device(self) -> None:
-        for group in self._groups:
+        for group in self.groups:
             group.pool.forget_keys()
 
     def stats(self) -> dict[str, TierStats]:
         device = replace(self._stats)
-        for group in self._groups:
+        for group in self.groups:
             group.pool.add_to(device, group.page_bytes)
         return {"device": device, **self.tiers.stats()}
+
+    def _awaits(self, lease: Lease, wanted: list[bytes]) -> bool:
+        """Whether a sequence that is at least as urgent is about to supply more of them."""
+        for count in range(len(wanted), lease.on_device, -1):
+            if (provider := self._promised.get(wanted[count - 1])) and provider.priority <= lease.priority:
+                self.checkpoints.share(provider, count)
+                return True
+        return False
+
+    def _choose_hit(self, lease: Lease, wanted: list[bytes], runs: dict[int, list[int]]) -> dict[int, int]:
+        """Decide where it resumes and leaves checkpoints. Returns how many pages each growing group can get."""
+        stored = {index: len(pages) for index, pages in runs.items()}
+        if lease.lost:  # the lower tiers have had their chance
+            lease.resumed = lease.on_device
+        else:
+            for index, count in stored.items():
+                stored[index] += self.tiers.worth_loading(index, wanted[count:], self.page_size)
+            reach = min((stored[index] for index in self._leading), default=len(wanted))
+            lease.resumed = self.checkpoints.anywhere(wanted[:reach], lease.on_device)
+        known = min((stored[index] for index in self._leading), default=0)
+        marks = self.checkpoints.branch(wanted, known), (len(lease.tokens) - 1) // self.page_size
+        lease.marks = tuple(mark for mark in marks if mark > lease.resumed)
+        return stored
+
+    def _restore(self, lease: Lease, stored: dict[int, int]) -> None:
+        keys = lease.keys(self.page_size)
+        for index, (group, holding) in enumerate(zip(self.groups, lease.holdings, strict=True)):
+            if places := group.absent(holding, min(lease.resumed, stored.get(index, 0))):
+                gained = lease.resumed - lease.on_device
+                worth = self.page_size if index in stored else self.checkpoints.worth(index, gained, len(places))
+                holding.restore = self.tiers.restore(
+                    index, [keys[place] for place in places], group.destination(holding, places), worth
+                )
+
+    def _suppliers(self, lease: Lease, cached: int, sources: list[list[str]]) -> list[str]:
+        """A tier for each page of a hit. Pages that were no use without a checkpoint count for the checkpoint's."""
+        loaded = min((sources[index] for index in self._leading), key=len, default=[])
+        if checkpoint := [tier for index in self.checkpoints.groups for tier in sources[index]]:
+            on_device, tier = lease.on_device, checkpoint[-1]
+        else:
+            paged_out = sum(page < 0 for page in lease.holdings[0].pages[: lease.holdings[0].published])
+            on_device, tier = cached - len(loaded) - paged_out, "host"
+        return ["device"] * on_device + [tier] * (cached - on_device - len(loaded)) + loaded
+
+    def _note_room(self, lease: Lease) -> None:
+        lease.room = min([group.room(holding) for group, holding in zip(self.groups, lease.holdings, strict=True)])
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

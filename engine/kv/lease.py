@@ -28,7 +28,14 @@ class Lease:
     room: int = 0  # leading tokens that have pages in every group
     moved: bool = False  # whether a page has changed its place since the sequence last took its tables
     drafted: int = 0  # leading tokens that have KV in a lagging group
-    looked_up: int = 0  # pages that the last admission would have liked to hit
+    # Of the last admission, in pages:
+    looked_up: int = 0  # that it would have liked to hit
+    on_device: int = 0  # that it could have hit without a lower tier
+    resumed: int = 0  # that it means to hit
+    published: int = 0  # that it has hit or computed since
+    marks: tuple[int, ...] = ()  # the lengths at which it is to leave checkpoints
+    replayed: range = range(0)  # the positions of the hit that it computes again
+    lost: bool = False  # whether its checkpoint failed to come, so that it must be admitted again
     _keys: list[bytes] = field(default_factory=list)
     _shared: bool = False
 

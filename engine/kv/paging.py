@@ -36,9 +36,9 @@ class PagingGroup(Group):
     def __init__(self, link: Link, page_size: int, hot_pages: int, window: int, lookahead: int) -> None:
         """A long prompt is admitted with `window` pages to fill, and takes up to `lookahead` where there is room."""
         assert isinstance(link.store, HostStore)
-        super().__init__(link.above, link.store.page_bytes)
+        super().__init__(link.above, link.store.page_bytes, page_size)
         self.link, self.host = link, link.store.pool
-        self._page_size, self._hot_pages, self._window, self._lookahead = page_size, hot_pages, window, lookahead
+        self._hot_pages, self._window, self._lookahead = hot_pages, window, lookahead
         self._leases: dict[Holding, Lease] = {}
 
     def find(self, keys: list[bytes], needed: int, headroom: int) -> list[int]:
@@ -63,9 +63,9 @@ class PagingGroup(Group):
         fits = super().has_room(shared, len(shared) + fresh + self._hot_pages, headroom)
         return fits and self._host_can_take(hits, needed)
 
-    def fits_beside(self, keys: list[bytes], needed: int, others: list[Holding]) -> bool:
+    def pages_beside(self, keys: list[bytes], needed: int, others: list[Holding]) -> int:
         floor = self._hot_pages + self._window
-        return sum(min(len(other.pages), floor) + 1 for other in others) + min(needed, floor) <= self.pool.size
+        return sum(min(len(other.pages), floor) + 1 for other in others) + min(needed, floor)
 
     def take(self, lease: Lease, hits: list[int], needed: int, headroom: int) -> Holding:
         if self._stays_whole(hits, needed, headroom):
@@ -78,8 +78,8 @@ class PagingGroup(Group):
         self._leases[holding] = lease
         return holding
 
-    def destination(self, holding: Holding, run: slice) -> Destination:
-        return partial(self._keep_on_host, holding, run.start) if holding.hot else super().destination(holding, run)
+    def destination(self, holding: Holding, places: Sequence[int]) -> Destination:
+        return partial(self._keep_on_host, holding, places[0]) if holding.hot else super().destination(holding, places)
 
     def settle(self, holding: Holding, cached: int, needed: int) -> None:
         rest = holding.pages[cached:]
@@ -88,23 +88,25 @@ class PagingGroup(Group):
         holding.pages[cached:] = array("i", fresh[: needed - cached])
         self._note_moves(holding)
 
-    def can_grow(self, holding: Holding, needed: int, headroom: int) -> bool:
+    def can_grow(self, holding: Holding, tokens: int, headroom: int) -> bool:
+        needed = self.pages_for(tokens)
         if self._may_lag(holding):
             self._reclaim(self._wanted(holding) + len(self._leases))
             needed = holding.published + 1
         if needed > len(holding.pages):
             self._reclaim(needed - len(holding.pages) + headroom)
-        return super().can_grow(holding, needed, headroom)
+        return super().can_grow(holding, needed * self.page_size, headroom)
 
-    def grow(self, holding: Holding, needed: int) -> None:
+    def grow(self, holding: Holding, tokens: int) -> None:
         if self._may_lag(holding):  # it leaves a page for each sequence
             extra = min(self._wanted(holding), self.pool.available - len(self._leases))
-            needed = max(holding.published + 1, len(holding.pages) + extra)
-        super().grow(holding, needed)
+            tokens = max(holding.published + 1, len(holding.pages) + extra) * self.page_size
+        super().grow(holding, tokens)
 
-    def release(self, holding: Holding) -> None:
+    def release(self, holding: Holding, keys: list[bytes]) -> list[bytes]:
         del self._leases[holding]
-        self._release(holding.pages + holding.hot)
+        self._release(holding.hot)
+        return super().release(holding, keys)
 
     def _stays_whole(self, hits: list[int], needed: int, headroom: int) -> bool:
         most = max(self.pool.available - headroom, self._hot_pages + self._window)
@@ -118,7 +120,7 @@ class PagingGroup(Group):
         return min(self._filled_by(holding), holding.published + self._lookahead) - len(holding.pages)
 
     def _filled_by(self, holding: Holding) -> int:
-        return -(-len(self._leases[holding].tokens) // self._page_size)
+        return self.pages_for(len(self._leases[holding].tokens))
 
     def _host_can_take(self, hits: list[int], needed: int) -> bool:
         """Whether the host has room for a new sequence, and for all that those with hot buffers may yet send."""
@@ -194,7 +196,7 @@ class PagingGroup(Group):
         self._leases[holding].moved = True
 
     def _keys(self, holding: Holding) -> list[bytes]:
-        return self._leases[holding].keys(self._page_size)
+        return self._leases[holding].keys(self.page_size)
 
     def _copy_again(self, holding: Holding, start: int) -> None:
         """Their first copy may have been evicted or forgotten since. No more go than the host has room for.

@@ -13,7 +13,7 @@ class PagePool:
         self.size = size
         self.pinned: Counter[int] = Counter()  # being copied down: kept from reuse, but no more recent for that
         self._evictions = 0
-        self._holders = [0] * size
+        self._holders: dict[int, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._page_of: dict[bytes, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -22,7 +22,11 @@ class PagePool:
 
     @property
     def available(self) -> int:
-        return len(self._spare) + len(self._idle) - len(self._idle.keys() & self.pinned)
+        return len(self._spare) + len(self._idle) - len(self._idle.keys() & self.pinned.keys())
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.available / self.size
 
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
@@ -42,38 +46,40 @@ class PagePool:
 
     def is_taken(self, page: int) -> bool:
         """Whether `available` already leaves it out."""
-        return self._holders[page] > 0 or page in self.pinned
+        return page in self._holders or page in self.pinned
 
     def would_free(self, page: int, releases: int) -> bool:
         """Whether so many releases would add it to `available`."""
-        return self._holders[page] == releases and page not in self.pinned
+        return self._holders.get(page) == releases and page not in self.pinned
 
-    def allocate(self) -> int:
+    def allocate(self, after: int | None = None) -> int:
+        """`after` is the page before it in its sequence, or -1, for a pool that keeps a sequence's pages together."""
         if self._spare:
             page = self._spare.pop()
         else:
             page = next(page for page in self._idle if page not in self.pinned)
-            del self._idle[page]
-            self._page_of.pop(self._key_of.pop(page, b""), None)
+            self._forget(page)
             self._evictions += 1
         self._holders[page] = 1
         return page
 
     def hold(self, page: int) -> None:
         self._idle.pop(page, None)
-        self._holders[page] += 1
+        self._holders[page] = self._holders.get(page, 0) + 1
 
     def release(self, page: int) -> None:
         self._holders[page] -= 1
-        if self._holders[page]:
-            return
-        if page in self._key_of or page in self.pinned:
-            self._idle[page] = None
-        else:
-            self._spare.append(page)
+        if not self._holders[page]:
+            del self._holders[page]
+            self._let_go(page)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Make a held page findable. Nothing may write to it afterwards. A second copy of a key stays private."""
+        """Make a held page findable. Nothing may write to it afterwards.
+
+        Of two pages with one key, the new one replaces an idle one, and else stays private.
+        """
+        if (twin := self._page_of.get(key)) is not None and not self.is_taken(twin):
+            self._discard(twin)
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
@@ -88,3 +94,17 @@ class PagePool:
         stats.capacity_bytes += self.size * page_bytes
         stats.used_bytes += (self.size - len(self._spare)) * page_bytes
         stats.evictions += self._evictions
+
+    def _let_go(self, page: int) -> None:
+        if page in self._key_of or page in self.pinned:
+            self._idle[page] = None
+        else:
+            self._spare.append(page)
+
+    def _discard(self, page: int) -> None:
+        self._forget(page)
+        self._spare.append(page)
+
+    def _forget(self, page: int) -> None:
+        del self._idle[page]
+        self._page_of.pop(self._key_of.pop(page, b""), None)

@@ -19,7 +19,7 @@ class Binding:
         self, spec: ModelSpec, inputs: Inputs, slot_table: Tensor, pools: dict[int, tuple[PageLayout, Tensor]]
     ) -> None:
         """`pools` has the model's own cache groups, by their numbers among all groups."""
-        self._spec, self._inputs, self._slot_table = spec, inputs, slot_table
+        self._kinds, self._inputs, self._slot_table = spec.attention_groups, inputs, slot_table
         self.caches: dict[int, list[PagedKV]] = {}
         self._indexes: list[PagedIndex] = []
         self._hot: list[HotBuffers] = []
@@ -40,6 +40,13 @@ class Binding:
         self.caches[0] = [replace(kv, host=cast(PagedKV, twin)) for kv, twin in zip(self.caches[0], twins, strict=True)]
         self._hot = hot
 
+    def allow_replays(self, *, rebuilds_windows: bool) -> None:
+        """Rows that are computed again after a hit fill empty windows. Other groups have them, in shared pages."""
+        starts, stops = self._inputs["replay_starts"], self._inputs["replay_stops"]
+        for layers in self.caches.values():
+            rebuilt = rebuilds_windows and layers[0].window
+            layers[:] = [replace(kv, seen_from=starts) if rebuilt else replace(kv, stored_from=stops) for kv in layers]
+
     def step(self, kernels: Kernels, arena: Arena, rows: int) -> Step:
         inputs = self._inputs
         return Step(
@@ -53,6 +60,7 @@ class Binding:
             past_first=inputs["past_first"][:rows],
             places=inputs.samples(rows)[1],
             indexes=self._indexes,
+            states=self._states,
             hot=self._hot,
         )
 
@@ -70,7 +78,6 @@ class Binding:
         return bucket
 
     def prepare_attention(self, kernels: Kernels, batch: HostBatch, rows: int, recorded: bool) -> None:
-        heads, scale = self._spec.heads, self._spec.attention_scale
-        for group, layers in self.caches.items():
+        for (group, layers), kind in zip(self.caches.items(), self._kinds, strict=True):
             tables = batch.row_starts, batch.page_starts[group], batch.lengths
-            kernels.prepare_attention(AttentionPlan(rows, recorded, heads, scale, layers[0], *tables))
+            kernels.prepare_attention(AttentionPlan(rows, recorded, kind.heads, kind.scale, layers[0], *tables))

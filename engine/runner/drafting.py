@@ -10,6 +10,7 @@ from torch import Tensor
 
 from spillgate.engine.arena import Arena
 from spillgate.engine.devices.base import Device, Wait
+from spillgate.engine.kv.layout import PageLayout
 from spillgate.engine.models.drafters.base import Drafter, SampleStep
 from spillgate.engine.models.drafters.dflash import BlockDrafter
 from spillgate.engine.plan import Plan
@@ -35,7 +36,9 @@ class DraftPass(NamedTuple):
 class DraftStages:
     """It shares the target's slot table, so drafts meet the target's own settings, noise and penalties."""
 
-    def __init__(self, drafter: Drafter, kernels: Kernels, target: Stages, static: Arena, pool: Tensor) -> None:
+    def __init__(
+        self, drafter: Drafter, kernels: Kernels, target: Stages, static: Arena, layout: PageLayout, pool: Tensor
+    ) -> None:
         self.drafter, self.kernels, self._target = drafter, kernels, target
         self.drafts = drafts = target.capacity.sequences
         self.capacity = capacity = replace(target.capacity, samples=drafts)
@@ -47,9 +50,11 @@ class DraftStages:
         self.tokens = static.take(drafts, dtype=torch.int32)
         self._states = static.take(capacity.tokens, drafter.state_size, dtype=target.hidden.dtype)
         self._picked = static.take(drafts, drafter.state_size, dtype=target.hidden.dtype)
-        pools = {capacity.groups - 1: (drafter.cache_group(target.groups[0]), pool)}
+        pools = {capacity.groups - 1: (layout, pool)}
         self.binding = Binding(drafter.spec, self.inputs, target.slot_table, pools)
         self.following = Binding(drafter.spec, target.inputs, target.slot_table, pools)
+        if capacity.replays:
+            self.following.allow_replays(rebuilds_windows=False)
 
     @property
     def most_rows(self) -> dict[Stage, int]:

@@ -29,7 +29,6 @@ def buckets(most: int, tuning: Tuning) -> list[int]:
 def frozen_garbage() -> Iterator[None]:
     """A finalizer that ran during a capture could free or unload something on the device, which breaks the graph."""
     was_enabled = gc.isenabled()
-    gc.collect()
     gc.freeze()  # torch's own collections between captures then have next to nothing to visit
     gc.disable()
     try:

@@ -11,7 +11,7 @@ from torch import Tensor
 from spillgate.engine.arena import Arena, endless_arena, measure
 from spillgate.engine.devices.base import Device
 from spillgate.engine.kv.layout import PageLayout, StateLayout
-from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.model import Model
 from spillgate.engine.plan import Work
 from spillgate.engine.runner.graphs import record
 from spillgate.engine.runner.inputs import Capacity
@@ -23,9 +23,7 @@ CHUNK = 128  # the most tokens in a step
 
 
 class Probe:
-    def __init__(
-        self, model: Decoder, kernels: Kernels, device: Device, groups: list[PageLayout], context: int
-    ) -> None:
+    def __init__(self, model: Model, kernels: Kernels, device: Device, groups: list[PageLayout], context: int) -> None:
         self._kernels, self._device = kernels, device
         self._capacity = capacity = Capacity(CHUNK, 1, 1, context, groups[0].page_size, len(groups))
         self._length = 0
@@ -55,7 +53,7 @@ class Probe:
     def logits(self) -> Tensor:
         """Of the tokens that came last."""
         stages = self._stages
-        logits = stages.hidden.new_empty(int(stages.inputs["live_tokens"]), stages.model.head.outputs)
+        logits = stages.hidden.new_empty(int(stages.inputs["live_tokens"]), stages.model.spec.vocab_size)
         self._project(self._kernels, logits)
         return logits
 
@@ -85,7 +83,7 @@ class Probe:
 
     def _project(self, kernels: Kernels, logits: Tensor) -> None:
         stages = self._stages
-        kernels.linear(logits, stages.hidden[: len(logits)], stages.model.head, None, stages.inputs["live_tokens"])
+        stages.model.project(kernels, logits, stages.hidden[: len(logits)], stages.inputs["live_tokens"])
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._capacity.page_size)

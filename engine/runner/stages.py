@@ -5,7 +5,7 @@ from torch import Tensor
 
 from spillgate.engine.arena import Arena
 from spillgate.engine.kv.layout import PageLayout
-from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.model import Model
 from spillgate.engine.runner.binding import Binding
 from spillgate.engine.runner.hot import HotBooks
 from spillgate.engine.runner.inputs import Capacity, InputLayout, Inputs
@@ -19,7 +19,7 @@ class Stages:
 
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         capacity: Capacity,
         static: Arena,
         groups: list[PageLayout],
@@ -40,6 +40,8 @@ class Stages:
         self.binding = Binding(
             model.spec, self.inputs, self.slot_table, dict(enumerate(zip(groups, pools, strict=True)))
         )
+        if capacity.replays:
+            self.binding.allow_replays(rebuilds_windows=True)
         self.hot = None
         if host_pool is not None:
             self.hot = HotBooks(capacity, len(model.spec.selections), static)
@@ -84,5 +86,5 @@ class Stages:
     def _logits(self, kernels: Kernels, arena: Arena, states: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
         """The states' logits, and the scratch memory to sample or score them with."""
         logits = arena.take(len(states), self.model.spec.vocab_size, dtype=states.dtype)
-        kernels.linear(logits, states, self.model.head, None, live)
+        self.model.project(kernels, logits, states, live)
         return logits, arena.take(kernels.sampling_scratch(*logits.shape), dtype=torch.uint8)

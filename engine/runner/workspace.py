@@ -8,8 +8,8 @@ from torch import Tensor
 
 from spillgate.engine.arena import Arena, endless_arena
 from spillgate.engine.kv.layout import PageLayout
-from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.drafters.base import Drafter
+from spillgate.engine.models.model import Model
 from spillgate.engine.runner.drafting import DraftStages
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.stages import Stages
@@ -21,7 +21,7 @@ MIN_SCORED_ROWS = 64  # the arena holds at least this many rows of logits, as ea
 
 @dataclass(frozen=True)
 class Workspace:
-    model: Decoder
+    model: Model
     kernels: Kernels
     drafter: tuple[Drafter, Kernels] | None
     groups: list[PageLayout]  # the drafter's is last
@@ -33,7 +33,7 @@ class Workspace:
         own = len(self.groups) - bool(self.drafter)
         taps = self.drafter[0].taps if self.drafter else ()
         stages = Stages(self.model, self.capacity, static, self.groups[:own], pools[:own], taps, host_pool)
-        return stages, DraftStages(*self.drafter, stages, static, pools[-1]) if self.drafter else None
+        return stages, DraftStages(*self.drafter, stages, static, self.groups[-1], pools[-1]) if self.drafter else None
 
     def measure(self) -> tuple[int, int]:
         """The bytes of static buffers and of arena that the largest step needs."""

@@ -1,7 +1,9 @@
 """From --speculative-config to a Speculator, in the steps that start-up takes."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -14,7 +16,9 @@ from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.drafters.dflash import BlockDrafter
 from spillgate.engine.models.drafters.loading import DrafterRecipe, read_drafter
+from spillgate.engine.models.model import Model
 from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.models.weights import Weights
 from spillgate.engine.runner.drafting import DraftRunner
 from spillgate.engine.scheduler import Scheduler
 from spillgate.engine.speculation.config import parse_speculative_config
@@ -35,18 +39,18 @@ class SpeculationSetup:
             device.tuning.speculation if config.hisparse_config is None else "none"
         )  # drafts need a larger hot buffer
         self._settings = settings = parse_speculative_config(config.speculative_config or {"method": usual})
-        self._recipe: DrafterRecipe | None = None
+        self.recipe: DrafterRecipe | None = None
         self.longest = 0 if settings.method == "none" else settings.num_speculative_tokens or _NGRAM_LENGTH
         if settings.method not in ("none", "ngram"):
-            self._config = (
+            self.config = (
                 replace(config, model=settings.model, revision=settings.revision) if settings.model else config
             )
-            self._folder = fetch_description(self._config) if settings.model else folder
+            self.folder = fetch_description(self.config) if settings.model else folder
             # The name of the target's published scheme says nothing about the drafter.
             inherited = config.quantization if config.quantization in WEIGHT_BITS else None
-            self._config = replace(self._config, quantization=settings.quantization or inherited)
-            self._quantized = expects_quantized(self._folder, self._config)
-            self._recipe = recipe = read_drafter(self._folder, settings.method, target)
+            self.config = replace(self.config, quantization=settings.quantization or inherited)
+            self._quantized = expects_quantized(self.folder, self.config)
+            self.recipe = recipe = read_drafter(self.folder, settings.method, target)
             self.longest = settings.num_speculative_tokens or recipe.usual_length
             if self.longest > (recipe.longest or self.longest):
                 raise StartupError(
@@ -54,22 +58,26 @@ class SpeculationSetup:
                 )
 
     def describe(self) -> str | None:
-        method = self._recipe.method if self._recipe else self._settings.method
+        method = self.recipe.method if self.recipe else self._settings.method
         length = f"adaptive, up to {self.longest}" if self._settings.adaptive else self.longest
         return f"{method}, {length} tokens" if self.longest else None
 
     def load_drafter(
-        self, target: Decoder, kernels: Kernels, dtype: torch.dtype
+        self, target: Model, kernels: Kernels, dtype: torch.dtype
     ) -> tuple[Loaded[Drafter], Kernels] | None:
-        if not (recipe := self._recipe):
+        if not (recipe := self.recipe):
             return None
         # The target's back end, as the two share packed weights, made and checked for the drafter's own shapes.
-        shapes = model_shapes(recipe.spec, dtype, self._config.block_size, self._config.kv_cache_dtype)
+        shapes = model_shapes(recipe.spec, dtype, self.config.block_size, self.config.kv_cache_dtype)
         shapes = replace(shapes, weight_bits=(16, 8, 4)) if self._quantized else shapes
         kernels = check_backend_on(kernels, self._device, shapes)
         return load(
-            lambda weights: recipe.build(weights, target), self._folder, self._config, self._device, kernels, dtype
+            partial(self.build_drafter, target), self.folder, self.config, self._device, kernels, dtype
         ), kernels
+
+    def build_drafter(self, target: Model, weights: Weights) -> Drafter:
+        assert self.recipe
+        return self.recipe.build(weights, cast(Decoder, target))  # only heads read it, and they need our decoder
 
     def build(self, scheduler: Scheduler, drafter: Drafter | None, runner: DraftRunner | None) -> Speculator | None:
         if not self.longest:

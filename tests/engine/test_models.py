@@ -21,6 +21,9 @@ MODELS = {
     "llama-yarn": {"rope_parameters": {"rope_type": "yarn"} | SCALED},
     "llama-linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
     "mistral": {"sliding_window": None, "head_dim": 24},
+    "mistral-windowed": {"sliding_window": 24},
+    "gemma3": {},
+    "qwen3_5": {},
     "qwen2": {"num_key_value_heads": 1, "shard_size": "100KB"},
     "qwen3": {"head_dim": 32},
     "deepseek_v3": {"rope_parameters": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7} | SCALED},
@@ -98,14 +101,6 @@ def test_the_tokenizers_eos_ends_a_reply_too(start, folder):
     )
     assert start(folder).info.eos_token_ids == (2, 7)
     assert start(folder, override_generation_config={"eos_token_id": 3}).info.eos_token_ids == (3,)
-
-
-def test_a_sliding_window_limits_the_context_and_says_so(start, tmp_path, caplog):
-    save_tiny_model(tmp_path, "mistral", sliding_window=48)
-    assert start(tmp_path).info.max_model_len == 48
-    assert "sliding window" in caplog.text
-    with pytest.raises(StartupError, match="sliding window"):
-        start(tmp_path, max_model_len=49)
 
 
 def test_tensors_that_the_config_ignores_are_reported(start, folder, caplog):

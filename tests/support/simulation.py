@@ -53,7 +53,7 @@ class Simulation:
         self.memory = [{} for _ in range(groups)]  # page -> offset -> state
         self.below = below or LowerTiers()
         tiers = self.below.build(self.pools, self.memory, DISK_SHARE if paging else 0.5)
-        groups = [Group(pool, 1) for pool in self.pools]
+        groups = [Group(pool, 1, page_size) for pool in self.pools]
         if paging:
             groups[0] = PagingGroup(tiers.links[0], page_size, **paging)
             self.below.before_loading = self._run_all_in_flight
