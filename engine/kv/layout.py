@@ -60,10 +60,20 @@ class PageLayout:
         if not self.format.quantized:
             both = pool.view(self.dtype).view(-1, *self.shape)
             return [paged(both[:, layer, 0], both[:, layer, 1], page_starts, pages) for layer in layers]
-        keys, values, *scales = self.format.planes(pool, (self.layers, self.heads, self.page_size), self.head_size)
+        planes = self.format.planes(pool, (self.layers, self.heads, self.page_size), self.head_size)
+        keys, values, key_scales, value_scales = planes
         centers = [None] * self.layers if self.key_centers is None else self.key_centers
         return [
-            paged(keys[:, n], values[:, n], page_starts, pages, self.format, *(s[:, n] for s in scales), centers[n])
+            paged(
+                keys[:, n],
+                values[:, n],
+                page_starts,
+                pages,
+                self.format,
+                key_scales[:, n],
+                value_scales[:, n],
+                centers[n],
+            )
             for n in layers
         ]
 

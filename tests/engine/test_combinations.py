@@ -73,8 +73,8 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
     }
     disk = {"kv_offloading_size": 1e-4, "kv_disk_dir": str(tmp_path), "kv_disk_size": 0.01}
     settings |= rng.choice([{}, {"enable_prefix_caching": False}, {"kv_offloading_size": 0.01}, disk, disk])
-    if seed >= 2 * len(METHODS):
-        spec = load_spec(settings["model"])
+    spec = load_spec(settings["model"])
+    if seed >= 2 * len(METHODS) and not (spec.window or spec.recurrence):
         numerics["sparse_attention_tokens"] = None if spec.latent else 4
         if spec.sparsity or not spec.latent:
             hot_rows = (1 + (settings["speculative_config"].get("num_speculative_tokens") or 15)) * (
