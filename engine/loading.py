@@ -221,6 +221,6 @@ def _describe(forms: Counter[Form | None], dtype: torch.dtype) -> str:
     """Such as "87% int4, 13% int8"."""
     kinds: Counter[str] = Counter()
     for form, count in forms.items():
-        kinds[f"int{form.bits}" if form else str(dtype).removeprefix("torch.")] += count
+        kinds[form.name if form else str(dtype).removeprefix("torch.")] += count
     shares = {kind: count / kinds.total() for kind, count in kinds.most_common()}
     return ", ".join(f"{share:.0%} {kind}" for kind, share in shares.items() if share > 0.005).removeprefix("100% ")

@@ -17,6 +17,10 @@ class Form:
     group: int  # inputs that share a scale
     scale_dtype: torch.dtype = torch.float32  # or bfloat16, to which packing rounds the scales
 
+    @property
+    def name(self) -> str:
+        return "mxfp4" if self == MXFP4 else f"int{self.bits}"
+
 
 # Not integers: each code is an E2M1 float, and each scale a power of two, as its exponent + 127. We never make these.
 MXFP4 = Form(4, 32, torch.uint8)
