@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from spillgate.server.config import ServerConfig
-from spillgate.server.text.template import ChatTemplate
+from spillgate.server.text.template import ChatTemplate, with_one_instruction
 
 
 @dataclass(frozen=True)
@@ -118,11 +118,10 @@ def explain_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -
 
 def fit_to_harmony(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """gpt-oss's template shows only a first instruction and a turn's first call, and no text beside that call."""
-    instructions = [each["content"] for each in messages if each["role"] in ("system", "developer")]
-    turns = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
+    turns: list[dict[str, Any]] = []
     waiting: list[dict[str, Any]] = []  # calls, each of which goes right before its result
     thoughts: dict[str, str] = {}  # these go with the first
-    for message in messages:
+    for message in with_one_instruction(messages):
         if message["role"] == "tool" and waiting:
             ids = [turn["tool_calls"][0].get("id") for turn in waiting]
             call = waiting.pop(ids.index(answered) if (answered := message.get("tool_call_id")) in ids else 0)
@@ -133,7 +132,7 @@ def fit_to_harmony(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if calls := message.get("tool_calls"):
             waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
             thoughts = {"thinking": "\n".join(filter(None, [message.get("thinking"), message["content"]]))}
-        elif message["role"] not in ("system", "developer"):
+        else:
             turns.append(message)
     return turns + waiting
 

@@ -13,6 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from spillgate.engine.errors import RequestError, StartupError
 
+_INSTRUCTING = "system", "developer"
+
 
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
@@ -46,21 +48,31 @@ class ChatTemplate:
             messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
         context = {**self._variables, **variables, "add_generation_prompt": add_generation_prompt}
         if not continue_final_message:
-            return self._render(context | {"messages": messages})
+            return self._render(messages, context)
 
         # Mark the end of the last message, and cut there. The space shows whether the template trims messages.
         mark = uuid4().hex
         last = messages[-1] | {"content": f"{messages[-1]['content']}{mark} "}
-        text, found, rest = self._render(context | {"messages": [*messages[:-1], last]}).rpartition(mark)
+        text, found, rest = self._render([*messages[:-1], last], context).rpartition(mark)
         if not found:
             raise RequestError("continue_final_message", "The chat template drops the message to be continued.")
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _render(self, context: dict[str, Any]) -> str:
+    def _render(self, messages: list[dict[str, Any]], context: dict[str, Any]) -> str:
         try:
-            return self._template.render(context)
+            return self._template.render(context | {"messages": messages})
         except Exception as error:  # a template may raise anything at messages that it does not expect
+            # Qwen3.5's and Gemma's take only a leading instruction, and agents send several.
+            if (joined := with_one_instruction(messages)) != messages:
+                return self._render(joined, context)
             raise RequestError("messages", f"The chat template refused these messages: {error}") from error
+
+
+def with_one_instruction(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """All system and developer messages, joined at the start."""
+    instructions = [each["content"] for each in messages if each["role"] in _INSTRUCTING]
+    first = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
+    return first + [each for each in messages if each["role"] not in _INSTRUCTING]
 
 
 class _GenerationTag(ext.Extension):
