@@ -1,7 +1,5 @@
 """The engine on a real GPU."""
 
-import gc
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -9,16 +7,14 @@ import torch
 
 from backends import open_backend
 from heads import METHODS
-from spillgate.engine import Engine, EngineConfig, Request, SamplingParams
-from spillgate.engine.backends import model_shapes, run_check
-from spillgate.engine.models.spec import load_spec
+from on_gpu import TOLERANCES, started
+from spillgate.engine import Request, SamplingParams
+from spillgate.engine.backends import run_check
 from spillgate.kernels.checks import CHECKS, Shapes
 from tiny import FAMILIES, greedy_tokens, logprobs_of, random_prompt, save_tiny_model
 
 pytestmark = pytest.mark.gpu
 
-# How far a log-probability may be from transformers' in float32.
-TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25}
 SETUPS = [("triton", dtype) for dtype in TOLERANCES] + [("flashinfer", "float16"), ("flashinfer", "bfloat16")]
 PROMPTS = [random_prompt(seed, length) for seed, length in enumerate([1, 400, 16, 17, 90, 33, 250, 5, 64, 3])]
 SAMPLING = SamplingParams(max_tokens=24, top_k=30, top_p=0.9, seed=1, ignore_eos=True, logprobs=0, prompt_logprobs=0)
@@ -32,17 +28,6 @@ QWEN3_4B = Shapes(
     vocab_size=151936,
     page_size=16,
 )
-
-
-@contextmanager
-def started(folder, backend, dtype, **settings):
-    open_backend(f"{backend}-cuda", model_shapes(load_spec(folder), getattr(torch, dtype), 16))  # or skip
-    limits = {"max_num_seqs": 8, "max_num_batched_tokens": 128, "num_gpu_blocks_override": 256}
-    limits["kv_offloading_size"] = 0
-    config = EngineConfig(model=str(folder), device="cuda", attention_backend=backend, dtype=dtype, **limits | settings)
-    with Engine(config) as engine:
-        yield engine
-    gc.collect()
 
 
 def assert_scores_match(engine, model):

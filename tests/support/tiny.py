@@ -6,6 +6,8 @@ from functools import partial
 import torch
 import transformers
 
+from spillgate.engine import Request, SamplingParams
+
 DEEPSEEK = {
     "n_routed_experts": 8,
     "num_experts_per_tok": 2,
@@ -151,3 +153,12 @@ def run(engine, *requests):
 
 def tokens_in(outputs):
     return [token for output in outputs for token in output.token_ids]
+
+
+def prompt_scores(engine, prompt):
+    request = Request(id="", prompt=prompt, sampling=SamplingParams(max_tokens=0, prompt_logprobs=0))
+    return torch.tensor([score.logprob for score in run(engine, request)["", 0][0].prefill.logprobs])
+
+
+def prompt_errors(engine, model, prompt):
+    return (prompt_scores(engine, prompt) - logprobs_of(model, prompt)[range(len(prompt) - 1), prompt[1:]]).abs()
