@@ -10,7 +10,8 @@ from spillgate.engine.backends import load_backend, run_check, summarize
 from spillgate.engine.devices import open_device
 from spillgate.engine.devices.base import Device
 from spillgate.engine.runner.graphs import frozen_garbage
-from spillgate.kernels.checks import CHECKS, Shapes
+from spillgate.kernels.checks import CHECKS, Shapes, sparse, variants
+from spillgate.kernels.checks.families import FAMILIES, SPARSE_FAMILIES
 from spillgate.kernels.interface import UnavailableError
 from spillgate.server.flags import Parser
 
@@ -38,34 +39,51 @@ def main(argv: list[str]) -> int:
     print(", ".join(f"{package} {_version(package)}" for package in _PACKAGES), end="\n\n")
 
     notes: list[str] = []
-    columns = {
-        f"{backend}, {case}": _examine(backend, device, shapes, notes)
-        for backend in device.tuning.backends
-        for case, shapes in _CASES.items()
-        if backend != "reference"
-    }
-    rows = [["Largest error", *columns], ["---"] * (len(columns) + 1)]
-    rows += map(list, zip(CHECKS, *columns.values(), strict=True))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+    cells: set[str] = set()
+    for title, cases in _tables().items():
+        columns = {
+            f"{backend}, {heading}": _examine(backend, device, checks, notes)
+            for backend in device.tuning.backends
+            for heading, checks in cases.items()
+            if backend != "reference"
+        }
+        _print_table(title, columns)
+        cells.update(cell for column in columns.values() for cell in column.values())
     for note in dict.fromkeys(notes):
-        print(f"\n{note}")
-    cells = {cell for column in columns.values() for cell in column}
+        print(note, end="\n\n")
     return int("FAILED" in cells or cells == {"not run"})
 
 
-def _examine(backend: str, device: Device, shapes: Shapes, notes: list[str]) -> list[str]:
-    cells, kernels = [], None
+def _tables() -> dict[str, dict[str, dict[str, Shapes]]]:
+    """By table, column and check, the shapes to run it at."""
+    # As at start-up, few rows are selected: the checks' contexts are short.
+    models = [*FAMILIES.values(), *(replace(each, selected=64) for each in SPARSE_FAMILIES.values())]
+    optional = {name: shapes for shapes in models for name in [*variants.needed(shapes), *sparse.needed(shapes)]}
+    return {
+        "Largest error": {heading: dict.fromkeys(CHECKS, shapes) for heading, shapes in _CASES.items()},
+        "For some families": {"bf16": optional},
+    }
+
+
+def _examine(backend: str, device: Device, checks: dict[str, Shapes], notes: list[str]) -> dict[str, str]:
+    cells = {}
     with frozen_garbage():
-        for name in CHECKS:
+        for name, shapes in checks.items():
             try:
-                kernels = kernels or load_backend(backend, device, shapes)
-                cells.append(f"{run_check(name, kernels, device, shapes):.0e} ok")
+                cells[name] = f"{run_check(name, load_backend(backend, device, shapes), device, shapes):.0e} ok"
             except Exception as error:  # a JIT compiler or a driver can raise anything
-                cells.append("not run" if isinstance(error, UnavailableError) else "FAILED")
+                cells[name] = "not run" if isinstance(error, UnavailableError) else "FAILED"
                 notes.append(f"{backend}: {type(error).__name__}: {summarize(error)}")
     return cells
+
+
+def _print_table(title: str, columns: dict[str, dict[str, str]]) -> None:
+    rows = [[title, *columns], ["---"] * (len(columns) + 1)]
+    rows += [[name, *(column[name] for column in columns.values())] for name in next(iter(columns.values()))]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+    print()
 
 
 def _version(package: str) -> str:

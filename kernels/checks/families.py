@@ -1,11 +1,11 @@
-"""The sizes of published models that between them need every check of a variant, for when no model is at hand."""
+"""The sizes of published models that between them need every optional check, for when no model is at hand."""
 
 from dataclasses import replace
 
 import torch
 
 from spillgate.kernels.checks.rig import AttentionKind, Shapes
-from spillgate.kernels.interface import Activation, Recurrent
+from spillgate.kernels.interface import Activation, Indexer, Latent, Recurrent
 
 
 def _shapes(inputs: int, kind: AttentionKind) -> Shapes:
@@ -49,5 +49,13 @@ FAMILIES = {
         _shapes(2048, AttentionKind(heads=16, kv_heads=2, head_size=256, rotated=64)),
         gates=True,
         recurrent=Recurrent(heads=32, key_heads=16, key_size=128, value_size=128, taps=4, delta=True),
+    ),
+}
+
+_QWEN3_4B = replace(_shapes(2560, AttentionKind(heads=32, kv_heads=8, head_size=128, rotated=128)), attentions=())
+SPARSE_FAMILIES = {
+    "Qwen3-4B": replace(_QWEN3_4B, selected=1024),
+    "DeepSeek-V3.2": replace(
+        _QWEN3_4B, head_size=64, latent=Latent(128, 512, 128, 128, True), indexer=Indexer(64, 128, False), selected=2048
     ),
 }

@@ -22,6 +22,7 @@ TARGETS = [
 ]
 FORMAT_TARGETS = [("Qwen3-4B", "nvfp4", 90), ("Qwen3-4B", "mxfp8", 80), ("SmolLM2-360M", "k8v4", 86)]
 SPARSE_TARGETS = [("DeepSeek-V3.2", "auto", 90), ("DeepSeek-V3", "nvfp4", 86), ("Qwen3-4B", "fp8", 80)]
+FAMILY_TARGETS = {("Qwen3-Next-80B", 90): "_scan", ("gpt-oss-20b", 86): "_multiply"}
 KERNELS = {"embed", "gather", "add_norm", "gated_silu", "rotate_and_store", "_attend", "_merge"}
 KERNELS |= {"restrict", "_survey", "_pick", "_summarize", "_report"}
 ROTATING = {"rotate_and_store", "store_latent", "attend_gathered", "store_index", "score_index"}
@@ -44,7 +45,7 @@ def compiled():
     """Every target's kernels, two compilers at a time."""
     with ThreadPoolExecutor(2) as pool:
         jobs = [("compile", target) for target in TARGETS] + [("format", target) for target in FORMAT_TARGETS]
-        jobs += [("sparse", target) for target in SPARSE_TARGETS]
+        jobs += [("sparse", target) for target in SPARSE_TARGETS] + [("family", target) for target in FAMILY_TARGETS]
         yield {target: pool.submit(dry_gpu, command, *target) for command, target in jobs}
         pool.shutdown(cancel_futures=True)
 
@@ -67,6 +68,13 @@ def test_every_encoding_fits(compiled, target):
 def test_latent_and_sparse_attention_fit(compiled, target):
     kernels = compiled[target].result()
     assert any(kernel["kernel"] == "attend_gathered" and kernel["wide_prefetches"] for kernel in kernels)
+    assert_within_limits(kernels)
+
+
+@pytest.mark.parametrize("target", FAMILY_TARGETS, ids=lambda target: "-".join(map(str, target)))
+def test_windows_and_recurrence_fit(compiled, target):
+    kernels = compiled[target].result()
+    assert any(kernel["kernel"] == FAMILY_TARGETS[target] and kernel["tensor_cores"] for kernel in kernels)
     assert_within_limits(kernels)
 
 

@@ -26,13 +26,13 @@ from triton.runtime.jit import JITFunction
 
 from spillgate.engine.arena import endless_arena
 from spillgate.engine.kv.layout import PageLayout
-from spillgate.kernels.checks import SPARSE_CHECKS, VARIANT_CHECKS, Rig, Shapes, sparse
+from spillgate.kernels.checks import SPARSE_CHECKS, VARIANT_CHECKS, Rig, sparse
 from spillgate.kernels.checks import variants as variant_checks
-from spillgate.kernels.checks.families import FAMILIES
+from spillgate.kernels.checks.families import FAMILIES, SPARSE_FAMILIES
 from spillgate.kernels.cuda import triton_backend
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.formats import FORMATS
-from spillgate.kernels.interface import Batch, Indexer, Latent, Matrix, Norm, Rotary, Router, Routes, Rows
+from spillgate.kernels.interface import Batch, Matrix, Norm, Rotary, Router, Routes, Rows
 from spillgate.kernels.quantized import Form
 
 # Width, MLP width, heads, KV heads, head size, vocabulary, and whether queries and keys are normed.
@@ -42,24 +42,7 @@ MODELS = {
     "SmolLM2-360M": (960, 2560, 15, 5, 64, 49152, False),
     "wide-heads": (8192, 28672, 16, 2, 256, 262144, True),
 }
-_SPARSE = Shapes(
-    dtype=torch.bfloat16,
-    inputs=1,
-    outputs=1,
-    heads=32,
-    kv_heads=8,
-    head_size=128,
-    vocab_size=1,
-    page_size=16,
-    selected=1024,
-)
-SPARSE_MODELS = {
-    "Qwen3-4B": _SPARSE,
-    "DeepSeek-V3.2": replace(
-        _SPARSE, head_size=64, latent=Latent(128, 512, 128, 128, True), indexer=Indexer(64, 128, False), selected=2048
-    ),
-}
-SPARSE_MODELS["DeepSeek-V3"] = replace(SPARSE_MODELS["DeepSeek-V3.2"], selected=0)
+SPARSE_MODELS = SPARSE_FAMILIES | {"DeepSeek-V3": replace(SPARSE_FAMILIES["DeepSeek-V3.2"], selected=0)}
 PROCESSORS = 132
 
 
