@@ -8,7 +8,7 @@ from layouts import WIDE, as_mxfp4, mtp_inputs, qwen_with_mtp, step_with_mtp, wr
 from on_gpu import TOLERANCES, started
 from pressure import FAMILIES_WITH_GROUPS, PRESSED, assert_right_under_pressure
 from spillgate.engine import SamplingParams
-from tiny import prompt_errors, prompt_scores, random_prompt, save_tiny_model
+from tiny import prompt_errors, prompt_scores, random_prompt, rounding_error, save_tiny_model
 
 pytestmark = pytest.mark.gpu
 
@@ -29,7 +29,7 @@ def test_sixteen_bits_with_quantized_weights_and_kv(tmp_path, family):
     """The median, as a rounding can send a token to other experts."""
     model = save_tiny_model(tmp_path, family, **WIDE)
     with started(tmp_path, "triton", "bfloat16", quantization="int8", kv_cache_dtype="fp8") as engine:
-        assert prompt_errors(engine, model, PROMPT).median() < 0.1
+        assert prompt_errors(engine, model, PROMPT).median() < 3 * rounding_error(model, PROMPT, bits=8)
 
 
 def test_mxfp4_experts(tmp_path):

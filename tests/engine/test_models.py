@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spillgate.engine import Request, SamplingParams, StartupError
-from tiny import greedy_tokens, logprobs_of, random_prompt, run, save_tiny_model
+from spillgate.engine import SamplingParams, StartupError
+from tiny import logprobs_of, prompt_errors, random_prompt, save_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
@@ -21,9 +21,6 @@ MODELS = {
     "llama-yarn": {"rope_parameters": {"rope_type": "yarn"} | SCALED},
     "llama-linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
     "mistral": {"sliding_window": None, "head_dim": 24},
-    "mistral-windowed": {"sliding_window": 24},
-    "gemma3": {},
-    "qwen3_5": {},
     "qwen2": {"num_key_value_heads": 1, "shard_size": "100KB"},
     "qwen3": {"head_dim": 32},
     "deepseek_v3": {"rope_parameters": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7} | SCALED},
@@ -44,13 +41,20 @@ MODELS = {
     "mixtral": {},
     "granitemoe": {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1}
     | {"logits_scaling": 6.0, "tie_word_embeddings": True, "attention_bias": True},
+    "mistral-window": {"sliding_window": 19},
+    "qwen2-windows": {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1},
+    "phi3": {"sliding_window": 19, "partial_rotary_factor": 0.75},
+    "gemma3": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma3_vl": {},
+    "gpt_oss": {},
+    "step": {"rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | SCALED},
+    "granite_hybrid": {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0},
+    "granite_hybrid-dense": {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True}
+    | {"mamba_n_groups": 2, "mamba_conv_bias": False, "mamba_d_conv": 3},
+    "qwen3_next": {"mlp_only_layers": [1], "attention_bias": True},
+    "qwen3_5_moe": {},
+    "qwen3_5_vl": {"tie_word_embeddings": True},
 }
-
-
-def prompt_errors(engine, model, prompt):
-    request = Request(id="", prompt=prompt, sampling=SamplingParams(max_tokens=0, prompt_logprobs=0))
-    scores = torch.tensor([score.logprob for score in run(engine, request)["", 0][0].prefill.logprobs])
-    return (scores - logprobs_of(model, prompt)[range(len(prompt) - 1), prompt[1:]]).abs()
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -59,7 +63,8 @@ def test_float32_equals_transformers(start, tmp_path, name):
     engine = start(tmp_path)
     prompts = [random_prompt(length, length) for length in (1, 16, 45, 130)]
     assert engine.info.backend.startswith("cpu-")
-    assert engine.generate(prompts, GREEDY) == [greedy_tokens(model, prompt, 12) for prompt in prompts]
+    for prompt, reply in zip(prompts, engine.generate(prompts, GREEDY), strict=True):
+        assert reply == logprobs_of(model, prompt + reply)[-13:-1].argmax(-1).tolist()
     assert prompt_errors(engine, model, prompts[-1]).max() < 1e-4
 
 

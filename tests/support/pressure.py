@@ -3,14 +3,14 @@
 import torch
 
 from spillgate.engine import Request, SamplingParams
-from tiny import VOCAB, logprobs_of, random_prompt, run, tokens_in
+from tiny import VOCAB, logprobs_of, random_prompt, tokens_in
 
 FAMILIES_WITH_GROUPS = ["gemma3", "gpt_oss", "step", "granite_hybrid", "qwen3_next", "qwen3_5"]
 PRESSED = {
     "block_size": 8,
-    "max_num_seqs": 8,
+    "max_num_seqs": 3,
     "max_num_batched_tokens": 32,
-    "num_gpu_blocks_override": 30,
+    "num_gpu_blocks_override": 14,
     "kv_offloading_size": 0.05,
     "speculative_config": {"method": "ngram", "num_speculative_tokens": 3},
 }
@@ -19,14 +19,24 @@ FAVOURED = dict.fromkeys([5, 6, 7], 30.0)
 SAMPLING = SamplingParams(temperature=0, max_tokens=40, logit_bias=FAVOURED, logprobs=0, ignore_eos=True)
 
 
+def _interrupting(engine, prompts):
+    """Each prompt's outputs. It comes once the one before is under way, and is more urgent."""
+    outputs = [[] for _ in prompts]
+    for at, prompt in enumerate(prompts):
+        engine.add(Request(id=str(at), prompt=prompt, sampling=SAMPLING, priority=-at))
+        while engine.busy and (len(outputs[at]) < 2 or prompt is prompts[-1]):
+            for output in engine.step():
+                outputs[int(output.request_id)].append(output)
+    return outputs
+
+
 def assert_right_under_pressure(engine, model, tolerance):
     """Questions about one long prefix, then a second turn of each. `engine` has the `PRESSED` settings."""
     bias = torch.tensor([FAVOURED.get(token, 0.0) for token in range(VOCAB)])
     prompts = [random_prompt(0, 75) + random_prompt(seed, 6 * seed) for seed in range(1, 6)]
     for turn in range(2):
-        outputs = run(engine, *(Request(id=str(at), prompt=each, sampling=SAMPLING) for at, each in enumerate(prompts)))
-        for at, prompt in enumerate(prompts):
-            reply, scores = tokens_in(own := outputs[str(at), 0]), [each.logprob for o in own for each in o.logprobs]
+        for at, (prompt, outputs) in enumerate(zip(prompts, _interrupting(engine, prompts), strict=True)):
+            reply, scores = tokens_in(outputs), [each.logprob for output in outputs for each in output.logprobs]
             right = logprobs_of(model, prompt + reply)[-SAMPLING.max_tokens - 1 : -1]
             chosen = right[range(len(right)), reply]
             assert (torch.tensor(scores) - chosen).abs().max() < tolerance

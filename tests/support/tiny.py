@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from functools import partial
+from inspect import signature
 
 import torch
 import transformers
@@ -158,6 +159,25 @@ def tokens_in(outputs):
 def prompt_scores(engine, prompt):
     request = Request(id="", prompt=prompt, sampling=SamplingParams(max_tokens=0, prompt_logprobs=0))
     return torch.tensor([score.logprob for score in run(engine, request)["", 0][0].prefill.logprobs])
+
+
+class _Fp8Cache(transformers.DynamicCache):
+    def update(self, keys, values, *arguments, **options):
+        return super().update(*(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *arguments, **options)
+
+
+@torch.no_grad()
+def rounding_error(model, prompt, bits=None):
+    """The yardstick for a tiny model, which can be touchy: its median error with FP8 KV and plainly rounded weights."""
+    rounded = deepcopy(model)
+    for weight in rounded.parameters():
+        if bits and weight.ndim > 1 and weight.shape[-1] % 32 == 0:
+            groups = weight.unflatten(-1, (-1, 32))
+            scales = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
+            groups.div_(scales).round_().mul_(scales)
+    name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"  # in older releases
+    logits = rounded(input_ids=torch.tensor([prompt]), **{name: _Fp8Cache(config=model.config)}).logits[0]
+    return (logits.log_softmax(-1) - logprobs_of(model, prompt))[range(len(prompt) - 1), prompt[1:]].abs().median()
 
 
 def prompt_errors(engine, model, prompt):

@@ -1,0 +1,251 @@
+"""Families with windows or recurrent layers: in the cache, as they are published, quantized and drafting."""
+
+import inspect
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+import published
+from layouts import WIDE, as_mxfp4, config_in, mtp_inputs, qwen_with_mtp, step_with_mtp, tensors_in, write
+from pressure import FAMILIES_WITH_GROUPS, PRESSED, assert_right_under_pressure
+from spillgate.engine import EngineConfig, SamplingParams, StartupError
+from spillgate.engine.devices.imagined import imagine
+from spillgate.engine.models.families import FAMILIES
+from spillgate.engine.models.spec import NotNativeError, load_spec
+from spillgate.engine.planning import Planner
+from spillgate.engine.sequence import Sequence
+from tiny import prompt_errors, random_prompt, rounding_error, save_tiny_model
+
+PROMPT = random_prompt(0, 70)
+GREEDY = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A family's folder, which is not to be changed, and its model."""
+
+    @cache
+    def saved(family):
+        folder = tmp_path_factory.mktemp(family)
+        return folder, save_tiny_model(folder, family, **WIDE)
+
+    return saved
+
+
+@pytest.mark.parametrize("family", FAMILIES_WITH_GROUPS)
+def test_equal_to_transformers_through_hits_preemption_spill_and_drafts(start, saved, family):
+    folder, model = saved(family)
+    assert_right_under_pressure(start(folder, **PRESSED), model, tolerance=1e-4)
+
+
+def test_qwens_experts_load_stacked_too(start, saved, tmp_path, caplog):
+    folder, model = saved("qwen3_5_moe")
+    stacked = {name.replace("model.", "model.language_model."): each for name, each in model.state_dict().items()}
+    assert stacked["model.language_model.layers.0.mlp.experts.gate_up_proj"].shape == (6, 64, 64)
+    assert prompt_errors(start(write(tmp_path, config_in(folder), stacked)), model, PROMPT).max() < 1e-4
+    assert "no place" not in caplog.text
+
+
+@pytest.mark.parametrize("family", ["gemma3_vl", "qwen3_5_vl"])
+def test_what_reads_images_is_left_on_disk_without_a_warning(start, saved, family, caplog):
+    assert any("vis" in name for name in tensors_in(saved(family)[0]))
+    start(saved(family)[0])
+    assert "no place" not in caplog.text
+
+
+def test_granites_published_names_for_its_layers(saved, tmp_path):
+    config = config_in(saved("granite_hybrid")[0]) | {"layer_types": ["mamba", "mamba", "attention"]}
+    assert load_spec(write(tmp_path, config)).recurrence.layers == (0, 1)
+
+
+def test_mxfp4_experts_stay_as_published(start, saved, tmp_path, caplog):
+    config, tensors, model = as_mxfp4(tmp_path)
+    engine = start(write(tmp_path, config, tensors), quantization="mxfp4")
+    assert engine.info.backend.startswith("cpu-") and "mxfp4" in engine.info.quantization
+    assert prompt_errors(engine, model, PROMPT).max() < 1e-4
+    assert "no place" not in caplog.text
+
+    weights, count = engine.info.memory["weights"], 3 * 6 * 3 * 64 * 96
+    assert 32 - 8 * (start(saved("gpt_oss")[0]).info.memory["weights"] - weights) / count == pytest.approx(4.25, 0.01)
+    assert start(tmp_path, load_format="dummy").info.memory["weights"] == weights
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda blocks: blocks[:5], "holds 5 experts"),
+        (lambda blocks: blocks[:, :, :2], r"an expert of .*down_proj_blocks has shape \[64, 2, 16\]"),
+        (lambda blocks: blocks.half(), "not stored as bytes"),
+    ],
+)
+def test_damaged_mxfp4_is_refused(start, tmp_path, damage, message):
+    (config, tensors, _), name = as_mxfp4(tmp_path), "model.layers.1.mlp.experts.down_proj_blocks"
+    with pytest.raises(StartupError, match=message):
+        start(write(tmp_path, config, tensors | {name: damage(tensors[name])}))
+
+
+def by_channel(weight):
+    scales = weight.abs().amax(-1, keepdim=True) / 127
+    codes = (weight / scales).round()
+    return {"weight": codes.to(torch.int8), "weight_scale": scales}, codes * scales
+
+
+def packed(weight):
+    scales = weight.unflatten(-1, (-1, 32)).abs().amax(-1) / 7
+    codes = (weight / scales.repeat_interleave(32, -1)).round()
+    words = ((codes.int() + 8).unflatten(-1, (-1, 8)) << 4 * torch.arange(8)).sum(-1).int()
+    stored = {"weight_packed": words, "weight_scale": scales, "weight_shape": torch.tensor(weight.shape[-2:])}
+    return stored, codes * scales.repeat_interleave(32, -1)
+
+
+def compressed(format, **weights):
+    group = {"targets": ["Linear"], "weights": weights}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"all": group}}
+
+
+INT8 = by_channel, compressed("int-quantized", strategy="channel")
+INT4 = packed, compressed("pack-quantized", num_bits=4, group_size=32)
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("granite_hybrid", INT4), ("step", INT8), ("qwen3_next", INT4)])
+def test_stacked_and_fused_modules_keep_their_published_codes(start, saved, tmp_path, family, scheme):
+    (folder, model), (encode, declared) = saved(family), scheme
+    quantized, rounded = tensors_in(folder), tensors_in(folder)
+    for name in [name for name in rounded if re.search(r"model\.layers.*(proj(_qkvz)?|linear)\.weight", name)]:
+        stored, rounded[name] = encode(quantized.pop(name))
+        quantized |= {name.replace("weight", kind): tensor for kind, tensor in stored.items()}
+    answer = type(model).from_pretrained(write(tmp_path / "rounded", config_in(folder), rounded))
+    write(tmp_path, config_in(folder) | {"quantization_config": declared}, quantized)
+    engine = start(tmp_path, attention_backend="reference")
+    assert int(engine.info.quantization.partition("% int")[0]) > 70
+    assert prompt_errors(engine, answer, PROMPT).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "bits"), [("gemma3", 8), ("gpt_oss", 4), ("step", 8), ("granite_hybrid", 4), ("qwen3_5_moe", 8)]
+)
+def test_our_quantization_of_weights_and_kv_costs_what_rounding_does(start, saved, family, bits):
+    folder, model = saved(family)
+    error = prompt_errors(start(folder, quantization=f"int{bits}", kv_cache_dtype="fp8"), model, PROMPT).median()
+    assert 0.3 < error / rounding_error(model, PROMPT, bits) < 2
+
+
+def test_keys_are_not_centered_beside_sinks(start, tmp_path):
+    """Keys with a large mean, which would be taken from every logit but the sink's."""
+    model = save_tiny_model(tmp_path, "gpt_oss")
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias.data *= 15
+    model.save_pretrained(tmp_path)
+    error = prompt_errors(start(tmp_path, kv_cache_dtype="fp8"), model, PROMPT).median()
+    assert error < 1.5 * rounding_error(model, PROMPT)
+
+
+@pytest.mark.parametrize("save", [step_with_mtp, qwen_with_mtp])
+@torch.no_grad()
+def test_an_mtp_layer_drafts_what_its_modules_would(start, tmp_path, save, monkeypatch, caplog):
+    token_norm, state_norm, projection = own = mtp_inputs()
+    target, head, output = save(tmp_path, own)
+
+    def run(model, **inputs):
+        """The states that go on, of which Step's have not been normed, and the final ones."""
+        entering = []
+        with model.norm.register_forward_pre_hook(lambda _, given: entering.extend(given)):
+            final = model(**inputs, use_cache=False).last_hidden_state
+        return entering[0] if save is step_with_mtp else final, final
+
+    def draft(tokens):
+        states, drafts = run(target, input_ids=torch.tensor([tokens[:-1]]))[0], []
+        for _ in range(2):
+            pair = (target.embed_tokens(torch.tensor([tokens[1:] + drafts])), token_norm), (states, state_norm)
+            both = torch.cat([torch.rms_norm(x, [64], 1 + gain, target.norm.eps) for x, gain in pair], -1)
+            left, final = run(head, inputs_embeds=both @ projection.T)
+            states, drafts = torch.cat([states, left[:, -1:]], 1), [*drafts, int(output(final)[0, -1].argmax())]
+        return drafts
+
+    seen, propose = [], Sequence.propose
+
+    def watch(sequence, drafts, longest):
+        seen.append((list(sequence.tokens), drafts))
+        propose(sequence, drafts, longest)
+
+    monkeypatch.setattr(Sequence, "propose", watch)
+    engine = start(tmp_path, speculative_config={"method": "mtp", "num_speculative_tokens": 2})
+    assert engine.generate([PROMPT], GREEDY) == start(tmp_path).generate([PROMPT], GREEDY)
+    whole = [(tokens, drafts) for tokens, drafts in seen if len(drafts) == 2]
+    assert len(whole) > 4 and [drafts for _, drafts in whole] == [draft(tokens) for tokens, _ in whole]
+    assert "no place" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping 30.0"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"hidden_activation": "relu"}, "activation relu"),
+        ("gpt_oss", {"layer_types": ["chunked_attention"] * 3}, "layer type chunked_attention"),
+        ("granite_hybrid", {"time_step_limit": [0.0, 9.0]}, "time_step_limit"),
+        ("granite_hybrid", {"layer_types": ["mamba"] * 3}, "no attention layer"),
+    ],
+)
+def test_what_the_decoder_lacks_is_told_apart_from_a_bad_config(saved, tmp_path, family, changes, message):
+    with pytest.raises(NotNativeError, match=message):
+        load_spec(write(tmp_path, config_in(saved(family)[0]) | changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gpt_oss", {"sliding_window": 0}, "window cannot hold 0 tokens"),
+        ("gemma3", {"sliding_window": None}, "window cannot hold None tokens"),
+        ("qwen3_5_moe", {"linear_num_key_heads": 3}, "4 recurrent heads cannot share 3"),
+    ],
+)
+def test_a_bad_config_is_blamed(saved, tmp_path, family, changes, message):
+    with pytest.raises(StartupError, match=f"config.json does not describe .*{message}") as refusal:
+        load_spec(write(tmp_path, config_in(saved(family)[0]) | changes))
+    assert not isinstance(refusal.value, NotNativeError)
+
+
+@pytest.mark.parametrize(("family", "layers"), [("gemma3", "sliding windows"), ("granite_hybrid", "recurrent layers")])
+def test_pairs_that_cannot_work_are_refused(start, saved, family, layers):
+    folder, _ = saved(family)
+    with pytest.raises(StartupError, match=f"--sparse-attention-tokens does not apply: .* has {layers}"):
+        start(folder, sparse_attention_tokens=8)
+    with pytest.raises(StartupError, match=f"a draft model with {layers}"):
+        start(speculative_config={"model": str(folder)})
+
+
+def planner(folder, device="cpu", **settings):
+    return Planner(EngineConfig(model=str(folder), **settings), imagine(device, 2**40), host_memory=0)
+
+
+def test_gemma_refuses_float16_where_activations_would_have_it(saved):
+    planner(saved("gemma3")[0], dtype="float16")
+    with pytest.raises(StartupError, match="overflow float16"):
+        planner(saved("gemma3")[0], "cuda", dtype="float16")
+
+
+@pytest.mark.parametrize(("config", "size"), published.SIZES)
+def test_a_published_config_calls_for_the_bytes_of_its_files(tmp_path, config, size):
+    """Ours are a few more, as vectors are widened and matrices padded."""
+    assert size < planner(write(tmp_path, config()), max_num_seqs=1).plan(1024).weights < 1.002 * size
+
+
+def test_steps_published_config(tmp_path):
+    spec = load_spec(write(tmp_path, published.step_3_5_flash()))
+    kinds = [(each.window, each.heads, each.kv_heads, each.rotated) for each in spec.attention_kinds]
+    assert kinds == [(0, 64, 8, 64), (512, 96, 8, 128)]
+    assert (spec.experts.dense_layers, list(spec.experts.activations)) == ({0, 1, 2, 45, 46, 47}, [43, 44])
+    assert spec.windows[45].size == 512  # the MTP layer's
+
+
+def test_the_manuals_example_is_the_real_family():
+    root = Path(__file__).parents[2]
+    manual = (root / "docs/architecture.md").read_text()
+    assert inspect.getsource(FAMILIES["Phi3ForCausalLM"]) in manual
+    files = "engine/models/families.py", "tests/support/tiny.py", "tests/engine/test_models.py"
+    for line, file in zip(re.findall(r'`("phi3.*?)`', manual, re.IGNORECASE), files, strict=True):
+        assert line in (root / file).read_text()
