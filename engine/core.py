@@ -108,32 +108,22 @@ class Engine:
 
     def step(self) -> list[Output]:
         """Launch the next step, then wait for the one before it and return what that produced."""
-        lobby = self._lobby
-        if not lobby.is_used:
-            return self._step()
-        self._tiers.poll()
-        failures = lobby.poll()
-        outputs = [
-            choice.failure(failures[request_id])
-            for request_id in failures
-            for choice in self._requests[request_id].values()
-        ]
-        for request_id in failures:
-            self.abort(request_id)
-        for request_id in lobby.let_in():
-            self._schedule(request_id)
-        return outputs + self._step()
-
-    def _step(self) -> list[Output]:
+        if self._lobby.is_used:
+            self._tiers.poll()
+            self._lobby.poll()
+            for request_id in self._lobby.let_in():
+                self._schedule(request_id)
         speculator, depth = self._speculator, MAX_STEPS_IN_FLIGHT
         if speculator:
             speculator.before_step()
             depth = 1 if speculator.needs_results else depth
         while self._runner.steps_in_flight < depth and (plan := self._scheduler.plan()):
             self._runner.launch(plan)
+        # Planning may be what learns that a pull has failed, so this follows it, and precedes any token.
+        failures = [output for each in self._lobby.failures() for output in self._fail(*each)]
         if not self._runner.steps_in_flight:
             self._tiers.copies.wait(_COPY_WAIT)
-            return []
+            return failures
         step = self._runner.collect()
         if step.prefilled:
             self._tiers.compute_pace.observe(step.seconds, step.tokens)
@@ -147,7 +137,7 @@ class Engine:
             if output.finish_reason:
                 self._forget(output.request_id, output.index, completed=not output.error)
         self._tiers.poll()
-        return outputs
+        return failures + outputs
 
     def generate(self, prompts: Iterable[list[int]], sampling: SamplingParams | None = None) -> list[list[int]]:
         """Run prompts to their ends on an idle engine, and return the tokens generated for each."""
@@ -173,17 +163,16 @@ class Engine:
         """Empty every tier, the disk's files included. Running requests go on."""
         self._scheduler.cache.clear()
 
-    def release(self, hold: RemoteHold) -> None:
-        """Tell a peer that the request for which it keeps pages will not be added."""
-        if self._lobby.transfer:
-            self._lobby.transfer.pulls.release(hold)
+    def release(self, hold: RemoteHold | str) -> None:
+        """End a hold that no request will use: a peer's, or by its name one of ours."""
+        self._lobby.release(hold)
 
     def sleep(self) -> None:
         """Give back the memory of the weights and the KV pool. No request may be unfinished."""
         if self._requests:
             raise RuntimeError("an engine cannot sleep while requests are unfinished")
         while self._runner.steps_in_flight:  # for requests that were aborted, or that stopped a step ago
-            self._step()
+            self.step()
         self._sleep.begin()
 
     def wake_up(self) -> None:
@@ -213,6 +202,8 @@ class Engine:
 
     def close(self) -> None:
         """Write pending pages to the lower tiers, then let go of threads and locks."""
+        for request_id in self._requests:
+            self._lobby.leave(request_id, completed=False)
         self._resources.close()
 
     def __enter__(self) -> Self:
@@ -224,6 +215,11 @@ class Engine:
     def _schedule(self, request_id: str) -> None:
         for sequence in self._requests[request_id].values():
             self._scheduler.add(sequence)
+
+    def _fail(self, request_id: str, cause: str) -> list[Output]:
+        outputs = [choice.failure(cause) for choice in self._requests[request_id].values()]
+        self.abort(request_id)
+        return outputs
 
     def _forget(self, request_id: str, index: int, completed: bool) -> None:
         del self._requests[request_id][index]

@@ -27,6 +27,7 @@ class OwnMemory:
 
     def leave(self) -> None:
         self.device.vacate(self.memory)
+        self.device.available_memory()  # and what the allocator has cached
 
     def come_back(self) -> None:
         if self.refill:  # a CPU grants any memory, and then kills the process that fills too much of it
@@ -34,6 +35,8 @@ class OwnMemory:
         self.device.reoccupy(self.memory)
         if self.refill:
             self.refill()
+        # This hands back what loading took besides. It also waits for the zeroing, which a copy could else overtake.
+        self.device.available_memory()
 
 
 def require_room(device: Device, needed: int) -> None:

@@ -40,7 +40,7 @@ def describe(before: Reading, now: Reading) -> str:
     use = [f"device {new.kv_usage:.0%}"] + [
         f"{name} {tier.used_bytes / tier.capacity_bytes:.0%}" if tier.capacity_bytes else f"{name} off"
         for name, tier in new.tiers.items()
-        if name != "device"
+        if name != "device" and not tier.is_remote
     ]
     clauses = [
         f"{new.running} running, {new.waiting} waiting",

@@ -24,6 +24,10 @@ class ServerConfig(EngineConfig):
     )
     shutdown_timeout: float = setting(30, "seconds that open requests get to finish after SIGTERM")
     stall_timeout: float = setting(120, "seconds that one step may take before /health fails")
+    idle_sleep_after: float | None = setting(
+        None, "seconds without a request after which the device's memory is given back, until the next one"
+    )
+    enable_sleep_mode: bool = setting(True, "has no effect: /sleep always works")
     disable_log_stats: bool = setting(False, "do not log a line every few seconds while busy")
 
     tokenizer: str | None = setting(None, "a Hugging Face id or a folder to take the tokenizer from")
@@ -48,6 +52,9 @@ class ServerConfig(EngineConfig):
         )
         self._require("shutdown_timeout", 0 <= self.shutdown_timeout < math.inf, "0 or more")
         self._require("stall_timeout", self.stall_timeout > 0, "positive")
+        self._require(
+            "idle_sleep_after", self.idle_sleep_after is None or 0 < self.idle_sleep_after < 2**30, "positive"
+        )
         if not all(
             key.strip() for key in self.api_key
         ):  # most likely an unset shell variable, which must not leave the server open
@@ -60,6 +67,11 @@ class ServerConfig(EngineConfig):
     @property
     def tokenizer_name(self) -> str:
         return self.tokenizer or self.model
+
+    @property
+    def transfer_host(self) -> Any:
+        """Where peers fetch pages."""
+        return (self.kv_transfer_config or {}).get("kv_ip") or self.host
 
     @property
     def is_loopback(self) -> bool:

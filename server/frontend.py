@@ -63,7 +63,10 @@ class _Frontend:
         http.app = create_app(service)
         gc.freeze()  # a full collection of the libraries' objects would stall every stream
         print_summary(service, self._listener.getsockname()[1])
-        await asyncio.gather(engine.dispatch(), *([] if self._config.disable_log_stats else [log_activity(service)]))
+        duties = [engine.dispatch()] if self._config.disable_log_stats else [engine.dispatch(), log_activity(service)]
+        if seconds := self._config.idle_sleep_after:
+            duties.append(service.sleep.when_idle(seconds))
+        await asyncio.gather(*duties)
 
     def _drain(self) -> None:
         """Take no more work, and stop when the rest is done or its time is up."""

@@ -82,7 +82,7 @@ class Generation:
         arrived_at: float,
         grammar: Grammar | None = None,
     ) -> None:
-        self.requests, self.rules = requests, rules
+        self.service, self.requests, self.rules = service, requests, rules
         self.prompt_scores: dict[int, list[TokenLogprobs]] = {}  # by position; if asked for, set before any delta
         self.usage = Usage(
             sum(len(request.prompt) for request in requests), dict.fromkeys(service.engine.stats.tiers, 0)
@@ -208,6 +208,8 @@ class Generation:
             return
         for request_id in {request_id for request_id, _ in self._running}:
             self._engine.abort(request_id)
+        if hold := self.requests[0].hold:  # the engine may have finished, and would keep it for its whole lease
+            self._engine.release_hold(hold)
         for choice in self._running.values():
             choice.meter.record_end(reason, choice.tokens)
         self._running.clear()

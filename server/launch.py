@@ -20,6 +20,8 @@ def main(argv: list[str]) -> int:
     if watermark := parse_watermark_config(config.watermark_config):
         # A key file is read once, so that the two processes agree even if it is a pipe or is replaced.
         config = replace(config, watermark_config=asdict(watermark))
+    if config.kv_transfer_config is not None:
+        config = replace(config, kv_transfer_config=config.kv_transfer_config | {"kv_ip": config.transfer_host})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes both signals over
     try:
         with listen(config.host, config.port) as listener, EngineProcess(config) as engine:

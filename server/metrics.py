@@ -35,9 +35,15 @@ ENGINE_METRICS = [
     ("vllm:hisparse_host_to_device_bytes_total", "hisparse.host_to_device_bytes", "The size of those rows."),
     ("vllm:hisparse_host_cache_usage_perc", "hisparse.host_usage", "Share of host pages that are held, from 0 to 1."),
     ("vllm:hisparse_pending_page_transfers", "hisparse.pending_page_transfers", "Pages yet to be copied to the host."),
+    ("spillgate:kv_transfer_holds", "transfer.holds", "Requests whose pages are kept here for a peer."),
+    ("spillgate:kv_transfer_pulls", "transfer.pulls", "Requests whose pages a peer keeps for this server."),
+    ("vllm:nixl_num_kv_expired_reqs_total", "transfer.expired_holds", "Holds whose lease ran out."),
+    ("vllm:nixl_num_failed_transfers_total", "transfer.failed_pulls", "Pulls that failed."),
+    ("vllm:nixl_num_failed_notifications_total", "transfer.failed_notices", "Renewals and releases that failed."),
 ]
 # The same for TierStats, whose fields give the names.
 TIER_METRICS = [
+    ("up", "0 while the tier is off, or does not answer."),
     ("capacity_bytes", "What the tier can hold; 0 once it has turned itself off."),
     ("used_bytes", "What the tier holds, idle cached pages included."),
     ("hit_tokens_total", "Tokens that the tier supplied."),
@@ -52,6 +58,7 @@ TIER_METRICS = [
     ("skipped_reads_total", "Reads not started, since computing the pages looked quicker."),
     ("late_reads_total", "Reads given up on."),
 ]
+_LOCAL_ONLY = {"capacity_bytes", "used_bytes", "evictions_total"}
 
 # fmt: off
 _FIRST_TOKEN_EDGES = [
@@ -156,7 +163,8 @@ class _EngineCollector(Collector):
             family.add_metric(list(self._labels.values()), attrgetter(field)(stats))
             yield family
         for name, text in TIER_METRICS:
-            values = {tier: getattr(figures, name.removesuffix("_total")) for tier, figures in stats.tiers.items()}
+            tiers = {tier: each for tier, each in stats.tiers.items() if not (each.is_remote and name in _LOCAL_ONLY)}
+            values = {tier: getattr(figures, name.removesuffix("_total")) for tier, figures in tiers.items()}
             yield self._split(f"spillgate:kv_tier_{name}", text, "tier", values)
         yield self._split(
             "vllm:spec_decode_num_accepted_tokens_per_pos_total",
@@ -164,6 +172,8 @@ class _EngineCollector(Collector):
             "position",
             {str(place): count for place, count in enumerate(stats.speculation.accepted_per_position or [0])},
         )
+        states = {"awake": not stats.is_sleeping, "weights_offloaded": False, "discard_all": stats.is_sleeping}
+        yield self._split("vllm:engine_sleep_state", "1 for the state that the engine is in.", "sleep_state", states)
         yield self._split("spillgate:memory_bytes", "Memory set aside at start-up.", "part", self._info.memory)
 
         cache = {

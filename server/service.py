@@ -9,6 +9,7 @@ from spillgate.server.admission import Admission
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.client import EngineClient
 from spillgate.server.metrics import Metrics
+from spillgate.server.sleep import Sleep
 from spillgate.server.text.syntax import ModelSyntax, infer_syntax
 from spillgate.server.text.template import ChatTemplate
 from spillgate.server.text.tokenizer import Tokenizer
@@ -33,6 +34,10 @@ class Service:
     @cached_property
     def metrics(self) -> Metrics:
         return Metrics(self.config, self.info, lambda: self.engine.stats)
+
+    @cached_property
+    def sleep(self) -> Sleep:
+        return Sleep(self.engine)
 
     @cached_property
     def admission(self) -> Admission:

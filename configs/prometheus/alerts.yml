@@ -46,10 +46,16 @@ groups:
           summary: "The KV pool of {{ $labels.instance }} is too small for its batch."
 
       - alert: SpillgateTierOff
-        expr: spillgate:kv_tier_capacity_bytes == 0
+        expr: spillgate:kv_tier_up == 0
         labels: {severity: warning}
         annotations:
-          summary: "The {{ $labels.tier }} tier of {{ $labels.instance }} has turned itself off. The log says why."
+          summary: "The {{ $labels.tier }} tier of {{ $labels.instance }} is off, or does not answer. The log says why."
+
+      - alert: SpillgateFailedTransfers
+        expr: increase(vllm:nixl_num_failed_transfers_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} could not pull pages from a prefill server. The log says why."
 
       - alert: SpillgateDamagedPages
         expr: increase(spillgate:kv_tier_checksum_failures_total[15m]) > 0

@@ -130,8 +130,9 @@ class Offload:
         deadline = time.monotonic() + FLUSH_SECONDS
         self.lobby.poll()
         tiers.flush(FLUSH_SECONDS)
-        while self.lobby.transfer and self.lobby.transfer.holds.awaited and time.monotonic() < deadline:
+        while self.lobby.owes_peers and time.monotonic() < deadline:
             self._copies.wait(0.01)
+            tiers.poll()
             self.lobby.poll()
 
     def _move(

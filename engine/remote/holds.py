@@ -7,10 +7,12 @@ the engine's thread changes nothing in it until it is freed.
 import math
 import threading
 import time
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 
 from spillgate.engine.api import Prefill, TransferStats
 from spillgate.engine.kv.store import HostPages, Link
@@ -72,10 +74,11 @@ class Holds:
             return
         hold.cached[keys[-1].hex()] = prefill.cached_by_tier
         for group, link in enumerate(self._links):
-            self._keep(hold, group, keys)
-            found = ((key, link.above.find(key)) for key in keys if key not in hold.pages[group])
+            ours = self._fitting(group, [key for key in keys if link.above.find(key) is not None or key in link.store])
+            self._keep(hold, group, ours)
+            found = ((key, link.above.find(key)) for key in ours if key not in hold.pages[group])
             hold.unfinished += 1
-            link.write({key: page for key, page in found if page is not None}, partial(self._copied, hold, group, keys))
+            link.write({key: page for key, page in found if page is not None}, partial(self._copied, hold, group, ours))
 
     def end(self, request_id: str, completed: bool) -> None:
         """Nobody is told of a hold unless all its requests complete."""
@@ -84,6 +87,11 @@ class Holds:
             if not completed:
                 hold.expires = _RELEASED
             self._finish(hold)
+
+    def release(self, name: str) -> None:
+        with self._lock:
+            if hold := self._holds.get(name):
+                hold.expires = _RELEASED
 
     def poll(self) -> None:
         now = time.monotonic()
@@ -115,8 +123,8 @@ class Holds:
                 with self._lock:
                     for name in renewed:
                         self._renew(name)
-                    for name in self._holds.keys() & released:
-                        self._holds[name].expires = _RELEASED
+                for name in released:
+                    self.release(name)
                 channel.answer({})
 
     @contextmanager
@@ -138,6 +146,12 @@ class Holds:
             return None
         hold.expires = max(hold.expires, time.monotonic() + self._lease)
         return hold
+
+    def _fitting(self, group: int, keys: list[bytes]) -> list[bytes]:
+        """Those that the host pool has room for. They are the first, as a page is no use without its parents."""
+        pool = self._pools[group]
+        costs = accumulate((page := pool.find(key)) is None or not pool.is_taken(page) for key in keys)
+        return keys[: bisect_right(list(costs), pool.available)]
 
     def _keep(self, hold: _Hold, group: int, keys: list[bytes]) -> None:
         pool, pages = self._pools[group], hold.pages[group]

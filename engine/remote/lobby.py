@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from spillgate.engine.api import Output, Request, TransferStats
+from spillgate.engine.api import Output, RemoteHold, Request, TransferStats
 from spillgate.engine.remote.shared import SharedPool
 from spillgate.engine.remote.transfer import Transfer
 
@@ -29,6 +29,11 @@ class Lobby:
     def busy(self) -> bool:
         return self.transfer is not None and bool(self.transfer.holds or self.transfer.pulls)
 
+    @property
+    def owes_peers(self) -> bool:
+        """Whether some peer has yet to fetch its pages, or to hear that it may let go of ours."""
+        return self.transfer is not None and bool(self.transfer.holds.awaited or self.transfer.pulls)
+
     def enter(self, request: Request, keys: list[bytes]) -> None:
         """`keys` are those of the prompt's pages that can be reused."""
         waits = [self.shared.look_up(keys)] if self.shared else []
@@ -36,12 +41,20 @@ class Lobby:
             waits.append(self.transfer.pulls.begin(request.id, request.pull, keys))
         self.guests[request.id] = _Guest(request, keys, waits)
 
-    def poll(self) -> dict[str, str]:
+    def poll(self) -> None:
+        if self.transfer:
+            self.transfer.holds.poll()
+            self.transfer.pulls.poll()
+
+    def failures(self) -> list[tuple[str, str]]:
         """The requests that must fail, and why."""
-        if not self.transfer:
-            return {}
-        self.transfer.holds.poll()
-        return self.transfer.pulls.poll()
+        return self.transfer.pulls.failures() if self.transfer else []
+
+    def release(self, hold: RemoteHold | str) -> None:
+        if self.transfer and isinstance(hold, str):
+            self.transfer.holds.release(hold)
+        elif self.transfer and isinstance(hold, RemoteHold):
+            self.transfer.pulls.release(hold)
 
     def let_in(self) -> list[str]:
         """The requests whose wait is over."""

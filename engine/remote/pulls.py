@@ -48,7 +48,7 @@ class Pulls:
         self.offers: list[dict[bytes, list[_Pull]]] = [{} for _ in range(groups)]
         self.damaged = 0
         self._config, self._identity, self._copies, self._stats = config, identity, copies, stats
-        self._peers = Peers(config)
+        self._peers, self._recomputes = Peers(config), config.kv_load_failure_policy == "recompute"
         self._callers, self._readers = (ThreadPoolExecutor(_THREADS, "spillgate-pull") for _ in range(2))
         self._pulls: dict[RemoteHold, _Pull] = {}
         self._requests: dict[str, tuple[_Pull, str]] = {}  # and the prompt's last key
@@ -66,7 +66,7 @@ class Pulls:
         pull = self._pulls[hold]
         pull.requests.add(request_id)
         self._requests[request_id] = pull, keys[-1].hex() if keys else ""
-        return lambda: pull.answered or pull.failure is not None
+        return lambda: pull.answered or (pull.failure is not None and self._recomputes)
 
     def prefilled(self, request_id: str, prefill: Prefill) -> Prefill:
         """What the client is told: tokens that the peer computed for this very request were no hits."""
@@ -85,15 +85,17 @@ class Pulls:
         if hold not in self._pulls and len(self._unsent) < _MOST_UNSENT:
             self._unsent.add(hold)
 
-    def poll(self) -> dict[str, str]:
-        """Send what is due. Returns the requests that must fail, and why."""
-        now, failures = time.monotonic(), dict[str, str]()
+    def failures(self) -> list[tuple[str, str]]:
+        pulls = () if self._recomputes else self._pulls.values()
+        return [(request_id, pull.failure) for pull in pulls if pull.failure for request_id in pull.requests]
+
+    def poll(self) -> None:
+        """Send what is due."""
+        now = time.monotonic()
         notices = defaultdict[Address, dict[str, list[str]]](lambda: {"renew": [], "release": []})
         for pull in list(self._pulls.values()):
             if not pull.answered and now > pull.deadline:
                 self._fail(pull, TransferError("did not answer in time"))
-            if pull.failure and self._config.kv_load_failure_policy == "fail":
-                failures |= dict.fromkeys(pull.requests, pull.failure)
             if not (pull.requests or pull.calls):
                 self._withdraw(self._pulls.pop(pull.hold))
                 self.release(pull.hold)
@@ -105,7 +107,6 @@ class Pulls:
             notices[hold.host, hold.port]["release"].append(hold.name)
         for address, notice in notices.items():
             self._tell(address, notice)
-        return failures
 
     def read(self, group: int, keys: list[bytes], pages: list[memoryview], confirm: Confirm) -> None:
         # Prompts that begin alike offer the same keys. The one with the most of these has the last of them.
@@ -186,6 +187,7 @@ class Pulls:
             return
         cause = error if isinstance(error, TransferError) else f"could not be reached ({error})"
         pull.failure = f"The prompt's KV did not arrive: the peer {pull.hold.host!r} port {pull.hold.port} {cause}."
+        pull.renew_at = math.inf
         self._withdraw(pull)
         self._stats.failed_pulls += 1
         if time.monotonic() > self._warned_at + _QUIET_SECONDS:

@@ -7,7 +7,7 @@ import socket
 import threading
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from spillgate.engine.errors import StartupError
@@ -120,7 +120,8 @@ class Listener:
         self._socket.close()
 
     def _attend(self, connection: socket.socket, serve: Callable[[Message, Channel], None]) -> None:
-        with connection, suppress(OSError, ValueError, LookupError, TypeError):  # it left, or made no sense
+        with connection, ExitStack() as ending, suppress(OSError, ValueError, LookupError, TypeError):  # it left
+            ending.callback(self._places.release)
             channel, nonce = Channel(connection), os.urandom(_NONCE_BYTES)
             try:
                 channel.send(_GREETING + nonce)
@@ -130,7 +131,6 @@ class Listener:
                 serve(json.loads(body), channel)
             except TransferError as error:
                 channel.answer({"error": str(error)})
-        self._places.release()
 
 
 def _proof(secret: bytes, nonce: bytes, body: bytes) -> bytes:

@@ -19,6 +19,7 @@ from spillgate.server.api import (
     operations,
     responses,
     tokens,
+    transfer,
     watermark,
 )
 from spillgate.server.api.bodies import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody, Int64
@@ -39,6 +40,8 @@ def create_app(service: Service) -> FastAPI:
     operations.add_routes(app.router, service)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.handle)
+    if service.info.transfer_port is not None:
+        app.add_middleware(transfer.ReleaseIfRefused, service.engine)
     if keys := service.config.accepted_keys:
         app.add_middleware(RequireKey, keys)
     app.add_middleware(EchoRequestId)

@@ -1,6 +1,8 @@
 """Request bodies. Types are checked here; the ranges of sampling fields are the engine's to check."""
 
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
+from uuid import uuid4
 
 from pydantic import (
     AliasChoices,
@@ -15,6 +17,7 @@ from pydantic import (
 from pydantic_core import from_json
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
+from spillgate.engine.api import RemoteHold
 from spillgate.engine.errors import RequestError
 from spillgate.kernels.limits import MAX_LOGPROBS
 
@@ -34,7 +37,6 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "chat_template": [],
     "function_call": ["none", "auto"],
     "functions": [[]],
-    "kv_transfer_params": [{}],
     "logits_processors": [[]],
     "lora_path": [],
     "modalities": [["text"]],
@@ -114,6 +116,30 @@ class StructuredOutputs(Body):
     grammar: str | None = None
 
 
+class TransferParams(Body):
+    do_remote_decode: bool = False  # keep the prompts' pages for another server
+    do_remote_prefill: bool = False  # another has kept them, as the other fields say
+    remote_host: Annotated[str, Field(max_length=256)] = ""
+    remote_port: Annotated[int, Field(ge=0, le=65535)] = 0
+    remote_request_id: Annotated[str, Field(max_length=256)] = ""
+
+    @cached_property
+    def hold(self) -> str | None:
+        """One name for all the prompts of a call. Only the caller learns it, so nobody else can end the hold."""
+        return uuid4().hex if self.do_remote_decode else None
+
+    @property
+    def pull(self) -> RemoteHold | None:
+        hold = RemoteHold(host=self.remote_host, port=self.remote_port, name=self.remote_request_id)
+        return hold if self.do_remote_prefill else None
+
+    @model_validator(mode="after")
+    def _check_peer(self) -> "TransferParams":
+        if self.do_remote_prefill and not (self.remote_host and self.remote_port and self.remote_request_id):
+            raise ValueError("do_remote_prefill needs remote_host, remote_port and remote_request_id")
+        return self
+
+
 class GenerationBody(Body):
     """The fields that chat and completions share. A sampling field left at None takes the model's default."""
 
@@ -163,9 +189,12 @@ class GenerationBody(Body):
     priority: Int64 = 0
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     request_id: Annotated[str, Field(max_length=256)] | None = None
+    kv_transfer_params: TransferParams | None = None
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "GenerationBody":
+        if self.stream and self.kv_transfer_params and self.kv_transfer_params.do_remote_decode:
+            raise RequestError("kv_transfer_params", "do_remote_decode cannot be combined with stream")
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs", "prompt_logprobs cannot be combined with stream")
         if self.truncate_prompt_tokens == 0:

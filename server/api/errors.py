@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from spillgate.engine.errors import RequestError
+from spillgate.engine.errors import RequestError, WakeError
 from spillgate.server.admission import NotAdmitted
 from spillgate.server.generation import EngineGone, GenerationFailed
 
@@ -38,7 +38,16 @@ class ApiError(HTTPException):
 
 
 # The last is a bug of ours: it is answered like the others, and then logged with its traceback.
-HANDLED = HTTPException, RequestValidationError, ValidationError, RequestError, GenerationFailed, NotAdmitted, Exception
+HANDLED = (
+    HTTPException,
+    RequestValidationError,
+    ValidationError,
+    RequestError,
+    GenerationFailed,
+    NotAdmitted,
+    WakeError,
+    Exception,
+)
 
 
 async def handle(request: Request, error: Exception) -> Response:
@@ -58,7 +67,7 @@ def as_api_error(error: Exception) -> ApiError:
         case ValidationError():
             problem = error.errors(include_input=False)[0]
             return _from_validation(problem, problem["loc"])
-        case NotAdmitted():
+        case NotAdmitted() | WakeError():
             return ApiError(503, str(error))
         case RequestError():
             return ApiError(400, str(error), param=error.param)

@@ -88,21 +88,24 @@ class _StrictJsonRequest(Request):
 
     async def json(self) -> Any:
         content = await self.body()
-        return _parse(content) if len(content) < _SMALL_BODY_BYTES else await asyncio.to_thread(self._validate, content)
+        is_small = len(content) < _SMALL_BODY_BYTES
+        return self._parse(content) if is_small else await asyncio.to_thread(self._validate, content)
 
     def _validate(self, content: bytes) -> Any:
         """FastAPI would do this on the event loop. It passes a finished model through."""
         try:
-            return self.model.model_validate(_parse(content))
+            return self.model.model_validate(self._parse(content))
         except ValidationError as error:
             raise as_api_error(error) from None
 
-
-def _parse(content: bytes) -> Any:
-    try:
-        return pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"))
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}") from error
+    def _parse(self, content: bytes) -> Any:
+        try:
+            parsed = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"))
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}") from error
+        if isinstance(parsed, dict):
+            self.scope["kv_transfer_params"] = parsed.get("kv_transfer_params")  # needed even if the rest is invalid
+        return parsed
 
 
 def _offered_keys(headers: Headers) -> list[str]:

@@ -104,6 +104,7 @@ class MessagesBody(Body):
 
     cache_salt: str | None = None
     watermarking: bool = True
+    kv_transfer_params: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     def as_chat(self) -> ChatBody:
@@ -114,6 +115,7 @@ class MessagesBody(Body):
         translated = {
             "messages": system + [message for turn in self.messages for message in turn.as_chat()],
             "continue_final_message": self.messages[-1].role == "assistant",
+            "kv_transfer_params": self.kv_transfer_params,
             "stop": self.stop_sequences,
             "tools": [
                 {"function": {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}}

@@ -3,9 +3,10 @@
 import asyncio
 import time
 from importlib.metadata import version
+from typing import Annotated, Literal
 from uuid import uuid4
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
@@ -14,6 +15,7 @@ from spillgate.server.api.errors import ApiError
 from spillgate.server.api.replies import Json
 from spillgate.server.generation import Generation, GenerationFailed, TextRules
 from spillgate.server.service import Service
+from spillgate.server.sleep import StillInUse
 
 
 def require_engine(service: Service) -> None:
@@ -23,6 +25,11 @@ def require_engine(service: Service) -> None:
 
 def add_routes(router: APIRouter, service: Service) -> None:
     config = service.config
+
+    def require_operator() -> None:
+        if not (config.is_loopback or config.accepted_keys):
+            raise ApiError(403, "This route needs a server that has an --api-key, or that listens on loopback only.")
+        require_engine(service)
 
     @router.get("/health")
     async def health() -> Response:
@@ -40,10 +47,13 @@ def add_routes(router: APIRouter, service: Service) -> None:
     @router.get("/health_generate")
     async def health_generate() -> Response:
         await health()
+        if service.sleep.has_begun:
+            return Response()
         request = Request(id=uuid4().hex, prompt=[0], sampling=SamplingParams(max_tokens=1), priority=-(2**63))
         try:
-            with service.admission.hold(1), Generation(service, [request], TextRules(), time.monotonic()) as generation:
-                await asyncio.wait_for(generation.collect(), config.stall_timeout)
+            async with service.sleep.kept_awake(is_probe=True):
+                with service.admission.hold(1), Generation(service, [request], TextRules(), time.monotonic()) as probe:
+                    await asyncio.wait_for(probe.collect(), config.stall_timeout)
         except (GenerationFailed, TimeoutError) as error:
             raise ApiError(503, str(error) or "The engine gave no token in time.") from error
         return Response()
@@ -64,8 +74,30 @@ def add_routes(router: APIRouter, service: Service) -> None:
     @router.post("/reset_prefix_cache")
     @router.post("/flush_cache")
     async def reset_prefix_cache() -> Response:
-        if not (config.is_loopback or config.accepted_keys):
-            raise ApiError(403, "This route needs a server that has an --api-key, or that listens on loopback only.")
-        require_engine(service)
+        require_operator()
         service.engine.reset_prefix_cache()
         return Response()
+
+    @router.post("/sleep")
+    async def sleep(level: Annotated[int, Query(ge=1, le=2)] = 1, mode: Literal["wait", "abort"] = "wait") -> Response:
+        """vLLM's two levels are one here: the weights always come back from their files, or from a daemon."""
+        require_operator()
+        if mode == "abort":
+            service.engine.fail_requests("The server was put to sleep.")
+        try:
+            await service.sleep.begin()
+        except StillInUse as error:
+            raise ApiError(409, str(error)) from error
+        require_engine(service)
+        return Response()
+
+    @router.post("/wake_up")
+    async def wake_up() -> Response:
+        require_operator()
+        async with service.sleep.kept_awake():
+            require_engine(service)
+        return Response()
+
+    @router.get("/is_sleeping")
+    async def is_sleeping() -> Json:
+        return {"is_sleeping": service.engine.stats.is_sleeping}

@@ -116,6 +116,8 @@ def engine_request(
             n=body.n,
             priority=body.priority,
             cache_salt=body.cache_salt,
+            hold=transfer.hold if (transfer := body.kv_transfer_params) else None,
+            pull=transfer.pull if transfer else None,
         )
         info.check(request)
     except RequestError as error:

@@ -15,6 +15,7 @@ from spillgate.engine.api import DraftStats
 from spillgate.server.admission import Admission
 from spillgate.server.api.bodies import GenerationBody
 from spillgate.server.api.errors import as_api_error
+from spillgate.server.api.transfer import describe_hold
 from spillgate.server.generation import Delta, Generation, GenerationFailed, Usage
 
 Json = dict[str, Any]
@@ -42,18 +43,19 @@ class Admitted(Response):
 class GenerationResponse(Response):
     """Runs `generation` for as long as `write` takes and the client stays."""
 
-    def __init__(self, generation: Generation, write: Callable[[Send], Awaitable[None]]) -> None:
+    def __init__(self, generation: Generation, write: Callable[[Scope, Send], Awaitable[None]]) -> None:
         super().__init__()
         self._generation, self._write = generation, write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._generation:
-            watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
-            try:
-                await self._generation.accepted()
-                await self._write(send)
-            finally:
-                watcher.cancel()
+        async with self._generation.service.sleep.kept_awake():
+            with self._generation:
+                watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
+                try:
+                    await self._generation.accepted()
+                    await self._write(scope, send)
+                finally:
+                    watcher.cancel()
 
     async def _cancel_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -62,9 +64,9 @@ class GenerationResponse(Response):
 
 
 def whole_response(generation: Generation, build: Callable[[list[Delta]], Json]) -> Response:
-    async def write(send: Send) -> None:
-        choices = await generation.collect()
-        content = await asyncio.to_thread(lambda: _encode(build(choices)))  # a long prompt's scores take a while
+    async def write(scope: Scope, send: Send) -> None:
+        choices, hold = await generation.collect(), describe_hold(generation, scope)
+        content = await asyncio.to_thread(lambda: _encode(build(choices) | hold))  # a long prompt's scores take a while
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": content, "more_body": True})
@@ -74,7 +76,7 @@ def whole_response(generation: Generation, build: Callable[[list[Delta]], Json])
 
 
 def event_response(generation: Generation, events: AsyncIterator[bytes]) -> Response:
-    async def write(send: Send) -> None:
+    async def write(_: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         async for data in events:
             if data:

@@ -92,11 +92,13 @@ class ResponsesBody(Body):
     priority: int = 0
     cache_salt: str | None = None
     watermarking: bool = True
+    kv_transfer_params: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     def as_chat(self) -> ChatBody:
         same = {"model", "stream", "temperature", "top_p", "parallel_tool_calls"}
         same |= {"top_k", "seed", "priority", "cache_salt", "watermarking", "chat_template_kwargs"}
+        same |= {"kv_transfer_params"}
         choice, form = self.tool_choice, self.text.format
         translated = {
             "messages": self._messages(),

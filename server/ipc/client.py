@@ -8,12 +8,12 @@ from typing import Protocol
 import zmq
 import zmq.asyncio
 
-from spillgate.engine.api import EngineInfo, EngineStats, Output, Request
-from spillgate.engine.errors import StartupError
+from spillgate.engine.api import EngineInfo, EngineStats, Output, RemoteHold, Request
+from spillgate.engine.errors import StartupError, WakeError
 from spillgate.server.ipc import messages
 from spillgate.server.ipc.process import EngineProcess
 
-SHUTDOWN_SECONDS = 30  # the engine is killed if its last step and the flush of its disk tier (up to 25 s) take longer
+SHUTDOWN_SECONDS = 30  # the engine is killed if its last step and the flush of its tiers (up to 25 s) take longer
 
 
 class Listener(Protocol):
@@ -31,6 +31,7 @@ class EngineClient:
         self._process = process
         self._listeners: dict[str, Listener] = {}
         self._due_since: float | None = None
+        self._settled: asyncio.Queue[str | None] = asyncio.Queue()
         self._context = zmq.asyncio.Context()
         self._socket = messages.open_socket(self._context)
         self._socket.bind(process.address)
@@ -59,6 +60,9 @@ class EngineClient:
                             listener.on_output(output)
                 case messages.Compiled(request_id, error) if request_id in self._listeners:
                     self._listeners[request_id].on_compiled(error)
+                case messages.Settled(stats, error):
+                    self.stats = stats
+                    self._settled.put_nowait(error)
             await asyncio.sleep(0)  # `recv` does not yield while messages are waiting
 
     def add(self, requests: list[Request], grammar: str | None, listener: Listener) -> None:
@@ -74,12 +78,30 @@ class EngineClient:
         """Commands keep their order, so no request that is added after this finds an old page."""
         self._send(messages.ResetCache())
 
+    def release_hold(self, hold: RemoteHold | str) -> None:
+        self._send(messages.Release(hold))
+
+    async def sleep(self) -> None:
+        await self._settle(messages.Sleep())
+
+    async def wake_up(self) -> None:
+        if error := await self._settle(messages.WakeUp()):
+            raise WakeError(error)
+
+    def fail_requests(self, reason: str) -> None:
+        for listener in set(self._listeners.values()):
+            listener.on_engine_gone(reason)
+
     def abort(self, request_id: str, index: int | None = None) -> None:
         """Outputs that are already on their way still arrive."""
         self._send(messages.Abort(request_id, index))
 
     def release(self, request_id: str) -> None:
         self._listeners.pop(request_id, None)
+
+    async def _settle(self, command: messages.Command) -> str | None:
+        self._send(command)
+        return self.unavailable or await self._settled.get()
 
     def _send(self, command: messages.Command) -> None:
         if not self.unavailable:
@@ -95,8 +117,8 @@ class EngineClient:
         was_running = not self.unavailable
         self._send(messages.Shutdown())
         self.unavailable = "The engine has died." if self._process.exit_code.done() else "The server is shutting down."
-        for listener in set(self._listeners.values()):
-            listener.on_engine_gone(self.unavailable)
+        self.fail_requests(self.unavailable)
+        self._settled.put_nowait(self.unavailable)
         if was_running:
             await asyncio.wait([asyncio.wrap_future(self._process.exit_code)], timeout=SHUTDOWN_SECONDS)
         self._context.destroy()

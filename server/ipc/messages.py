@@ -5,7 +5,7 @@ from typing import TypeVar
 import msgspec
 import zmq
 
-from spillgate.engine.api import EngineInfo, EngineStats, Output, Request
+from spillgate.engine.api import EngineInfo, EngineStats, Output, RemoteHold, Request
 
 Socket = TypeVar("Socket", bound=zmq.Socket)  # type: ignore[type-arg]
 
@@ -28,6 +28,18 @@ class ResetCache(Message):
     pass
 
 
+class Release(Message):
+    hold: RemoteHold | str
+
+
+class Sleep(Message):
+    """It and WakeUp are answered by Settled. The frontend sends one at a time, and no request to a sleeping engine."""
+
+
+class WakeUp(Message):
+    pass
+
+
 class Shutdown(Message):
     pass
 
@@ -44,7 +56,7 @@ class StartupFailed(Message):
 class Step(Message):
     outputs: list[Output]
     stats: EngineStats
-    busy: bool  # whether another step is due
+    busy: bool  # whether a request is unfinished, so that another step is due
 
 
 class Compiled(Message):
@@ -52,12 +64,17 @@ class Compiled(Message):
     error: str | None  # why the grammar is refused, and none of the requests will run
 
 
-Command = Add | Abort | ResetCache | Shutdown
+class Settled(Message):
+    stats: EngineStats
+    error: str | None  # why the engine could not wake
+
+
+Command = Add | Abort | ResetCache | Release | Sleep | WakeUp | Shutdown
 
 encode = msgspec.msgpack.Encoder().encode
 decode_command = msgspec.msgpack.Decoder(Command).decode
 decode_greeting = msgspec.msgpack.Decoder(Ready | StartupFailed).decode
-decode_report = msgspec.msgpack.Decoder(Step | Compiled).decode
+decode_report = msgspec.msgpack.Decoder(Step | Compiled | Settled).decode
 
 
 def open_socket(context: zmq.Context[Socket]) -> Socket:

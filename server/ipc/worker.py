@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ import zmq
 
 from spillgate.engine.api import Constraint, Output, Request
 from spillgate.engine.config import EngineConfig
-from spillgate.engine.errors import StartupError
+from spillgate.engine.errors import StartupError, WakeError
 from spillgate.engine.garbage import calm_collector
 from spillgate.server import logs
 from spillgate.server.grammar.compiler import Compiler, GrammarError
@@ -67,7 +68,8 @@ class _Loop:
                     return
             outputs = self._add_compiled()
             outputs += engine.step() if engine.busy else []
-            report = messages.encode(messages.Step(outputs, engine.stats(), engine.busy))
+            stats = engine.stats()
+            report = messages.encode(messages.Step(outputs, stats, busy=bool(stats.running or stats.waiting)))
             if outputs or report != reported:
                 socket.send(reported := report)
 
@@ -85,7 +87,21 @@ class _Loop:
                 self._engine.abort(request_id, index)
             case messages.ResetCache():
                 self._engine.reset_prefix_cache()
+            case messages.Release(hold):
+                self._engine.release(hold)
+            case messages.Sleep():
+                self._settle(self._engine.sleep)
+            case messages.WakeUp():
+                self._settle(self._engine.wake_up)
         return not isinstance(command, messages.Shutdown)
+
+    def _settle(self, change: Callable[[], None]) -> None:
+        error = None
+        try:
+            change()
+        except WakeError as failure:
+            error = str(failure)
+        self._socket.send(messages.encode(messages.Settled(self._engine.stats(), error)))
 
     def _add_compiled(self) -> list[Output]:
         """Start the requests whose grammars are ready. Returns the failures that are our own fault."""

@@ -2,7 +2,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from spillgate.engine import Engine, EngineConfig
+from spillgate.engine import Engine, EngineConfig, backends
+from spillgate.engine.kv import tiers
 from tiny import save_tiny_model
 
 
@@ -11,6 +12,19 @@ def llama(tmp_path_factory):
     """A tiny model's folder, and the same model in transformers."""
     folder = tmp_path_factory.mktemp("llama")
     return folder, save_tiny_model(folder)
+
+
+@pytest.fixture
+def always_load(monkeypatch):
+    """A tiny model computes so fast that a busy machine could make loading look the slower way."""
+    monkeypatch.setattr(tiers, "_NEGLIGIBLE", 60)
+    monkeypatch.setattr(tiers, "_MIN_PATIENCE", 60)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """For tests that start many engines: checking the kernels is nearly all of a tiny one's start."""
+    monkeypatch.setattr(backends, "_load_and_check", backends.load_backend)
 
 
 @pytest.fixture

@@ -9,19 +9,13 @@ from pathlib import Path
 import pytest
 
 from spillgate.engine import Request, SamplingParams, StartupError
-from spillgate.engine.kv import disk, page_files, tiers
-from tiny import greedy_tokens, random_prompt, run, tokens_in
+from spillgate.engine.kv import disk, page_files
+from tiny import GREEDY, ask, greedy_tokens, random_prompt, run
 
-GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+pytestmark = pytest.mark.usefixtures("always_load")
+
 PAGE = 16 * 512 / 2**30  # in GiB
 PROMPTS = [random_prompt(seed, 67) for seed in range(6)]
-
-
-@pytest.fixture(autouse=True)
-def always_load(monkeypatch):
-    """A tiny model computes so fast that a busy machine could make loading look the slower way."""
-    monkeypatch.setattr(tiers, "_NEGLIGIBLE", 60)
-    monkeypatch.setattr(tiers, "_MIN_PATIENCE", 60)
 
 
 @pytest.fixture
@@ -33,11 +27,6 @@ def with_disk(start, llama, tmp_path):
         return engine
 
     return with_disk
-
-
-def ask(engine, prompt, **fields):
-    outputs = run(engine, Request(id="", prompt=prompt, sampling=GREEDY, **fields))["", 0]
-    return tokens_in(outputs), {tier: count for tier, count in outputs[0].prefill.cached_by_tier.items() if count}
 
 
 def pages_in(tmp_path):

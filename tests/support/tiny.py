@@ -92,6 +92,7 @@ FAMILIES = {
     "qwen3_5_vl": family("qwen3_5", DELTA, {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}),
 }
 VOCAB = 211
+GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
@@ -150,6 +151,12 @@ def run(engine, *requests):
         for output in engine.step():
             outputs.setdefault((output.request_id, output.index), []).append(output)
     return outputs
+
+
+def ask(engine, prompt, **fields):
+    """The greedy reply, and how many tokens each tier supplied."""
+    outputs = run(engine, Request(id="", prompt=prompt, sampling=GREEDY, **fields))["", 0]
+    return tokens_in(outputs), {tier: count for tier, count in outputs[0].prefill.cached_by_tier.items() if count}
 
 
 def tokens_in(outputs):

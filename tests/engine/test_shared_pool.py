@@ -1,0 +1,134 @@
+"""Replicas that share their pages through a real Valkey or Redis, or a real Mooncake."""
+
+import logging
+import signal
+import socket
+from urllib.parse import urlsplit
+
+import pytest
+from valkey import Valkey
+
+from neighbours import HOST, VALKEY, installed, mooncake, valkey
+from spillgate.engine import StartupError
+from spillgate.engine.remote import clients, shared
+from tiny import ask, greedy_tokens, random_prompt, run
+
+pytestmark = [
+    pytest.mark.usefixtures("always_load", "unchecked"),
+    pytest.mark.skipif(not VALKEY, reason="needs Valkey or Redis"),
+]
+needs_mooncake = pytest.mark.skipif(not installed("mooncake_master"), reason="needs Mooncake")
+
+PROMPTS = [random_prompt(seed, 67) for seed in range(4)]
+
+
+@pytest.fixture
+def replica(start, monkeypatch):
+    monkeypatch.setattr(shared, "_LOOKUP_SECONDS", 60)  # the machine may be busy
+
+    def replica(url, **settings):
+        engine = start(kv_store_url=url, **{"kv_offloading_size": 0.001, "enforce_eager": True} | settings)
+        run(engine)
+        return engine
+
+    return replica
+
+
+@pytest.mark.parametrize("store", [valkey, pytest.param(mooncake, marks=needs_mooncake)])
+def test_a_replica_hits_what_another_computed(replica, llama, store):
+    with store() as (url, _), replica(url) as first, replica(url) as second:
+        reply, _ = ask(first, PROMPTS[0])
+        assert ask(second, PROMPTS[0]) == (greedy_tokens(llama[1], PROMPTS[0], 6), {"store": 64})
+        assert [second.stats().tiers["store"].reads, second.stats().tiers["store"].written_bytes] == [1, 0]
+        longer = PROMPTS[0] + reply + PROMPTS[1]
+        assert ask(first, longer)[1] == {"device": 64}
+        assert ask(second, longer)[1] == {"device": 64, "store": 64}
+        assert ask(second, PROMPTS[0], cache_salt="other")[1] == {}
+        with replica(url, kv_cache_dtype="fp8") as unlike:
+            assert ask(unlike, PROMPTS[0])[1] == {}
+
+        ask(first, PROMPTS[2])
+        first.reset_prefix_cache()
+        run(first)
+        assert ask(second, PROMPTS[2])[1] == {}
+
+
+@pytest.mark.parametrize("fault", ["flipped", "truncated", "foreign", "evicted"])
+def test_a_bad_page_is_computed_again_and_replaced(replica, fault):
+    with valkey() as (url, _), Valkey.from_url(url) as store:
+        first = replica(url)
+        ask(first, PROMPTS[0][:33])
+        earlier = store.keys()
+        ask(first, PROMPTS[0][:49])
+        (name,) = set(store.keys()) - set(earlier)
+        reply, value = ask(first, PROMPTS[0])[0], store.get(name)
+        assert 0 < store.ttl(name) <= 24 * 3600
+        values = {
+            "flipped": value[:-1] + bytes([value[-1] ^ 1]),
+            "truncated": value[:99],
+            "foreign": store.get(earlier[0]),
+        }
+        store.delete(name) if fault == "evicted" else store.set(name, values[fault])
+
+        second = replica(url)
+        assert ask(second, PROMPTS[0]) == (reply, {"store": 32})
+        assert second.stats().tiers["store"].checksum_failures == (fault != "evicted")
+        assert ask(replica(url), PROMPTS[0]) == (reply, {"store": 64})
+
+
+def test_a_slow_store_is_a_miss_until_it_answers_again(replica, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    with valkey() as (url, process):
+        first, second = replica(url), replica(url)
+        replies = [ask(first, prompt)[0] for prompt in PROMPTS]
+        process.send_signal(signal.SIGSTOP)
+        with monkeypatch.context() as hasty:
+            hasty.setattr(shared, "_LOOKUP_SECONDS", 0.05)
+            hasty.setattr("spillgate.engine.kv.copies._STUCK_AFTER", 0)  # or `run` would wait for the stuck call
+            assert [ask(second, prompt) for prompt in PROMPTS[:2]] == [(reply, {}) for reply in replies[:2]]
+        assert not second.stats().tiers["store"].up
+        process.send_signal(signal.SIGCONT)
+        ask(second, PROMPTS[2])
+        assert ask(second, PROMPTS[3]) == (replies[3], {"store": 64})
+        assert [caplog.text.count(words) for words in ("is a miss until", "KV store answers again")] == [1, 1]
+
+
+def test_a_dead_store_is_a_miss_and_may_come_later(replica):
+    with socket.socket() as closed:
+        closed.bind((HOST, 0))
+        port = closed.getsockname()[1]
+        engine = replica(f"valkey://{HOST}:{port}")
+        reply, _ = ask(engine, PROMPTS[0])
+        assert not engine.stats().tiers["store"].up
+    with valkey(port=port) as (url, process):
+        ask(engine, PROMPTS[1])
+        other = replica(url)
+        assert ask(other, PROMPTS[0]) == (reply, {"store": 64}), "what it missed was written"
+        process.send_signal(signal.SIGSTOP)
+        process.kill()
+        assert ask(other, PROMPTS[1])[1] == {}
+        assert not other.stats().tiers["store"].up
+
+
+def test_a_full_store_is_still_read(replica, caplog):
+    with valkey() as (url, _), Valkey.from_url(url) as store:
+        first, second = replica(url), replica(url)
+        ask(first, PROMPTS[0])
+        store.config_set("maxmemory", 1)
+        ask(second, PROMPTS[1])
+        assert ask(second, PROMPTS[0])[1] == {"store": 64}
+        assert caplog.text.count("takes no pages") == 1
+
+
+def test_a_password_is_used_and_never_shown(replica, caplog):
+    with valkey("--requirepass", "sesame") as (url, _):
+        engines = [replica(f"redis://:{word}@{urlsplit(url).netloc}/1") for word in ("sesame", "sesame!")]
+        assert [engine.stats().tiers["store"].up for engine in engines] == [True, False]
+    assert "password" in caplog.text and "sesame" not in caplog.text
+
+
+@pytest.mark.parametrize("url", ["sesame", "http://:sesame@host", "valkey://:sesame@host:port", "valkey://h?sesame=1"])
+def test_a_bad_url_is_refused_without_being_repeated(url):
+    with pytest.raises(StartupError, match="--kv-store-url must be") as refusal:
+        clients.open_client(url, 1)
+    assert "sesame" not in str(refusal.value) and not refusal.value.__context__

@@ -1,0 +1,323 @@
+"""Split prefill and decode, between engines that talk over real sockets."""
+
+import threading
+import time
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from neighbours import HOST, SECRET, Relay
+from spillgate.engine import Request, RequestError, StartupError
+from spillgate.engine.api import RemoteHold, TransferStats
+from spillgate.engine.remote import wire
+from spillgate.engine.remote.config import SECRET_VARIABLE, parse_transfer_config
+from tiny import GREEDY, ask, greedy_tokens, random_prompt, save_tiny_model, tokens_in
+
+pytestmark = pytest.mark.usefixtures("always_load", "unchecked")
+
+PAGE_BYTES = 8192
+PROMPT = random_prompt(0, 133)  # 8 pages and a bit
+
+
+@pytest.fixture(scope="module")
+def right(llama):
+    return greedy_tokens(llama[1], PROMPT, GREEDY.max_tokens)
+
+
+class Pair:
+    """Two engines. Each reaches the other through a relay."""
+
+    def __init__(self, sides):
+        self.prefiller, self.decoder = self.engines = [side.engine for side in sides]
+        self.relay, self._relays = sides[0].relay, {side.engine: side.relay for side in sides}
+        self.outputs = {}
+
+    def run(self, until):
+        deadline = time.monotonic() + 120
+        while not until():
+            assert time.monotonic() < deadline
+            for engine in self.engines:
+                for output in engine.step():
+                    self.outputs.setdefault((output.request_id, output.index), []).append(output)
+
+    def finish(self, engine, request):
+        engine.add(request)
+        self.run(lambda: not engine.stats().running + engine.stats().waiting)
+        return [self.outputs.pop((request.id, index)) for index in range(request.n)][-1]
+
+    def prefill(self, prompt=PROMPT, name="hold", on=None, **fields):
+        engine, sampling = on or self.prefiller, replace(GREEDY, max_tokens=1)
+        self.finish(engine, Request(id="p", prompt=prompt, sampling=sampling, hold=name, **fields))
+        return RemoteHold(host=HOST, port=self._relays[engine].port, name=name)
+
+    def decode(self, hold, prompt=PROMPT, on=None, **fields):
+        return self.finish(on or self.decoder, Request(id="d", prompt=prompt, sampling=GREEDY, pull=hold, **fields))
+
+    def pulled(self):
+        return self.decoder.stats().tiers["peer"].hit_tokens
+
+    def rest(self):
+        """Both sides' totals, once they hold nothing at all."""
+        self.run(lambda: not any(engine.busy for engine in self.engines))
+        for engine in self.engines:
+            holds, pulls = engine._lobby.transfer[:2]
+            tables = holds._holds, holds._requests, pulls._pulls, pulls._requests, *pulls.offers, engine._lobby.guests
+            assert not any(tables) and not holds._wanted and not engine.stats().kv_usage
+            assert all(pool.available == pool.size for pool in holds._pools)
+        return [engine.stats().transfer for engine in self.engines]
+
+
+@pytest.fixture
+def pair(start, llama, monkeypatch):
+    """`pair(ours, theirs, **settings)`: with the prefill side's and the decode side's settings, and common ones."""
+    monkeypatch.setenv(SECRET_VARIABLE, SECRET)
+    with closing(Relay()) as first, closing(Relay()) as second:
+
+        def side(relay, peer, model=llama[0], transfer=None, **settings):
+            config = {"kv_port": 0, "peers": [f"{HOST}:{peer.port}"], "kv_lease_duration": 600} | (transfer or {})
+            defaults = {"kv_offloading_size": 0.002, "enforce_eager": True}
+            engine = start(model, kv_transfer_config=config, **defaults | settings)
+            relay.target = engine.info.transfer_port
+            return SimpleNamespace(engine=engine, relay=relay)
+
+        yield lambda ours=None, theirs=None, **both: Pair(
+            [side(first, second, **both | (ours or {})), side(second, first, **both | (theirs or {}))]
+        )
+
+
+def after(count, act):
+    """For a relay: `act` gets the piece in which the byte after `count` pages goes by."""
+    return lambda position, data: act(data) if position <= count * PAGE_BYTES + 999 < position + len(data) else data
+
+
+def flip(data):
+    return bytes(byte ^ 1 for byte in data)
+
+
+def test_either_engine_takes_either_role(pair, right):
+    both = pair()
+    for prefiller, decoder, salt in (*both.engines, "a"), (*both.engines[::-1], "b"):
+        hold, before = both.prefill(on=prefiller, cache_salt=salt), decoder.stats().step_tokens
+        outputs = both.decode(hold, on=decoder, cache_salt=salt)
+        assert tokens_in(outputs) == right
+        assert decoder.stats().step_tokens - before == len(PROMPT) - 128 + len(right) - 1
+        assert outputs[0].prefill.cached_tokens == 0, "the prefill side hit nothing"
+    assert both.rest() == [TransferStats()] * 2
+
+
+def test_only_missing_pages_move_and_the_prefill_sides_hits_are_reported(pair, right):
+    both = pair()
+    ask(both.prefiller, PROMPT[:33])
+    ask(both.decoder, PROMPT[:81])
+    outputs = both.decode(both.prefill(n=2), n=2)
+    assert (tokens_in(outputs), both.decoder.stats().tiers["peer"].read_bytes) == (right, 3 * PAGE_BYTES)
+    again = both.decode(both.prefill(name="again"))  # it lacks nothing, and must still say so
+    assert (again[0].prefill.cached_tokens, both.pulled()) == (128, 48)
+    other = [*PROMPT[:32], *random_prompt(1, 40)]
+    assert both.decode(both.prefill(other, name="other"), other)[0].prefill.cached_tokens == 32
+    assert both.decode(both.prefill([5], name="short"), [5])[0].prefill.cached_tokens == 0
+    assert both.rest() == [TransferStats()] * 2
+
+
+def test_held_pages_outlast_eviction_a_reset_and_a_sleep(pair, right):
+    both = pair({"num_gpu_blocks_override": 10, "kv_offloading_size": 20 * PAGE_BYTES / 2**30})
+    hold = both.prefill()
+    for seed in range(1, 5):
+        both.finish(both.prefiller, Request(id="", prompt=random_prompt(seed, 133), sampling=GREEDY))
+    both.prefiller.reset_prefix_cache()
+    both.prefiller.sleep()
+    assert (tokens_in(both.decode(hold)), both.pulled()) == (right, 128)
+    both.rest()
+
+
+def test_holds_wait_for_room_and_a_prompt_beyond_the_pool_moves_in_part(pair, right):
+    both = pair({"kv_offloading_size": 6 * PAGE_BYTES / 2**30}, {"kv_offloading_size": 2 * PAGE_BYTES / 2**30})
+    hold = both.prefill()
+    both.prefiller.add(Request(id="next", prompt=random_prompt(1, 40), sampling=GREEDY, hold="next"))
+    assert [both.prefiller.step() for _ in range(5)] == [[]] * 5
+    assert tokens_in(both.decode(hold)) == right
+    assert both.pulled() in (80, 96), "a spill may have had one of the six pages just then"
+    both.run(lambda: ("next", 0) in both.outputs)
+    both.prefiller.release("next")
+    both.rest()
+
+
+@pytest.mark.parametrize(("fault", "damaged"), [(flip, 1), (lambda data: None, 0)], ids=["damaged", "cut"])
+@pytest.mark.parametrize("policy", ["recompute", "fail"])
+def test_a_transfer_that_goes_wrong(pair, right, fault, damaged, policy):
+    both = pair(transfer={"kv_load_failure_policy": policy}, max_num_batched_tokens=256)
+    both.relay.alter = after(3.5, fault)
+    outputs = both.decode(both.prefill())
+    if policy == "fail":
+        assert [(output.token_ids, "did not arrive" in output.error) for output in outputs] == [([], True)]
+    else:
+        assert (tokens_in(outputs), both.pulled()) == (right, 48)
+    assert both.decoder.stats().tiers["peer"].checksum_failures == damaged
+    assert both.rest() == [TransferStats(), TransferStats(failed_pulls=1)]
+    both.relay.alter = after(0, bytes)
+    assert tokens_in(both.decode(both.prefill())) == right, "no damaged page was kept"
+
+
+def test_without_the_checksum_damage_passes(pair):
+    both = pair(transfer={"checksum": False})
+    both.relay.alter = after(3.5, flip)
+    both.decode(both.prefill())
+    assert (both.pulled(), both.decoder.stats().tiers["peer"].checksum_failures) == (128, 0)
+
+
+def test_a_peer_that_stops_is_given_up_on_while_others_are_served(pair, right, monkeypatch):
+    both, resumed = pair(), threading.Event()
+    hold, stopped = both.prefill(), threading.Event()
+    both.relay.alter = after(3.5, lambda data: stopped.set() or (resumed.wait() and None))
+    both.decoder.add(Request(id="stuck", prompt=PROMPT, sampling=GREEDY, pull=hold))
+    both.run(stopped.is_set)
+    both.decoder.add(Request(id="other", prompt=[5, 6], sampling=GREEDY))
+    both.run(lambda: len(tokens_in(both.outputs.get(("other", 0), []))) == GREEDY.max_tokens)
+    assert ("stuck", 0) not in both.outputs
+    both.decoder.abort("stuck")
+    monkeypatch.setattr(wire, "TIMEOUT", 1)
+    assert tokens_in(both.decode(both.prefill(name="second"))) == right
+    resumed.set()
+    both.rest()
+
+
+@pytest.mark.parametrize(
+    ("ours", "cause"),
+    [
+        ({"transfer": {"secret_file": __file__}}, "has another secret"),
+        ({"kv_cache_dtype": "fp8"}, "has other weights"),
+        ({"model": "a fine-tune"}, "has other weights"),
+    ],
+    ids=["secret", "format", "weights"],
+)
+def test_pages_go_only_to_a_peer_with_the_secret_and_the_same_model(pair, tmp_path, ours, cause):
+    if "model" in ours:
+        model = save_tiny_model(tmp_path)
+        model.model.norm.weight.data[0] += 1
+        model.save_pretrained(tmp_path)
+        ours = {"model": tmp_path}
+    both = pair(ours, {"transfer": {"kv_load_failure_policy": "fail"}})
+    assert cause in both.decode(both.prefill())[0].error
+    assert not both.decoder.stats().tiers["peer"].read_bytes
+    both.prefiller.release("hold")
+    both.rest()
+
+
+def test_an_address_that_was_not_listed_is_never_called(pair, right, caplog):
+    both = pair()
+    with closing(Relay()) as unlisted:
+        unlisted.target = both.prefiller.info.transfer_port
+        hold = replace(both.prefill(), port=unlisted.port)
+        assert (tokens_in(both.decode(hold)), both.pulled()) == (right, 0)
+        both.decoder.release(hold)
+        both.run(lambda: not both.decoder.busy)
+        assert not unlisted.calls and 'not among the "peers"' in caplog.text
+    both.prefiller.release("hold")
+
+
+def test_a_listed_name_stands_for_its_addresses(pair):
+    both = pair()
+    both.decoder._lobby.transfer.pulls._peers._listed = (("localhost", both.relay.port),)
+    both.decode(both.prefill())
+    assert both.pulled() == 128
+
+
+def test_a_lease_runs_out_unless_its_request_is_waiting(pair, right):
+    both = pair({"transfer": {"kv_lease_duration": 0.05}})
+    hold = both.prefill()
+    assert both.rest()[0] == TransferStats(expired_holds=1)
+    assert (tokens_in(both.decode(hold)), both.pulled()) == (right, 0)
+    assert both.rest()[1] == TransferStats(failed_pulls=1)
+
+
+def test_a_waiting_request_renews_its_lease(pair, monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, perf_counter=time.perf_counter)
+    for module in "holds", "pulls":
+        monkeypatch.setattr(f"spillgate.engine.remote.{module}.time", clock)
+    both = pair(theirs={"max_num_seqs": 1})
+    both.decoder.add(Request(id="long", prompt=[5], sampling=replace(GREEDY, max_tokens=500)))
+    both.decoder.add(Request(id="waits", prompt=PROMPT, sampling=GREEDY, pull=both.prefill()))
+    (hold,) = both.prefiller._lobby.transfer.holds._holds.values()
+    both.run(lambda: any(both.decoder._lobby.transfer.pulls.offers))
+    for clock.now in 400, 800, 1200:
+        both.run(lambda: hold.expires == clock.now + 600)
+    both.decoder.abort("long")
+    assert (both.rest(), both.pulled()) == ([TransferStats()] * 2, 128)
+
+
+def test_an_abort_on_either_side_releases_the_hold_at_once(pair):
+    both = pair()
+    for steps in range(8):  # in the lobby, while it is computed, while it is copied, and afterwards
+        prompt = random_prompt(steps, 133)
+        both.prefiller.add(Request(id="", prompt=prompt, sampling=replace(GREEDY, max_tokens=50), hold="ours"))
+        for _ in range(steps):
+            both.prefiller.step()
+        both.prefiller.abort("")
+        both.decoder.add(Request(id="", prompt=prompt, sampling=GREEDY, pull=both.prefill(prompt, name=str(steps))))
+        for _ in range(steps):
+            both.decoder.step()
+        both.decoder.abort("")
+        assert both.rest() == [TransferStats()] * 2
+
+
+def test_ten_thousand_rejections_leave_nothing(pair):
+    both = pair()
+    hold = both.prefill()
+    for number in range(10_000):
+        both.decoder.release(replace(hold, name=str(number)))
+    both.decoder.release(hold)
+    assert both.rest() == [TransferStats()] * 2
+
+
+def test_a_closing_engine_lets_go_of_its_pulls_and_waits_for_its_holds(pair, right):
+    both = pair()
+    kept, dropped = both.prefill(), both.prefill(random_prompt(1, 40), name="dropped")
+    leaving = threading.Thread(target=both.engines.pop(0).close)
+    leaving.start()
+    assert (tokens_in(both.decode(kept)), both.pulled()) == (right, 128)
+    both.decoder.add(Request(id="", prompt=random_prompt(1, 40), sampling=GREEDY, pull=dropped))
+    both.decoder.close()
+    leaving.join()
+    assert both.prefiller.stats().transfer == TransferStats()
+
+
+def test_a_server_without_the_flag_refuses(start):
+    with pytest.raises(RequestError, match="--kv-transfer-config"):
+        start(enforce_eager=True).add(Request(id="", prompt=[5], hold="hold"))
+
+
+def test_vllms_config_is_taken(monkeypatch):
+    monkeypatch.setenv(SECRET_VARIABLE, SECRET)
+    given = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "peers": ["prefill", "[::1]:7"]}
+    config = parse_transfer_config(given | {"kv_connector_extra_config": {"kv_lease_duration": 5}})
+    assert (config.peers, config.kv_lease_duration, config.checksum) == ((("prefill", 5600), ("::1", 7)), 5, True)
+    assert SECRET not in repr(config)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({}, "must share a secret"),
+        ({"secret_file": "/no/such/file"}, "cannot read secret_file"),
+        ({"peer": []}, "did you mean peers"),
+        ({"peers": "host"}, "peers must be a list"),
+        ({"peers": ["http://host:8000"]}, "a peer is HOST or HOST:PORT"),
+        ({"peers": ["host:port"]}, "a peer is HOST or HOST:PORT"),
+        ({"kv_port": "5600"}, "kv_port must be a number"),
+        ({"kv_lease_duration": 0}, "kv_lease_duration must be"),
+        ({"kv_load_failure_policy": "retry"}, "recompute or fail"),
+        ({"kv_connector": "LMCacheConnectorV1"}, "--kv-store-url"),
+    ],
+)
+def test_a_bad_config_is_refused_by_name(monkeypatch, given, cause):
+    monkeypatch.delenv(SECRET_VARIABLE, raising=False)
+    with pytest.raises(StartupError, match=cause):
+        parse_transfer_config(given)
+
+
+def test_a_busy_port_is_found_before_the_model_is(start, monkeypatch):
+    monkeypatch.setenv(SECRET_VARIABLE, SECRET)
+    with closing(Relay()) as taken, pytest.raises(StartupError, match="set another kv_port"):
+        start("/no/model", kv_transfer_config={"kv_port": taken.port})
