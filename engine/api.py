@@ -230,6 +230,7 @@ class EngineInfo:
     """What the engine settled on at start-up."""
 
     architecture: str
+    model_impl: str = "native"
     device: str
     backend: str
     failed_backends: tuple[str, ...]  # those that were passed over because their start-up check failed

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from spillgate.engine.devices.base import Device
 from spillgate.engine.kv.layout import PageLayout
-from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.model import Model
 from spillgate.engine.runner.probe import CHUNK, Probe
 from spillgate.kernels.formats import QUANTIZED, Encoding
 from spillgate.kernels.interface import Kernels, PagedKV
@@ -22,7 +22,7 @@ from spillgate.kernels.reference.layers import read_pages
 _HORIZON = 4096  # RoPE turns the mean as positions grow; the center is its average over this many
 
 
-def calibrated_groups(model: Decoder, kernels: Kernels, device: Device, groups: list[PageLayout]) -> list[PageLayout]:
+def calibrated_groups(model: Model, kernels: Kernels, device: Device, groups: list[PageLayout]) -> list[PageLayout]:
     """`groups`, with the keys' centers in those that round them first: quantized rows, or else summaries."""
     spec, quantized = model.spec, groups[0].format.quantized
     # A sink's logit would not be shifted with the others.

@@ -41,7 +41,8 @@ def stamp_checkpoint(description: Path, weights: list[Path]) -> str:
 def stamp_code() -> str:
     """The code that fills a block. A daemon may outlive an upgrade, and a checkout changes under one version number."""
     engine = Path(__file__).parent
-    sources = [engine / "loading.py", *engine.glob("models/**/*.py"), *engine.parent.glob("kernels/**/*.py")]
+    patterns = "loading.py", "models/**/*.py", "plugged/*.py", "../kernels/**/*.py"
+    sources = [path for pattern in patterns for path in engine.glob(pattern)]
     return _digest([transformers.__version__.encode(), *(path.read_bytes() for path in sorted(sources))])
 
 

@@ -106,6 +106,7 @@ class _Startup:
         spec, limits = blueprint.spec, blueprint.limits
         info = EngineInfo(
             architecture=spec.architecture,
+            model_impl="native" if spec.native else "transformers",
             device=self.device.name,
             backend=self.kernels.name,
             failed_backends=self.failed,

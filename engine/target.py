@@ -1,5 +1,6 @@
-"""The model that is served, as opposed to its drafter."""
+"""The model that is served, as opposed to its drafter: our decoder, or else transformers' modules."""
 
+import logging
 from functools import partial
 from pathlib import Path
 
@@ -7,23 +8,72 @@ import torch
 
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device
+from spillgate.engine.errors import StartupError
 from spillgate.engine.loading import Loaded, load
 from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.model import Model
 from spillgate.engine.models.sparse import sparsified
-from spillgate.engine.models.spec import ModelSpec, load_spec
+from spillgate.engine.models.spec import ModelSpec, NotNativeError, load_spec
 from spillgate.engine.models.weights import Weights
+from spillgate.engine.plugged.spec import PluggedSpec
 from spillgate.kernels.interface import Kernels
+
+logger = logging.getLogger(__name__)
+
+# `plugged`'s other modules are imported late: transformers' modelling code takes seconds, which ours need not wait for.
 
 
 def describe_target(folder: Path, config: EngineConfig) -> ModelSpec:
-    return sparsified(load_spec(folder), config.sparse_attention_tokens)
+    if config.model_impl == "transformers":
+        return _describe_plugged(folder, config, "--model-impl asks for them")
+    try:
+        spec = load_spec(folder)
+    except NotNativeError as error:
+        if config.model_impl == "native":
+            raise
+        lack = f"on Spillgate's own, {str(error).partition(';')[0]}"
+        try:
+            return _describe_plugged(folder, config, lack)
+        except StartupError as refusal:
+            raise StartupError(f"{refusal}; and {lack}") from refusal
+    logger.info("%s runs on Spillgate's own modules", spec.architecture)
+    return sparsified(spec, config.sparse_attention_tokens)
 
 
-def build_target(spec: ModelSpec, weights: Weights) -> Decoder:
-    return Decoder(spec, weights)
+def build_target(spec: ModelSpec, weights: Weights) -> Model:
+    if not isinstance(spec, PluggedSpec):
+        return Decoder(spec, weights)
+
+    from spillgate.engine.plugged.model import PluggedModel
+
+    return PluggedModel(spec, weights)
 
 
 def load_target(
     spec: ModelSpec, folder: Path, config: EngineConfig, device: Device, kernels: Kernels, dtype: torch.dtype
-) -> Loaded[Decoder]:
-    return load(partial(build_target, spec), folder, config, device, kernels, dtype)
+) -> Loaded[Model]:
+    if not isinstance(spec, PluggedSpec):
+        return load(partial(build_target, spec), folder, config, device, kernels, dtype)
+
+    from spillgate.engine.plugged.check import check_model
+    from spillgate.engine.plugged.checkpoint import open_converted
+    from spillgate.engine.plugged.model import PluggedModel
+
+    loaded = load(partial(PluggedModel, spec), folder, config, device, kernels, dtype, partial(open_converted, spec))
+    check_model(loaded.model, kernels, device, config.block_size)
+    return loaded
+
+
+def _describe_plugged(folder: Path, config: EngineConfig, reason: str) -> ModelSpec:
+    from spillgate.engine.plugged.inspection import inspect_model
+
+    spec = inspect_model(folder)
+    asked = {
+        "--sparse-attention-tokens": config.sparse_attention_tokens,
+        "--hisparse-config": config.hisparse_config is not None,
+        "--tensor-parallel-size": config.tensor_parallel_size > 1,
+    }
+    if feature := next((name for name, wanted in asked.items() if wanted), None):
+        raise StartupError(f"{spec.architecture} cannot have {feature} on transformers' modules")
+    logger.info("%s runs on transformers' modules, without recorded steps: %s", spec.architecture, reason)
+    return spec

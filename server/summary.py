@@ -11,7 +11,8 @@ def print_summary(service: Service, port: int) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(overflow="fold")
-    table.add_row("Model", f"{config.model} ({info.architecture}, {info.dtype})")
+    modules = " on transformers' modules" * (info.model_impl == "transformers")
+    table.add_row("Model", f"{config.model} ({info.architecture}{modules}, {info.dtype})")
     if info.quantization:
         table.add_row("Weights", info.quantization)
     table.add_row("Back end", f"{info.backend} on {info.device}")
