@@ -3,9 +3,23 @@ import random
 import pytest
 
 from lower_tiers import LowerTiers
-from simulation import VOCAB, Simulation
+from simulation import VOCAB, Layers, Simulation
+from spillgate.engine.budget import most
+from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.paging import host_pages_for
+from spillgate.engine.kv.replay import ReplayedGroup
+from spillgate.engine.kv.state import StateGroup
+from spillgate.engine.kv.window import WindowGroup
 from spillgate.engine.pacing import FixedPacer
+
+BOUNDED_MODELS = [
+    [Group, WindowGroup],
+    [WindowGroup],
+    [Group, WindowGroup, WindowGroup, Group],
+    [Group, ReplayedGroup],
+    [Group, StateGroup],
+    [Group, WindowGroup, StateGroup],
+]
 
 
 def prompt(seed, length):
@@ -34,7 +48,24 @@ def paging_run(seed):
     return sim
 
 
-def torment(sim, rng, context, actions):
+def bounded_run(seed):
+    rng = random.Random(seed)
+    page_size, sequences = rng.choice([1, 2, 4]), rng.randint(1, 6)
+    tokens, pages = rng.randint(sequences, 20), rng.randint(2, 24)
+    kinds = rng.choice(BOUNDED_MODELS)
+    windows = [rng.randint(1, 12) if issubclass(kind, WindowGroup) else 0 for kind in kinds]
+    groups = [
+        Layers(kind, rng.randint(1, 7), size, rng.randint(2, 8)) for kind, size in zip(kinds, windows, strict=True)
+    ]
+    faults = {"failures": rng.choice([0, 0.2]), "hangs": rng.choice([0, 0, 0.05])}
+    below = LowerTiers(rng.choice([0, rng.randint(1, 3 * pages)]), rng.random() < 0.6, seed, **faults)
+    sim = Simulation(pages, page_size, groups, sequences, tokens, FixedPacer(rng.randint(1, tokens)), below)
+    longest = most(40, lambda count: sim.division.holds([group.pages_to_prefill(count) for group in sim.cache.groups]))
+    torment(sim, rng, context=longest * page_size, actions=200, drafts=rng.random() < 0.5)
+    return sim
+
+
+def torment(sim, rng, context, actions, drafts=False):
     for _ in range(actions):
         action = rng.random()
         if action < 0.15:
@@ -60,6 +91,8 @@ def torment(sim, rng, context, actions):
             sim.below.progress()
         else:
             sim.collect()
+            if drafts:
+                sim.draft(rng)
     sim.drain()
     return sim.scheduler
 

@@ -4,6 +4,7 @@ import random
 from concurrent.futures import Future
 from functools import partial
 
+from slab_memory import slabs_and_memory
 from spillgate.engine.api import TierStats
 from spillgate.engine.kv.copies import Copies
 from spillgate.engine.kv.host import HostStore
@@ -22,19 +23,24 @@ class LowerTiers:
         self.pending, self.hung, self.host_pools, self.host_memory = [], [], [], []
         self.before_loading = lambda: None
 
-    def build(self, pools, memories, share):
+    def build(self, pools, memories, share, page_bytes=None):
+        """With `page_bytes`, the groups share slabs."""
         host_stats, disk_stats, links = TierStats(), TierStats(), []
-        for pool, on_device in zip(pools, memories, strict=True) if self.host_pages else ():
-            on_host = {}
+        if not self.host_pages:
+            return Tiers([], self.copies)
+        if page_bytes:
+            division, self.host_memory = slabs_and_memory(page_bytes, self.host_pages)
+            self.host_pools = division.pools
+        else:
+            self.host_pools, self.host_memory = [PagePool(self.host_pages) for _ in pools], [{} for _ in pools]
+        for pool, on_device, host_pool, on_host in zip(pools, memories, self.host_pools, self.host_memory, strict=True):
             host = HostStore(
-                PagePool(self.host_pages),
+                host_pool,
                 1,
                 self.copies,
                 down=lambda ours, theirs, a=on_device, b=on_host: self.start(a, ours, b, theirs),
                 up=lambda ours, theirs, a=on_device, b=on_host: self.before_loading() or self.start(b, theirs, a, ours),
             )
-            self.host_pools.append(host.pool)
-            self.host_memory.append(on_host)
             below = [Link(host.pool, SimulatedDisk(self, on_host), disk_stats, share=share)] if self.has_disk else []
             links.append(Link(pool, host, host_stats, below))
         return Tiers(links, self.copies)

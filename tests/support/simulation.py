@@ -1,20 +1,24 @@
 """The real scheduler and cache, driving a model made of integers.
 
 A token's "KV" is a hash of everything up to it, and the next token follows from that hash. Every step reads its whole
-context back through its page table, so a page that is stale, shared wrongly or not yet written cannot go unseen.
+context or window back through its page table, or else its recurrent state, so a page that is stale, shared wrongly or
+not yet written cannot go unseen.
 """
 
 from array import array
 from collections import defaultdict, deque
 from itertools import accumulate, count
+from typing import NamedTuple
 
 from lower_tiers import LowerTiers
+from slab_memory import slabs_and_memory
 from spillgate.engine.api import Request, SamplingParams, TokenLogprobs
 from spillgate.engine.kv.cache import KVCache
 from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.lease import Lease
 from spillgate.engine.kv.paging import DISK_SHARE, PagingGroup
 from spillgate.engine.kv.pool import PagePool
+from spillgate.engine.kv.state import StateGroup
 from spillgate.engine.pacing import FixedPacer
 from spillgate.engine.plan import Outcome
 from spillgate.engine.scheduler import Scheduler, StepLimits
@@ -45,21 +49,47 @@ def salt_of(seed):
     return seed % 2
 
 
+def _reach(work, layers):
+    """The first position that a work reads in a group, and the first that it writes."""
+    if layers.window:
+        return max(work.replayed.start, work.start + 1 - layers.window), work.start
+    return 0, max(work.start, work.replayed.stop)
+
+
+class Layers(NamedTuple):
+    """A cache group of a model that has windows or recurrent layers."""
+
+    kind: type[Group]
+    page_bytes: int = 1
+    window: int = 0
+    ahead: int = 2
+
+    def build(self, pool, page_size):
+        return self.kind(pool, self.page_bytes, page_size, *((self.window, self.ahead) if self.window else ()))
+
+
 class Simulation:
     def __init__(self, pages=64, page_size=4, groups=1, sequences=8, tokens=16, pacer=None, below=None, paging=None):
-        self.pools = [PagePool(pages + group) for group in range(groups)]  # unequal, so that the groups drift apart
-        if paging:  # the most that start-up gives the groups that stay
-            self.pools[1:] = [PagePool(pages + below.host_pages) for _ in self.pools[1:]]
-        self.memory = [{} for _ in range(groups)]  # page -> offset -> state
+        """`groups` is a count of full attention's, or a list of Layers."""
         self.below = below or LowerTiers()
-        tiers = self.below.build(self.pools, self.memory, DISK_SHARE if paging else 0.5)
-        groups = [Group(pool, 1, page_size) for pool in self.pools]
+        if isinstance(groups, int):
+            self.layers, page_bytes, slabs = [Layers(Group)] * groups, None, None
+            self.pools = [PagePool(pages + group) for group in range(groups)]  # unequal, so that they drift apart
+            if paging:  # the most that start-up gives the groups that stay
+                self.pools[1:] = [PagePool(pages + below.host_pages) for _ in self.pools[1:]]
+            self.memory = [{} for _ in range(groups)]  # page -> offset -> state
+        else:
+            self.layers, page_bytes = groups, [each.page_bytes for each in groups]
+            self.division, self.memory = slabs_and_memory(page_bytes, pages)
+            self.pools, slabs = self.division.pools, self.division.slabs
+        tiers = self.below.build(self.pools, self.memory, DISK_SHARE if paging else 0.5, page_bytes)
+        groups = [each.build(pool, page_size) for each, pool in zip(self.layers, self.pools, strict=True)]
         if paging:
             groups[0] = PagingGroup(tiers.links[0], page_size, **paging)
             self.below.before_loading = self._run_all_in_flight
         self.paging, self._results = paging, deque()
-        self.cache = KVCache(page_size, groups, tiers)
-        self.limits = StepLimits(sequences, tokens, sequences)
+        self.cache = KVCache(page_size, groups, tiers, slabs)
+        self.limits = StepLimits(sequences, tokens, min(tokens, 3 * sequences))
         self.scheduler = Scheduler(self.cache, self.limits, pacer or FixedPacer(tokens))
         self.slots = {}
         self.in_flight = deque()
@@ -85,8 +115,17 @@ class Simulation:
             self.aborted.add(sequence.request.id)
             self.scheduler.finish(sequence)
 
+    def draft(self, rng):
+        """Guess the streams' next tokens, mostly rightly."""
+        for sequence in [] if self.in_flight else self.scheduler.running:
+            count = min(rng.randint(0, 6), sequence.tokens_left - 1)
+            if sequence.is_streaming and sequence.gap == 1 and count > 0 and self.scheduler.reserve(sequence, count):
+                right = right_answer(sequence, self.seeds[sequence.request.id])[len(self.tokens_of(sequence)) :]
+                sequence.propose([token if rng.random() < 0.8 else 1 for token in right[:count]], longest=6)
+
     def launch(self):
-        if len(self.in_flight) < 2 and (plan := self.scheduler.plan()):
+        depth = 1 if any(work.drafts for plan in self.in_flight for work in plan) else 2
+        if len(self.in_flight) < depth and (plan := self.scheduler.plan()):
             assert 0 < sum(work.length for work in plan) <= self.limits.tokens
             self._check_exclusive(plan)
             self.in_flight.append(plan)
@@ -127,29 +166,51 @@ class Simulation:
         if work.arrival:
             self.slots[work.slot] = list(work.arrival.tokens), work.arrival.seed
         tokens, seed = self.slots[work.slot]
-        size, end = self.cache.page_size, work.start + work.length
+        end = work.start + work.length
+        if work.drafts:
+            tokens[end - len(work.drafts) : end] = work.drafts
         assert len(tokens) >= end
         context = states(tokens[:end], salt_of(seed))
-        for memory, pages in zip(self.memory, work.pages, strict=True):
-            hot = pages[-(-end // size) :]
-            assert len(pages) == -(-end // size) + (self.paging["hot_pages"] if hot or min(pages) < 0 else 0)
-            assert min(pages[work.start // size :]) >= 0
-            memory.update({page: {} for page in hot})
-            memory.update({page: self.below.host_memory[0][~page] for page in pages if page < 0})
-            for position in range(work.start, end):
-                memory.setdefault(pages[position // size], {})[position % size] = context[position]
-            assert [memory[pages[position // size]][position % size] for position in range(end)] == context
-        sampled = [next_token(context[-1], seed)] * work.samples
-        tokens[end : end + work.samples] = sampled
-        return Outcome(sampled, [], [TokenLogprobs(0, position, [], []) for position in work.scored])
+        for layers, memory, pages in zip(self.layers, self.memory, work.pages, strict=True):
+            if layers.kind is StateGroup:
+                self._recur(work, memory, context)
+            else:
+                self._attend(work, layers, memory, pages, context)
+        sampled = [next_token(state, seed) for state in context[end - work.samples :]]
+        accepted = next((at for at, token in enumerate(work.drafts) if token != sampled[at]), len(work.drafts))
+        tokens[end - len(work.drafts) : end + bool(sampled)] = sampled
+        return Outcome(sampled[: accepted + 1], [], [TokenLogprobs(0, position, [], []) for position in work.scored])
+
+    def _attend(self, work, layers, memory, pages, context):
+        size, end = self.cache.page_size, len(context)
+        hot = pages[-(-end // size) :]
+        assert len(pages) == -(-end // size) + (self.paging["hot_pages"] if hot or min(pages) < 0 else 0)
+        assert min(pages[work.start // size :]) >= 0
+        memory.update({page: {} for page in hot})
+        memory.update({page: self.below.host_memory[0][~page] for page in pages if page < 0})
+        seen, written = _reach(work, layers)
+        for position in range(written, end):
+            memory.setdefault(pages[position // size], {})[position % size] = context[position]
+        assert [memory[pages[position // size]][position % size] for position in range(seen, end)] == context[seen:]
+
+    def _recur(self, work, memory, context):
+        assert memory[work.source] == {0: context[work.start - 1]} if work.start else work.source == -1
+        for row, page in work.targets:
+            memory[page] = {0: context[work.start + row]}
 
     def _check_exclusive(self, plan):
         """No page that one slot writes is touched by another slot in this step or, unless pages move, the last."""
         works = [work for each in (*(() if self.paging else self.in_flight), plan) for work in each]
         for group in range(len(self.pools)):
-            for writer in works:
-                written = set(writer.pages[group][writer.start // self.cache.page_size :])
-                assert not any(written & set(other.pages[group]) for other in works if other.slot != writer.slot)
+            uses = [(work.slot, *self._pages_used(work, group)) for work in works]
+            for slot, _, written in uses:
+                assert not any(written & touched for other, touched, _ in uses if other != slot)
+
+    def _pages_used(self, work, group):
+        """Those that it touches, and those that it writes."""
+        if self.layers[group].kind is StateGroup:
+            return {work.source} | (written := {page for _, page in work.targets}), written
+        return [set(work.pages[group][at // self.cache.page_size :]) for at in _reach(work, self.layers[group])]
 
     def _audit(self):
         assert [pool.available for pool in self.pools] == [pool.size for pool in self.pools]
