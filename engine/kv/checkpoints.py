@@ -66,7 +66,7 @@ class Checkpoints:
             gaps = (
                 at
                 for index, group in self.groups.items()
-                for at in reversed(group.needs(count))
+                for at in group.needs(count)
                 if group.pool.find(keys[at]) is None and not stored(index, keys[at])
             )
             if (gap := next(gaps, None)) is None:

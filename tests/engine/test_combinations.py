@@ -11,6 +11,9 @@ from spillgate.engine.models.spec import load_spec
 from tiny import FAMILIES, run, save_tiny_model, tokens_in
 
 METHODS = ["none", "ngram", "draft_model", "eagle3", "eagle3-speculators", "mtp", "dflash", "dspark"]
+# With four layers, they take the heads that were trained for another target.
+LAYERS = {"gemma3": "sliding", "gpt_oss": "sliding", "granite_hybrid": "linear", "qwen3_5": "linear"}
+CHECKPOINTED = [("gemma3", "eagle3"), ("gpt_oss", "draft_model"), ("granite_hybrid", "dflash"), ("qwen3_5", "ngram")]
 
 
 def draw_request(rng, name):
@@ -52,13 +55,17 @@ def replies(engine, requests):
     }
 
 
-@pytest.mark.parametrize("seed", range(3 * len(METHODS)))
+@pytest.mark.parametrize("seed", range(3 * len(METHODS) + len(CHECKPOINTED)))
 def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed):
     rng, method = random.Random(seed), METHODS[seed % len(METHODS)]
+    family, shape = None, {"vocab_size": VOCAB, "head_dim": 16}
+    if seed >= 3 * len(METHODS):
+        family, method = CHECKPOINTED[seed % len(CHECKPOINTED)]
+        shape |= {"layer_types": [f"{LAYERS[family]}_attention", "full_attention"] * 2, "sliding_window": 7}
     settings = drafters.settings(method, length=rng.choice([None, 1, 3]))
-    if method in ("none", "ngram"):  # the others were made for one target
+    if family or method in ("none", "ngram"):  # the others were made for one target
         settings["model"] = tmp_path / "model"
-        save_tiny_model(settings["model"], rng.choice(list(FAMILIES)), vocab_size=VOCAB, head_dim=16)
+        save_tiny_model(settings["model"], family or rng.choice(list(FAMILIES)), **shape)
     numerics = {"dtype": rng.choice(["float32", "bfloat16", "float16"])}
     numerics["kv_cache_dtype"] = rng.choice(["fp8", "k8v4", "nvfp4"]) if seed >= len(METHODS) else "auto"
     numerics["watermark_config"] = {"key": seed, "context_width": 2} if seed >= len(METHODS) else None
@@ -82,6 +89,8 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
             )
             settings |= {"hisparse_config": {"device_buffer_size": hot_rows}, "kv_offloading_size": 0.01}
             settings["num_gpu_blocks_override"] = -(-hot_rows // block_size) * 5 // 4 + rng.choice([3, 8])
+    elif spec.recurrence:  # one state has the room of many pages of tokens
+        settings["num_gpu_blocks_override"] = rng.choice([6, 12, 40])
     requests = [draw_request(rng, str(name)) for name in range(8)]
 
     plain, right = start(settings["model"], max_num_batched_tokens=64, **numerics), {}

@@ -51,7 +51,7 @@ def paging_run(seed):
 def bounded_run(seed):
     rng = random.Random(seed)
     page_size, sequences = rng.choice([1, 2, 4]), rng.randint(1, 6)
-    tokens, pages = rng.randint(sequences, 20), rng.randint(2, 24)
+    tokens, pages = rng.randint(sequences, 20), rng.randint(2, 14)
     kinds = rng.choice(BOUNDED_MODELS)
     windows = [rng.randint(1, 12) if issubclass(kind, WindowGroup) else 0 for kind in kinds]
     groups = [
@@ -60,12 +60,13 @@ def bounded_run(seed):
     faults = {"failures": rng.choice([0, 0.2]), "hangs": rng.choice([0, 0, 0.05])}
     below = LowerTiers(rng.choice([0, rng.randint(1, 3 * pages)]), rng.random() < 0.6, seed, **faults)
     sim = Simulation(pages, page_size, groups, sequences, tokens, FixedPacer(rng.randint(1, tokens)), below)
-    longest = most(40, lambda count: sim.division.holds([group.pages_to_prefill(count) for group in sim.cache.groups]))
-    torment(sim, rng, context=longest * page_size, actions=200, drafts=rng.random() < 0.5)
+    sim.drafting = rng.choice([None, rng, rng])
+    longest = most(20, lambda count: sim.division.holds([group.pages_to_prefill(count) for group in sim.cache.groups]))
+    torment(sim, rng, context=longest * page_size, actions=100)
     return sim
 
 
-def torment(sim, rng, context, actions, drafts=False):
+def torment(sim, rng, context, actions):
     for _ in range(actions):
         action = rng.random()
         if action < 0.15:
@@ -91,8 +92,6 @@ def torment(sim, rng, context, actions, drafts=False):
             sim.below.progress()
         else:
             sim.collect()
-            if drafts:
-                sim.draft(rng)
     sim.drain()
     return sim.scheduler
 
@@ -119,6 +118,16 @@ def test_and_with_contexts_larger_than_the_pool():
     assert sum(run.scheduler.preemptions for run in runs) > 20
     for tier in "host", "disk":
         assert sum(stats[tier].hit_tokens for run in runs if tier in (stats := run.cache.stats())) > 500
+
+
+def test_and_with_windows_states_and_drafts_in_shared_slabs():
+    runs = [bounded_run(seed) for seed in range(100)]
+    works = [work for run in runs for plan in run.plans for work in plan]
+    assert sum(run.scheduler.preemptions for run in runs) > 50
+    assert sum(bool(work.drafts and work.targets) for work in works) > 50
+    assert sum(bool(work.replayed) for work in works) > 200
+    for tier in "device", "host", "disk":
+        assert sum(stats[tier].hit_tokens for run in runs if tier in (stats := run.cache.stats())) > 200
 
 
 def test_pages_stay_on_the_device_until_another_sequence_needs_the_room():

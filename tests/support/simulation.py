@@ -91,6 +91,7 @@ class Simulation:
         self.cache = KVCache(page_size, groups, tiers, slabs)
         self.limits = StepLimits(sequences, tokens, min(tokens, 3 * sequences))
         self.scheduler = Scheduler(self.cache, self.limits, pacer or FixedPacer(tokens))
+        self.drafting = None  # a source of random guesses
         self.slots = {}
         self.in_flight = deque()
         self.plans = []
@@ -115,13 +116,15 @@ class Simulation:
             self.aborted.add(sequence.request.id)
             self.scheduler.finish(sequence)
 
-    def draft(self, rng):
+    def _draft(self, rng):
         """Guess the streams' next tokens, mostly rightly."""
-        for sequence in [] if self.in_flight else self.scheduler.running:
+        for sequence in self.scheduler.running:
             count = min(rng.randint(0, 6), sequence.tokens_left - 1)
             if sequence.is_streaming and sequence.gap == 1 and count > 0 and self.scheduler.reserve(sequence, count):
-                right = right_answer(sequence, self.seeds[sequence.request.id])[len(self.tokens_of(sequence)) :]
-                sequence.propose([token if rng.random() < 0.8 else 1 for token in right[:count]], longest=6)
+                seed, text = self.seeds[sequence.request.id], list(sequence.tokens)
+                for _ in range(count):
+                    text.append(next_token(states(text, salt_of(seed))[-1], seed) if rng.random() < 0.8 else 1)
+                sequence.propose(text[-count:], longest=6)
 
     def launch(self):
         depth = 1 if any(work.drafts for plan in self.in_flight for work in plan) else 2
@@ -141,9 +144,11 @@ class Simulation:
             for output in self.scheduler.complete(outcomes, seconds=0.01):
                 assert output.request_id not in self.aborted
                 self.outputs[output.request_id].append(output)
+            if self.drafting and not self.in_flight:
+                self._draft(self.drafting)
 
     def step(self):
-        while self.launch():
+        while self.launch() and not (self.drafting and self.drafting.random() < 0.5):
             pass
         self.collect()
 
