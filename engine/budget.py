@@ -1,5 +1,6 @@
 """The steps that start-up and `spillgate plan` both take: what follows from the config, and where the memory goes."""
 
+import hashlib
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +13,7 @@ from spillgate.engine.hisparse import HiSparse
 from spillgate.engine.kv.division import Division, SlabDivision
 from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.layout import PageLayout, StateLayout
+from spillgate.engine.kv.mover import Pieces
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.kv.replay import ReplayedGroup
 from spillgate.engine.kv.state import StateGroup
@@ -19,6 +21,8 @@ from spillgate.engine.kv.window import WindowGroup
 from spillgate.engine.loading import expects_quantized, fetch_description
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.model import Model
+from spillgate.engine.models.sharding import sharded
+from spillgate.engine.models.shares import WHOLE, Shard
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.workspace import Workspace
 from spillgate.engine.speculation.setup import SpeculationSetup
@@ -32,10 +36,10 @@ _AHEAD_SHARE = 1 / 8  # of the pool: the most that a prompt holds beyond a windo
 class Blueprint:
     """All that is settled, or refused, before any weights are downloaded."""
 
-    def __init__(self, config: EngineConfig, device: Device) -> None:
-        self.config, self.device = config, device
+    def __init__(self, config: EngineConfig, device: Device, shard: Shard = WHOLE) -> None:
+        self.config, self.device, self.shard = config, device, shard
         self.folder = folder = fetch_description(config)
-        self.spec = spec = describe_target(folder, config)
+        self.spec = spec = sharded(describe_target(folder, config), shard)
         self.speculation = SpeculationSetup(config, device, folder, spec)
         self.context = sizing.wanted_context(config, spec)
         self.limits = sizing.choose_limits(config, device.tuning, self.speculation.longest)
@@ -52,6 +56,11 @@ class Blueprint:
                     "--swa-bounded-replay needs a mix of full attention and sliding windows, and "
                     f"{spec.architecture} has {'recurrent layers' if spec.recurrence else fault}"
                 )
+
+    def describe(self) -> dict[str, object]:
+        """What ranks must have in common besides their settings, or they would take different steps."""
+        description = hashlib.sha256((self.folder / "config.json").read_bytes()).hexdigest()[:12]
+        return {"the hash of config.json": description, "the dtype": self.dtype, "the largest step": self.limits}
 
 
 class Budget:
@@ -77,9 +86,18 @@ class Budget:
         self._bounded = not all(layout.grows for layout in layouts)
         self.growing_bytes = sum(self._page_bytes) - sum(layout.nbytes for layout in layouts if not layout.grows)
 
-        page_bytes = sum(self._page_bytes)
-        self._host_bytes = sizing.host_bytes(config, blueprint.device.tuning, host_memory, page_bytes)
-        bound = sizing.buffered_context(config, blueprint.device, blueprint.context, self.growing_bytes)
+        least = blueprint.shard.least  # all ranks must come to the same sizes
+        self.pieces = [Pieces.of(layout, blueprint.shard) for layout in self.layouts]
+        if config.has_tiers_below_host and not least(all(each.whole for each in self.pieces)):
+            raise StartupError(
+                "--kv-disk-dir, --kv-store-url and --kv-transfer-config need whole pages on one machine, and this "
+                "model's KV heads are cut between the ranks of several"
+            )
+        self.host_page_bytes = [each.parts * size for each, size in zip(self.pieces, self._page_bytes, strict=True)]
+        page_bytes = sum(self.host_page_bytes)
+        self._host_bytes = least(sizing.host_bytes(config, blueprint.device.tuning, host_memory, page_bytes))
+        self._host_pages = self._host_bytes // page_bytes
+        bound = least(sizing.buffered_context(config, blueprint.device, blueprint.context, self.growing_bytes))
         capacity = Capacity(
             *(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(self.layouts)),
             replays=config.swa_bounded_replay,
@@ -93,19 +111,20 @@ class Budget:
         self.memory |= {"activations": self.loose_bytes} if self.loose_bytes else {}
 
     def divide_host(self) -> Division | None:
-        pages = self._host_bytes // sum(self._page_bytes)
-        return self._divide(pages) if pages else None
+        return self._divide(self.host_page_bytes, self._host_pages) if self._host_pages else None
 
     def count_pages(self, allowed: int, available: int, set_aside: int) -> int:
         """The device's KV memory, as so many pages of every group."""
         config, device = self._blueprint.config, self._blueprint.device
-        return sizing.share_out(config, device, sum(self._page_bytes), self._host_bytes, allowed, available, set_aside)
+        pages = sizing.share_out(config, device, sum(self._page_bytes), self._host_bytes, allowed, available, set_aside)
+        return self._blueprint.shard.least(pages)
 
     def divide_device(self, pages: int) -> Division:
         blueprint = self._blueprint
         if hisparse := blueprint.hisparse:
-            return Division(self._page_bytes, hisparse.split(pages, self.layouts, blueprint.context, self._host_bytes))
-        return self._divide(pages, at_least=bool(blueprint.config.num_gpu_blocks_override))
+            on_host = self._host_pages * sum(self._page_bytes)
+            return Division(self._page_bytes, hisparse.split(pages, self.layouts, blueprint.context, on_host))
+        return self._divide(self._page_bytes, pages, at_least=bool(blueprint.config.num_gpu_blocks_override))
 
     def groups(self, division: Division) -> list[Group]:
         groups = [self._group(*each, division) for each in zip(self._own, division.pools, strict=False)]
@@ -127,10 +146,10 @@ class Budget:
             )
         return pages * groups[0].page_size
 
-    def _divide(self, pages: int, at_least: bool = False) -> Division:
+    def _divide(self, page_bytes: list[int], pages: int, at_least: bool = False) -> Division:
         if self._bounded:
-            return SlabDivision(self._page_bytes, pages, at_least)
-        return Division(self._page_bytes, [pages] * len(self.layouts))
+            return SlabDivision(page_bytes, pages, at_least)
+        return Division(page_bytes, [pages] * len(self.layouts))
 
     def _group(self, layout: PageLayout, pool: PagePool, division: Division) -> Group:
         sizes = pool, layout.nbytes, layout.page_size

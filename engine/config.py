@@ -1,5 +1,6 @@
 """The engine's settings. Each field is also a command-line flag and a config-file key, with this help text."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -56,7 +57,7 @@ class EngineConfig:
         "auto", "the kernels; auto takes the fastest that pass their start-up check, and reference is slow"
     )
     enforce_eager: bool = setting(False, "launch kernels one by one instead of replaying recorded steps")
-    tensor_parallel_size: int = setting(1, "only 1 is supported")
+    tensor_parallel_size: int = setting(1, "the ranks to cut the model between; with GPUs, one on each")
 
     max_model_len: int | None = setting(
         None, "the longest prompt plus reply (default, auto or -1: the model's, lowered to what fits)", unit="tokens"
@@ -129,7 +130,7 @@ class EngineConfig:
         if self.has_tiers_below_host and (host == 0 or not self.enable_prefix_caching):
             flag = "--kv-disk-dir" if disk else "--kv-store-url" if self.kv_store_url else "--kv-transfer-config"
             raise StartupError(f"{flag} needs prefix caching, and a --kv-offloading-size above 0")
-        self._require("tensor_parallel_size", self.tensor_parallel_size == 1, "1")
+        self._require("tensor_parallel_size", self.tensor_parallel_size > 0, "positive")
         known = self.quantization in (None, "none", "None", *WEIGHT_BITS, *PUBLISHED_SCHEMES)
         self._require("quantization", known, "int8, int4, or vLLM's name for the scheme that the checkpoint has")
 
@@ -137,6 +138,12 @@ class EngineConfig:
     def has_tiers_below_host(self) -> bool:
         """Their pages pass through the host pool."""
         return bool(self.kv_disk_dir or self.kv_store_url) or self.kv_transfer_config is not None
+
+    @property
+    def torchrun_rank(self) -> int | None:
+        """This process's, if torchrun started the engine's ranks."""
+        started = self.tensor_parallel_size > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+        return int(os.environ["RANK"]) if started else None
 
     def _require(self, name: str, holds: bool, what: str) -> None:
         if not holds:

@@ -25,10 +25,12 @@ from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device
 from spillgate.engine.errors import RequestError
 from spillgate.engine.kv.lease import Lease
+from spillgate.engine.parallel.launch import lead
 from spillgate.engine.runner.runner import MAX_STEPS_IN_FLIGHT
 from spillgate.engine.sequence import Sequence
 from spillgate.engine.sleep import Sleep
 from spillgate.engine.startup import start
+from spillgate.engine.team import Team
 from spillgate.engine.watermark.config import parse_watermark_config
 
 _COPY_WAIT = 0.005  # seconds; the caller gets its turn back to take in new requests
@@ -41,8 +43,11 @@ class Engine:
         self._config = config
         self._watermark = parse_watermark_config(config.watermark_config)
         with ExitStack() as resources:
-            device = resources.enter_context(closing(open_device(config.device)))
-            parts = start(config, device, resources)
+            if config.tensor_parallel_size > 1:
+                team: Team = lead(config, resources)
+            else:
+                team = Team(config, resources.enter_context(closing(open_device(config.device))), resources)
+            parts = start(team)
             self._resources = resources.pop_all()
         self.info, self._scheduler, self._runner = parts.info, parts.scheduler, parts.runner
         self._speculator, self._hisparse = parts.speculator, parts.hisparse
@@ -52,6 +57,7 @@ class Engine:
             self.info = replace(self.info, transfer_port=parts.lobby.transfer.port)
         self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
         self._order = count()
+        self.lost = team.lost  # a future, which says why if one of several ranks ends
         self._seeds = random.Random(config.seed)
 
     @property

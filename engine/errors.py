@@ -9,6 +9,10 @@ class WakeError(Exception):
     """A sleeping engine could not take its memory back. It sleeps on, and may be woken again."""
 
 
+class RankLostError(RuntimeError):
+    """One of the engine's ranks has ended, so the others cannot go on."""
+
+
 class RequestError(ValueError):
     """One request is invalid; `param` names the field at fault."""
 

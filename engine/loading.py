@@ -23,6 +23,8 @@ from spillgate.engine.fingerprint import Outline, stamp_checkpoint, stamp_code
 from spillgate.engine.handover import Block, Fingerprint, NotHeldError, find
 from spillgate.engine.kv.identity import Sources
 from spillgate.engine.models.checkpoint import Checkpoint, open_checkpoint
+from spillgate.engine.models.drafters.base import Drafter
+from spillgate.engine.models.model import Model
 from spillgate.engine.models.weights import UnlikeLayersError, Weights
 from spillgate.engine.residents import OwnMemory, Resident, require_room
 from spillgate.kernels.interface import Kernels
@@ -128,6 +130,7 @@ class _Loader(Generic[M]):
             "device": device.identity,
             "back end": kernels.name,
             "kind of model": type(model).__name__,
+            "shard": str(model.spec.shard) if isinstance(model, Model | Drafter) else "",
             "layout": self._outline.digest(),
         }
 

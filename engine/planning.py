@@ -23,6 +23,7 @@ from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.page_files import size_on_disk
 from spillgate.engine.models.checkpoint import open_checkpoint
 from spillgate.engine.models.drafters.base import Drafter
+from spillgate.engine.models.shares import Shard
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.engine.target import build_target
@@ -71,7 +72,7 @@ class Planner:
 
     def __init__(self, config: EngineConfig, device: ImaginedDevice, host_memory: int) -> None:
         self._config, self._device, self._host_memory = config, device, host_memory
-        self._blueprint = blueprint = Blueprint(config, device)
+        self._blueprint = blueprint = Blueprint(config, device, Shard(0, config.tensor_parallel_size))
         self._spec, self._dtype = blueprint.spec, blueprint.dtype
         self._kernels = self._kernels_for(self._spec)
         self._memory: dict[str, int] = {}
@@ -115,7 +116,7 @@ class Planner:
             return replace(plan, refusal=str(error))
         pages = groups[0].pages_for(context)
         fixed = sum(each.pages_to_decode(pages) * each.page_bytes for each in groups if isinstance(each, BoundedGroup))
-        tiers = self._count_contexts(division, budget.divide_host(), groups, context)
+        tiers = self._count_contexts(division, budget, groups, context)
         if context > longest:  # it cannot run, so it never reaches the lower tiers
             tiers = {tier: replace(room, contexts=0) for tier, room in tiers.items()}
         return replace(plan, bytes_per_context=fixed, max_model_len=longest, tiers=tiers)
@@ -131,9 +132,7 @@ class Planner:
         layouts = self._model.cache_groups(page_size, format)
         return Budget(self._blueprint, self._model, self._kernels, self._drafting, layouts, format, host_memory)
 
-    def _count_contexts(
-        self, device: Division, host: Division | None, groups: list[Group], context: int
-    ) -> dict[str, Room]:
+    def _count_contexts(self, device: Division, budget: Budget, groups: list[Group], context: int) -> dict[str, Room]:
         pages, page_size = groups[0].pages_for(context), self._config.block_size
         prefilling = [group.pages_to_prefill(pages) for group in groups]  # one context does, while the others decode
         decoding = [group.pages_to_decode(pages) for group in groups]
@@ -146,9 +145,10 @@ class Planner:
             count = most(division.nbytes, lambda n: division.holds([one + (n - 1) * each for one, each in pairs]))
             return Room(count * context if division.slabs else division.pools[-1].size * page_size, count)
 
+        host = budget.divide_host()
         tiers = {"device": room(device, prefilling, decoding)} | ({"host": room(host, kept, kept)} if host else {})
         disk_bytes = int((self._config.kv_disk_size or 0) * sizing.GIB)
-        sizes = [size_on_disk(group.page_bytes) for group in groups]
+        sizes = [size_on_disk(each) for each in budget.host_page_bytes]
         count = disk_bytes // sum(map(mul, kept, sizes))
         if tokens := count * context if device.slabs else disk_bytes // sum(sizes) * page_size:
             tiers["disk"] = Room(tokens, count)

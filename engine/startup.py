@@ -2,7 +2,6 @@
 
 import gc
 import time
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,22 +13,23 @@ from spillgate.engine.arena import Arena
 from spillgate.engine.backends import choose_backend, model_shapes
 from spillgate.engine.budget import Blueprint, Budget
 from spillgate.engine.calibration import calibrated_groups
-from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import machine
-from spillgate.engine.devices.base import Device, is_out_of_memory
+from spillgate.engine.devices.base import is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.hisparse import HiSparse
 from spillgate.engine.kv.cache import KVCache
 from spillgate.engine.kv.identity import Digests, identity
-from spillgate.engine.kv.offload import Offload, Pages
+from spillgate.engine.kv.offload import Pages
 from spillgate.engine.loading import Loaded
 from spillgate.engine.models.generation import load_generation_defaults
+from spillgate.engine.models.shares import Share
 from spillgate.engine.remote.lobby import Lobby
 from spillgate.engine.residents import OwnMemory, Resident
 from spillgate.engine.runner.runner import Runner
 from spillgate.engine.scheduler import Scheduler
 from spillgate.engine.speculation.speculator import Speculator
 from spillgate.engine.target import load_target
+from spillgate.engine.team import Team
 
 
 class Parts(NamedTuple):
@@ -42,9 +42,10 @@ class Parts(NamedTuple):
     lobby: Lobby
 
 
-def start(config: EngineConfig, device: Device, resources: ExitStack) -> Parts:
+def start(team: Team) -> Parts:
     try:
-        return _Startup(config, device, resources).run()
+        with team.starting():
+            return _Startup(team).run()
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -54,12 +55,13 @@ def start(config: EngineConfig, device: Device, resources: ExitStack) -> Parts:
 
 
 class _Startup:
-    def __init__(self, config: EngineConfig, device: Device, resources: ExitStack) -> None:
-        self.config, self.device = config, device
-        self.offload = Offload(config, device, resources)
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self.config, self.device = config, device = team.config, team.device
+        self.offload = team.open_offload()
         self.capture_seconds = 0.0
 
-        self.blueprint = blueprint = Blueprint(config, device)
+        self.blueprint = blueprint = Blueprint(config, device, team.shard)
         spec, dtype = blueprint.spec, blueprint.dtype
         self.defaults = load_generation_defaults(blueprint.folder, config, spec.vocab_size)
         shapes = model_shapes(spec, dtype, config.block_size, config.kv_cache_dtype)
@@ -69,6 +71,7 @@ class _Startup:
         self.kernels, self.failed = choose_backend(config, device, shapes)
 
         self.target = target = load_target(spec, blueprint.folder, config, device, self.kernels, dtype)
+        team.agree({"the back end": self.kernels.name.partition("-")[0]} | blueprint.describe())
         self.residents, self.memory = [target.resident], {"weights": target.nbytes}
         layouts = target.model.cache_groups(config.block_size, shapes.kv_format)
         layouts = calibrated_groups(target.model, self.kernels, device, layouts)
@@ -89,8 +92,8 @@ class _Startup:
     def run(self) -> Parts:
         config, blueprint, budget, hisparse = self.config, self.blueprint, self.budget, self.blueprint.hisparse
         self.on_host: list[Pages] = []
-        if (host := budget.divide_host()) and (block := self.offload.allocate(host.nbytes)) is not None:
-            self.on_host = list(zip(host.pools, host.views(block), strict=True))
+        if host := budget.divide_host():
+            self.on_host = list(zip(host.pools, host.views(self.offload.mover.allocate(host.nbytes)), strict=True))
         division = budget.divide_device(self._count_pages())
         groups = budget.groups(division)
         context = sizing.fit_context(config, blueprint.context, budget.longest_context(division, groups))
@@ -100,7 +103,8 @@ class _Startup:
         self._record(runner)
         if self.device.tuning.reserve:
             runner.rehearse()
-        tiers = self.offload.build(list(zip(division.pools, division.views(memory), strict=True)), self.on_host)
+        on_device = list(zip(division.pools, division.views(memory), strict=True))
+        tiers = self.offload.build(on_device, self.on_host, budget.pieces)
         if hisparse and runner.tally:
             groups[0] = hisparse.build(tiers.links[0], budget.layouts[0], runner.tally)
         spec, limits = blueprint.spec, blueprint.limits
@@ -131,20 +135,20 @@ class _Startup:
         pacer = sizing.choose_pacer(config, self.device.tuning, limits)
         scheduler = Scheduler(KVCache(config.block_size, groups, tiers, division.slabs), limits, pacer)
         speculator = blueprint.speculation.build(scheduler, self.drafter, runner.drafter)
-        residents = [*self.residents, OwnMemory(self.device, memory)]
+        residents = self.team.begin(runner, [*self.residents, OwnMemory(self.device, memory)])
         return Parts(info, scheduler, runner, speculator, hisparse, residents, self.offload.lobby)
 
     def _identify_groups(self, known: Digests) -> list[bytes]:
-        layouts, identities = self.budget.layouts, []
+        layouts, identities, ranks = self.budget.layouts, [], self.team.shard.size
         # What approximates attention shapes every group's later pages.
         common: dict[str, object] = {"rows": layouts[0].describe()} if self.blueprint.spec.sparsity else {}
         common |= {"bounded_replay": True} if self.config.swa_bounded_replay else {}
         for index, (layout, models) in enumerate(zip(layouts, self.shapers, strict=True)):
             digests = [digest for model in models for digest in model.sources.digests(known)]
             label = "; ".join(model.label for model in models if model is models[0] or model.quantization)
-            identities.append(
-                identity({"files": digests, "weights": label, "group": index} | layout.describe() | common)
-            )
+            facts = {"files": digests, "weights": label, "group": index} | layout.describe() | common
+            # A latent page is the same for any count of ranks.
+            identities.append(identity(facts | ({"ranks": ranks} if isinstance(layout.heads, Share) else {})))
         return identities
 
     def _count_pages(self) -> int:
@@ -167,9 +171,10 @@ class _Startup:
 
     def _build_runner(self, pools: list[Tensor]) -> Runner:
         static = Arena(self.device.allocate(self.memory["buffers"]))
-        host_pool = self.on_host[0][1].view(-1) if self.blueprint.hisparse else None
+        pieces, page_bytes = self.budget.pieces[0], self.budget.layouts[0].nbytes
+        host_pool = self.on_host[0][1].view(-1)[pieces.ours * page_bytes :] if self.blueprint.hisparse else None
         stages = self.budget.workspace.build(static, [pool.view(-1) for pool in pools], host_pool)
-        return Runner(self.device, self.kernels, *stages, self.device.allocate(self.memory["arena"]))
+        return self.team.build_runner(self.kernels, *stages, self.device.allocate(self.memory["arena"]), pieces)
 
     def _record(self, runner: Runner) -> None:
         if self.target.model.recordable and not self.config.enforce_eager:

@@ -1,22 +1,30 @@
 """`spillgate serve`: claim the port, start the engine's process, then become the frontend."""
 
 import errno
+import logging
+import os
 import signal
 import socket
+import sys
 from dataclasses import asdict, replace
+from typing import NoReturn
 
-from spillgate.engine.errors import StartupError
+from spillgate.engine.errors import RankLostError, StartupError
 from spillgate.engine.watermark.config import parse_watermark_config
 from spillgate.server import flags
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.process import EngineProcess
 from spillgate.server.vllm_flags import VLLM_FLAGS
 
+logger = logging.getLogger(__name__)
+
 UNREAD_SECONDS = 60
 
 
 def main(argv: list[str]) -> int:
     config = flags.parse(ServerConfig, argv, command="serve", foreign=VLLM_FLAGS)
+    if config.torchrun_rank:
+        _follow(config)
     if watermark := parse_watermark_config(config.watermark_config):
         # A key file is read once, so that the two processes agree even if it is a pipe or is replaced.
         config = replace(config, watermark_config=asdict(watermark))
@@ -31,6 +39,20 @@ def main(argv: list[str]) -> int:
             return frontend.run(config, listener, engine)
     except KeyboardInterrupt:
         return 0
+
+
+def _follow(config: ServerConfig) -> NoReturn:
+    """Only rank 0 serves. It also decides when all stop, as it may have requests to finish first."""
+    for each in signal.SIGINT, signal.SIGTERM:
+        signal.signal(each, signal.SIG_IGN)
+    from spillgate.engine.parallel.follower import follow
+
+    try:
+        follow(config)
+    except RankLostError as error:
+        logger.error("Rank %d cannot go on: %s.", config.torchrun_rank, error)
+        os._exit(1)  # a normal exit would wait for threads that wait for the lost rank
+    sys.exit(0)
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -42,7 +42,7 @@ class PlanConfig(ServerConfig):
 
 def main(argv: list[str]) -> int:
     config = flags.parse(PlanConfig, argv, command="plan", foreign=VLLM_FLAGS)
-    device = imagine(config.device, config.device_memory)
+    device = imagine(config.device, config.device_memory, config.tensor_parallel_size)
     plan = Planner(config, device, config.host_memory or machine.available_memory()).plan(config.context)
     if config.json:
         print(json.dumps(dataclasses.asdict(plan), indent=2))

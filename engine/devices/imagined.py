@@ -12,10 +12,10 @@ from spillgate.engine.errors import StartupError
 
 class ImaginedDevice(Device):
     memory: int
-    _taken = 0
+    _taken, _tenants = 0, 1
 
     def allocate(self, size: int) -> Tensor:
-        self._taken += size
+        self._taken += size * self._tenants
         return torch.empty(size, dtype=torch.uint8, device="meta")
 
     def available_memory(self) -> int:
@@ -23,8 +23,8 @@ class ImaginedDevice(Device):
 
 
 class ImaginedCpu(ImaginedDevice, CpuDevice):
-    def __init__(self, memory: int) -> None:
-        super().__init__()
+    def __init__(self, memory: int, ranks: int = 1) -> None:
+        super().__init__(ranks)
         self.name, self.memory = "CPU", memory
 
 
@@ -37,10 +37,10 @@ class ImaginedGpu(ImaginedDevice, CudaDevice):
         self.tuning = tune_for(memory, capability // 10)
 
 
-def imagine(kind: str, memory: int | None) -> ImaginedDevice:
-    """Given `memory`, "auto" is a GPU. Without, the device is this machine's."""
+def imagine(kind: str, memory: int | None, ranks: int = 1) -> ImaginedDevice:
+    """Given `memory`, "auto" is a GPU. Without, the device is this machine's. Ranks share a CPU."""
     if kind == "cpu" or (kind == "auto" and memory is None and not torch.cuda.is_available()):
-        return ImaginedCpu(memory or machine.available_memory())
+        return ImaginedCpu(memory or machine.available_memory(), ranks)
     if memory:
         return ImaginedGpu(memory, 132, 90) if memory >= LARGE_CARD else ImaginedGpu(memory, 128, 89)  # H100, RTX 4090
     if not torch.cuda.is_available():

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -12,18 +12,16 @@ from spillgate.engine import sizing
 from spillgate.engine.api import TierStats
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import machine
-from spillgate.engine.devices.base import Device
-from spillgate.engine.devices.host_memory import map_memory
-from spillgate.engine.errors import StartupError
 from spillgate.engine.hub import expand_home
 from spillgate.engine.kv.copies import Copies
 from spillgate.engine.kv.disk import Disk, DiskStore
 from spillgate.engine.kv.host import HostStore
 from spillgate.engine.kv.identity import Digests
+from spillgate.engine.kv.mover import Mover, Pieces
 from spillgate.engine.kv.page_files import PageFiles
 from spillgate.engine.kv.paging import DISK_SHARE
 from spillgate.engine.kv.pool import PagePool
-from spillgate.engine.kv.store import Copied, HostPages, Link, Store
+from spillgate.engine.kv.store import HostPages, Link, Store
 from spillgate.engine.kv.tiers import Tiers
 from spillgate.engine.remote.lobby import Lobby
 from spillgate.engine.remote.pulls import PeerStore
@@ -38,9 +36,9 @@ Pages = tuple[PagePool, Tensor]  # a pool, and its bytes as [pages, page bytes]
 class Offload:
     """What it opens is closed by `resources`, after a last flush."""
 
-    def __init__(self, config: EngineConfig, device: Device, resources: ExitStack) -> None:
+    def __init__(self, config: EngineConfig, mover: Mover, resources: ExitStack) -> None:
         """Whatever can be refused is refused here, before the weights are loaded."""
-        self._config, self._device, self._resources = config, device, resources
+        self._config, self.mover, self._resources = config, mover, resources
         self._copies, self._paging = Copies(), config.hisparse_config is not None
         self._disk: Disk | None = None
         self._files = PageFiles(expand_home(config.kv_disk_dir)) if config.kv_disk_dir else None
@@ -67,37 +65,24 @@ class Offload:
 
     def host_bytes(self, page_bytes: int) -> int:
         """The host pool's size, in whole pages."""
-        return sizing.host_bytes(self._config, self._device.tuning, machine.available_memory(), page_bytes)
+        return sizing.host_bytes(self._config, self.mover.device.tuning, machine.available_memory(), page_bytes)
 
-    def allocate(self, host_bytes: int) -> Tensor | None:
-        """One block for all groups' host pools."""
-        if not host_bytes:
-            return None
-        memory = map_memory(host_bytes)
-        if not self._resources.enter_context(self._device.pinned(memory)) and self._paging:
-            raise StartupError(
-                "--hisparse-config needs a host pool that the GPU can read, and it could not be pinned; lower "
-                "--kv-offloading-size, or raise the limit on locked memory (ulimit -l)"
-            )
-        return memory
-
-    def build(self, on_device: list[Pages], on_host: list[Pages]) -> Tiers:
+    def build(self, on_device: list[Pages], on_host: list[Pages], pieces: list[Pieces]) -> Tiers:
         """Each has an entry for each group. Without a host tier, `on_host` is empty."""
         if not on_host:
             return Tiers([], self._copies)
-        # A thread each way, so that a load never queues behind spills.
-        down, up = (self._resources.enter_context(ThreadPoolExecutor(1, "spillgate-copy")) for _ in range(2))
+        self.mover.connect([pages for _, pages in on_device], [pages for _, pages in on_host], pieces)
         views = [HostPages(pages.view(-1).numpy().data, pages.shape[1]) for _, pages in on_host]
         makers = self._stores_below_host()
         share = (DISK_SHARE if self._paging else 0.5) / max(1, len(makers))
         host_stats, stats_below, links = TierStats(), [TierStats() for _ in makers], []
-        for group, ((pool, device_pages), (host_pool, host_pages)) in enumerate(zip(on_device, on_host, strict=True)):
+        for group, ((pool, _), (host_pool, host_pages)) in enumerate(zip(on_device, on_host, strict=True)):
             host = HostStore(
                 host_pool,
                 host_pages.shape[1],
                 self._copies,
-                down=partial(self._move, down, device_pages, host_pages, to_host=True),
-                up=partial(self._move, up, device_pages, host_pages, to_host=False),
+                down=partial(self.mover.move, group, True),
+                up=partial(self.mover.move, group, False),
             )
             below = [
                 Link(host_pool, make(group, views[group]), stats, share=share)
@@ -135,40 +120,6 @@ class Offload:
             tiers.poll()
             self.lobby.poll()
 
-    def _move(
-        self,
-        thread: ThreadPoolExecutor,
-        on_device: Tensor,
-        on_host: Tensor,
-        device_pages: list[int],
-        host_pages: list[int],
-        *,
-        to_host: bool,
-    ) -> Future[Copied]:
-        # A page that a running sequence has given up may still be read by the steps that were launched before.
-        earlier_steps = None if to_host or not self._paging else self._device.submit(lambda: None)
-
-        def copy() -> Copied:
-            if earlier_steps:
-                earlier_steps()
-            began = time.perf_counter()
-            pairs = [(on_device[a : a + n], on_host[b : b + n]) for a, b, n in _runs(device_pages, host_pages)]
-            self._device.copy_aside([(host, device) for device, host in pairs] if to_host else pairs)
-            return Copied(len(device_pages), time.perf_counter() - began)
-
-        return thread.submit(copy)
-
     def _close_disk(self) -> None:
         if opened := self._disk or self._files:
             opened.close()
-
-
-def _runs(ours: list[int], theirs: list[int]) -> list[list[int]]:
-    """[first of ours, first of theirs, length] for each run of pages that are neighbours on both sides."""
-    runs: list[list[int]] = []
-    for a, b in sorted(zip(ours, theirs, strict=True)):
-        if runs and a - runs[-1][0] == b - runs[-1][1] == runs[-1][2]:
-            runs[-1][2] += 1
-        else:
-            runs.append([a, b, 1])
-    return runs

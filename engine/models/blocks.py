@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spillgate.engine.arena import Arena
+from spillgate.engine.models.shares import Shard
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.interface import (
@@ -53,11 +54,16 @@ class Step:
     def copy(self, out: Tensor, x: Tensor) -> None:
         self.kernels.gather(out, x, self.order[: len(out)], self.batch.rows.live)
 
+    def add_up(self, update: Tensor, shard: Shard) -> None:
+        """Each rank's block has given a part of it."""
+        if shard.size > 1:
+            self.kernels.call(shard.add_up, update, self.batch.rows.live)
+
 
 class Linear:
     def __init__(self, weights: Weights, parts: dict[str, int], inputs: int, bias: bool, least_bits: int = 4) -> None:
         self.matrix, self.inputs = weights.matrix(parts, inputs, least_bits), inputs
-        self.bias = weights.vector(parts, "bias") if bias else None
+        self.bias = weights.bias(parts, inputs) if bias else None
 
     def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:

@@ -1,6 +1,7 @@
 """The one decoder: an embedding, a stack of blocks that the spec chooses, and a head."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from spillgate.engine.models.model import Model, Taps
 from spillgate.engine.models.recurrent import RecurrentMixer
 from spillgate.engine.models.sparse import SummarizedAttention, with_selection
 from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.models.vocabulary import embed, load_vocabulary
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.formats import KVFormat
 from spillgate.kernels.interface import Norm
@@ -25,7 +27,7 @@ class Stack:
     """A residual stream, and blocks that each read its norm and replace that with an update to add."""
 
     def __init__(self, spec: ModelSpec, weights: Weights, layers: list[str], final_norm: str) -> None:
-        rotary, self._sparsity = load_rotary(spec, weights), spec.sparsity
+        rotary, self._sparsity, self._shard = load_rotary(spec, weights), spec.sparsity, spec.shard
         attention = LatentAttention if spec.latent else SummarizedAttention if spec.sparsity else Attention
         self.blocks: list[tuple[Norm, Mixer | GatedMlp | Experts]] = []
         self._output_norms: list[Norm] = []  # of each block's update, in a model that has them
@@ -59,6 +61,7 @@ class Stack:
             if block:
                 with step.arena.frame():
                     block(step, hidden)
+                step.add_up(hidden, self._shard)
                 if self._output_norms:
                     step.kernels.add_norm(hidden, hidden, None, self._output_norms[index], step.batch.rows.live)
 
@@ -69,10 +72,10 @@ class Decoder(Model):
         if spec.overflows_float16 and self.activation_dtype == torch.float16:
             raise StartupError(f"{spec.architecture}'s activations overflow float16; use --dtype bfloat16 or float32")
         weights.follow(spec.renames)
-        vocabulary, width = spec.vocab_size, spec.hidden_size
+        table = partial(load_vocabulary, weights, spec.shard, size=spec.vocab_size, width=spec.hidden_size)
         self.stack = Stack(spec, weights, [f"model.layers.{layer}" for layer in range(spec.layers)], "model.norm")
-        self.embedding = weights.vocabulary("model.embed_tokens", vocabulary, width)
-        self.head = self.embedding if spec.tied_embeddings else weights.vocabulary("lm_head", vocabulary, width)
+        self.embedding = table("model.embed_tokens")
+        self.head = self.embedding if spec.tied_embeddings else table("lm_head")
 
     def cache_groups(self, page_size: int, format: KVFormat) -> list[PageLayout]:
         return page_layouts(self.spec, page_size, self.dtype, format)
@@ -80,7 +83,7 @@ class Decoder(Model):
     def forward(self, step: Step, hidden: Tensor, taps: Taps = ()) -> None:
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""
         residual = step.arena.take(*hidden.shape, dtype=hidden.dtype)
-        step.kernels.embed(residual, self.embedding, step.slot_table, step.batch.rows)
+        embed(step.kernels, step.arena, residual, self.embedding, step.slot_table, step.batch.rows)
         self.stack(step, residual, hidden, taps)
 
 

@@ -33,7 +33,7 @@ class Experts:
         def stack(modules: tuple[str, ...], outputs: int, inputs: int) -> tuple[Matrix, Tensor | None]:
             parts = [{f"{name}.experts.{expert}.{each}": outputs for each in modules} for expert in range(self.count)]
             matrices, all_parts = weights.stack(parts, inputs), {module: outputs for each in parts for module in each}
-            return matrices, weights.vector(all_parts, "bias").view(self.count, -1) if experts.linear_bias else None
+            return matrices, weights.bias(all_parts, inputs).view(self.count, -1) if experts.linear_bias else None
 
         self.gate_up, self.gate_up_bias = stack(("gate_proj", "up_proj"), self.size, spec.hidden_size)
         self.down, self.down_bias = stack(("down_proj",), spec.hidden_size, self.size)

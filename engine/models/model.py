@@ -33,4 +33,5 @@ class Model(ABC):
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""
 
     def project(self, kernels: Kernels, logits: Tensor, states: Tensor, live: Tensor) -> None:
+        """With several ranks, for this one's run of the vocabulary."""
         kernels.linear(logits, states, self.head, None, live)

@@ -27,6 +27,7 @@ from spillgate.engine.models.parts import (
 )
 from spillgate.engine.models.parts import NotNativeError as NotNativeError
 from spillgate.engine.models.schemes import read_scheme
+from spillgate.engine.models.shares import WHOLE, Shard
 from spillgate.kernels.checks import AttentionKind
 from spillgate.kernels.interface import Activation, Latent
 
@@ -74,6 +75,7 @@ class ModelSpec:
     first_layer: int = 0  # an MTP layer is numbered on from its model's
     mtp: MtpSpec = field(default_factory=MtpSpec)
     renames: Sequence[Rename] = ()
+    shard: Shard = WHOLE  # with several ranks, counts of heads and inner sizes are its shares
 
     @property
     def window(self) -> int | None:

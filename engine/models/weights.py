@@ -11,7 +11,8 @@ from torch import Tensor
 from spillgate.engine.arena import Arena
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.checkpoint import Checkpoint
-from spillgate.engine.models.naming import Rename, Renamed
+from spillgate.engine.models.naming import Rename
+from spillgate.engine.models.shares import CutCheckpoint, adds_bias
 from spillgate.engine.models.unpacking import Mxfp4, Weight
 from spillgate.kernels.interface import Kernels, Matrix
 from spillgate.kernels.quantized import MXFP4, RUN, Form, Quantized
@@ -48,7 +49,7 @@ class Weights:
         self.too_narrow: list[str] = []  # modules that stay unquantized, as no group divides their width
         self._blob = blob
         self._kernels = kernels
-        self._checkpoint, self._fill, self._bits, self._alike = Renamed(checkpoint), fill, bits, alike
+        self._checkpoint, self._fill, self._bits, self._alike = CutCheckpoint(checkpoint), fill, bits, alike
         self._published_forms: dict[tuple[str, int], Form | None] = {}
 
     def follow(self, renames: Sequence[Rename]) -> None:
@@ -97,6 +98,9 @@ class Weights:
             read = [self._checkpoint.read(f"{name}.{kind}", (size,)) for name, size in parts.items()]
             vector.copy_(convert(torch.cat(read).float()))
         return vector
+
+    def bias(self, parts: dict[str, int], inputs: int) -> Tensor:
+        return self.vector(parts, "bias", convert=lambda stored: stored * adds_bias(inputs))
 
     def taps(self, parts: dict[str, int], count: int) -> Tensor:
         """Convolutions of single channels, side by side: float32 [taps, channels]."""

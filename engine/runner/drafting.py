@@ -1,6 +1,7 @@
 """Runs a drafting model, in the same arena and under the same discipline as the target."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -31,6 +32,14 @@ class DraftPass(NamedTuple):
     plan: Plan
     samples: list[Sample]
     sampled: bool = True  # if not, `samples` only tells the drafter where its rows stand
+
+
+class PassOrders(NamedTuple):
+    """All that the device is told of a pass."""
+
+    batch: HostBatch
+    inputs: Tensor
+    drafts: int
 
 
 class DraftStages:
@@ -96,8 +105,7 @@ class DraftRunner:
 
     def launch(self, passes: list[DraftPass]) -> None:
         """One round. Its passes run back to back, as each finds the last one's token in the slot table."""
-        self._drafts = []
-        self._wait = self._device.submit(partial(self._run, passes))
+        self._begin(map(self._encode, passes))
 
     def collect(self) -> list[list[int]]:
         """The tokens of each pass that sampled."""
@@ -115,9 +123,8 @@ class DraftRunner:
         sizes = {stage: buckets(rows, self._device.tuning) for stage, rows in stages.most_rows.items()}
         if stages.drafter.follows_target:
             stages.following.record(graphs, stages.kernels, stages.ingest, target_batch, sizes[stages.ingest])
-        stages.binding.record(
-            graphs, stages.kernels, stages.forward, self._upload(self._filler(1)), sizes[stages.forward]
-        )
+        batch = self._upload(self._encode(self._filler(1)))
+        stages.binding.record(graphs, stages.kernels, stages.forward, batch, sizes[stages.forward])
         for rows in sizes[stages.sample]:
             graphs.record(stages.kernels, stages.sample, rows)
 
@@ -133,20 +140,28 @@ class DraftRunner:
         plan = [replace(work, slot=0) for work in filler_plan(self.capacity, tokens)]
         return DraftPass(plan, [Sample(0, 0, 0)] * len(plan))
 
-    def _run(self, passes: list[DraftPass]) -> None:
+    def _begin(self, passes: Iterable[PassOrders]) -> None:
+        self._drafts = []
+        self._wait = self._device.submit(partial(self._run, passes))
+
+    def _run(self, passes: Iterable[PassOrders]) -> None:
         stages = self._stages
         for each in passes:
             batch = self._upload(each)
-            if each.plan:
+            if batch.tokens:
                 stages.binding.run(self._graphs, stages.kernels, stages.forward, batch)
-            if count := each.sampled and len(each.samples):
+            if count := each.drafts:
                 self._graphs.run(stages.kernels, stages.sample, count)
                 drafts = self._device.allocate_staging(4 * count).view(torch.int32)
                 self._drafts.append(drafts.copy_(stages.tokens[:count], non_blocking=True))
 
-    def _upload(self, each: DraftPass) -> HostBatch:
+    def _encode(self, each: DraftPass) -> PassOrders:
         layout = self._stages.layout
         staged = self._device.allocate_staging(4 * layout.words_for(each.plan)).view(torch.int32)
-        batch = layout.encode(each.plan, staged.numpy(), each.samples)
-        self._stages.inputs.buffer[: len(staged)].copy_(staged, non_blocking=True)
-        return batch
+        return PassOrders(
+            layout.encode(each.plan, staged.numpy(), each.samples), staged, each.sampled * len(each.samples)
+        )
+
+    def _upload(self, each: PassOrders) -> HostBatch:
+        self._stages.inputs.buffer[: len(each.inputs)].copy_(each.inputs, non_blocking=True)
+        return each.batch

@@ -57,6 +57,9 @@ class GraphPool:
         replay = record(self._device, kernels, lambda tracer: stage(tracer, Arena(self._memory), rows))
         self._recordings.setdefault(stage, {})[rows] = replay
 
+    def clear(self) -> None:
+        self._recordings.clear()
+
     def bucket(self, stage: Stage, rows: int) -> int | None:
         """The size of the smallest recording that holds `rows`."""
         return min((size for size in self._recordings.get(stage, ()) if size >= rows), default=None)

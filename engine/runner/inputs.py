@@ -72,6 +72,15 @@ class InputLayout:
     def words_for(self, plan: Plan) -> int:
         return int(self.fields["pages"].start) + sum(len(pages) for work in plan for pages in work.pages)
 
+    def used(self, batch: HostBatch) -> list[slice]:
+        """The parts of a buffer that hold all of an encoded plan."""
+        *parts, pages = self.fields.values()
+        most = max(batch.tokens, batch.samples) + 1
+        return [
+            *(slice(part.start, min(part.stop, part.start + most)) for part in parts),
+            slice(pages.start, batch.words),
+        ]
+
     def encode(self, plan: Plan, buffer: NDArray[np.int32], samples: list[Sample] | None = None) -> HostBatch:
         """Write `plan` into a host buffer. Without `samples`, each work's last rows are sampled."""
 

@@ -13,6 +13,8 @@ from spillgate.engine.runner.results import Results
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.slots import HEADER_WORDS
 
+MIN_SCORED_ROWS = 64  # the arena holds at least this many rows of logits, as each chunk reads the whole head
+
 
 class Stages:
     """`forward` and `sample` are recorded apart: each has its own row count, and the host may act between them."""

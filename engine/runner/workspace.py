@@ -12,11 +12,10 @@ from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.model import Model
 from spillgate.engine.runner.drafting import DraftStages
 from spillgate.engine.runner.inputs import Capacity
-from spillgate.engine.runner.stages import Stages
+from spillgate.engine.runner.sharded import ShardedStages
+from spillgate.engine.runner.stages import MIN_SCORED_ROWS, Stages
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.tracing import trace
-
-MIN_SCORED_ROWS = 64  # the arena holds at least this many rows of logits, as each chunk reads the whole head
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,8 @@ class Workspace:
     ) -> tuple[Stages, DraftStages | None]:
         own = len(self.groups) - bool(self.drafter)
         taps = self.drafter[0].taps if self.drafter else ()
-        stages = Stages(self.model, self.capacity, static, self.groups[:own], pools[:own], taps, host_pool)
+        kind = ShardedStages if self.model.spec.shard.size > 1 else Stages
+        stages = kind(self.model, self.capacity, static, self.groups[:own], pools[:own], taps, host_pool)
         return stages, DraftStages(*self.drafter, stages, static, self.groups[-1], pools[-1]) if self.drafter else None
 
     def measure(self) -> tuple[int, int]:

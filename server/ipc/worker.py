@@ -15,7 +15,7 @@ import zmq
 
 from spillgate.engine.api import Constraint, Output, Request
 from spillgate.engine.config import EngineConfig
-from spillgate.engine.errors import StartupError, WakeError
+from spillgate.engine.errors import RankLostError, StartupError, WakeError
 from spillgate.engine.garbage import calm_collector
 from spillgate.server import logs
 from spillgate.server.grammar.compiler import Compiler, GrammarError
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from spillgate.engine.core import Engine
 
 logger = logging.getLogger("spillgate.server.ipc.worker")
+
+_last_words = threading.Lock()
 
 
 def main(folder: str, address: str) -> None:
@@ -45,6 +47,7 @@ def main(folder: str, address: str) -> None:
         socket.send(messages.encode(messages.StartupFailed(str(error))))
         watchdog.join()  # exiting now could overtake the message
     else:
+        engine.lost.add_done_callback(lambda lost: _give_up(lost.result()))  # even if the loop is idle, or stuck
         calm_collector()
         socket.send(messages.encode(messages.Ready(engine.info, engine.stats())))
         compiler = Compiler(tokenizer_name, config, engine.info)
@@ -121,6 +124,12 @@ class _Loop:
         return failures
 
 
+def _give_up(cause: object) -> None:
+    with _last_words:  # two threads may learn of it
+        logger.error("The engine cannot go on: %s.", cause)
+        os._exit(1)
+
+
 def _exit_with_frontend(folder: str) -> None:
     os.read(sys.stdin.fileno(), 1)
     shutil.rmtree(folder, ignore_errors=True)
@@ -131,6 +140,8 @@ if __name__ == "__main__":
     logs.configure()
     try:
         main(*sys.argv[1:])
+    except RankLostError as error:
+        _give_up(error)
     except Exception:
         logger.exception("The engine failed.")
         os._exit(1)  # a normal exit would wait for threads that may never finish their step

@@ -13,6 +13,7 @@ from spillgate.engine.kv.layout import CellLayout, PageLayout
 from spillgate.engine.models.blocks import Step
 from spillgate.engine.models.decoder import Decoder, page_layouts
 from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.models.vocabulary import SharedOut, embed, load_vocabulary, project
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.interface import Kernels, Matrix, Norm, Rows
 
@@ -27,8 +28,9 @@ class SampleStep:
     slot_table: Tensor
 
     def product(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = self.arena.take(len(x), matrix.outputs, dtype=x.dtype)
-        self.kernels.linear(out, x, matrix, None, self.rows.live)
+        size = matrix.tokens.whole if isinstance(matrix, SharedOut) else matrix.outputs
+        out = self.arena.take(len(x), size, dtype=x.dtype)
+        project(self.kernels, self.arena, out, x, matrix, self.rows.live)
         return out
 
     def normed(self, x: Tensor, norm: Norm) -> Tensor:
@@ -89,8 +91,8 @@ class Vocabulary:
             raise StartupError(
                 f"the drafter is {width} wide and the model {target.spec.hidden_size}, so they cannot share"
             )
-        self.embedding = weights.vocabulary(embedding, full, width) if owns[0] else target.embedding
-        self.head = weights.vocabulary(head, size, width) if owns[1] else target.head
+        self.embedding = load_vocabulary(weights, spec.shard, embedding, full, width) if owns[0] else target.embedding
+        self.head = load_vocabulary(weights, spec.shard, head, size, width) if owns[1] else target.head
         self._columns = weights.derived("d2t", size, full, partial(_columns, full)) if size != full else None
 
     def spread(self, step: SampleStep, logits: Tensor, extra: Tensor | None = None) -> Tensor:
@@ -120,7 +122,7 @@ def normed(step: Step, x: Tensor, norm: Norm) -> Tensor:
 def next_embeddings(step: Step, table: Matrix, like: Tensor) -> Tensor:
     """Each row's embedding of the token after its own."""
     out = step.arena.take(*like.shape, dtype=like.dtype)
-    step.kernels.embed(out, table, step.slot_table[:, 1:], step.batch.rows)
+    embed(step.kernels, step.arena, out, table, step.slot_table[:, 1:], step.batch.rows)
     return out
 
 

@@ -9,6 +9,7 @@ from spillgate.engine.models.blocks import Attention, Linear, Step, load_norm
 from spillgate.engine.models.decoder import Decoder, Stack
 from spillgate.engine.models.drafters.base import Drafter, SampleStep, Vocabulary, joined, normed
 from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.models.vocabulary import embed, project
 from spillgate.engine.models.weights import Weights
 
 
@@ -48,9 +49,9 @@ class BlockDrafter(Drafter):
         kernels, rows = step.kernels, step.batch.rows
         residual, hidden = (step.arena.take(len(states), self.spec.hidden_size, dtype=states.dtype) for _ in range(2))
         kernels.put_tokens(step.slot_table, step.drafts, rows)
-        kernels.embed(residual, self._vocabulary.embedding, step.slot_table, rows)
+        embed(kernels, step.arena, residual, self._vocabulary.embedding, step.slot_table, rows)
         self._stack(step, residual, hidden)
-        kernels.linear(states, hidden, self._vocabulary.head, None, rows.live)
+        project(kernels, step.arena, states, hidden, self._vocabulary.head, rows.live)
 
     def logits(self, step: SampleStep, states: Tensor) -> Tensor:
         correction = None

@@ -9,6 +9,7 @@ from spillgate.engine.models.blocks import Attention, GatedMlp, Linear, Step, lo
 from spillgate.engine.models.decoder import Decoder, Stack
 from spillgate.engine.models.drafters.base import Drafter, SampleStep, Vocabulary, joined, next_embeddings, normed
 from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.models.vocabulary import load_vocabulary
 from spillgate.engine.models.weights import Weights
 
 
@@ -56,8 +57,10 @@ class Eagle3(Drafter):
         with step.arena.frame():
             token = normed(step, next_embeddings(step, self._vocabulary.embedding, states), self._token_norm)
             self._attention(step, joined(step, token, update), out=update)
+        step.add_up(update, self.spec.shard)
         kernels.add_norm(update, residual, update, self._mlp_norm, live)
         self._mlp(step, update)
+        step.add_up(update, self.spec.shard)
         kernels.add_norm(states if self._normed_output else update, residual, update, self._final_norm, live)
 
     def logits(self, step: SampleStep, states: Tensor) -> Tensor:
@@ -81,7 +84,8 @@ class Mtp(Drafter):
         # DeepSeek's checkpoints store the model's own embedding and head again; those copies are left on disk.
         self._embedding, self._head = target.embedding, target.head
         if spec.mtp.own_head:
-            self._head = weights.vocabulary(f"{name}.shared_head.head", spec.vocab_size, spec.hidden_size)
+            head = f"{name}.shared_head.head"
+            self._head = load_vocabulary(weights, spec.shard, head, spec.vocab_size, spec.hidden_size)
 
     def ingest(self, step: Step, features: list[Tensor], states: Tensor) -> None:
         self.forward(step, features[0], states)

@@ -12,6 +12,7 @@ from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.drafters.base import Drafter, DraftModel
 from spillgate.engine.models.drafters.dflash import BlockDrafter
 from spillgate.engine.models.drafters.eagle import Eagle3, Mtp
+from spillgate.engine.models.sharding import sharded
 from spillgate.engine.models.spec import ModelSpec, load_spec, spec_of
 from spillgate.engine.models.weights import Weights
 
@@ -108,4 +109,4 @@ def _fitting(spec: ModelSpec, target: ModelSpec, *names: str) -> ModelSpec:
     for name in names:
         if (ours := getattr(spec, name)) != (theirs := getattr(target, name)):
             raise StartupError(f"the drafter's {name} is {ours}, but the model's is {theirs}")
-    return spec
+    return sharded(spec, target.shard)

@@ -1,0 +1,115 @@
+"""A workload to compare counts of ranks by, and torchrun on loopback.
+
+As a script under torchrun, it runs the workload with each of some settings, and rank 0 writes down the results.
+"""
+
+import faulthandler
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import psutil
+import pytest
+
+from counting import Counting
+from spillgate.engine import EngineConfig, Request, SamplingParams
+
+# Contexts outgrow the pool, so pages spill.
+PRESSED = {"dtype": "float32", "block_size": 8, "max_num_seqs": 8, "max_num_batched_tokens": 32}
+PRESSED |= {"num_gpu_blocks_override": 20, "kv_offloading_size": 0.01}
+PRESSED["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 0, "logit_bias": dict.fromkeys([5, 6, 23], 30.0)},  # it repeats itself, so some drafts are right
+    {"top_k": 5, "repetition_penalty": 1.2, "return_sampling_mask": True},
+    {"top_p": 0.8, "prompt_logprobs": 1},
+    {"temperature": 0.5},  # under a grammar
+]
+
+
+def workload(engine, tokens=10):
+    """Five requests, twice over. The results are plain data."""
+    vocab_size, exact, scores = engine.info.vocab_size, {}, {}
+    for turn in range(2):
+        for at, settings in enumerate(SAMPLINGS):
+            prompt = [(7 * place * place + at * (place > 8) * (place + 1)) % vocab_size for place in range(28 + 3 * at)]
+            sampling = SamplingParams(max_tokens=tokens, seed=at, logprobs=1, ignore_eos=True, **settings)
+            grammar = Counting(0, vocab_size=vocab_size, choices=12) if at == 4 else None
+            engine.add(Request(id=f"{turn} {at}", prompt=prompt, sampling=sampling), grammar)
+        while engine.busy:
+            for output in engine.step():
+                assert not output.error
+                exact.setdefault(f"{output.request_id} tokens", []).extend(output.token_ids)
+                exact.setdefault(f"{output.request_id} masks", []).extend(output.sampling_masks or ())
+                scored = [*((output.prefill and output.prefill.logprobs) or ()), *(output.logprobs or ())]
+                scores.setdefault(output.request_id, []).extend(each.logprob for each in scored)
+    return {"exact": exact, "scores": scores, "stats": asdict(engine.stats())}
+
+
+def assert_alike(ours, theirs, tolerance=1e-4):
+    assert ours["exact"] == theirs["exact"]
+    for name, scores in theirs["scores"].items():
+        assert ours["scores"][name] == pytest.approx(scores, abs=tolerance)
+
+
+@contextmanager
+def torchrun(machines, ranks_each, command, log, env=lambda machine: {}):
+    """The agents' processes. Nothing that they started outlives this."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shape = ["--nnodes", machines, "--nproc-per-node", ranks_each, "--master-addr", "127.0.0.1", "--master-port", port]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    agents = [
+        psutil.Popen(
+            [sys.executable, "-m", "torch.distributed.run", *map(str, [*shape, "--node-rank", machine, *command])],
+            env=os.environ | loopback | env(machine),
+            stdout=log,
+            stderr=subprocess.STDOUT,
+        )
+        for machine in range(machines)
+    ]
+    try:
+        yield agents
+    finally:
+        for agent in agents:
+            with suppress(psutil.NoSuchProcess):
+                for process in [*agent.children(recursive=True), agent]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+            agent.wait()
+
+
+def on_two_machines(folder, cases, seconds, env=lambda machine: {}):
+    """The workload's results for each of `cases` that got through, and the ranks' log."""
+    (folder / "cases.json").write_text(json.dumps(cases, default=str))
+    with (folder / "log").open("w") as log, torchrun(2, 1, [__file__, folder, seconds - 5], log, env) as agents:
+        psutil.wait_procs(agents, seconds)
+    results = {name: json.loads(path.read_text()) for name in cases if (path := folder / f"{name}.out").exists()}
+    return results, (folder / "log").read_text()
+
+
+def main(folder, seconds):
+    from spillgate.engine import Engine
+    from spillgate.engine.parallel.follower import follow
+
+    faulthandler.dump_traceback_later(seconds - 10, exit=True)  # shows where a rank is stuck
+    for name, settings in json.loads((folder / "cases.json").read_text()).items():
+        config = EngineConfig(tensor_parallel_size=2, **settings)
+        print(f"Rank {config.torchrun_rank} begins {name}", flush=True)
+        if config.torchrun_rank:
+            follow(config)
+            continue
+        with Engine(config) as engine:
+            (folder / f"{name}.out").write_text(json.dumps(workload(engine)))
+            engine.sleep()
+            engine.generate([[5, 6, 7]], SamplingParams(max_tokens=2))
+    print("Ended well", flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
