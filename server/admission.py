@@ -15,6 +15,7 @@ class Admission:
 
     def __init__(self, limit: int, metrics: Metrics) -> None:
         self.choices = 0
+        self.is_leaving = False  # routers are told to look elsewhere, before anything is refused
         self._limit, self._metrics = limit, metrics
         self._on_drained: Callable[[], None] | None = None
 

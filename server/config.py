@@ -22,6 +22,7 @@ class ServerConfig(EngineConfig):
     max_num_queued_reqs: int | None = setting(
         None, "how many choices may wait or run before new requests get 503 (default: 8 batches, at least 1024)"
     )
+    shutdown_delay: float = setting(0, "seconds after SIGTERM in which /ready fails, but new requests are still taken")
     shutdown_timeout: float = setting(30, "seconds that open requests get to finish after SIGTERM")
     stall_timeout: float = setting(120, "seconds that one step may take before /health fails")
     idle_sleep_after: float | None = setting(
@@ -50,7 +51,8 @@ class ServerConfig(EngineConfig):
         self._require(
             "max_num_queued_reqs", self.max_num_queued_reqs is None or self.max_num_queued_reqs > 0, "positive"
         )
-        self._require("shutdown_timeout", 0 <= self.shutdown_timeout < math.inf, "0 or more")
+        for name in "shutdown_delay", "shutdown_timeout":
+            self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
         self._require("stall_timeout", self.stall_timeout > 0, "positive")
         self._require(
             "idle_sleep_after", self.idle_sleep_after is None or 0 < self.idle_sleep_after < 2**30, "positive"

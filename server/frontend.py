@@ -14,6 +14,7 @@ import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spillgate.server.activity import log_activity
+from spillgate.server.admission import Admission
 from spillgate.server.api.app import create_app
 from spillgate.server.api.errors import ApiError
 from spillgate.server.config import ServerConfig
@@ -44,7 +45,7 @@ class _Frontend:
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, self._stop.set)
-        loop.add_signal_handler(signal.SIGTERM, self._drain)
+        loop.add_signal_handler(signal.SIGTERM, self._leave)
         async with _HttpServer(self._listener) as http, EngineClient(self._process) as engine:
             serving = asyncio.create_task(self._serve(engine, http))
             died = asyncio.wrap_future(self._process.exit_code)
@@ -68,11 +69,20 @@ class _Frontend:
             duties.append(service.sleep.when_idle(seconds))
         await asyncio.gather(*duties)
 
-    def _drain(self) -> None:
-        """Take no more work, and stop when the rest is done or its time is up."""
-        if self._service is None or not self._service.admission.choices:
+    def _leave(self) -> None:
+        if self._service is None:
             self._stop.set()
-        elif not (admission := self._service.admission).is_draining:
+        elif not (admission := self._service.admission).is_leaving:
+            admission.is_leaving = True
+            if delay := self._config.shutdown_delay:
+                logger.info("Leaving: /ready fails, and requests are taken for %g s more.", delay)
+            asyncio.get_running_loop().call_later(delay, self._drain, admission)
+
+    def _drain(self, admission: Admission) -> None:
+        """Take no more work, and stop when the rest is done or its time is up."""
+        if not admission.choices:
+            self._stop.set()
+        else:
             seconds = self._config.shutdown_timeout
             logger.info("Draining: %d open choices have %g s to finish.", admission.choices, seconds)
             admission.drain(then=self._stop.set)

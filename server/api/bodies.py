@@ -193,8 +193,10 @@ class GenerationBody(Body):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "GenerationBody":
-        if self.stream and self.kv_transfer_params and self.kv_transfer_params.do_remote_decode:
-            raise RequestError("kv_transfer_params", "do_remote_decode cannot be combined with stream")
+        if self.kv_transfer_params and self.kv_transfer_params.do_remote_decode:
+            if self.stream:
+                raise RequestError("kv_transfer_params", "do_remote_decode cannot be combined with stream")
+            self.min_tokens = 0  # vllm-router sets 1, which a grammar would refuse, and then drops the token
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs", "prompt_logprobs cannot be combined with stream")
         if self.truncate_prompt_tokens == 0:

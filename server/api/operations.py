@@ -40,7 +40,7 @@ def add_routes(router: APIRouter, service: Service) -> None:
 
     @router.get("/ready")
     async def ready() -> Response:
-        if service.admission.is_draining:
+        if service.admission.is_leaving:
             raise ApiError(503, "The server is shutting down.")
         return await health()
 

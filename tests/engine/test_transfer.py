@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from neighbours import HOST, SECRET, Relay
+from neighbours import HOST, SECRET, VALKEY, Relay, valkey
 from spillgate.engine import Request, RequestError, StartupError
 from spillgate.engine.api import RemoteHold, TransferStats
-from spillgate.engine.remote import wire
+from spillgate.engine.remote import shared, wire
 from spillgate.engine.remote.config import SECRET_VARIABLE, parse_transfer_config
-from tiny import GREEDY, ask, greedy_tokens, random_prompt, save_tiny_model, tokens_in
+from tiny import FAMILIES, GREEDY, ask, greedy_tokens, random_prompt, run, save_tiny_model, tokens_in
 
 pytestmark = pytest.mark.usefixtures("always_load", "unchecked")
 
@@ -321,3 +321,39 @@ def test_a_busy_port_is_found_before_the_model_is(start, monkeypatch):
     monkeypatch.setenv(SECRET_VARIABLE, SECRET)
     with closing(Relay()) as taken, pytest.raises(StartupError, match="set another kv_port"):
         start("/no/model", kv_transfer_config={"kv_port": taken.port})
+
+
+HISPARSE = {"hisparse_config": {"device_buffer_size": 16}, "num_gpu_blocks_override": 8}
+COMBINATIONS = {
+    "windows": ("gpt_oss", {"kv_cache_dtype": "k8v4"}),
+    "states": ("qwen3_5", {"speculative_config": {"method": "ngram"}, "quantization": "int8"}),
+    "paging": ("glm_moe_dsa", HISPARSE),
+    "a head": ("eagle3", {"enforce_eager": False}),
+    "a draft model": ("draft_model", {}),
+}
+
+
+@pytest.mark.skipif(not VALKEY, reason="needs Valkey or Redis")
+@pytest.mark.parametrize(("name", "settings"), COMBINATIONS.values(), ids=COMBINATIONS)
+def test_a_pull_a_sleep_and_a_store_with_other_features(pair, start, request, tmp_path, monkeypatch, name, settings):
+    monkeypatch.setattr(shared, "_LOOKUP_SECONDS", 60)
+    if name in FAMILIES:
+        save_tiny_model(tmp_path, name)
+        settings = {"model": tmp_path} | settings
+    else:
+        settings = request.getfixturevalue("drafters").settings(name) | settings
+    prompt = [token % 20 for token in PROMPT]
+    with valkey() as (url, _):
+        both = pair({"kv_store_url": url}, kv_offloading_size=0.02, **settings)
+        hold = both.prefill(prompt)
+        outputs = both.decode(hold, prompt)
+        both.rest()
+        assert both.pulled() == 128
+        both.decoder.sleep()
+        assert ask(both.decoder, prompt) == (tokens_in(outputs), {"host": 128})
+        with start(kv_store_url=url, kv_offloading_size=0.02, **{"enforce_eager": True} | settings) as replica:
+            run(replica)
+            assert ask(replica, prompt) == (tokens_in(outputs), {"store": 128})
+            replica.reset_prefix_cache()
+            assert ask(replica, prompt) == (tokens_in(outputs), {})
+        both.prefiller.close()
