@@ -117,8 +117,7 @@ def test_sleep_waits_for_open_requests_and_the_next_one_wakes_and_hits(fleet):
 def test_an_idle_server_sleeps_however_often_it_is_probed(fleet):
     server = fleet.servers[1]
     with server.open_stream(**ENDLESS) as stream:
-        next(stream.iter_text())
-        assert not is_sleeping(server)
+        assert stream.status_code == 200 and not is_sleeping(server)
     wait_until(lambda: server.http.get("/health_generate").status_code == 200 and is_sleeping(server))
 
 

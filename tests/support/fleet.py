@@ -15,12 +15,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
 import neighbours
 from neighbours import HOST, SECRET, free_port
-from serving import Server, launch, serve, wait_until
+from serving import Server, launch, save_byte_level_tokenizer, serve, wait_until
 
 GAUGES = [f"vllm:{name}" for name in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")]
 GAUGES += ["spillgate:kv_transfer_holds", "spillgate:kv_transfer_pulls"]
@@ -330,6 +331,13 @@ def prove(proof, model, *flags):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("proof", choices=["sleep", "split", "kill", "reject", "share", "roll", "move"])
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or tiny")
     arguments, rest = parser.parse_known_args()
-    print(json.dumps(prove(arguments.proof, arguments.model, *rest), indent=2))
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.model == "tiny":
+            from tiny import save_tiny_model
+
+            save_tiny_model(folder, vocab_size=384, max_position_embeddings=8192)
+            save_byte_level_tokenizer(Path(folder))
+            arguments.model = folder
+        print(json.dumps(prove(arguments.proof, arguments.model, *rest), indent=2))
