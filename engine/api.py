@@ -243,6 +243,7 @@ class EngineInfo:
     max_num_batched_tokens: int
     block_size: int
     num_blocks: int
+    bytes_per_context: int = 0  # of windows and recurrent states, which come out of the same pool
     memory: dict[str, int]  # bytes, by what they hold
     graphs: int
     capture_seconds: float

@@ -10,6 +10,7 @@ from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
 from spillgate.engine.hisparse import HiSparse
+from spillgate.engine.kv.bounded import BoundedGroup
 from spillgate.engine.kv.division import Division, SlabDivision
 from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.layout import PageLayout, StateLayout
@@ -23,6 +24,7 @@ from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.model import Model
 from spillgate.engine.models.sharding import sharded
 from spillgate.engine.models.shares import WHOLE, Shard
+from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.workspace import Workspace
 from spillgate.engine.speculation.setup import SpeculationSetup
@@ -48,14 +50,10 @@ class Blueprint:
             self.hisparse = HiSparse(config, spec, self.speculation.longest, self.limits.tokens)
         self.dtype = sizing.choose_dtype(config, spec, device.tuning)
         self.quantized = expects_quantized(folder, config)
-        if config.swa_bounded_replay:
-            windows = {bool(group.window) for group in spec.attention_groups}
-            if spec.recurrence or len(windows) < 2:
-                fault = "no sliding window" if not spec.window else "no full attention"
-                raise StartupError(
-                    "--swa-bounded-replay needs a mix of full attention and sliding windows, and "
-                    f"{spec.architecture} has {'recurrent layers' if spec.recurrence else fault}"
-                )
+        if config.swa_bounded_replay and (fault := _unfit_for_replay(spec)):
+            raise StartupError(
+                f"--swa-bounded-replay needs full attention and sliding windows, and {spec.architecture} has {fault}"
+            )
 
     def describe(self) -> dict[str, object]:
         """What ranks must have in common besides their settings, or they would take different steps."""
@@ -163,6 +161,20 @@ class Budget:
         if self._blueprint.config.swa_bounded_replay:  # all windows are rebuilt from the same token on
             return ReplayedGroup(*sizes, max(each.window for each in self._own), ahead)
         return WindowGroup(*sizes, layout.window, ahead)
+
+
+def _unfit_for_replay(spec: ModelSpec) -> str | None:
+    if spec.recurrence:
+        return "recurrent layers"
+    if not spec.window:
+        return "no sliding window"
+    return "no full attention" if all(group.window for group in spec.attention_groups) else None
+
+
+def bounded_bytes(groups: list[Group], context: int) -> int:
+    """What a decoding sequence holds of windows and recurrent states."""
+    bounded = [group for group in groups if isinstance(group, BoundedGroup)]
+    return sum(group.pages_to_decode(group.pages_for(context)) * group.page_bytes for group in bounded)
 
 
 def most(limit: int, fits: Callable[[int], bool]) -> int:

@@ -13,11 +13,10 @@ import torch
 from spillgate.engine import sizing
 from spillgate.engine.arena import endless_arena
 from spillgate.engine.backends import load_backend, model_shapes
-from spillgate.engine.budget import Blueprint, Budget, most
+from spillgate.engine.budget import Blueprint, Budget, bounded_bytes, most
 from spillgate.engine.config import WEIGHT_BITS, EngineConfig
 from spillgate.engine.devices.imagined import ImaginedDevice, ImaginedGpu
 from spillgate.engine.errors import StartupError
-from spillgate.engine.kv.bounded import BoundedGroup
 from spillgate.engine.kv.division import Division
 from spillgate.engine.kv.group import Group
 from spillgate.engine.kv.page_files import size_on_disk
@@ -114,12 +113,10 @@ class Planner:
             longest = sizing.longest_context(config, self._blueprint.context, budget.longest_context(division, groups))
         except StartupError as error:
             return replace(plan, refusal=str(error))
-        pages = groups[0].pages_for(context)
-        fixed = sum(each.pages_to_decode(pages) * each.page_bytes for each in groups if isinstance(each, BoundedGroup))
         tiers = self._count_contexts(division, budget, groups, context)
         if context > longest:  # it cannot run, so it never reaches the lower tiers
             tiers = {tier: replace(room, contexts=0) for tier, room in tiers.items()}
-        return replace(plan, bytes_per_context=fixed, max_model_len=longest, tiers=tiers)
+        return replace(plan, bytes_per_context=bounded_bytes(groups, context), max_model_len=longest, tiers=tiers)
 
     def _budget(self, format_name: str) -> Budget:
         device, page_size = self._device, self._config.block_size

@@ -115,8 +115,7 @@ class Sequence:
         self.steps_in_flight += 1
         if (last_page := (end - 1) // cache.page_size) != self._last_page or arrival or self.lease.moved:
             self._tables, self._last_page, self.lease.moved = cache.tables(self.lease, end), last_page, False
-        source, targets = cache.plan_states(self.lease, length, bool(drafts)) if cache.states else (-1, ())
-        return Work(
+        work = Work(
             self.slot,
             start,
             length,
@@ -129,10 +128,10 @@ class Sequence:
             self._constraint if samples else None,
             drafts,
             sampling.return_sampling_mask,
-            source,
-            targets,
-            self.lease.replayed,
         )
+        if cache.is_bounded:
+            cache.complete_work(self.lease, work)
+        return work
 
     def absorb(self, work: Work, outcome: Outcome) -> Output | None:
         """Take in a step's result, and say what the client should hear of it."""

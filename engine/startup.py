@@ -11,7 +11,7 @@ from spillgate.engine import sizing
 from spillgate.engine.api import EngineInfo
 from spillgate.engine.arena import Arena
 from spillgate.engine.backends import choose_backend, model_shapes
-from spillgate.engine.budget import Blueprint, Budget
+from spillgate.engine.budget import Blueprint, Budget, bounded_bytes
 from spillgate.engine.calibration import calibrated_groups
 from spillgate.engine.devices import machine
 from spillgate.engine.devices.base import is_out_of_memory
@@ -123,6 +123,7 @@ class _Startup:
             max_num_batched_tokens=limits.tokens,
             block_size=config.block_size,
             num_blocks=division.pools[0].size,
+            bytes_per_context=bounded_bytes(groups, context),
             memory=self.memory,
             graphs=len(runner.graphs),
             capture_seconds=self.capture_seconds,

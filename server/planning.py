@@ -63,11 +63,13 @@ def _print(model: str, plan: CapacityPlan) -> None:
 
     tiers = list(dict.fromkeys(tier for each in plan.formats for tier in each.tiers))
     table = Table("KV format", box=None, pad_edge=False)
-    for heading in "A token", "Longest context", *(tier.capitalize() for tier in tiers):
+    fixed = ["Window or state"] * any(each.bytes_per_context for each in plan.formats)
+    for heading in "A token", *fixed, "Longest context", *(tier.capitalize() for tier in tiers):
         table.add_column(heading, justify="right")
     refusals: dict[str, list[str]] = {}
     for each in plan.formats:
         cells = [f"{each.bytes_per_token / 1024:,.1f} KiB" if each.bytes_per_token else ""]
+        cells += [size(each.bytes_per_context) if each.bytes_per_context else "" for _ in fixed]
         cells.append("would not start" if each.refusal else f"{each.max_model_len:,}")
         cells += [f"{each.tiers[tier].contexts:,}" if tier in each.tiers else "" for tier in tiers]
         table.add_row(each.kv_cache_dtype, *cells)

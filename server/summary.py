@@ -23,6 +23,8 @@ def print_summary(service: Service, port: int) -> None:
     table.add_row("Step", f"up to {info.max_num_seqs:,} choices and {info.max_num_batched_tokens:,} tokens")
     stored = info.dtype if info.kv_cache_dtype == "auto" else info.kv_cache_dtype
     table.add_row("KV pool", f"{info.num_blocks * info.block_size:,} tokens as {stored}, in pages of {info.block_size}")
+    if info.bytes_per_context:
+        table.add_row("", f"windows and states take {info.bytes_per_context / 2**20:,.1f} MiB of it for each choice")
     for name, tier in tiers.items():
         if name == "peer":
             table.add_row("KV transfer", f"serves pages on port {info.transfer_port}")

@@ -13,6 +13,7 @@ from spillgate.engine.kv.lease import Lease
 from spillgate.engine.kv.slabs import Demand, Slabs
 from spillgate.engine.kv.state import StateGroup
 from spillgate.engine.kv.tiers import Tiers
+from spillgate.engine.plan import Work
 
 
 class Admission(Enum):
@@ -27,7 +28,8 @@ class KVCache:
         self.page_size, self.tiers, self.groups, self._slabs = page_size, tiers, groups, slabs
         bounded = {index: group for index, group in enumerate(groups) if isinstance(group, BoundedGroup)}
         self.checkpoints = Checkpoints(bounded, tiers)
-        self.states = next((group for group in groups if isinstance(group, StateGroup)), None)
+        self.is_bounded = bool(bounded)
+        self._states = next((group for group in groups if isinstance(group, StateGroup)), None)
         self._growing = {index: group for index, group in enumerate(groups) if index not in bounded}
         self._leading = [index for index, group in self._growing.items() if not group.lags]
         self._promised: dict[bytes, Lease] = {}  # keys that an admitted sequence has yet to compute or load
@@ -131,17 +133,17 @@ class KVCache:
         """For each group, a copy of the page list that covers the first `tokens` tokens, then any hot buffer's."""
         return [holding.pages[: self._pages_for(tokens)] + holding.hot for holding in lease.holdings]
 
-    def plan_states(self, lease: Lease, length: int, drafts: bool) -> tuple[int, tuple[tuple[int, int], ...]]:
-        """The source and the targets of its next step, if the model has recurrent layers."""
-        assert self.states
-        pages = self.states.plan(lease, length, drafts)
-        self._note_room(lease)
-        return pages
+    def complete_work(self, lease: Lease, work: Work) -> None:
+        """Add what bounded groups need to know of a step besides their tables."""
+        work.replayed = lease.replayed
+        if self._states:
+            work.source, work.targets = self._states.plan(lease, work.length, bool(work.drafts))
+            self._note_room(lease)
 
     def publish(self, lease: Lease, computed: int) -> None:
         """Offer the full pages among the first `computed` tokens, whose steps have ended, to every tier."""
-        if self.states:
-            self.states.accept(lease, computed)
+        if self._states:
+            self._states.accept(lease, computed)
             self._note_room(lease)
         keys = lease.keys(self.page_size)
         for index, (group, holding) in enumerate(zip(self.groups, lease.holdings, strict=True)):
@@ -166,7 +168,7 @@ class KVCache:
 
     def begin_saving(self) -> bool:
         """After a preemption. Its checkpoint is new to the tiers, and all its pages are useless if that is evicted."""
-        self._saving = bool(self.checkpoints.groups)
+        self._saving = self.is_bounded
         return self.is_saving()
 
     def is_saving(self) -> bool:

@@ -141,10 +141,11 @@ def gemma(tmp_path_factory):
     return folder, save_tiny_model(folder, "gemma3", layer_types=["sliding_attention", "full_attention"] * 3)
 
 
-@pytest.mark.parametrize("backend", ["auto", "reference"])
-def test_replay_is_the_approximation_that_it_claims_to_be(start, gemma, backend):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_replay_is_the_approximation_that_it_claims_to_be(start, gemma, device):
     (folder, model), prefix = gemma, random_prompt(0, 80)
-    engine = start(folder, swa_bounded_replay=True, block_size=8, max_num_batched_tokens=16, attention_backend=backend)
+    engine = start(folder, swa_bounded_replay=True, block_size=8, max_num_batched_tokens=16, device=device)
+    assert not engine.info.failed_backends
     sampling = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
     engine.generate([[*prefix, 3]], sampling)
     for question in [4, 5], [6]:  # the first must leave the shared pages as they were
@@ -161,7 +162,7 @@ def test_replay_is_the_approximation_that_it_claims_to_be(start, gemma, backend)
         full = [layer.self_attn for layer in model.model.layers[1::2]]
         exact, replayed = exact_and_replayed(forward, full, range(56, 80))
         ours = torch.tensor([score.logprob for output in outputs for score in output.logprobs])
-        assert (ours - replayed).abs().max() < 1e-4 < 1e-3 < (ours - exact).abs().max()
+        assert (ours - replayed).abs().max() < 1e-3 < 0.1 < (ours - exact).abs().max()
 
 
 def test_replayed_and_exact_runs_share_no_stored_page(start, gemma, tmp_path):

@@ -39,13 +39,14 @@ def agree(start, monkeypatch):
         [row] = [each for each in plan.formats if each.kv_cache_dtype == info.kv_cache_dtype]
         assert row.memory == info.memory
         assert row.max_model_len == info.max_model_len
-        if not info.hot_rows:
+        assert row.bytes_per_context == info.bytes_per_context
+        if not (info.hot_rows or info.bytes_per_context):
             assert row.tiers["device"].tokens == info.num_blocks * info.block_size
             assert row.bytes_per_token * row.tiers["device"].tokens == info.memory["kv_cache"]
         for name in "architecture", "backend", "dtype", "max_num_seqs", "max_num_batched_tokens":
             assert getattr(plan, name) == getattr(info, name)
         assert row.tiers.keys() == tiers.keys()
-        if "host" in tiers:
+        if "host" in tiers and not info.bytes_per_context:
             assert row.tiers["host"].tokens * row.bytes_per_token == tiers["host"].capacity_bytes
         return row, engine
 
@@ -99,6 +100,19 @@ def test_as_many_paged_out_contexts_run_at_once_as_planned(llama, agree):
     sampling = SamplingParams(max_tokens=250, ignore_eos=True)
     engine.generate([random_prompt(seed, 6) for seed in range(planned)], sampling)
     assert engine.stats().preemptions == 0
+
+
+@pytest.mark.parametrize(("family", "fixed"), [("gemma3", 3 * 16384), ("qwen3_5", 2 * 20992)])
+def test_so_do_contexts_with_windows_or_states(tmp_path, agree, family, fixed):
+    save_tiny_model(tmp_path, family)
+    row, engine = agree(tmp_path, max_model_len=256, kv_cache_memory_bytes=1_200_000)
+    assert (row.bytes_per_token, row.bytes_per_context) == (512, fixed)
+    planned = row.tiers["device"].contexts
+    for count, preempted in (planned, False), (planned + 3, True):
+        engine.generate(
+            [random_prompt(seed, 6) for seed in range(count)], SamplingParams(max_tokens=250, ignore_eos=True)
+        )
+        assert bool(engine.stats().preemptions) == preempted
 
 
 @pytest.mark.parametrize(("method", "quantization"), [("draft_model", "int8"), ("mtp", None)])
