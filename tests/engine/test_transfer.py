@@ -330,6 +330,7 @@ COMBINATIONS = {
     "paging": ("glm_moe_dsa", HISPARSE),
     "a head": ("eagle3", {"enforce_eager": False}),
     "a draft model": ("draft_model", {}),
+    "transformers' modules": ("llama", {"model_impl": "transformers"}),
 }
 
 
