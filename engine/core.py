@@ -174,7 +174,7 @@ class Engine:
         self._lobby.release(hold)
 
     def sleep(self) -> None:
-        """Give back the memory of the weights and the KV pool. No request may be unfinished."""
+        """Give back the memory of the weights, the arena and the KV pool. No request may be unfinished."""
         if self._requests:
             raise RuntimeError("an engine cannot sleep while requests are unfinished")
         while self._runner.steps_in_flight:  # for requests that were aborted, or that stopped a step ago

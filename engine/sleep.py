@@ -24,7 +24,7 @@ class Sleep:
             self._cache.forget_device()
             self._leave()
             self.is_sleeping = True
-            logger.info("Asleep: the weights and the KV pool have been given back.")
+            logger.info("Asleep: the weights, the arena and the KV pool have been given back.")
 
     def end(self) -> None:
         if not self.is_sleeping:

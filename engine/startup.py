@@ -38,7 +38,7 @@ class Parts(NamedTuple):
     runner: Runner
     speculator: Speculator | None
     hisparse: HiSparse | None
-    residents: list[Resident]  # the weights, then the KV memory
+    residents: list[Resident]  # the weights, the arena, then the KV memory
     lobby: Lobby
 
 
@@ -136,7 +136,8 @@ class _Startup:
         pacer = sizing.choose_pacer(config, self.device.tuning, limits)
         scheduler = Scheduler(KVCache(config.block_size, groups, tiers, division.slabs), limits, pacer)
         speculator = blueprint.speculation.build(scheduler, self.drafter, runner.drafter)
-        residents = self.team.begin(runner, [*self.residents, OwnMemory(self.device, memory)])
+        scratch = [OwnMemory(self.device, each) for each in (runner.graphs.memory, memory)]
+        residents = self.team.begin(runner, [*self.residents, *scratch])
         return Parts(info, scheduler, runner, speculator, hisparse, residents, self.offload.lobby)
 
     def _identify_groups(self, known: Digests) -> list[bytes]:

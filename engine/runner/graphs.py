@@ -44,7 +44,7 @@ class GraphPool:
 
     def __init__(self, device: Device, memory: Tensor) -> None:
         self.peak_borrowed = 0
-        self._device, self._memory = device, memory
+        self._device, self.memory = device, memory
         self._recordings: dict[Stage, dict[int, Replay]] = {}
         self._stream: Hashable | None = None
         self._loan: StorageWeakRef | None = None
@@ -54,7 +54,7 @@ class GraphPool:
 
     def record(self, kernels: Kernels, stage: Stage, rows: int) -> None:
         self._claim("record")
-        replay = record(self._device, kernels, lambda tracer: stage(tracer, Arena(self._memory), rows))
+        replay = record(self._device, kernels, lambda tracer: stage(tracer, Arena(self.memory), rows))
         self._recordings.setdefault(stage, {})[rows] = replay
 
     def clear(self) -> None:
@@ -75,7 +75,7 @@ class GraphPool:
         """Lend the whole arena to eager work. It must keep none of the tensors that it takes."""
         self._claim("borrow")
         # A second storage object over the same bytes: it lives exactly as long as some view of the loan does.
-        memory = dlpack.from_dlpack(dlpack.to_dlpack(self._memory))  # type: ignore[attr-defined]
+        memory = dlpack.from_dlpack(dlpack.to_dlpack(self.memory))  # type: ignore[attr-defined]
         self._loan = StorageWeakRef(memory.untyped_storage())
         arena = Arena(memory)
         try:

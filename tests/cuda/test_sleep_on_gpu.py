@@ -36,7 +36,9 @@ def test_memory_is_given_back_and_the_graphs_outlive_that(engine, drafters):
     for _ in range(2):
         awake, replayed = free_memory(), engine.stats().replayed_steps
         engine.sleep()
-        assert free_memory() - awake >= sum(engine.info.memory[part] for part in ("weights", "drafter", "kv_cache"))
+        assert free_memory() - awake >= sum(
+            engine.info.memory[part] for part in ("weights", "drafter", "arena", "kv_cache")
+        )
         assert [ask(engine, prompt) for prompt in prompts] == [(tokens, {"host": 64}) for tokens in replies]
         assert engine.stats().replayed_steps > replayed
 
