@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from spillgate.engine import sizing
+from spillgate.engine.backends import model_shapes
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
@@ -29,6 +30,7 @@ from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.workspace import Workspace
 from spillgate.engine.speculation.setup import SpeculationSetup
 from spillgate.engine.target import describe_target
+from spillgate.kernels.checks import Shapes
 from spillgate.kernels.formats import KVFormat
 from spillgate.kernels.interface import Kernels
 
@@ -54,6 +56,14 @@ class Blueprint:
             raise StartupError(
                 f"--swa-bounded-replay needs full attention and sliding windows, and {spec.architecture} has {fault}"
             )
+
+    def shapes(self) -> Shapes:
+        """Those that a back end is chosen and checked for."""
+        config, spec = self.config, self.spec
+        shapes = model_shapes(spec, self.dtype, config.block_size, config.kv_cache_dtype)
+        if config.swa_bounded_replay:
+            shapes = replace(shapes, attentions=tuple(replace(kind, bounded=True) for kind in spec.attention_kinds))
+        return replace(shapes, weight_bits=(16, 8, 4)) if self.quantized else shapes
 
     def describe(self) -> dict[str, object]:
         """What ranks must have in common besides their settings, or they would take different steps."""

@@ -2,20 +2,21 @@
 
 import gc
 import logging
+import os
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
 from typing import NoReturn
 
 from spillgate.engine import sizing
-from spillgate.engine.backends import choose_backend, model_shapes
+from spillgate.engine.backends import choose_backend
+from spillgate.engine.budget import Blueprint
 from spillgate.engine.config import EngineConfig
-from spillgate.engine.devices import open_device
-from spillgate.engine.devices.base import Device
+from spillgate.engine.devices import open_device, require_gpus
 from spillgate.engine.errors import StartupError
 from spillgate.engine.handover import Block, Listener
-from spillgate.engine.loading import Preloading, expects_quantized, fetch_description
-from spillgate.engine.speculation.setup import SpeculationSetup
-from spillgate.engine.target import describe_target, load_target
+from spillgate.engine.loading import Preloading
+from spillgate.engine.models.shares import Shard
+from spillgate.engine.target import load_target
 
 logger = logging.getLogger(__name__)
 
@@ -25,29 +26,34 @@ def preload(config: EngineConfig) -> NoReturn:
     if config.load_format == "dummy":
         raise StartupError("--load-format dummy has no weights to preload")
     settings = {field.name: getattr(config, field.name) for field in fields(EngineConfig)}
-    own = replace(Preloading(**settings), load_format="ipc_cache")
+    own, blocks = replace(Preloading(**settings), load_format="ipc_cache"), []
     with ExitStack() as resources:
         listener = Listener(config.weight_cache_socket_dir, resources)
-        device = resources.enter_context(closing(open_device(config.device)))
-        blocks = _load_blocks(own, device)
-        gc.collect()
-        device.available_memory()  # hands back what loading took besides
+        for rank, place in _places(config).items():
+            with closing(open_device(config.device, place)) as device:
+                blocks += _load_blocks(Blueprint(own, device, Shard(rank, config.tensor_parallel_size)))
+                gc.collect()
+                device.available_memory()  # hands back what loading took besides
         listener.open()
         logger.info(
-            "Holding %s of weights for %s on %s, at %s. Servers map them with --load-format ipc_cache",
-            *(sizing.size(sum(block.size for block in blocks)), config.model, device.name, listener.address),
+            "Holding %s of weights for %s, at %s. Servers map them with --load-format ipc_cache",
+            *(sizing.size(sum(block.size for block in blocks)), config.model, listener.address),
         )
         listener.serve(blocks)
 
 
-def _load_blocks(config: Preloading, device: Device) -> list[Block]:
-    folder = fetch_description(config)
-    spec = describe_target(folder, config)
-    speculation = SpeculationSetup(config, device, folder, spec)
-    dtype = sizing.choose_dtype(config, spec, device.tuning)
-    shapes = model_shapes(spec, dtype, config.block_size, config.kv_cache_dtype)
-    shapes = replace(shapes, weight_bits=(16, 8, 4)) if expects_quantized(folder, config) else shapes
-    kernels, _ = choose_backend(config, device, shapes)
-    target = load_target(spec, folder, config, device, kernels, dtype)
-    drafter = speculation.load_drafter(target.model, kernels, dtype)
+def _places(config: EngineConfig) -> dict[int, int | None]:
+    """The ranks whose shards are this daemon's to hold, each with the place of its device."""
+    if (rank := config.torchrun_rank) is not None:
+        require_gpus(config.device, int(os.environ["LOCAL_WORLD_SIZE"]))
+        return {rank: int(os.environ["LOCAL_RANK"])}
+    require_gpus(config.device, size := config.tensor_parallel_size)
+    return {rank: rank if size > 1 else None for rank in range(size)}
+
+
+def _load_blocks(blueprint: Blueprint) -> list[Block]:
+    config, device, dtype = blueprint.config, blueprint.device, blueprint.dtype
+    kernels, _ = choose_backend(config, device, blueprint.shapes())
+    target = load_target(blueprint.spec, blueprint.folder, config, device, kernels, dtype)
+    drafter = blueprint.speculation.load_drafter(target.model, kernels, dtype)
     return [block for block in (target.block, drafter and drafter[0].block) if block]

@@ -2,7 +2,6 @@
 
 import gc
 import time
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from spillgate.engine import sizing
 from spillgate.engine.api import EngineInfo
 from spillgate.engine.arena import Arena
-from spillgate.engine.backends import choose_backend, model_shapes
+from spillgate.engine.backends import choose_backend
 from spillgate.engine.budget import Blueprint, Budget, bounded_bytes
 from spillgate.engine.calibration import calibrated_groups
 from spillgate.engine.devices import machine
@@ -64,10 +63,7 @@ class _Startup:
         self.blueprint = blueprint = Blueprint(config, device, team.shard)
         spec, dtype = blueprint.spec, blueprint.dtype
         self.defaults = load_generation_defaults(blueprint.folder, config, spec.vocab_size)
-        shapes = model_shapes(spec, dtype, config.block_size, config.kv_cache_dtype)
-        shapes = replace(shapes, weight_bits=(16, 8, 4)) if blueprint.quantized else shapes
-        if config.swa_bounded_replay:
-            shapes = replace(shapes, attentions=tuple(replace(kind, bounded=True) for kind in spec.attention_kinds))
+        shapes = blueprint.shapes()
         self.kernels, self.failed = choose_backend(config, device, shapes)
 
         self.target = target = load_target(spec, blueprint.folder, config, device, self.kernels, dtype)

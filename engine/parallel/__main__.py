@@ -24,6 +24,7 @@ def main(folder: str, rank: int) -> None:
     (watchdog := threading.Thread(target=leave_with_rank_0, daemon=True)).start()
     # Rank 0 has the same warnings and the same downloads to show.
     logging.basicConfig(level=logging.ERROR, format=f"Rank {rank}: %(message)s")
+    logging.getLogger("spillgate.engine.loading").setLevel(logging.WARNING)  # but a daemon may lack this shard alone
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
     from spillgate.engine.config import EngineConfig

@@ -16,10 +16,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from spillgate.engine.config import EngineConfig
-from spillgate.engine.devices import open_device
+from spillgate.engine.devices import open_device, require_gpus
 from spillgate.engine.errors import StartupError
 from spillgate.engine.parallel.ranks import Ranks, dist
 from spillgate.engine.parallel.team import RankTeam
@@ -34,7 +32,7 @@ def lead(config: EngineConfig, resources: ExitStack) -> RankTeam:
             raise StartupError("under torchrun only rank 0 makes an Engine, and the others call `follow`")
         return join_torchrun(config, resources)
     size = config.tensor_parallel_size
-    _require_gpus(config, size)
+    require_gpus(config.device, size)
     folder = tempfile.mkdtemp(prefix="spillgate-")  # only this user may enter
     resources.callback(shutil.rmtree, folder, ignore_errors=True)
     children = [resources.enter_context(_child(config, folder, rank)) for rank in range(1, size)]
@@ -65,7 +63,7 @@ def join_torchrun(config: EngineConfig, resources: ExitStack) -> RankTeam:
             f"torchrun started {size} ranks, but --tensor-parallel-size is {config.tensor_parallel_size}"
         )
     place, places = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-    _require_gpus(config, places)
+    require_gpus(config.device, places)
     store, rank, _ = next(dist.rendezvous("env://"))
     prefix = f"spillgate {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {next(_engines)}"  # the store outlives both
     return _join(config, dist.PrefixStore(prefix, store), rank, resources, (place, places))
@@ -105,8 +103,3 @@ def _child(config: EngineConfig, folder: str, rank: int) -> Iterator[subprocess.
             yield child
         finally:
             child.kill()
-
-
-def _require_gpus(config: EngineConfig, ranks: int) -> None:
-    if config.device != "cpu" and 0 < (visible := torch.cuda.device_count()) < ranks:
-        raise StartupError(f"{ranks} ranks on this machine need a GPU each, but it has {visible}")

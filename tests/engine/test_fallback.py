@@ -166,6 +166,11 @@ def test_features_of_our_own_layers_are_refused(start, gpt2, settings, message):
         start(gpt2[0], **settings)
 
 
+def test_tensor_parallelism_is_refused(gpt2):
+    with pytest.raises(StartupError, match="cannot have --tensor-parallel-size on transformers' modules"):
+        describe(gpt2[0], tensor_parallel_size=2)
+
+
 def test_a_missing_tensor_is_not_made_up(start, gpt2, tmp_path):
     path = shutil.copytree(gpt2[0], tmp_path / "model") / "model.safetensors"
     save_file({name: each for name, each in load_file(path).items() if "h.1.ln_2.bias" not in name}, path)

@@ -25,22 +25,20 @@ from tiny import random_prompt, save_tiny_model
 GREEDY = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
 PROMPTS = [random_prompt(0, 20), random_prompt(1, 3)]
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "kv_offloading_size": 0, "num_gpu_blocks_override": 16}
-# Without the server's packages, and even from a checkout that is not installed.
+# Without the server's packages, which a GPU machine may lack.
 DAEMON = """
-import json, logging, sys, types
-sys.modules["spillgate"] = package = types.ModuleType("spillgate")
-package.__path__ = [sys.argv[1]]
+import json, logging, sys
 from spillgate.engine import EngineConfig
 from spillgate.engine.preloading import preload
 logging.basicConfig(level=logging.INFO, stream=sys.stdout)
-preload(EngineConfig(**json.loads(sys.argv[2])))
+preload(EngineConfig(**json.loads(sys.argv[1])))
 """
 
 
 @contextmanager
 def daemon(settings):
     config = json.dumps(asdict(EngineConfig(**settings)))
-    command = [sys.executable, "-P", "-c", DAEMON, str(Path(handover.__file__).parent.parent), config]
+    command = [sys.executable, "-P", "-c", DAEMON, config]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert any("Holding" in line for line in process.stdout), "the daemon ended"
@@ -154,6 +152,18 @@ def test_serving_and_waking_outlive_the_daemon(held, tmp_path, caplog):
     os.utime(model / "model.safetensors")
     with pytest.raises(StartupError, match="have changed since it was loaded"):
         resident.come_back()
+
+
+def test_each_rank_maps_its_own_shard(held, tmp_path, caplog, capfd):
+    caplog.set_level(logging.INFO)
+    settings = held | {"tensor_parallel_size": 2, "weight_cache_socket_dir": str(tmp_path), "quantization": None}
+    settings["dtype"] = "float32"
+    with daemon(settings):
+        mapped = replies(settings, load_format="ipc_cache")
+        assert caplog.text.count("Mapped the preloaded weights") == 2
+        assert "from disk" not in caplog.text + capfd.readouterr().err  # the other rank's log
+        assert mapped == replies(settings, load_format="ipc_cache", tensor_parallel_size=1)
+    assert "from disk, as the preloaded weights differ in shard\n" in caplog.text
 
 
 def test_a_daemon_that_hangs_costs_only_a_wait(tmp_path, monkeypatch):
