@@ -3,6 +3,7 @@
 // A task takes a strip of one head's state through a sequence's rows, one at a time, while the strip stays in the L1
 // cache. Prefill and decode do the same arithmetic, so a token's output does not depend on how it came to be run.
 #include "heads.h"
+#include "tile.h"
 
 namespace ISA {
 namespace {
@@ -56,6 +57,12 @@ INLINE Columns recall(Strip from, long size, long width, const float* key) {
   return recalled;
 }
 
+// Memory is slow to give a strip's scattered lines, so a head's first strip reads them all in order. The others mostly
+// follow on the same thread. These are real loads, as a burst of prefetches gained nothing.
+void fetch(const volatile float* head, long floats) {
+  for (long at = 0; at < floats; at += kCacheLine / sizeof(float)) static_cast<void>(+head[at]);
+}
+
 float inverse_length(const float* x, long size) { return 1 / std::sqrt(sum_of_squares(x, size) + 1e-6f); }
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
@@ -80,6 +87,7 @@ void scan(const Job& job, long sequence, long first, long end, long head, long c
   Strip state = own;
   if (const long source = *paged.sources[sequence]; source >= 0) state = in_page(source);
   else std::fill_n(own.data, size * kStrip, 0.f);
+  if (column == 0 && state.data != own.data) fetch(state.data, size * state.stride);
 
   Columns change, result, recalled = {};
   if constexpr (Delta) recalled = recall(state, size, width, of_head(signals.keys, first, key_head));
