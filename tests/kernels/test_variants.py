@@ -12,6 +12,7 @@ from spillgate.kernels.checks import VARIANT_CHECKS, AttentionKind, MismatchErro
 from spillgate.kernels.checks.families import FAMILIES
 from spillgate.kernels.formats import QUANTIZED
 from spillgate.kernels.interface import Activation, PagedState, Recurrence, Recurrent, Signals, Softmax
+from spillgate.kernels.quantized import MXFP4
 
 PLAIN = Shapes(
     dtype=torch.bfloat16, inputs=128, outputs=64, heads=2, kv_heads=1, head_size=64, vocab_size=1, page_size=16
@@ -108,8 +109,19 @@ def test_a_quantized_cache(backend, name):
 
 @pytest.mark.parametrize("backend", NATIVE)
 def test_mxfp4_with_every_tile_height(backend):
-    for rows in [*range(3, 12), 130]:
-        holds(backend, "mxfp4", replace(RAGGED, runs=((0, rows),)))
+    for rows in [*range(3, 12), *range(24, 36), 130]:
+        holds(backend, "mxfp4", replace(RAGGED, inputs=17 * 32, runs=((0, rows),)))
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+def test_on_a_cpu_no_bit_of_an_mxfp4_product_depends_on_the_batch(backend):
+    kernels, x = open_backend(backend, RAGGED)[0], torch.randn(40, 17 * 32)
+    matrix = kernels.take_stack(torch.empty, 1, 45, x.shape[1], MXFP4)[0]
+    kernels.pack_mxfp4(matrix, torch.randint(256, (45, 17, 16)).byte(), torch.randint(120, 124, (45, 17)).byte())
+    few, many = torch.empty(2, 40, 45)
+    for out, live in (few, 3), (many, 40):
+        kernels.linear(out, x, matrix, None, torch.tensor([live], dtype=torch.int32))
+    assert torch.equal(few[:3], many[:3])
 
 
 @pytest.mark.parametrize(

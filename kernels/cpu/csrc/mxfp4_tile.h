@@ -15,28 +15,37 @@ struct Mxfp4Product {
   const uint32_t* codes;
   const uint8_t* scales;
   long runs;
+  const float* widened = nullptr;  // the same codes as [inputs, kPanel], for a tile that does not widen them itself
 };
 
-// The totals stay in `out`, which leaves every register to the current run.
-template <int Rows>
+constexpr int kCodesPerWord = 8, kMxfp4Lead = 512;
+
+INLINE void prefetch_codes(const uint32_t* codes) {
+  for (int at = 0; at < kPanel; at += kCacheLine / 4) __builtin_prefetch(codes + kMxfp4Lead + at, 0, 2);
+}
+
+// Adds to the totals in `out`, which leaves every register to the current run.
+template <int Rows, bool Widened>
 void mxfp4_tile(const Mxfp4Product& p) {
-  constexpr int kPerWord = 8, kLead = 512;
-  for (int r = 0; r < Rows; ++r)
-    std::copy_n(p.bias ? p.bias : kZeros, std::min<long>(kPanel, p.columns), p.out + r * p.out_stride);
   const uint32_t* codes = p.codes;
-  const float* x = p.x;
+  const float *x = p.x, *widened = p.widened;
   for (const uint8_t *scales = p.scales, *end = scales + p.runs * kPanel; scales != end; scales += kPanel) {
     Vec sums[Rows][2] = {};
-    __builtin_prefetch(scales + kLead, 0, 2);
-    _Pragma("GCC unroll 1") for (int word = 0; word < kRun / kPerWord; ++word, codes += kPanel, x += kPerWord) {
-      for (int at = 0; at < kPanel; at += kCacheLine / 4) __builtin_prefetch(codes + kLead + at, 0, 2);
-      const Bits lows = read<Bits>(codes), highs = read<Bits>(codes + kLanes);
-      UNROLLED for (int i = 0; i < kPerWord; ++i) {
-        const Vec low = widen_e2m1(lows >> 4 * i), high = widen_e2m1(highs >> 4 * i);
-        UNROLLED for (int r = 0; r < Rows; ++r) {
-          const Vec input = splat(x[r * p.x_stride + i]);
-          sums[r][0] = fma(input, low, sums[r][0]), sums[r][1] = fma(input, high, sums[r][1]);
-        }
+    const auto add = [&](Vec low, Vec high, int i) INLINED {
+      UNROLLED for (int r = 0; r < Rows; ++r) {
+        const Vec input = splat(x[r * p.x_stride + i]);
+        sums[r][0] = fma(input, low, sums[r][0]), sums[r][1] = fma(input, high, sums[r][1]);
+      }
+    };
+    __builtin_prefetch(scales + kMxfp4Lead, 0, 2);
+    if constexpr (Widened) {
+      _Pragma("GCC unroll 2") for (int i = 0; i < kRun; ++i, ++x, widened += kPanel)
+          add(load(widened), load(widened + kLanes), 0);
+    } else {
+      _Pragma("GCC unroll 1") for (int at = 0; at < kRun; at += kCodesPerWord, codes += kPanel, x += kCodesPerWord) {
+        prefetch_codes(codes);
+        const Bits lows = read<Bits>(codes), highs = read<Bits>(codes + kLanes);
+        UNROLLED for (int i = 0; i < kCodesPerWord; ++i) add(widen_e2m1(lows >> 4 * i), widen_e2m1(highs >> 4 * i), i);
       }
     }
     UNROLLED for (int c = 0; c < 2; ++c) {
@@ -50,12 +59,32 @@ void mxfp4_tile(const Mxfp4Product& p) {
   }
 }
 
-// Any number of rows. A tile of kTileRows would leave no registers for widening.
-template <int Rows = kTileRows * 2 / 3>
-void multiply_mxfp4(Mxfp4Product p, long rows) {
-  for (; rows >= Rows; rows -= Rows, p.out += Rows * p.out_stride, p.x += Rows * p.x_stride) mxfp4_tile<Rows>(p);
+template <int Rows, bool Widened>
+void mxfp4_tiles(Mxfp4Product p, long rows) {
+  for (; rows >= Rows; rows -= Rows, p.out += Rows * p.out_stride, p.x += Rows * p.x_stride)
+    mxfp4_tile<Rows, Widened>(p);
   if constexpr (Rows > 1)
-    if (rows) multiply_mxfp4<Rows - 1>(p, rows);
+    if (rows) mxfp4_tiles<Rows - 1, Widened>(p, rows);
+}
+
+// Few rows widen the codes in registers, which makes their tile smaller. Many share a piece in the L1 cache.
+inline void multiply_mxfp4(Mxfp4Product p, long rows) {
+  for (long r = 0; r < rows; ++r)
+    std::copy_n(p.bias ? p.bias : kZeros, std::min<long>(kPanel, p.columns), p.out + r * p.out_stride);
+  if (rows < 2 * kTileRows) return mxfp4_tiles<kTileRows * 2 / 3, false>(p, rows);
+
+  constexpr long kPieceRuns = 4096 / (kRun * kPanel);
+  alignas(kCacheLine) float piece[kPieceRuns * kRun * kPanel];
+  p.widened = piece;
+  for (long left = p.runs; left; left -= p.runs, p.x += p.runs * kRun, p.scales += p.runs * kPanel) {
+    p.runs = std::min(left, kPieceRuns);
+    for (float* to = piece; to != piece + p.runs * kRun * kPanel; to += kCodesPerWord * kPanel, p.codes += kPanel) {
+      prefetch_codes(p.codes);
+      UNROLLED for (int c = 0; c < kPanel; c += kLanes) UNROLLED for (int i = 0; i < kCodesPerWord; ++i)
+          store(to + i * kPanel + c, widen_e2m1(read<Bits>(p.codes + c) >> 4 * i));
+    }
+    mxfp4_tiles<kTileRows, true>(p, rows);
+  }
 }
 
 }  // namespace ISA
