@@ -57,6 +57,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} could not pull pages from a prefill server. The log says why."
 
+      - alert: SpillgateExpiringHolds
+        expr: rate(vllm:nixl_num_kv_expired_reqs_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} prefills prompts that no decode server fetches. Check their peers and secret."
+
       - alert: SpillgateDamagedPages
         expr: increase(spillgate:kv_tier_checksum_failures_total[15m]) > 0
         labels: {severity: warning}

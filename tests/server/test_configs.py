@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from serving import wait_until
+from spillgate.engine.remote.config import parse_transfer_config
 from spillgate.server import flags
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.client import SHUTDOWN_SECONDS
@@ -29,14 +30,30 @@ def test_a_ready_file_is_valid(path):
     assert flags.parse(ServerConfig, ["--config", str(path)], command="serve").model
 
 
-def test_the_pod_has_real_flags_real_probes_and_time_to_drain(server):
-    pod = load("kubernetes/spillgate.yaml")["spec"]["template"]["spec"]
+def pod_of(file, name):
+    found = yaml.safe_load_all((CONFIGS / "kubernetes" / f"{file}.yaml").read_text())
+    (deployment,) = (each for each in found if (each["kind"], each["metadata"]["name"]) == ("Deployment", name))
+    return deployment["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize(("file", "name"), [("spillgate", "spillgate"), ("split", "prefill"), ("split", "decode")])
+def test_a_pod_has_real_flags_real_probes_and_time_to_drain(server, monkeypatch, file, name):
+    pod = pod_of(file, name)
     (container,) = pod["containers"]
     config = flags.parse(ServerConfig, container["args"], command="serve")
+    if config.kv_transfer_config is not None:
+        for variable in container["env"]:
+            monkeypatch.setenv(variable["name"], "a value from a Secret")
+        assert bool(parse_transfer_config(config.kv_transfer_config).peers) == (name == "decode")
     sleep = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod["terminationGracePeriodSeconds"] > sleep + config.shutdown_timeout + SHUTDOWN_SECONDS
     for probe in "startupProbe", "livenessProbe", "readinessProbe":
         assert server.http.get(container[probe]["httpGet"]["path"]).status_code == 200
+
+
+def test_the_routers_pod_has_real_flags():
+    launcher = pytest.importorskip("vllm_router.launch_router")
+    assert launcher.parse_router_args(pod_of("split", "router")["containers"][0]["args"]).vllm_pd_disaggregation
 
 
 def test_every_metric_that_is_named_exists(server):

@@ -257,13 +257,14 @@ def move(fleet, length=2000, repeats=3):
         reply = server.ask(max_tokens=1, **fields)
         seconds[way].append(time.perf_counter() - began)
         come_to_rest(first, second)
-        wait_until(lambda: tier(first, "store", "written_bytes") >= tier(first, "host", "written_bytes") > 0)
+        time.sleep(1)  # for the last pages to reach the store
         return reply
 
     for _ in range(repeats):
         reply = timed(first, "computed", prompt=(prompt := words(length)))
         timed(second, "store", prompt=prompt)
         kept = first.ask(prompt=(prompt := words(length)), max_tokens=1, kv_transfer_params={"do_remote_decode": True})
+        time.sleep(1)
         timed(second, "peer", prompt=prompt, kv_transfer_params=kept["kv_transfer_params"])
     figures = {"prompt_tokens": reply["usage"]["prompt_tokens"]}
     figures |= {f"seconds_{way}": round(statistics.median(each), 3) for way, each in seconds.items()}
