@@ -24,7 +24,7 @@ class HostStore(Store):
         return self.pool.find(key) is not None
 
     def touch(self, key: bytes) -> None:
-        self._release(self._hold([key]))
+        self.pool.touch(key)
 
     def write(self, keys: list[bytes], pages: list[int], confirm: Confirm) -> None:
         ours = [self.pool.allocate() for _ in keys[: self.pool.available]]

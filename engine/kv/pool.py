@@ -73,6 +73,11 @@ class PagePool:
             del self._holders[page]
             self._let_go(page)
 
+    def touch(self, key: bytes) -> None:
+        """Make its page the last to be evicted."""
+        if (page := self._page_of.get(key, -1)) in self._idle:
+            self._renew(page)
+
     def publish(self, page: int, key: bytes) -> None:
         """Make a held page findable. Nothing may write to it afterwards.
 
@@ -100,6 +105,9 @@ class PagePool:
             self._idle[page] = None
         else:
             self._spare.append(page)
+
+    def _renew(self, page: int) -> None:
+        self._idle.move_to_end(page)
 
     def _discard(self, page: int) -> None:
         self._forget(page)

@@ -175,6 +175,13 @@ class SlabPool(PagePool):
             self._slabs.unheld[slab] = self
             self._slabs.unheld.move_to_end(slab, last=self.has_keys_in(slab))
 
+    def _renew(self, page: int) -> None:
+        super()._renew(page)
+        if page in self._gaps:
+            self._gaps.move_to_end(page)
+        else:
+            self._slabs.unheld.move_to_end(self.slab_of(page))
+
     def _discard(self, page: int) -> None:
         self._forget(page)
         if page in self._gaps:

@@ -121,7 +121,7 @@ def test_and_with_contexts_larger_than_the_pool():
 
 
 def test_and_with_windows_states_and_drafts_in_shared_slabs():
-    runs = [bounded_run(seed) for seed in range(100)]
+    runs = [bounded_run(seed) for seed in range(130)]
     works = [work for run in runs for plan in run.plans for work in plan]
     assert sum(run.scheduler.preemptions for run in runs) > 50
     assert sum(bool(work.drafts and work.targets) for work in works) > 50

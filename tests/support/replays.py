@@ -38,7 +38,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="EleutherAI/gpt-neo-125m", help="of GPT-Neo's architecture")
     parser.add_argument("--hit", type=int, default=768, help="tokens that are cached")
-    parser.add_argument("--passages", type=int, default=8)
+    parser.add_argument("--passages", type=int, default=6)
     options = parser.parse_args()
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).eval()
     text = transformers.AutoTokenizer.from_pretrained(options.model)(read_text(None), verbose=False).input_ids
@@ -46,7 +46,7 @@ def main():
     length, attentions = hit + window, [block.attn.attention for block in model.transformer.h]
     spans = {span: torch.zeros(2, 3) for span in (range(16), range(16, 64), range(64, window))}
 
-    for passage in torch.tensor(text).unfold(0, length + 1, length)[: options.passages]:
+    for passage in (passages := torch.tensor(text).unfold(0, length + 1, length)[: options.passages]):
 
         def forward(replay_start, tokens=passage[None, :-1]):
             for attention in attentions:
@@ -61,7 +61,7 @@ def main():
 
     print("tokens after the hit  KL, nats  same top token  perplexity, exact  replayed")
     for span, sums in spans.items():
-        (exact, _, _), (loss, divergence, same) = (sums / (len(span) * options.passages)).tolist()
+        (exact, _, _), (loss, divergence, same) = (sums / (len(span) * len(passages))).tolist()
         place = f"{span.start + 1} to {span.stop}"
         print(f"{place:>20} {divergence:9.6f} {same:15.1%} {math.exp(exact):18.3f} {math.exp(loss):9.3f}")
 
