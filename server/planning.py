@@ -47,16 +47,18 @@ def main(argv: list[str]) -> int:
     if config.json:
         print(json.dumps(dataclasses.asdict(plan), indent=2))
     else:
-        _print(config.model, plan)
+        _print(config, plan)
     return int(all(each.refusal for each in plan.formats))
 
 
-def _print(model: str, plan: CapacityPlan) -> None:
+def _print(config: PlanConfig, plan: CapacityPlan) -> None:
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold")
     facts.add_column(overflow="fold")
-    facts.add_row("Model", f"{model} ({plan.architecture}, {plan.dtype})")
+    facts.add_row("Model", f"{config.model} ({plan.architecture}, {plan.dtype})")
     facts.add_row("Device", f"{plan.device} with {size(plan.device_memory)}")
+    if (ranks := config.tensor_parallel_size) > 1:
+        facts.add_row("Ranks", f"{ranks}; memory and bytes a token are given for one")
     facts.add_row("Step", f"up to {plan.max_num_seqs:,} choices and {plan.max_num_batched_tokens:,} tokens")
     memory = max((each.memory for each in plan.formats), key=len) or {"weights": plan.weights}
     facts.add_row("Memory", "\n".join(f"{size(nbytes):>11}  {part}" for part, nbytes in memory.items()))

@@ -47,6 +47,8 @@ class Ranks(Shard):
         self._pulse.start()
         names = self.compare_notes(_machine())
         self.machines = [[rank for rank in range(size) if names[rank] == name] for name in dict.fromkeys(names)]
+        # NCCL meets the others at its first collective, and cannot be aborted until it has. So that is now.
+        self.exchange(*torch.zeros(2, size, device=device))
 
     def rows(self, x: Tensor, live: Tensor) -> int:
         """A GPU's recording cannot know the live count, and sends its padding too."""
@@ -54,17 +56,17 @@ class Ranks(Shard):
 
     def add_up(self, x: Tensor, live: Tensor | None = None) -> None:
         x = x if live is None else x[: self.rows(x, live)]
-        self._await(self._steps.allreduce([_lent(x)], _in_line(dist.AllreduceOptions)))
+        self._await_step(self._steps.allreduce([_lent(x)], _in_line(dist.AllreduceOptions)))
 
     def collect(self, out: Tensor, x: Tensor) -> None:
         options = _in_line(torch._C._distributed_c10d.AllgatherOptions)
-        self._await(self._steps._allgather_base(_lent(out), _lent(x), options))
+        self._await_step(self._steps._allgather_base(_lent(out), _lent(x), options))
 
     def exchange(self, out: Tensor, x: Tensor) -> None:
-        self._await(self._steps.alltoall_base(_lent(out), _lent(x), [], [], _in_line(dist.AllToAllOptions)))
+        self._await_step(self._steps.alltoall_base(_lent(out), _lent(x), [], [], _in_line(dist.AllToAllOptions)))
 
     def copy_first(self, x: Tensor) -> None:
-        self._await(self._steps.broadcast([_lent(x)], _in_line(dist.BroadcastOptions)))
+        self._await_step(self._steps.broadcast([_lent(x)], _in_line(dist.BroadcastOptions)))
 
     def least(self, ours: int) -> int:
         return min(self.compare_notes(ours))
@@ -114,6 +116,7 @@ class Ranks(Shard):
         try:
             yield
         except BaseException as error:
+            self.check()  # an earlier failure is the cause of this one
             cause = str(error) if isinstance(error, StartupError) else f"{type(error).__name__}: {error}"
             cause = "it ran out of memory; lower --gpu-memory-utilization" if is_out_of_memory(error) else cause
             self._pulse.stop(f"rank {self.rank} failed: {cause}")
@@ -127,14 +130,19 @@ class Ranks(Shard):
         else:
             self._abort_nccl()
 
+    def _await_step(self, work: Any) -> None:
+        if self._on_cpu:
+            self._await(work)
+        elif work is not None:
+            work.wait()  # it is the stream that waits
+
     def _await(self, work: Any) -> None:
-        """NCCL gives no work to wait for: the stream does that."""
-        while work is not None and not work.is_completed():
+        while not work.is_completed():
             self.check()
             with suppress(RuntimeError):  # only the wait has timed out, or else the next one raises again
                 work.wait(BEAT)
         try:
-            work is None or work.wait()
+            work.wait()
         except RuntimeError as error:
             with suppress(TimeoutError):
                 self.lost.result(10 * BEAT.total_seconds())  # which knows who ended, and why
