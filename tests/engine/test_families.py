@@ -17,7 +17,7 @@ from spillgate.engine.models.families import FAMILIES
 from spillgate.engine.models.spec import NotNativeError, load_spec
 from spillgate.engine.planning import Planner
 from spillgate.engine.sequence import Sequence
-from tiny import prompt_errors, random_prompt, rounding_error, save_tiny_model
+from tiny import prompt_errors, prompt_scores, random_prompt, rounding_error, save_tiny_model
 
 PROMPT = random_prompt(0, 70)
 GREEDY = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
@@ -106,22 +106,57 @@ def compressed(format, **weights):
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"all": group}}
 
 
-INT8 = by_channel, compressed("int-quantized", strategy="channel")
-INT4 = packed, compressed("pack-quantized", num_bits=4, group_size=32)
+def fp8_by_channel(weight):
+    scales = weight.abs().amax(-1, keepdim=True) / 448
+    codes = (weight / scales).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scales}, codes.float() * scales
 
 
-@pytest.mark.parametrize(("family", "scheme"), [("granite_hybrid", INT4), ("step", INT8), ("qwen3_next", INT4)])
-def test_stacked_and_fused_modules_keep_their_published_codes(start, saved, tmp_path, family, scheme):
-    (folder, model), (encode, declared) = saved(family), scheme
-    quantized, rounded = tensors_in(folder), tensors_in(folder)
-    for name in [name for name in rounded if re.search(r"model\.layers.*(proj(_qkvz)?|linear)\.weight", name)]:
+def fp8_by_block(weight):
+    scales = (1 + torch.rand(*weight.shape[:-2], *(-(-side // 32) for side in weight.shape[-2:]))) / 448
+    spread = scales.repeat_interleave(32, -1).repeat_interleave(32, -2)[..., : weight.shape[-2], :]
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
+
+
+SCHEMES = {
+    by_channel: compressed("int-quantized", strategy="channel"),
+    packed: compressed("pack-quantized", num_bits=4, group_size=32),
+    fp8_by_channel: compressed("float-quantized", type="float", strategy="channel"),
+    fp8_by_block: {"quant_method": "fp8", "weight_block_size": [32, 32]},
+}
+
+
+def encoded(source, folder, encode):
+    """A quantized checkpoint, and a plain one of the weights that it stands for."""
+    quantized, rounded, config = tensors_in(source), tensors_in(source), config_in(source)
+    for name in [
+        name for name in rounded if re.search(r"model\.layers.*((?<!g_)proj(_qkvz?|_z)?|linear)\.weight", name)
+    ]:
         stored, rounded[name] = encode(quantized.pop(name))
         quantized |= {name.replace("weight", kind): tensor for kind, tensor in stored.items()}
-    answer = type(model).from_pretrained(write(tmp_path / "rounded", config_in(folder), rounded))
-    write(tmp_path, config_in(folder) | {"quantization_config": declared}, quantized)
-    engine = start(tmp_path, attention_backend="reference")
+    declared = config | {"quantization_config": SCHEMES[encode]}
+    return write(folder / "quantized", declared, quantized), write(folder / "rounded", config, rounded)
+
+
+@pytest.mark.parametrize(
+    ("family", "encode"), [("granite_hybrid", packed), ("step", by_channel), ("qwen3_next", packed)]
+)
+def test_stacked_and_fused_modules_keep_their_published_codes(start, saved, tmp_path, family, encode):
+    folder, model = saved(family)
+    quantized, rounded = encoded(folder, tmp_path, encode)
+    engine = start(quantized, attention_backend="reference")
     assert int(engine.info.quantization.partition("% int")[0]) > 70
-    assert prompt_errors(engine, answer, PROMPT).max() < 1e-4
+    assert prompt_errors(engine, type(model).from_pretrained(rounded), PROMPT).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "encode"), [("granitemoe", fp8_by_channel), ("step", fp8_by_block), ("qwen3_5_moe", fp8_by_block)]
+)
+def test_stacked_and_fused_fp8_is_decoded_exactly(start, saved, tmp_path, family, encode):
+    """It is then rounded to int8, as the plain weights are here."""
+    folders = encoded(saved(family)[0], tmp_path, encode)
+    assert torch.equal(*(prompt_scores(start(each, quantization="int8"), PROMPT) for each in folders))
 
 
 @pytest.mark.parametrize(

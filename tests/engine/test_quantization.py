@@ -33,13 +33,16 @@ class Published:
     def __init__(self, **modules):
         self.modules, self.files, self.label = modules, [], ""
 
+    def __contains__(self, name):
+        return name.removesuffix(".weight") in self.modules
+
     def report_unread(self):
         pass
 
     def stored_bits(self, module):
         return self.modules[module][0]
 
-    def read_matrix(self, module, shape):
+    def read_matrix(self, module, shape, expert=None):
         return self.modules[module][1]
 
 
@@ -110,15 +113,15 @@ def test_floats_get_the_fewer_of_their_published_bits_and_those_asked_for(stored
     assert 0 < relative_error(bench.unpacked(), weight) < {4: 0.079, 8: 0.007}[bits]
 
 
-def test_a_later_layer_may_have_a_finer_group(llama, monkeypatch):
+def test_a_later_layer_may_have_a_finer_group(llama):
     parts = {f"layers.{layer}.up": random_codes(4, group) for layer, group in enumerate([128, 64])}
     checkpoint, bench = Published(**{name: (4, part) for name, part in parts.items()}), Bench(NATIVE[0])
-    monkeypatch.setattr("spillgate.engine.loading.open_checkpoint", lambda *_: checkpoint)
 
     def build(weights):
         return [weights.matrix({name: 21}, WIDTH) for name in parts]
 
-    loaded = load(build, llama[0], EngineConfig(model=""), open_device("cpu"), bench.kernels, torch.float32)
+    config, device = EngineConfig(model=""), open_device("cpu")
+    loaded = load(build, llama[0], config, device, bench.kernels, torch.float32, lambda *_: checkpoint)
     for matrix, part in zip(loaded.model, parts.values(), strict=True):
         bench.matrix = matrix
         assert torch.equal(bench.unpacked(), part.dequantize())
