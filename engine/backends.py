@@ -9,6 +9,8 @@ import torch
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device, is_out_of_memory
 from spillgate.engine.errors import StartupError
+from spillgate.engine.fingerprint import stamp_check
+from spillgate.engine.handover import has_passed
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import frozen_garbage, record
 from spillgate.kernels.checks import CHECKS, AttentionKind, Shapes, check, sparse, variants
@@ -48,7 +50,9 @@ def choose_backend(config: EngineConfig, device: Device, shapes: Shapes) -> tupl
     failed = []
     for name in [config.attention_backend] if named else device.tuning.backends:
         try:
-            kernels = _load_and_check(name, device, shapes)
+            kernels = load_backend(name, device, shapes)
+            if not _is_vouched_for(kernels, config, device, shapes):
+                _checked(kernels, device, shapes)
         except UnavailableError as error:
             if named:
                 raise StartupError(f"the {name} back end cannot be used: {error}") from error
@@ -69,7 +73,7 @@ def choose_backend(config: EngineConfig, device: Device, shapes: Shapes) -> tupl
 def check_backend_on(chosen: Kernels, device: Device, shapes: Shapes) -> Kernels:
     """The same back end as `chosen`, for a drafter's shapes."""
     try:
-        return _load_and_check(chosen.name.partition("-")[0], device, shapes)
+        return _checked(load_backend(chosen.name.partition("-")[0], device, shapes), device, shapes)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -77,10 +81,15 @@ def check_backend_on(chosen: Kernels, device: Device, shapes: Shapes) -> Kernels
         raise StartupError(f"{cause}; choose another with --attention-backend") from error
 
 
-def _load_and_check(name: str, device: Device, shapes: Shapes) -> Kernels:
-    kernels = load_backend(name, device, shapes)
+def _is_vouched_for(kernels: Kernels, config: EngineConfig, device: Device, shapes: Shapes) -> bool:
+    """By a daemon that holds weights. A GPU's kernels are compiled by each process, so each checks its own."""
+    shares = config.load_format == "ipc_cache" and device.torch_device.type == "cpu"
+    return shares and has_passed(stamp_check(kernels, shapes), config.weight_cache_socket_dir)
+
+
+def _checked(kernels: Kernels, device: Device, shapes: Shapes) -> Kernels:
     with frozen_garbage():
-        for case in () if name == "reference" else [*CHECKS, *sparse.needed(shapes), *variants.needed(shapes)]:
+        for case in () if kernels.name == "reference" else [*CHECKS, *sparse.needed(shapes), *variants.needed(shapes)]:
             run_check(case, kernels, device, shapes)
     return kernels
 

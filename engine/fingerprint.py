@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -10,6 +11,8 @@ import transformers
 from torch import Tensor
 
 from spillgate.engine.arena import Arena
+from spillgate.kernels.checks import Shapes
+from spillgate.kernels.interface import Kernels
 
 
 class Outline(Arena):
@@ -42,8 +45,15 @@ def stamp_code() -> str:
     """The code that fills a block. A daemon may outlive an upgrade, and a checkout changes under one version number."""
     engine = Path(__file__).parent
     patterns = "loading.py", "models/**/*.py", "plugged/*.py", "../kernels/**/*.py"
-    sources = [path for pattern in patterns for path in engine.glob(pattern)]
-    return _digest([transformers.__version__.encode(), *(path.read_bytes() for path in sorted(sources))])
+    sources = sorted(path for pattern in patterns for path in engine.glob(pattern))
+    if (native := find_spec("spillgate.kernels.cpu._portable")) and native.origin:
+        sources += sorted(Path(native.origin).parent.glob("_*.so"))
+    return _digest([f"{torch.__version__} {transformers.__version__}".encode(), *map(Path.read_bytes, sources)])
+
+
+def stamp_check(kernels: Kernels, shapes: Shapes) -> str:
+    """All that decides whether kernels that were compiled beforehand pass their check, on one machine."""
+    return _digest([repr((kernels.name, shapes, stamp_code())).encode()])
 
 
 def _digest(parts: Iterable[bytes]) -> str:

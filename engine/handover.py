@@ -14,7 +14,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -35,6 +35,7 @@ class Block:
     size: int
     alike: bool  # as `Weights` laid it out
     descriptor: int
+    check: str = ""  # the stamp of the one that its kernels have passed
 
 
 class NotHeldError(Exception):
@@ -51,7 +52,7 @@ def find(fingerprint: Fingerprint, socket_dir: str | None) -> Block:
                 with _offer_at(path) as blocks:
                     for block in blocks:
                         if block.fingerprint == fingerprint:
-                            return Block(fingerprint, block.size, block.alike, os.dup(block.descriptor))
+                            return replace(block, descriptor=os.dup(block.descriptor))
                         differences.append(
                             [name for name, fact in fingerprint.items() if block.fingerprint.get(name) != fact]
                         )
@@ -63,6 +64,16 @@ def find(fingerprint: Fingerprint, socket_dir: str | None) -> Block:
         names = min(differences, key=len)
         trouble = f"the preloaded weights differ in {' and '.join([n for n in names if n != 'layout'] or names)}"
     raise NotHeldError(trouble)
+
+
+def has_passed(check: str, socket_dir: str | None) -> bool:
+    """Whether a daemon's kernels have passed the check with this stamp."""
+    with suppress(NotHeldError), _private_folder(socket_dir) as (_, folder):
+        for path in folder.glob("*.sock"):
+            with suppress(OSError, ValueError, TypeError), _offer_at(path) as blocks:
+                if any(block.check == check for block in blocks):
+                    return True
+    return False
 
 
 class Listener:

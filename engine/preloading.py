@@ -13,6 +13,7 @@ from spillgate.engine.budget import Blueprint
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device, require_gpus
 from spillgate.engine.errors import StartupError
+from spillgate.engine.fingerprint import stamp_check
 from spillgate.engine.handover import Block, Listener
 from spillgate.engine.loading import Preloading
 from spillgate.engine.models.shares import Shard
@@ -53,7 +54,8 @@ def _places(config: EngineConfig) -> dict[int, int | None]:
 
 def _load_blocks(blueprint: Blueprint) -> list[Block]:
     config, device, dtype = blueprint.config, blueprint.device, blueprint.dtype
-    kernels, _ = choose_backend(config, device, blueprint.shapes())
+    kernels, _ = choose_backend(config, device, shapes := blueprint.shapes())
     target = load_target(blueprint.spec, blueprint.folder, config, device, kernels, dtype)
     drafter = blueprint.speculation.load_drafter(target.model, kernels, dtype)
-    return [block for block in (target.block, drafter and drafter[0].block) if block]
+    blocks = [block for block in (target.block, drafter and drafter[0].block) if block]
+    return [replace(block, check=stamp_check(kernels, shapes)) for block in blocks]

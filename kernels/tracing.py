@@ -4,9 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 K = TypeVar("K")
+
+# Nearly all of a step's ops. Looking into each would double the time that recording takes.
+_COMMON_VIEWS = {torch.ops.aten.slice.Tensor, torch.ops.aten.view.default, torch.ops.aten.view.dtype}
 
 
 class RecordingError(RuntimeError):
@@ -50,6 +54,8 @@ class _ViewsOnly(TorchDispatchMode):
         return False  # or torch imports its compiler, which takes seconds
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in _COMMON_VIEWS:
+            return op(*args, **kwargs or {})
         # A composite op such as reshape counts as a view even when it copies; its parts tell the truth.
         with self:
             parts = op.decompose(*args, **kwargs or {})

@@ -24,7 +24,7 @@ def always_load(monkeypatch):
 @pytest.fixture
 def unchecked(monkeypatch):
     """For tests that start many engines: checking the kernels is nearly all of a tiny one's start."""
-    monkeypatch.setattr(backends, "_load_and_check", backends.load_backend)
+    monkeypatch.setattr(backends, "_checked", lambda kernels, device, shapes: kernels)
 
 
 @pytest.fixture

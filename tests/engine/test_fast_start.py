@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError, handover
+from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError, backends, handover
 from spillgate.engine.backends import choose_backend, model_shapes
 from spillgate.engine.devices import open_device
 from spillgate.engine.preloading import preload
@@ -88,6 +88,14 @@ def test_mapped_weights_give_the_same_tokens(held, caplog):
     assert replies(held, load_format="ipc_cache") == replies(held)
     assert caplog.text.count("Mapped the preloaded weights") == 2
     assert "from disk" not in caplog.text
+
+
+def test_only_the_check_that_the_daemon_has_passed_is_skipped(held, monkeypatch):
+    checked = set()
+    monkeypatch.setattr(backends, "run_check", lambda name, kernels, device, shapes: checked.add(shapes.page_size))
+    for block_size in 16, 8:
+        replies(held, load_format="ipc_cache", block_size=block_size, speculative_config={"method": "none"})
+    assert checked == {8}
 
 
 def test_engines_share_one_copy_that_none_can_change(held):
