@@ -48,7 +48,7 @@ class Offload:
             self.lobby.shared = resources.enter_context(closing(SharedPool(config.kv_store_url, self._copies)))
         if config.kv_transfer_config is not None:
             self._port = Port(config.kv_transfer_config, self._copies, resources)
-        self.host_bytes(page_bytes=1)
+        sizing.host_bytes(config, self.mover.device.tuning, machine.available_memory(), page_bytes=1)
 
     def open_tiers(self, identify: Callable[[Digests], list[bytes]]) -> None:
         """Begin hashing the weights and reading the folder, beside the rest of start-up."""
@@ -62,10 +62,6 @@ class Offload:
             self._disk = Disk(self._files, capacity, self._copies, self._identities.result)
         if self.lobby.shared:
             self.lobby.shared.turn_on(self._identities.result)
-
-    def host_bytes(self, page_bytes: int) -> int:
-        """The host pool's size, in whole pages."""
-        return sizing.host_bytes(self._config, self.mover.device.tuning, machine.available_memory(), page_bytes)
 
     def build(self, on_device: list[Pages], on_host: list[Pages], pieces: list[Pieces]) -> Tiers:
         """Each has an entry for each group. Without a host tier, `on_host` is empty."""
