@@ -5,12 +5,12 @@ import os
 import re
 import stat
 import struct
-import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from spillgate.engine.errors import StartupError
+from spillgate.engine.kv.checksums import crc32
 
 VERSION = 1
 _MAGIC = b"SPGKV\0"
@@ -95,7 +95,7 @@ class PageFiles:
 
 
 def page_header(name: bytes, page: memoryview) -> bytes:
-    return _HEADER.pack(_MAGIC, VERSION, name, len(page), zlib.crc32(page))
+    return _HEADER.pack(_MAGIC, VERSION, name, len(page), crc32(page))
 
 
 def _whole_blocks(size: int) -> int:

@@ -46,9 +46,12 @@ class Valkey:
 
     def __init__(self, url: str) -> None:
         import valkey
+        from valkey.connection import PythonRespSerializer
 
+        # libvalkey reads pages twice as fast as Python does, but would copy them several times to write them.
+        packer = PythonRespSerializer(4096, lambda value: value if isinstance(value, bytes) else str(value).encode())
         timeouts = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT}
-        self._server: Any = valkey.Valkey.from_url(url, socket_read_size=1 << 20, **timeouts)
+        self._server: Any = valkey.Valkey.from_url(url, socket_read_size=1 << 20, command_packer=packer, **timeouts)
         self._server.connection_pool.make_connection()  # refuses options that it does not know
 
     def find(self, names: list[str]) -> list[bool]:

@@ -5,12 +5,12 @@ import json
 import os
 import socket
 import threading
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from spillgate.engine.errors import StartupError
+from spillgate.engine.kv.checksums import adler32
 from spillgate.engine.remote.config import Address
 
 Message = dict[str, Any]
@@ -59,14 +59,14 @@ class Channel:
     def send_page(self, page: memoryview, checksum: bool) -> None:
         self.send(page)
         if checksum:
-            self.send(zlib.adler32(page).to_bytes(4))
+            self.send(adler32(page).to_bytes(4))
 
     def receive_page(self, page: memoryview, checksum: bool) -> None:
         """If this raises, `page` holds garbage."""
         rest = page
         while rest:
             rest = rest[self._socket.recv_into(rest) or _hung_up() :]
-        if checksum and zlib.adler32(page).to_bytes(4) != self.receive(4):
+        if checksum and adler32(page).to_bytes(4) != self.receive(4):
             raise DamagedError("sent a page that failed its checksum")
 
 
