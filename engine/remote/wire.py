@@ -57,16 +57,13 @@ class Channel:
         self.send_frame(json.dumps(message).encode())
 
     def send_page(self, page: memoryview, checksum: bool) -> None:
-        self.send(page)
-        if checksum:
-            self.send(adler32(page).to_bytes(4))
+        _move(self._socket.sendmsg, [page, memoryview(adler32(page).to_bytes(4) if checksum else b"")])
 
     def receive_page(self, page: memoryview, checksum: bool) -> None:
         """If this raises, `page` holds garbage."""
-        rest = page
-        while rest:
-            rest = rest[self._socket.recv_into(rest) or _hung_up() :]
-        if checksum and adler32(page).to_bytes(4) != self.receive(4):
+        theirs = bytearray(4 * checksum)
+        _move(lambda parts: self._socket.recvmsg_into(parts)[0], [page, memoryview(theirs)])
+        if checksum and adler32(page).to_bytes(4) != theirs:
             raise DamagedError("sent a page that failed its checksum")
 
 
@@ -131,6 +128,14 @@ class Listener:
                 serve(json.loads(body), channel)
             except TransferError as error:
                 channel.answer({"error": str(error)})
+
+
+def _move(some: Callable[[list[memoryview]], int], parts: list[memoryview]) -> None:
+    """Send or receive all of `parts`. One system call takes a page with its checksum."""
+    while any(parts):
+        moved = some(parts) or _hung_up()
+        for at, part in enumerate(parts):
+            parts[at], moved = part[moved:], max(0, moved - len(part))
 
 
 def _proof(secret: bytes, nonce: bytes, body: bytes) -> bytes:
