@@ -33,10 +33,10 @@ def render(service: Service, body: ChatBody) -> str:
         messages = fit_to_harmony(messages)
         for tool in tools:
             tool["function"].setdefault("description", "")  # or the template fails
-    if tools and service.template.takes_tools:
-        variables["tools"] = tools
-    elif tools:
+    if not service.template.takes_tools:  # past calls need words even if no tool is offered now
         messages = explain_tools(messages, [] if body.tool_choice == "none" else tools)
+    elif tools:
+        variables["tools"] = tools
     return service.template.render(
         messages,
         variables | body.chat_template_kwargs,

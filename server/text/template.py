@@ -62,8 +62,8 @@ class ChatTemplate:
         try:
             return self._template.render(context | {"messages": messages})
         except Exception as error:  # a template may raise anything at messages that it does not expect
-            # Qwen3.5's and Gemma's take only a leading instruction, and agents send several.
-            if (joined := with_one_instruction(messages)) != messages:
+            # Qwen3.5's and Gemma's take one instruction, and Gemma's one user turn at a time. Agents send several.
+            if (joined := _with_users_joined(with_one_instruction(messages))) != messages:
                 return self._render(joined, context)
             raise RequestError("messages", f"The chat template refused these messages: {error}") from error
 
@@ -73,6 +73,15 @@ def with_one_instruction(messages: list[dict[str, Any]]) -> list[dict[str, Any]]
     instructions = [each["content"] for each in messages if each["role"] in _INSTRUCTING]
     first = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
     return first + [each for each in messages if each["role"] not in _INSTRUCTING]
+
+
+def _with_users_joined(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    turns: list[dict[str, Any]] = []
+    for turn in messages:
+        if turns and turns[-1]["role"] == turn["role"] == "user":
+            turn = turn | {"content": f"{turns.pop()['content']}\n\n{turn['content']}"}
+        turns.append(turn)
+    return turns
 
 
 class _GenerationTag(ext.Extension):

@@ -180,13 +180,13 @@ def test_developer_is_system_unless_the_template_knows_it(tmp_path):
     assert render(load(tmp_path, chat_template="{{ messages[0].role == 'developer' }}")[1], turn) == "True"
 
 
-def test_instructions_are_joined_only_for_a_template_that_refuses_them_apart(tmp_path):
+def test_turns_are_joined_only_for_a_template_that_refuses_them_apart(tmp_path):
     save_byte_level_tokenizer(tmp_path)
-    turns = [{"role": role, "content": role[0]} for role in ("system", "developer", "user", "system")]
+    turns = [{"role": role, "content": role[0]} for role in ("system", "developer", "user", "system", "user")]
     lenient = "{% for turn in messages %}[{{ turn.content }}]{% endfor %}"
     strict = "{% for turn in messages[1:] if turn.role == 'system' %}{{ raise_exception('No') }}{% endfor %}" + lenient
-    assert render(load(tmp_path, chat_template=lenient)[1], turns) == "[s][d][u][s]"
-    assert render(load(tmp_path, chat_template=strict)[1], turns) == "[s\n\nd\n\ns][u]"
+    assert render(load(tmp_path, chat_template=lenient)[1], turns) == "[s][d][u][s][u]"
+    assert render(load(tmp_path, chat_template=strict)[1], turns) == "[s\n\nd\n\ns][u\n\nu]"
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,9 @@ def test_a_template_that_knows_no_tools_is_told_of_them(engine):
         "Hi[assistant]" + called["content"] + REPLY.partition("moment.")[2]
         + "[user]<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>"
     )  # fmt: skip
+    with_tools = engine.prompt
+    engine.sent(messages=[*ASK, called, *results])
+    assert with_tools.endswith(engine.prompt.removeprefix("[user]"))
 
 
 def test_an_unknown_syntax_allows_only_forced_calls(engine):
