@@ -1,5 +1,6 @@
 """The CPU as a device."""
 
+import os
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,8 @@ class CpuDevice(Device):
     def __init__(self, tenants: int = 1) -> None:
         """So many ranks share this machine's cores and memory."""
         self._tenants, self._threads_before = tenants, torch.get_num_threads()
-        threads = max(1, int(min(torch.get_num_threads(), machine.core_quota() / tenants)))
+        cores = torch.get_num_threads() / (1 if "OMP_NUM_THREADS" in os.environ else tenants)  # that is for each
+        threads = max(1, int(min(cores, machine.core_quota() / tenants)))
         torch.set_num_threads(threads)
         self.name = f"CPU, {threads} thread{'s' * (threads > 1)}"
         # Matrix products are at full speed by a few dozen rows, so longer steps would only delay streams.

@@ -19,7 +19,8 @@ from typing import Any
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device, require_gpus
 from spillgate.engine.errors import StartupError
-from spillgate.engine.parallel.ranks import Ranks, dist
+from spillgate.engine.parallel.collectives import connect
+from spillgate.engine.parallel.ranks import dist
 from spillgate.engine.parallel.team import RankTeam
 
 _ARRIVAL = timedelta(minutes=10)  # machines take different times to import torch
@@ -78,7 +79,7 @@ def _join(
     store.set(f"up {rank}", "yes")
     try:
         store.wait([f"up {other}" for other in range(size)], _ARRIVAL)
-        ranks = resources.enter_context(closing(Ranks(store, rank, size, device.torch_device, loopback=not seat)))
+        ranks = resources.enter_context(closing(connect(store, rank, size, device.torch_device, loopback=not seat)))
     except RuntimeError as error:
         hint = "; GLOO_SOCKET_IFNAME names the network interface to use" if seat else ""
         raise StartupError(f"the ranks cannot reach each other ({str(error).splitlines()[0]}){hint}") from error

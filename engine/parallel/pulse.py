@@ -1,7 +1,8 @@
 """The watch that ranks keep on each other, so that one's end is known to all, with its cause, even when they idle."""
 
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -23,8 +24,6 @@ class Pulse:
         self._group, self._peers = group, [0] if rank else list(range(1, size))
         self._cause, self._ending = "", threading.Event()
         self._thread = threading.Thread(target=self._run, name="spillgate-pulse", daemon=True)
-
-    def start(self) -> None:
         self._thread.start()
 
     def stop(self, cause: str = "") -> None:
@@ -32,13 +31,18 @@ class Pulse:
         self._cause = self._cause or cause[:_CAUSE_LETTERS]
         self._ending.set()
         self._thread.join()
+        self._report()  # the others may have left already
 
     def _run(self) -> None:
         while self._peers:
             self._ending.wait(BEAT.total_seconds())
             self._peers = [peer for peer in self._peers if self._trade(peer)]
+        self._report()
+
+    def _report(self) -> None:
         if self._cause:
-            self.lost.set_result(self._cause)
+            with suppress(InvalidStateError):
+                self.lost.set_result(self._cause)
 
     def _trade(self, peer: int) -> bool:
         """Whether both go on."""

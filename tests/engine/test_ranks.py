@@ -1,16 +1,39 @@
 """Tensor parallelism. The ranks talk over gloo as ever, but are threads, as a process takes seconds to start."""
 
+import json
+import os
+import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
 from functools import partial
+from itertools import product
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from layouts import WIDE, as_mxfp4, write
 from ranks import PRESSED, assert_alike, workload
-from spillgate.engine.parallel import follower, launch
-from tiny import save_tiny_model
+from spillgate.engine import EngineConfig, SamplingParams, StartupError, WakeError
+from spillgate.engine.devices.imagined import imagine
+from spillgate.engine.errors import RankLostError
+from spillgate.engine.models.sharding import sharded
+from spillgate.engine.models.shares import CutCheckpoint, Shard
+from spillgate.engine.models.spec import load_spec
+from spillgate.engine.parallel import follower, launch, pulse, ranks
+from spillgate.engine.planning import Planner
+from spillgate.engine.residents import OwnMemory
+from spillgate.engine.runner.runner import Runner
+from spillgate.kernels.quantized import Form, quantize
+from tiny import random_prompt, save_tiny_model
+
+GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+THREE_KV_HEADS = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96}
+HOT = {"hisparse_config": {"device_buffer_size": 32}}
 
 
 @pytest.fixture(autouse=True)
@@ -26,41 +49,211 @@ def followers(monkeypatch):
 
     monkeypatch.setattr(launch, "_child", child)
     monkeypatch.setattr(follower, "calm_collector", lambda: None)
+    monkeypatch.setattr(pulse, "BEAT", timedelta(seconds=0.05))
     yield futures
     torch.set_num_threads(threads)
 
 
-def compare(start, model, ranks=2, tolerance=1e-4, **settings):
-    with start(model, **PRESSED | settings) as alone:
-        right = workload(alone)
-    with start(model, tensor_parallel_size=ranks, **PRESSED | settings) as engine:
-        results = workload(engine)
-    assert_alike(results, right, tolerance)
-    return results["stats"]
+@pytest.fixture(scope="module")
+def latent(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("latent")
+    save_tiny_model(folder, "glm_moe_dsa")
+    return folder
 
 
-MODELS = {
-    "three KV heads": ("llama", {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96}, {}),
-    "experts": ("qwen3_moe", {}, {}),
-    "sparse latent": ("glm_moe_dsa", {}, {"hisparse_config": {"device_buffer_size": 32}}),
-    "windows, sinks and biases": ("gpt_oss", {}, {}),
-    "windows with heads of their own": ("step", {}, {}),
-    "delta net": ("qwen3_next", {}, {}),
-    "mamba": ("granite_hybrid", {}, {}),
-}
+@pytest.fixture
+def apart(monkeypatch):
+    """Call it to put each rank on a machine of its own."""
+    return partial(monkeypatch.setattr, ranks, "_machine", lambda: threading.current_thread().name)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_two_ranks_give_the_tokens_of_one_with_graphs_spill_and_drafts(start, tmp_path, name):
-    family, shape, settings = MODELS[name]
+def on_rank_1():
+    return threading.current_thread().name.startswith("rank 1")
+
+
+def compare(start, model, size=2, tolerance=1e-4, **settings):
+    """The stats of so many ranks, and of one."""
+    results = []
+    for each in size, 1:
+        with start(model, tensor_parallel_size=each, **PRESSED | settings) as engine:
+            results.append(workload(engine))
+    assert_alike(*results, tolerance)
+    return [each["stats"] for each in results]
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "settings"),
+    [
+        ("llama", THREE_KV_HEADS, {}),
+        ("qwen3_moe", {}, {}),
+        ("glm_moe_dsa", {}, HOT),
+        ("gpt_oss", {}, {}),  # windows, sinks and biases
+        ("step", {}, {}),  # windows that have other heads
+        ("qwen3_next", {}, {}),
+        ("granite_hybrid", {}, {}),
+    ],
+)
+def test_two_ranks_give_the_tokens_of_one_with_graphs_spill_and_drafts(start, tmp_path, family, shape, settings):
     save_tiny_model(tmp_path, family, **shape)
-    stats = compare(start, tmp_path, **settings)
+    stats, _ = compare(start, tmp_path, **settings)
     assert stats["replayed_steps"] and not stats["eager_steps"]
     assert stats["tiers"]["host"]["hit_tokens"] and stats["speculation"]["accepted_tokens"]
     assert bool(stats["hisparse"]["cache_misses"]) == bool(settings)
 
 
 @pytest.mark.parametrize("method", ["draft_model", "eagle3", "mtp", "dspark"])
-def test_drafters_are_cut_too_and_draft_the_same(start, drafters, method):
-    stats = compare(start, **drafters.settings(method))
-    assert stats["speculation"]["accepted_tokens"]
+def test_drafters_are_cut_too_and_draft_as_well(start, drafters, method):
+    two, one = (each["speculation"] for each in compare(start, **drafters.settings(method), num_gpu_blocks_override=64))
+    assert two["accepted_tokens"] == one["accepted_tokens"] > 0
+
+
+def test_more_ranks_than_kv_heads_in_eager_steps(start, tmp_path):
+    save_tiny_model(tmp_path, "qwen2", num_key_value_heads=1, num_hidden_layers=1)
+    three, one = compare(start, tmp_path, size=3, enforce_eager=True, max_num_seqs=32, max_num_batched_tokens=96)
+    assert three["tiers"]["host"]["capacity_bytes"] == one["tiers"]["host"]["capacity_bytes"]
+
+
+def test_many_rows_are_sampled_as_if_each_were_alone(start):
+    prompts, sampling = [random_prompt(seed, 2) for seed in range(70)], SamplingParams(max_tokens=2, seed=1)
+    limits = {"max_num_seqs": 70, "max_num_batched_tokens": 140}
+    assert start(tensor_parallel_size=2, **limits).generate(prompts, sampling) == start().generate(prompts, sampling)
+
+
+def test_mxfp4_experts_and_quantized_kv(start, tmp_path):
+    config, tensors, _ = as_mxfp4(tmp_path / "floats")
+    assert WIDE["intermediate_size"] // 32 % 2, "the ranks' shares must overlap"
+    compare(start, write(tmp_path / "mxfp4", config, tensors), tolerance=0.05, kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize(("group", "unit"), [(128, 32), (96, 32), (32, 48)])
+@pytest.mark.parametrize("size", [2, 5])
+def test_the_shares_of_published_codes_add_up_to_the_whole(group, unit, size):
+    whole = quantize(torch.randn(6, 384), Form(4, group))
+    checkpoint = CutCheckpoint(type("One", (), {"read_matrix": lambda *_: whole, "__contains__": lambda *_: True})())
+    total = torch.zeros(6, 384)
+    for rank in range(size):
+        inputs = Shard(rank, size).cut(384, unit)
+        part = checkpoint.read_matrix("module", (6, inputs))
+        assert not isinstance(part, torch.Tensor) or unit % 32, "codes are kept unless a run is cut"
+        total[:, inputs.start :][:, :inputs] += part if isinstance(part, torch.Tensor) else part.dequantize()
+    assert torch.equal(total, whole.dequantize())
+
+
+def test_every_head_is_counted_once_and_meets_its_own_keys(llama):
+    spec = load_spec(llama[0])
+    for kv_heads, group, size in product(range(1, 10), range(1, 8), range(2, 10)):
+        counted = []
+        for rank in range(size):
+            cut = sharded(replace(spec, kv_heads=kv_heads, heads=kv_heads * group), Shard(rank, size))
+            for head in range(cut.heads.overlap(rank), cut.heads):
+                counted.append(cut.heads.start + head)
+                assert counted[-1] // group == cut.kv_heads.start + head // (cut.heads // cut.kv_heads)
+        assert counted == list(range(kv_heads * group))
+
+
+def test_summaries_select_alike_when_rows_are_read_from_a_shared_host_pool(start, llama):
+    settings = PRESSED | {"tensor_parallel_size": 2, "sparse_attention_tokens": 8}
+    paged, resident = (workload(start(**settings | each)) for each in (HOT, {"num_gpu_blocks_override": 64}))
+    assert_alike(paged, resident, tolerance=0)
+    assert paged["stats"]["hisparse"]["cache_misses"]
+
+
+def test_a_shared_latent_pool_takes_half_of_two_private_ones(start, latent, apart):
+    def pool_memory():
+        """The bytes that the kernel has given to all host pools."""
+        with start(latent, tensor_parallel_size=2, **PRESSED) as engine:
+            workload(engine)
+            pools = [path.stat() for path in set(shared_memory()) - before]
+            return sum({about.st_ino: about.st_blocks for about in pools}.values()) * 512
+
+    before = set(shared_memory())
+    shared = pool_memory()
+    before = set(shared_memory())
+    apart()
+    assert pool_memory() == pytest.approx(2 * shared, rel=0.05) and shared
+
+
+def shared_memory():
+    return [path for path in Path("/proc/self/fd").iterdir() if "memfd:spillgate" in os.path.realpath(path)]
+
+
+def test_whole_pages_reach_the_disk_and_only_latent_ones_suit_another_count_of_ranks(start, llama, latent, tmp_path):
+    def hits(model, size):
+        disk = {"kv_disk_dir": str(tmp_path / model.name), "kv_disk_size": 0.01, "kv_offloading_size": 0.01}
+        with start(model, tensor_parallel_size=size, **disk) as engine:
+            return engine.generate([random_prompt(0, 40)], GREEDY), engine.stats().prefix_hit_tokens
+
+    tokens, _ = hits(llama[0], 2)
+    assert [hits(llama[0], size) for size in (2, 1)] == [(tokens, 32), (tokens, 0)]
+    tokens, _ = hits(latent, 2)
+    assert hits(latent, 1) == (tokens, 32)
+
+
+def test_on_several_machines_the_lower_tiers_are_refused_for_cut_heads(start, tmp_path, apart):
+    apart()
+    with pytest.raises(StartupError, match=r"--kv-disk-dir.* need whole pages on one machine"):
+        start(tensor_parallel_size=2, kv_disk_dir=str(tmp_path), kv_disk_size=0.01)
+
+
+def test_all_ranks_sleep_and_a_rank_that_cannot_wake_is_named(start, monkeypatch):
+    engine, prompts, come_back = start(tensor_parallel_size=2, **PRESSED), [random_prompt(0, 40)], OwnMemory.come_back
+    right = engine.generate(prompts, GREEDY)
+    engine.sleep()
+
+    def no_room(memory):
+        if on_rank_1():
+            raise MemoryError
+        come_back(memory)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(OwnMemory, "come_back", no_room)
+        with pytest.raises(WakeError, match="on rank 1, the device has no room"):
+            engine.wake_up()
+    assert engine.generate(prompts, GREEDY) == right
+    assert engine.stats().tiers["host"].hit_tokens
+
+
+def test_a_failure_in_mid_step_reaches_every_rank_with_its_cause(start, monkeypatch, followers):
+    engine, upload = start(tensor_parallel_size=3), Runner._upload
+
+    def failing(runner, *arguments):
+        if runner._ranks.rank == 2:
+            raise ValueError("a fault")
+        upload(runner, *arguments)
+
+    monkeypatch.setattr(Runner, "_upload", failing)
+    with pytest.raises(RankLostError, match="rank 2 failed: ValueError: a fault"):
+        engine.generate([[5]], GREEDY)
+    assert [str(each.exception(60)) for each in followers] == ["rank 2 failed: ValueError: a fault"] * 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"block_size": 8}, "--block-size is 16 on rank 0, but 8 on rank 1"),
+        ({"model": "/no/model"}, "rank 1 failed: /no/model is not a folder"),
+        ({}, "the hash of config.json is .* on rank 0, but .* on rank 1"),
+    ],
+)
+def test_ranks_that_differ_are_refused(start, llama, tmp_path, monkeypatch, change, message):
+    shutil.copytree(llama[0], tmp_path, dirs_exist_ok=True)
+    (path := tmp_path / "config.json").write_text(json.dumps(json.loads(path.read_text()) | {"rms_norm_eps": 0.1}))
+    follow, change = follower.follow, {"model": str(tmp_path)} | change
+    monkeypatch.setattr(follower, "follow", lambda config, join: follow(replace(config, **change), join))
+    with pytest.raises(StartupError, match=message):
+        start(tensor_parallel_size=2)
+
+
+def test_each_rank_holds_its_part_of_the_weights_and_of_the_logits(start, tmp_path):
+    save_tiny_model(tmp_path, vocab_size=32000, hidden_size=32, num_hidden_layers=1)
+    settings = {"max_num_seqs": 512, "max_num_batched_tokens": 512, "num_gpu_blocks_override": 64, "dtype": "float32"}
+
+    def planned(size):
+        config = EngineConfig(model=str(tmp_path), tensor_parallel_size=size, **settings)
+        return Planner(config, imagine("cpu", 2**32, size), 0).plan(None).formats[0].memory
+
+    one, four = planned(1), planned(4)
+    assert four["weights"] < 0.26 * one["weights"] and four["arena"] < 0.33 * one["arena"]
+    assert start(
+        tmp_path, tensor_parallel_size=2, enforce_eager=True, speculative_config=None, **settings
+    ).info.memory == planned(2)
