@@ -12,7 +12,7 @@ import statistics
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -248,31 +248,36 @@ def roll(fleet, front, users=4, places=(0, 1)):
     return {"requests": sum(load.result() for load in loads), "dropped": 0, "tokens_from_the_store": from_store}
 
 
-def move(fleet, length=2000, repeats=3):
-    """The time to a first token, when the prompt's KV is computed, pulled from a peer, or read from the store."""
-    (first, second), seconds = fleet.servers, {"computed": [], "peer": [], "store": []}
+def move(fleet, length=2000, repeats=4):
+    """The time to a first token, when the prompt's KV is computed, read from the store, or pulled from a peer."""
+    (first, second), figures = fleet.servers, defaultdict(list)
 
     def timed(server, way, **fields):
+        time.sleep(1)  # for the last pages to reach the tiers below
         began = time.perf_counter()
         reply = server.ask(max_tokens=1, **fields)
-        seconds[way].append(time.perf_counter() - began)
-        come_to_rest(first, second)
-        time.sleep(1)  # for the last pages to reach the store
+        figures[f"seconds_{way}"].append(time.perf_counter() - began)
         return reply
 
+    def moved(way, **fields):
+        before = [tier(second, way, figure) for figure in ("read_bytes", "read_seconds")]
+        tokens = timed(second, way, **fields)["usage"]["prompt_tokens"]
+        size = tier(second, way, "read_bytes") - before[0]
+        figures[f"gb_a_second_{way}"].append(size / (tier(second, way, "read_seconds") - before[1]) / 1e9)
+        figures[f"bytes_a_token_{way}"].append(size / ((tokens - 1) // PAGE * PAGE))
+
     for _ in range(repeats):
-        reply = timed(first, "computed", prompt=(prompt := words(length)))
-        timed(second, "store", prompt=prompt)
-        kept = first.ask(prompt=(prompt := words(length)), max_tokens=1, kv_transfer_params={"do_remote_decode": True})
-        time.sleep(1)
-        timed(second, "peer", prompt=prompt, kv_transfer_params=kept["kv_transfer_params"])
-    figures = {"prompt_tokens": reply["usage"]["prompt_tokens"]}
-    figures |= {f"seconds_{way}": round(statistics.median(each), 3) for way, each in seconds.items()}
-    for name in "peer", "store":
-        size = tier(second, name, "read_bytes")
-        figures[f"{name}_gb_a_second"] = round(size / tier(second, name, "read_seconds") / 1e9, 2)
-        figures[f"{name}_tokens"], figures["bytes_a_token"] = (hit := tier(second, name, "hit_tokens")), size / hit
-    return figures
+        prompt = words(length)
+        hold = timed(first, "computed", prompt=prompt, kv_transfer_params={"do_remote_decode": True})
+        moved("store", prompt=prompt)
+        assert second.http.post("/reset_prefix_cache").status_code == 200
+        moved("peer", prompt=prompt, kv_transfer_params=hold["kv_transfer_params"])
+        assert second.http.post("/reset_prefix_cache").status_code == 200
+    # The first round touches the pools' memory for the first time, and the resets make the others use it again.
+    return {
+        name: {"first": round(each[0], 3), "later": round(statistics.median(each[1:]), 3)}
+        for name, each in figures.items()
+    }
 
 
 def sleep(model, *flags, length=1500):
