@@ -120,6 +120,13 @@ def test_a_full_store_is_still_read(replica, caplog):
         assert caplog.text.count("takes no pages") == 1
 
 
+def test_a_unix_socket(replica, tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "s"
+    with valkey("--unixsocket", path) as (url, _):
+        ask(replica(url), PROMPTS[0])
+        assert ask(replica(f"unix://{path}"), PROMPTS[0])[1] == {"store": 64}
+
+
 def test_a_password_is_used_and_never_shown(replica, caplog):
     with valkey("--requirepass", "sesame") as (url, _):
         engines = [replica(f"redis://:{word}@{urlsplit(url).netloc}/1") for word in ("sesame", "sesame!")]

@@ -5,12 +5,14 @@ import json
 import logging
 import os
 import socket
+from dataclasses import replace
 from itertools import cycle, islice
 
 import pytest
 
 from serving import parse_events, run_spillgate, serve, wait_until
 from spillgate.engine.api import DraftStats, EngineStats, TierStats
+from spillgate.engine.errors import WakeError
 from spillgate.server import launch, logs
 from spillgate.server.activity import Reading, describe
 from spillgate.server.config import ServerConfig
@@ -87,6 +89,34 @@ def test_admin_routes_need_loopback_or_a_key(engine, host, keys, status):
     engine.reset_prefix_cache = lambda: resets.append(200)
     assert engine.call("/reset_prefix_cache", None, headers={"X-Api-Key": "k"}).status_code == status
     assert len(resets) == (status == 200)
+
+
+@pytest.mark.parametrize("route", ["/sleep", "/wake_up"])
+def test_strangers_cannot_put_a_server_to_sleep(engine, route):
+    engine.config = ServerConfig(model="m", host="0.0.0.0")
+    assert engine.call(route, None).status_code == 403
+
+
+def test_a_server_that_cannot_wake_says_why(engine):
+    async def wake_up():
+        raise WakeError("no room")
+
+    engine.stats, engine.wake_up = EngineStats(is_sleeping=True), wake_up
+    for reply in engine.post(), engine.post(stream=True), engine.call("/wake_up", None):
+        assert (reply.status_code, reply.json()["error"]["message"]) == (503, "no room")
+    assert not engine.requests
+
+
+@pytest.mark.parametrize(("kv_ip", "named"), [("0.0.0.0", "localhost"), ("127.0.0.2", "127.0.0.2")])
+def test_a_peer_is_sent_to_the_address_that_the_router_used(engine, kv_ip, named):
+    engine.config = ServerConfig(model="m", host="0.0.0.0", kv_transfer_config={"kv_ip": kv_ip})
+    engine.info = replace(engine.info, transfer_port=5600)
+    params = engine.post(kv_transfer_params={"do_remote_decode": True}).json()["kv_transfer_params"]
+    assert [params[f"remote_{name}"] for name in ("host", "port", "request_id")] == [
+        named,
+        5600,
+        engine.requests[0].hold,
+    ]
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has this")
