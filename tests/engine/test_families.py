@@ -10,14 +10,14 @@ import torch
 
 import published
 from layouts import WIDE, as_mxfp4, config_in, mtp_inputs, qwen_with_mtp, step_with_mtp, tensors_in, write
-from pressure import FAMILIES_WITH_GROUPS, PRESSED, assert_right_under_pressure
+from pressure import FAMILIES_WITH_GROUPS, PRESSED, assert_right_under_pressure, interrupting
 from spillgate.engine import EngineConfig, SamplingParams, StartupError
 from spillgate.engine.devices.imagined import imagine
 from spillgate.engine.models.families import FAMILIES
 from spillgate.engine.models.spec import NotNativeError, load_spec
 from spillgate.engine.planning import Planner
 from spillgate.engine.sequence import Sequence
-from tiny import prompt_errors, prompt_scores, random_prompt, rounding_error, save_tiny_model
+from tiny import prompt_errors, prompt_scores, random_prompt, rounding_error, save_tiny_model, tokens_in
 
 PROMPT = random_prompt(0, 70)
 GREEDY = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
@@ -54,6 +54,17 @@ def test_what_reads_images_is_left_on_disk_without_a_warning(start, saved, famil
     assert any("vis" in name for name in tensors_in(saved(family)[0]))
     start(saved(family)[0])
     assert "no place" not in caplog.text
+
+
+def test_granites_experts_load_unstacked_too(start, saved, tmp_path):
+    folder, model = saved("granite_hybrid")
+    tensors = tensors_in(folder)
+    for name in [name for name in tensors if re.search("moe.(in|out)put_linear", name)]:
+        layer, modules = name.rsplit(".", 2)[0], ["gate_proj", "up_proj"] if "input" in name else ["down_proj"]
+        for expert, weight in enumerate(tensors.pop(name)):
+            for module, part in zip(modules, weight.chunk(len(modules)), strict=True):
+                tensors[f"{layer}.experts.{expert}.{module}.weight"] = part.clone()
+    assert prompt_errors(start(write(tmp_path, config_in(folder), tensors)), model, PROMPT).max() < 1e-4
 
 
 def test_granites_published_names_for_its_layers(saved, tmp_path):
@@ -207,11 +218,15 @@ def test_an_mtp_layer_drafts_what_its_modules_would(start, tmp_path, save, monke
         propose(sequence, drafts, longest)
 
     monkeypatch.setattr(Sequence, "propose", watch)
-    engine = start(tmp_path, speculative_config={"method": "mtp", "num_speculative_tokens": 2})
-    assert engine.generate([PROMPT], GREEDY) == start(tmp_path).generate([PROMPT], GREEDY)
+    engine = start(tmp_path, **PRESSED | {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}})
+    engine.generate([PROMPT], GREEDY)
     whole = [(tokens, drafts) for tokens, drafts in seen if len(drafts) == 2]
     assert len(whole) > 4 and [drafts for _, drafts in whole] == [draft(tokens) for tokens, _ in whole]
     assert "no place" not in caplog.text
+
+    prompts = [PROMPT + random_prompt(seed, 9) for seed in range(4)]
+    drafted, plain = (list(map(tokens_in, interrupting(each, prompts))) for each in (engine, start(tmp_path)))
+    assert drafted == plain and engine.stats().preemptions
 
 
 @pytest.mark.parametrize(
@@ -267,6 +282,16 @@ def test_gemma_refuses_float16_where_activations_would_have_it(saved):
 def test_a_published_config_calls_for_the_bytes_of_its_files(tmp_path, config, size):
     """Ours are a few more, as vectors are widened and matrices padded."""
     assert size < planner(write(tmp_path, config()), max_num_seqs=1).plan(1024).weights < 1.002 * size
+
+
+@pytest.mark.parametrize(
+    ("config", "window", "rotated"),
+    [(published.gemma_3_27b, 1024, 128), (published.qwen3_next_80b, None, 64), (published.qwen3_5_0_8b, None, 64)],
+)
+def test_published_configs_that_leave_things_to_defaults(tmp_path, config, window, rotated):
+    spec = load_spec(write(tmp_path, config(24)))
+    assert (spec.window, spec.attention_kinds[0].rotated) == (window, rotated)
+    assert len(spec.attention_groups[0].layers) == (4 if window else 6)
 
 
 def test_steps_published_config(tmp_path):

@@ -19,7 +19,7 @@ FAVOURED = dict.fromkeys([5, 6, 7], 30.0)
 SAMPLING = SamplingParams(temperature=0, max_tokens=40, logit_bias=FAVOURED, logprobs=0, ignore_eos=True)
 
 
-def _interrupting(engine, prompts):
+def interrupting(engine, prompts):
     """Each prompt's outputs. It comes once the one before is under way, and is more urgent."""
     outputs = [[] for _ in prompts]
     for at, prompt in enumerate(prompts):
@@ -35,7 +35,7 @@ def assert_right_under_pressure(engine, model, tolerance):
     bias = torch.tensor([FAVOURED.get(token, 0.0) for token in range(VOCAB)])
     prompts = [random_prompt(0, 75) + random_prompt(seed, 6 * seed) for seed in range(1, 6)]
     for turn in range(2):
-        for at, (prompt, outputs) in enumerate(zip(prompts, _interrupting(engine, prompts), strict=True)):
+        for at, (prompt, outputs) in enumerate(zip(prompts, interrupting(engine, prompts), strict=True)):
             reply, scores = tokens_in(outputs), [each.logprob for output in outputs for each in output.logprobs]
             right = logprobs_of(model, prompt + reply)[-SAMPLING.max_tokens - 1 : -1]
             chosen = right[range(len(right)), reply]
