@@ -48,7 +48,9 @@ def check_model(model: PluggedModel, kernels: Kernels, device: Device, page_size
     with refusing(spec.architecture), model.watched(compare):
         ours = Probe(model, kernels, device, groups, len(tokens)).extend(tokens).logits()
         if not (error := _error(ours, logits)) <= _TOLERANCES[dtype]:
-            raise UnfitError(f"its head is more than a product (the logits are {error:.1%} off)")
+            raise UnfitError(
+                f"its logits depend on more than attention and its head's product (they are {error:.1%} off)"
+            )
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:

@@ -58,8 +58,8 @@ class _Inspection:
         self._names = stored_tensors(model)
         self._weights = {name: tensor for name, tensor in model.state_dict().items() if name in self._names}
         for name, tied in self._names.items():
-            if self._weights[name].is_meta:
-                replace_tensor(model, tied, StandIn.of(self, name, self._weights[name], torch.device("cpu")))
+            like = self._weights[name]
+            replace_tensor(model, tied, StandIn.of(self, name, like.shape, like.dtype, torch.device("cpu")))
         self._uses: dict[str, set[bool | None]] = defaultdict(set)  # transposed or not; None is any other use
         self._calls: list[Call] = []
         self._windows: dict[Mask, int] = {}
@@ -78,7 +78,7 @@ class _Inspection:
                 raise UnfitError(f"{name} is a convolution over tokens")
         head_name = next(name for name, module in model.named_modules() if module is head)
         head_weight = next(name for name, tied in self._names.items() if f"{head_name}.weight" in tied)
-        widest = max(head.in_features, *(width for name, width in self._widths.items() if name != head_weight))
+        widest = max((self._widths | {head_weight: head.in_features}).values())
         uses = {name: self._uses[_namesake(name)] for name in self._names}
         parts = [f"{name}." for name, part in model.named_modules() if isinstance(part, transformers.PreTrainedModel)]
         first = min(call.kind for call in self._calls)

@@ -174,7 +174,9 @@ class PluggedModel(Model):
                 owner, _, kind = name.rpartition(".")
                 tensor = weights.vector({owner or name: like.numel()}, kind if owner else "weight", dtype)
                 tensor = tensor.view(like.shape)
-            replace_tensor(module, tied, StandIn.of(self, name, like, device) if tensor is None else tensor)
+            if tensor is None:
+                tensor = StandIn.of(self, name, like.shape, like.dtype, device)
+            replace_tensor(module, tied, tensor)
             if head in tied:
                 self.head = self._matrices.get(name) or _take_matrix(weights, name, like, least_bits=8)
 

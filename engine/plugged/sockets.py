@@ -4,7 +4,7 @@ The interfaces' registries are global, so what is registered here only passes a 
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -45,10 +45,11 @@ class StandIn(Tensor):
 
     plug: Plug
     weight: str
+    turned = False  # it stands for the weight's transpose
 
     @classmethod
-    def of(cls, plug: Plug, weight: str, like: Tensor, device: torch.device) -> Self:
-        stand_in = torch.zeros((), dtype=like.dtype, device=device).expand(like.shape).as_subclass(cls)
+    def of(cls, plug: Plug, weight: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
+        stand_in = torch.zeros((), dtype=dtype, device=device).expand(shape).as_subclass(cls)
         stand_in.plug, stand_in.weight = plug, weight
         return stand_in
 
@@ -56,12 +57,16 @@ class StandIn(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         match args:
             case (x, StandIn() as matrix, *rest) if func is functional.linear and type(x) is Tensor:
-                bias = rest[0] if rest else (kwargs or {}).get("bias")
-                out = matrix.plug.multiply(matrix.weight, x.reshape(-1, x.shape[-1]), bias, transposed=False)
-                return out.view(*x.shape[:-1], -1)
+                return matrix._multiply(x, rest[0] if rest else (kwargs or {}).get("bias"), transposed=False)
             case (bias, x, StandIn() as matrix) if func is torch.addmm and not kwargs:  # GPT-2's Conv1D
-                return matrix.plug.multiply(matrix.weight, x, bias, transposed=True)
-            case (indices, StandIn() as table) if func is functional.embedding and not kwargs["max_norm"]:
+                return matrix._multiply(x, bias, transposed=True)
+            case (x, StandIn() as matrix) if func is Tensor.matmul and type(x) is Tensor and matrix.ndim == 2:
+                return matrix._multiply(x, None, transposed=True)
+            case (StandIn() as matrix,) if func == Tensor.T.__get__ and matrix.ndim == 2:  # Falcon's
+                turned = cls.of(matrix.plug, matrix.weight, matrix.shape[::-1], matrix.dtype, matrix.device)
+                turned.turned = not matrix.turned
+                return turned
+            case (indices, StandIn(turned=False) as table) if func is functional.embedding and not kwargs["max_norm"]:
                 return table.plug.look_up(table.weight, indices.flatten()).view(*indices.shape, -1)
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs or {})
@@ -70,6 +75,10 @@ class StandIn(Tensor):
                 if isinstance(each, StandIn):
                     each.plug.read(each.weight)
         return result
+
+    def _multiply(self, x: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+        out = self.plug.multiply(self.weight, x.reshape(-1, x.shape[-1]), bias, transposed != self.turned)
+        return out.view(*x.shape[:-1], out.shape[1])
 
 
 def hollow_model(config: Any, loader: Any, dtype: torch.dtype, plug: Plug) -> Any:

@@ -77,6 +77,12 @@ def test_quantized_weights_and_kv_stay_close(start, gpt2):
     assert 1e-3 < largest_error(engine, gpt2[1]) < 0.3
 
 
+def test_weights_that_a_model_transposes_itself_are_packed(start, tmp_path):
+    model = save_tiny("falcon", tmp_path)
+    assert describe(tmp_path).packed["transformer.h.0.mlp.dense_h_to_4h.weight"] is False
+    assert largest_error(start(tmp_path), model) < 1e-4
+
+
 def test_a_sleep_reloads_the_weights(start, gpt2):
     engine, prompts = start(gpt2[0]), [random_prompt(0, 20)]
     expected = engine.generate(prompts, GREEDY)

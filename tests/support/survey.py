@@ -12,7 +12,6 @@ import gc
 import json
 import logging
 import multiprocessing
-import re
 import resource
 import sys
 import tempfile
@@ -32,11 +31,13 @@ from tiny import DELTA, MAMBA, SPREADS, VOCAB, logprobs_of, random_prompt, run, 
 
 ROOT = Path(__file__).parents[2]
 PAGE, RESULTS = ROOT / "docs/models.md", ROOT / "build/survey.json"
+MARK = "<!-- The survey writes the rest. -->\n"
 PUBLISHED = [
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
 ]
+WRAPPED = ["llava", "mistral3", "qwen3_vl"]  # a few of the models that transformers lists only as multimodal
 SECONDS, MEMORY = 170, 16 << 30  # for each model
 
 LAYERS, HEADS, WIDTH, HEAD = 3, 4, 64, 16
@@ -67,14 +68,15 @@ SPECIAL = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
-    "emu3": {"vocabulary_map": {f"<|visual token {n:06}|>": n for n in range(4)} | {"<|extra_200|>": 5, "<image>": 6}},
+    "emu3": {"vocabulary_map": {"<|visual token 000000|>": 4, "<|extra_200|>": 5, "<image>": 6}},
+    "emu3_vqgan": {"base_channels": 32, "codebook_size": 16, "embed_dim": 4},
     "gemma3n_text": SHARED_KV | {"intermediate_size": 96, "activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0]},
     "gemma4_text": SHARED_KV | {"enable_moe_block": True},
     "gemma4_unified_text": SHARED_KV,
     "granitemoehybrid": MAMBA,
     "lfm2": CONVOLVED,
     "lfm2_moe": CONVOLVED,
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention", "indexed_attention"]},
+    "minimax_m3_vl_text": {"layer_types": ["indexed_attention"] * LAYERS, "index_n_heads": 2},
     "qwen3_5_moe_text": DELTA,
     "qwen3_5_text": DELTA,
     "qwen3_next": DELTA,
@@ -226,13 +228,13 @@ def write_page(results):
         "| Model type | Runs as | Weights tried, or why not |",
         "|---|---|---|",
     ]
-    for name in sorted(CAUSAL_LMS):
+    for name in sorted([*CAUSAL_LMS, *WRAPPED]):
         verdict, why = results[name]
         tried = f"random, and `{published[name]}`" if name in published else "random only"
         why = "no tiny version of it ran in transformers itself" if verdict == "untried" else why
-        lines.append(f"| `{name}` | {verdict} | {why.replace('|', '/') or tried} |")
-    kept = re.split(r"(?<=<!-- survey -->\n)", PAGE.read_text())[0]
-    PAGE.write_text(kept + "\n".join(lines) + "\n")
+        label = f"`{name}`" + " (multimodal only; not counted)" * (name in WRAPPED)
+        lines.append(f"| {label} | {verdict} | {why.partition(' (')[0].replace('|', '/') or tried} |")
+    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n")
 
 
 def main():
@@ -250,11 +252,11 @@ def main():
     gc.freeze()
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     RESULTS.parent.mkdir(exist_ok=True)
-    for name in names or [name for name in (*CAUSAL_LMS, *PUBLISHED) if name not in results]:
+    for name in names or [name for name in (*CAUSAL_LMS, *WRAPPED, *PUBLISHED) if name not in results]:
         results[name] = try_apart(name)
         print(name, *results[name], flush=True)
         RESULTS.write_text(json.dumps(results, indent=0))
-    if results.keys() >= CAUSAL_LMS.keys():
+    if results.keys() >= {*CAUSAL_LMS, *WRAPPED, *PUBLISHED}:
         write_page(results)
     return int(any(verdict == "wrong" for verdict, _ in results.values()))
 
