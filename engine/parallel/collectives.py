@@ -18,7 +18,8 @@ _ABORT_SECONDS = 5
 
 
 def connect(store: Any, rank: int, size: int, device: torch.device, loopback: bool) -> Ranks:
-    return (CpuRanks if device.type == "cpu" else GpuRanks)(store, rank, size, loopback)
+    place = store, rank, size, loopback
+    return CpuRanks(*place) if device.type == "cpu" else GpuRanks(device, *place)
 
 
 class CpuRanks(Ranks):
@@ -68,7 +69,7 @@ class CpuRanks(Ranks):
 class GpuRanks(Ranks):
     """NCCL runs on the caller's stream, where a graph can capture it."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, device: torch.device, *arguments: Any) -> None:
         super().__init__(*arguments)
         if self._loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -79,7 +80,7 @@ class GpuRanks(Ranks):
         options._timeout = _COMPILING
         self._steps = dist.ProcessGroupNCCL(dist.PrefixStore("steps", self._store), self.rank, self.size, options)
         # NCCL meets the others at its first collective, and cannot be aborted until it has. So that is now.
-        self.exchange(*torch.zeros(2, self.size, device="cuda"))
+        self.exchange(*torch.zeros(2, self.size, device=device))
         self._abort = threading.Thread(target=self._steps.abort, daemon=True)  # it waits until no graph holds any of it
         self.lost.add_done_callback(lambda _: self._abort.start())  # or kernels would wait for the lost rank for ever
 

@@ -25,6 +25,7 @@ from spillgate.engine.models.sharding import sharded
 from spillgate.engine.models.shares import CutCheckpoint, Shard
 from spillgate.engine.models.spec import load_spec
 from spillgate.engine.parallel import follower, launch, pulse, ranks
+from spillgate.engine.parallel.collectives import GpuRanks
 from spillgate.engine.planning import Planner
 from spillgate.engine.residents import OwnMemory
 from spillgate.engine.runner.runner import Runner
@@ -111,6 +112,18 @@ def test_more_ranks_than_kv_heads_in_eager_steps(start, tmp_path):
     save_tiny_model(tmp_path, "qwen2", num_key_value_heads=1, num_hidden_layers=1)
     three, one = compare(start, tmp_path, size=3, enforce_eager=True, max_num_seqs=32, max_num_batched_tokens=96)
     assert three["tiers"]["host"]["capacity_bytes"] == one["tiers"]["host"]["capacity_bytes"]
+
+
+def test_the_gpus_collectives_with_gloo_in_the_place_of_nccl(start, drafters, monkeypatch):
+    def gloo(store, rank, size, options):
+        return ranks.dist.ProcessGroupGloo(store, rank, size, options._timeout)
+
+    gloo.Options = SimpleNamespace
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # it sets NCCL's
+    monkeypatch.setattr(ranks.dist, "ProcessGroupNCCL", gloo, raising=False)
+    monkeypatch.setattr(launch, "connect", lambda *place, loopback: GpuRanks(place[-1], *place[:-1], loopback))
+    compare(start, **drafters.settings("draft_model"))
 
 
 def test_many_rows_are_sampled_as_if_each_were_alone(start):
