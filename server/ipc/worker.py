@@ -72,8 +72,9 @@ class _Loop:
             outputs = self._add_compiled()
             outputs += engine.step() if engine.busy else []
             stats = engine.stats()
-            report = messages.encode(messages.Step(outputs, stats, busy=bool(stats.running or stats.waiting)))
-            if outputs or report != reported:
+            busy = bool(stats.running or stats.waiting)
+            report = messages.encode(messages.Step(outputs, stats, busy))
+            if outputs or busy or report != reported:  # waiting for a peer or a tier must not look like a stall
                 socket.send(reported := report)
 
     def _obey(self, command: messages.Command) -> bool:

@@ -5,11 +5,14 @@ import json
 import logging
 import os
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import cycle, islice
 
 import pytest
 
+from neighbours import HOST, SECRET, free_port
 from serving import parse_events, run_spillgate, serve, wait_until
 from spillgate.engine.api import DraftStats, EngineStats, TierStats
 from spillgate.engine.errors import WakeError
@@ -24,8 +27,29 @@ def statuses(server, *paths):
     return [server.http.get(path).status_code for path in paths]
 
 
+def waiting_for_a_peer_is_no_stall(server):
+    def prefill():
+        return server.ask(prompt=[5] * 300, kv_transfer_params={"do_remote_decode": True})["kv_transfer_params"]
+
+    first = prefill()
+    with ThreadPoolExecutor(1) as client:
+        second = client.submit(prefill)  # there is no room for another hold
+        try:
+            wait_until(lambda: server.metric("vllm:num_requests_waiting"))
+            time.sleep(0.6)
+            wait_until(lambda: statuses(server, "/health") == [200], 20)
+        finally:
+            server.ask(kv_transfer_params=first)
+        server.ask(kv_transfer_params=second.result())
+    wait_until(lambda: not server.metric("spillgate:kv_transfer_holds"))
+
+
 def test_a_full_queue_a_stall_and_a_drain(model_folder):
-    with serve(model_folder, "--max-num-queued-reqs", 3, "--stall-timeout", 0.5, "--shutdown-timeout", 600) as server:
+    transfer = {"kv_port": (port := free_port()), "peers": [f"{HOST}:{port}"], "kv_lease_duration": 600}
+    flags = ["--max-num-queued-reqs", 3, "--stall-timeout", 0.5, "--shutdown-timeout", 600]
+    flags += ["--kv-offloading-size", 0.0001, "--kv-transfer-config", json.dumps(transfer)]
+    with serve(model_folder, *flags, env={"SPILLGATE_KV_SECRET": SECRET}) as server:
+        waiting_for_a_peer_is_no_stall(server)
         engine = server.engine_process()
         engine.suspend()  # so that no request ends before its time
         try:
