@@ -206,7 +206,8 @@ class Generation:
     def _fail(self, failure: GenerationFailed, reason: str) -> None:
         if not self._running:
             return
-        for request_id in {request_id for request_id, _ in self._running}:
+        # In order: while their grammar compiles, the engine knows them all by the first.
+        for request_id in dict.fromkeys(request_id for request_id, _ in self._running):
             self._engine.abort(request_id)
         if hold := self.requests[0].hold:  # the engine may have finished, and would keep it for its whole lease
             self._engine.release_hold(hold)

@@ -27,6 +27,14 @@ def test_an_engine_error_fails_every_choice(engine):
     assert failure == whole.json()
 
 
+def test_a_calls_requests_are_aborted_in_order(engine):
+    """Or a grammar that finished compiling between two aborts would start a request that nobody waits for."""
+    aborted = []
+    engine.abort = aborted.append
+    engine.post([later([], finish_reason="error")], prompt=["a"] * 12, guided_regex="a+")
+    assert aborted == [request.id for request in engine.requests]
+
+
 def test_a_choice_waits_for_the_scores_of_its_prompt(engine):
     scores = [TokenLogprobs(float("-inf"), 9, [], [])]
     done = {"logprobs": [TokenLogprobs(-1.0, 1, [], [])], "finish_reason": "length"}
