@@ -98,8 +98,8 @@ class Engine:
         }
         self._requests[request.id] = choices  # only now, so that a constraint that raises leaves nothing behind
         if self._lobby.is_used:
-            page_size = self.info.block_size
-            self._lobby.enter(request, prompt.keys(page_size)[: (len(request.prompt) - 1) // page_size])
+            reusable = prompt.keys(self.info.block_size)[: (len(request.prompt) - 1) // self.info.block_size]
+            self._lobby.enter(request, reusable, self._scheduler.cache)
         else:
             self._schedule(request.id)
 

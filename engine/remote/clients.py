@@ -26,13 +26,15 @@ class Client(Protocol):
     def close(self) -> None: ...
 
 
-def open_client(url: str, largest_call: int) -> Client:
+def open_client(url: str) -> Client:
     """Nothing is connected yet. The URL may hold a password, so no message repeats it."""
     try:
         parts = urlsplit(url)
         if parts.hostname and parts.scheme == "mooncake":
-            return Mooncake(parts, largest_call)
-        return Valkey(url)
+            return Mooncake(parts)
+        # Valkey's parser would read a password with a bare slash as some other address, or as localhost.
+        if parts.scheme == "unix" or (parts.hostname and re.fullmatch(r"/?\d*", parts.path)):
+            return Valkey(url)
     except (ValueError, TypeError):
         pass  # raised below, so that a traceback shows nothing of it
     raise StartupError(
@@ -85,7 +87,7 @@ class Valkey:
 class Mooncake:
     """The URL names Mooncake's master. Its query is laid over the client's settings."""
 
-    def __init__(self, url: SplitResult, largest_call: int) -> None:
+    def __init__(self, url: SplitResult) -> None:
         os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
         try:
             from mooncake.store import MooncakeDistributedStore
@@ -96,7 +98,7 @@ class Mooncake:
             "master_server_addr": "{}:{}".format(*self._master),
             "metadata_server": "P2PHANDSHAKE",
             "global_segment_size": "0",  # memory that a replica lent would leave the pool whenever it restarts
-            "local_buffer_size": str(4 * largest_call),
+            "local_buffer_size": str(512 << 20),  # for a read and a write; one recurrent state can take 150 MB
         } | dict(parse_qsl(url.query))
         self._make, self._lock = MooncakeDistributedStore, threading.Lock()
         self._store: Any = None

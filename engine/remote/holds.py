@@ -13,19 +13,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
-from spillgate.engine.api import Prefill, TransferStats
+from spillgate.engine.api import Prefill, TierStats, TransferStats
 from spillgate.engine.kv.store import HostPages, Link
 from spillgate.engine.remote.wire import TIMEOUT, Channel, Listener, Message, TransferError
 
 _RELEASED = -math.inf
 
 
+class Prompt(NamedTuple):
+    last_key: str  # in hex, or empty if it fills no page
+    needs: list[list[bytes]]  # for each group, the pages that a peer resumes from: of a window or a state, the last
+
+
 @dataclass(eq=False)
 class _Hold:
     pages: list[dict[bytes, int]]  # for each group, the host pages that it holds
     cached: dict[str, dict[str, int]] = field(default_factory=dict)  # each prompt's hits, by its last key
-    wanted: int = 0  # pages of its prompts
+    wanted: int = 0  # bytes, for its prompts
     unfinished: int = 0  # requests and copies
     readers: int = 0
     expires: float = math.inf  # its lease begins when it is ready
@@ -36,14 +42,17 @@ class Holds:
     def __init__(self, listener: Listener, identity: str, lease: float, stats: TransferStats) -> None:
         self._listener, self._identity, self._lease, self._stats = listener, identity, lease, stats
         self._holds: dict[str, _Hold] = {}
-        self._requests: dict[str, tuple[_Hold, list[bytes]]] = {}  # those that have been let in
+        self._requests: dict[str, tuple[_Hold, Prompt]] = {}  # those that have been let in
         self._lock = threading.Lock()  # for `_holds`, and each one's `readers` and `expires`
         self._wanted = 0
 
     def start(self, links: list[Link], on_host: list[HostPages]) -> None:
         self._links, self._on_host = links, on_host
         self._pools = [link.below[0].above for link in links]
-        self._room = max(pool.size for pool in self._pools) // 2  # the rest is for the cache, and for pulls
+        host = TierStats()
+        for link in links:
+            link.store.add_to(host)
+        self._room = host.capacity_bytes // 2  # the rest is for the cache, and for pulls
         self._listener.start(self._serve)
 
     def __len__(self) -> int:
@@ -54,26 +63,27 @@ class Holds:
         """Whether a peer may yet come for some hold."""
         return any(hold.ready.is_set() for hold in self._holds.values())
 
-    def admit(self, request_id: str, name: str, keys: list[bytes], *, behind_others: bool) -> bool:
+    def admit(self, request_id: str, name: str, prompt: Prompt, *, behind_others: bool) -> bool:
         """Whether there is room for this prompt's pages. One that joins a hold must not wait for that to end."""
-        if name not in self._holds and (behind_others or (self._holds and self._wanted + len(keys) > self._room)):
+        size = sum(len(keys) * link.store.page_bytes for keys, link in zip(prompt.needs, self._links, strict=True))
+        if name not in self._holds and (behind_others or (self._holds and self._wanted + size > self._room)):
             return False
         with self._lock:
             hold = self._holds.setdefault(name, _Hold([{} for _ in self._links]))
         hold.ready.clear()
         hold.unfinished += 1
-        hold.wanted += len(keys)
-        self._wanted += len(keys)
-        self._requests[request_id] = hold, keys
+        hold.wanted += size
+        self._wanted += size
+        self._requests[request_id] = hold, prompt
         return True
 
     def prefilled(self, request_id: str, prefill: Prefill) -> None:
         """Call before anything can evict its pages."""
-        hold, keys = self._requests.get(request_id, (None, []))
-        if not hold or not keys:
+        if request_id not in self._requests:
             return
-        hold.cached[keys[-1].hex()] = prefill.cached_by_tier
-        for group, link in enumerate(self._links):
+        hold, prompt = self._requests[request_id]
+        hold.cached[prompt.last_key] = prefill.cached_by_tier
+        for group, (link, keys) in enumerate(zip(self._links, prompt.needs, strict=True)):
             ours = self._fitting(group, [key for key in keys if link.above.find(key) is not None or key in link.store])
             self._keep(hold, group, ours)
             found = ((key, link.above.find(key)) for key in ours if key not in hold.pages[group])

@@ -1,17 +1,20 @@
 """Where a request waits on other machines. The scheduler gets it afterwards, and finds their pages like any others."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from spillgate.engine.api import Output, RemoteHold, Request, TransferStats
+from spillgate.engine.kv.cache import KVCache
+from spillgate.engine.remote.holds import Prompt
 from spillgate.engine.remote.shared import SharedPool
 from spillgate.engine.remote.transfer import Transfer
 
 
 class _Guest(NamedTuple):
     request: Request
-    keys: list[bytes]
+    prompt: Prompt
     waits: list[Callable[[], bool]]
 
 
@@ -34,12 +37,14 @@ class Lobby:
         """Whether some peer has yet to fetch its pages, or to hear that it may let go of ours."""
         return self.transfer is not None and bool(self.transfer.holds.awaited or self.transfer.pulls)
 
-    def enter(self, request: Request, keys: list[bytes]) -> None:
+    def enter(self, request: Request, keys: list[bytes], cache: KVCache) -> None:
         """`keys` are those of the prompt's pages that can be reused."""
-        waits = [self.shared.look_up(keys)] if self.shared else []
+        needs = [[keys[at] for at in group.needs(len(keys))] for group in cache.groups]
+        prompt = Prompt(keys[-1].hex() if keys else "", needs)
+        waits = [self.shared.look_up(keys, _seconds_to_compute(prompt, cache))] if self.shared else []
         if self.transfer and request.pull:
-            waits.append(self.transfer.pulls.begin(request.id, request.pull, keys))
-        self.guests[request.id] = _Guest(request, keys, waits)
+            waits.append(self.transfer.pulls.begin(request.id, request.pull, prompt.last_key))
+        self.guests[request.id] = _Guest(request, prompt, waits)
 
     def poll(self) -> None:
         if self.transfer:
@@ -59,11 +64,11 @@ class Lobby:
     def let_in(self) -> list[str]:
         """The requests whose wait is over."""
         ready, is_full = [], False
-        for request, keys, waits in sorted(self.guests.values(), key=lambda guest: guest.request.priority):
+        for request, prompt, waits in sorted(self.guests.values(), key=lambda guest: guest.request.priority):
             if not all(is_over() for is_over in waits):
                 continue
-            holds = self.transfer.holds if self.transfer else None
-            if holds is None or not request.hold or holds.admit(request.id, request.hold, keys, behind_others=is_full):
+            holds, name = self.transfer.holds if self.transfer else None, request.hold
+            if holds is None or not name or holds.admit(request.id, name, prompt, behind_others=is_full):
                 ready.append(self.guests.pop(request.id).request.id)
             else:
                 is_full = True  # nobody overtakes one that lacks room, or a long prompt could wait for ever
@@ -85,3 +90,13 @@ class Lobby:
         if not self.transfer:
             return TransferStats()
         return replace(self.transfer.totals, holds=len(self.transfer.holds), pulls=len(self.transfer.pulls))
+
+
+def _seconds_to_compute(prompt: Prompt, cache: KVCache) -> float:
+    """About how long the pages would take that are neither on the device nor on the host."""
+    lacking = [
+        sum(group.pool.find(key) is None and key not in link.store for key in keys)
+        for group, link, keys in zip(cache.groups, cache.tiers.links, prompt.needs, strict=True)
+        if not group.lags
+    ]
+    return (cache.tiers.compute_pace.estimate(max(lacking) * cache.page_size) or math.inf) if any(lacking) else 0

@@ -59,13 +59,13 @@ class Pulls:
     def __len__(self) -> int:
         return len(self._pulls) + len(self._unsent) + sum(self._telling.values())
 
-    def begin(self, request_id: str, hold: RemoteHold, keys: list[bytes]) -> Callable[[], bool]:
+    def begin(self, request_id: str, hold: RemoteHold, last_key: str) -> Callable[[], bool]:
         """Returns what says when the request may be scheduled."""
         if hold not in self._pulls:
             self._open(self._pulls.setdefault(hold, _Pull(hold, time.monotonic() + 2 * TIMEOUT)))
         pull = self._pulls[hold]
         pull.requests.add(request_id)
-        self._requests[request_id] = pull, keys[-1].hex() if keys else ""
+        self._requests[request_id] = pull, last_key
         return lambda: pull.answered or (pull.failure is not None and self._recomputes)
 
     def prefilled(self, request_id: str, prefill: Prefill) -> Prefill:
@@ -175,7 +175,11 @@ class Pulls:
         def conclude(error: Exception | None) -> None:
             pull.calls -= 1
             self.damaged += isinstance(error, DamagedError)
-            if error:
+            if isinstance(error, TimeoutError):  # the others would each wait as long, and keep the threads meanwhile
+                for other in self._pulls.values():
+                    if other.address == pull.address:
+                        self._fail(other, error)
+            elif error:
                 self._fail(pull, error)
             then()
 

@@ -1,11 +1,14 @@
 """The tier that replicas share. Others change it, so it is asked about each prompt before that is scheduled."""
 
 import logging
+import math
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 from spillgate.engine.api import TierStats
 from spillgate.engine.kv.copies import Copies
@@ -20,10 +23,24 @@ T = TypeVar("T")
 
 VERSION = 1  # of names and values, which docs/scaling.md describes
 _LOOKUP_SECONDS = 1.0
+_NEGLIGIBLE = 0.1  # seconds: a lookup this quick is always waited for
 _WRITE_PAUSE = 5.0  # seconds, after a write was refused
 _CALL_BYTES = 8 << 20  # a store serves one call at a time, and others are waiting
+_CALL_KEYS = 4096  # no further prompt joins a lookup of this many
 _MOST_LOOKUPS = 1024
 _MOST_KNOWN = 2**18  # keys of a group
+
+
+@dataclass(eq=False)
+class _Lookup:
+    keys: list[bytes]
+    answered: bool = False
+
+
+class _Answer(NamedTuple):
+    lookups: list[_Lookup]
+    keys: list[bytes]
+    stored: list[bool]  # for each group in turn, each of the keys
 
 
 class SharedPool:
@@ -33,9 +50,12 @@ class SharedPool:
         self.identities: list[bytes] = []  # of each group; the tier is empty until they are known
         self.known: list[OrderedDict[bytes, None]] = []  # the keys that were stored when we last heard
         self.answering, self.damaged = True, 0
-        self._client, self._copies = open_client(url, _CALL_BYTES), copies
+        self._client, self._copies = open_client(url), copies
         self._finder, self._reader, self._writer = (ThreadPoolExecutor(1, "spillgate-store") for _ in range(3))
-        self._lookups = self._clearing = self._outages = 0
+        self._queued: deque[_Lookup] = deque()  # for the finder's next call
+        self._asked_at = math.inf  # when its call began, while one is out
+        self._lookup_times = deque([0.0], maxlen=3)  # the quickest counts, so that one hiccup costs no hits
+        self._clearing = 0
         self._refused_at: float | None = None  # when a write last failed, unless one has worked since
 
     @property
@@ -48,38 +68,29 @@ class SharedPool:
 
         def record(identities: list[bytes] | None, _: float) -> None:
             self.identities, self.known = identities or [], [OrderedDict() for _ in identities or []]
-            self.look_up([bytes(32)])  # so that a wrong address is reported now
+            self.look_up([bytes(32)], worth=0)  # so that a wrong address is reported now
 
         self._call(self._finder, identify, record, self._fail)
 
-    def look_up(self, keys: list[bytes]) -> Callable[[], bool]:
-        """Returns what says when the wait for the answer is over. Keys that we have are asked too, to keep them."""
-        if not (keys and self.identities) or self._clearing or self._lookups >= _MOST_LOOKUPS:
+    def look_up(self, keys: list[bytes], worth: float) -> Callable[[], bool]:
+        """Returns what says when the wait for the answer is over, which could save `worth` seconds of computing.
+
+        Keys that we have are asked too, to keep them.
+        """
+        is_crowded = len(self._queued) >= (_MOST_LOOKUPS if self.answering else 1)
+        if not (keys and self.identities) or self._clearing or is_crowded:
             return lambda: True
-        deadline, outages, answered = self._copies.clock() + _LOOKUP_SECONDS, self._outages, False
-
-        def find() -> list[list[bool]]:
-            if outages != self._outages:  # it queued behind a call that failed
-                return []
-            return [self._client.find(self._names(group, keys)) for group in range(len(self.identities))]
-
-        def record(found: list[list[bool]] | None, seconds: float) -> None:
-            nonlocal answered
-            self._lookups, answered = self._lookups - 1, True
-            if found and seconds < _LOOKUP_SECONDS and not self.answering:
-                logger.info("The KV store answers again.")
-                self.answering = True
-            for group, stored in enumerate([] if self._clearing else found or []):
-                self._note(group, [key for key, there in zip(keys, stored, strict=True) if there])
-                self._forget(group, [key for key, there in zip(keys, stored, strict=True) if not there])
+        self._queued.append(lookup := _Lookup(keys))
+        self._call(self._finder, self._find, self._record, self._fail)
+        pays = worth and min(self._lookup_times) <= max(worth, _NEGLIGIBLE)
+        deadline = self._copies.clock() + _LOOKUP_SECONDS
 
         def is_over() -> bool:
-            if not answered and self._copies.clock() > deadline:
+            now = self._copies.clock()
+            if now > self._asked_at + _LOOKUP_SECONDS:  # a queue that is long is no fault of the store's
                 self._give_up(f"no answer in {_LOOKUP_SECONDS:g} s")
-            return answered or not self.answering
+            return lookup.answered or not (pays and self.answering) or now > deadline
 
-        self._lookups += 1
-        self._call(self._finder, find, record, self._fail)
         return is_over
 
     def read(self, group: int, keys: list[bytes], pages: list[memoryview], confirm: Confirm) -> None:
@@ -138,6 +149,34 @@ class SharedPool:
         if not self._copies:  # else a call may be stuck in it
             self._client.close()
 
+    def _find(self) -> _Answer:
+        """One round trip for the lookups that are waiting, or the queue would multiply a distant store's delay."""
+        lookups, keys = [], dict[bytes, None]()
+        with suppress(IndexError):  # an earlier call may have taken them all
+            while len(keys) < _CALL_KEYS:
+                lookups.append(self._queued.popleft())
+                keys |= dict.fromkeys(lookups[-1].keys)
+        names = [name for group in range(len(self.identities)) for name in self._names(group, list(keys))]
+        self._asked_at = self._copies.clock()
+        try:
+            return _Answer(lookups, list(keys), self._client.find(names) if names else [])
+        finally:
+            self._asked_at = math.inf
+
+    def _record(self, answer: _Answer | None, seconds: float) -> None:
+        if not (answer and answer.lookups):
+            return
+        self._lookup_times.append(seconds)
+        if seconds < _LOOKUP_SECONDS and not self.answering:
+            logger.info("The KV store answers again.")
+            self.answering = True
+        for lookup in answer.lookups:
+            lookup.answered = True
+        for group in range(0 if self._clearing else len(self.known)):
+            found = list(zip(answer.keys, answer.stored[group * len(answer.keys) :], strict=False))
+            self._note(group, [key for key, there in found if there])
+            self._forget(group, [key for key, there in found if not there])
+
     def _call(
         self,
         thread: ThreadPoolExecutor,
@@ -161,7 +200,7 @@ class SharedPool:
         self._copies.when_done(thread.submit(attempt), conclude)
 
     def _fail(self, error: Exception) -> None:
-        self._outages += 1
+        self._queued.clear()
         self._give_up(str(error))
 
     def _give_up(self, cause: str) -> None:

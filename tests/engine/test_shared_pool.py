@@ -3,15 +3,20 @@
 import logging
 import signal
 import socket
+import threading
+import time
+from contextlib import closing
+from hashlib import sha256
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from valkey import Valkey
 
 from neighbours import HOST, VALKEY, installed, mooncake, valkey
-from spillgate.engine import StartupError
+from spillgate.engine import Request, StartupError
 from spillgate.engine.remote import clients, shared
-from tiny import ask, greedy_tokens, random_prompt, run
+from tiny import GREEDY, ask, greedy_tokens, random_prompt, run
 
 pytestmark = [
     pytest.mark.usefixtures("always_load", "unchecked"),
@@ -25,6 +30,7 @@ PROMPTS = [random_prompt(seed, 67) for seed in range(4)]
 @pytest.fixture
 def replica(start, monkeypatch):
     monkeypatch.setattr(shared, "_LOOKUP_SECONDS", 60)  # the machine may be busy
+    monkeypatch.setattr(shared, "_NEGLIGIBLE", 60)
 
     def replica(url, **settings):
         engine = start(kv_store_url=url, **{"kv_offloading_size": 0.001, "enforce_eager": True} | settings)
@@ -93,6 +99,86 @@ def test_a_slow_store_is_a_miss_until_it_answers_again(replica, monkeypatch, cap
         assert [caplog.text.count(words) for words in ("is a miss until", "KV store answers again")] == [1, 1]
 
 
+class Gate:
+    """Stands before a client's `find`, which waits while it is shut."""
+
+    def __init__(self, engine):
+        client, self.open, self.calls = engine._lobby.shared._client, threading.Event(), []
+        find = client.find
+        client.find = lambda names: self.calls.append(len(names)) or (self.open.wait(60) and find(names))
+
+
+def test_prompts_that_wait_share_a_round_trip_and_a_long_queue_is_no_outage(replica, monkeypatch):
+    with valkey() as (url, _):
+        engine = replica(url)
+        gate, prompts = Gate(engine), [PROMPTS[0], *(PROMPTS[1][:32] + prompt for prompt in PROMPTS)]
+        for number, prompt in enumerate(prompts):
+            engine.add(Request(id=str(number), prompt=prompt, sampling=GREEDY))
+            while not gate.calls:
+                time.sleep(0.001)
+        assert not engine.step() and len(engine._lobby.guests) == 5
+        engine._tiers.copies.clock = lambda: time.monotonic() + 61
+        engine._lobby.shared._asked_at += 61  # they have waited too long, but the call in hand is young
+        engine.step()
+        assert not engine._lobby.guests and engine.stats().tiers["store"].up
+        gate.open.set()
+        run(engine)
+        assert gate.calls == [4, 2 + 4 * 4]
+
+
+def test_no_request_waits_for_an_answer_that_cannot_pay(replica, monkeypatch):
+    with valkey() as (url, _):
+        engine = replica(url)
+        ask(engine, PROMPTS[0])
+        gate = Gate(engine)
+
+        def waits(prompt):
+            engine.add(Request(id="", prompt=prompt, sampling=GREEDY))
+            engine.step()
+            waiting = bool(engine._lobby.guests)
+            engine.abort("")
+            return waiting
+
+        assert (waits(PROMPTS[0]), waits(PROMPTS[1])) == (False, True), "only the second lacks pages"
+        monkeypatch.setattr(shared, "_NEGLIGIBLE", 0)
+        engine._lobby.shared._lookup_times.extend([30] * 3)
+        assert not waits(PROMPTS[2]), "computing is quicker than this store has been"
+        gate.open.set()
+
+
+def test_pages_stored_in_format_version_1_still_hit(replica):
+    """Never change these names: replicas of two releases share a store. Another format takes another version."""
+    golden = Path(__file__).with_name("stored_v1")
+    files = {path.name: path.read_bytes() for path in (golden / "kv/spillgate-kv-v1").iterdir()}
+    identity = "0bb82171f4980d3612bae5a42d5f19f7c1a620957acc3d3eeac3f93e3cc058f6"
+    keys = [
+        "21c7ac44bfdcdb2a6d4fcb9fbd27a967bbe5366f54433e84c64866cb39d0e6c6",
+        "fc7f7ee9984a5cc3ae58762ed0520dd91985727f5b46b764d6bf43980294952d",
+    ]
+    pages = {
+        f"spillgate:kv:v1:{identity}:{key}": files[sha256(bytes.fromhex(identity + key)).hexdigest()] for key in keys
+    }
+    with valkey() as (url, _), Valkey.from_url(url) as store:
+        store.mset(pages)
+        engine, prompt = replica(url, model=golden / "model", dtype="auto"), list(range(3, 36))
+        tokens, supplied = ask(engine, prompt, cache_salt="salt")
+        assert (tokens, supplied) == (ask(engine, prompt)[0], {"store": 32})
+        engine.reset_prefix_cache()
+        run(engine)
+        ask(engine, prompt, cache_salt="salt")
+        # Up to the checksum: another processor may round the page otherwise.
+        assert {name.decode(): store.get(name)[:48] for name in store.scan_iter()} == {
+            n: v[:48] for n, v in pages.items()
+        }
+
+
+@needs_mooncake
+def test_mooncake_takes_a_page_as_large_as_a_recurrent_state():
+    with mooncake("128MB") as (url, _), closing(clients.open_client(url)) as client:
+        client.put(["state"], [page := bytes(50 << 20)])
+        assert client.get(["state"]) == [page]
+
+
 def test_a_dead_store_is_a_miss_and_may_come_later(replica):
     with socket.socket() as closed:
         closed.bind((HOST, 0))
@@ -134,8 +220,18 @@ def test_a_password_is_used_and_never_shown(replica, caplog):
     assert "password" in caplog.text and "sesame" not in caplog.text
 
 
-@pytest.mark.parametrize("url", ["sesame", "http://:sesame@host", "valkey://:sesame@host:port", "valkey://h?sesame=1"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "sesame",
+        "http://:sesame@host",
+        "valkey://:sesame@host:port",
+        "valkey://h?sesame=1",
+        "valkey://:/sesame@host",
+        "valkey://user:12/sesame@host",
+    ],
+)
 def test_a_bad_url_is_refused_without_being_repeated(url):
     with pytest.raises(StartupError, match="--kv-store-url must be") as refusal:
-        clients.open_client(url, 1)
+        clients.open_client(url)
     assert "sesame" not in str(refusal.value) and not refusal.value.__context__

@@ -1,10 +1,17 @@
 """Split prefill and decode, between engines that talk over real sockets."""
 
+import hmac
+import json
+import socket
+import struct
 import threading
 import time
+import zlib
 from contextlib import closing
 from dataclasses import replace
+from hashlib import sha256
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 
@@ -144,6 +151,23 @@ def test_holds_wait_for_room_and_a_prompt_beyond_the_pool_moves_in_part(pair, ri
     both.rest()
 
 
+def test_of_states_only_the_last_is_held_and_it_counts_against_the_room(pair, tmp_path):
+    save_tiny_model(tmp_path, "granite_hybrid")  # the host pool has room for 27 states, or 216 pages of attention
+    both = pair(model=tmp_path, kv_offloading_size=0.001)
+    for length in 20, 60, 100:
+        ask(both.prefiller, PROMPT[:length])
+    both.prefill()
+    holds, sampling = both.prefiller._lobby.transfer.holds, replace(GREEDY, max_tokens=1)
+    for seed in range(1, 31):
+        both.prefiller.add(Request(id=str(seed), prompt=random_prompt(seed, 20), sampling=sampling, hold=str(seed)))
+    both.run(lambda: len(holds) > 1 and all(hold.ready.is_set() for hold in holds._holds.values()))
+    assert [[len(pages) for pages in hold.pages] for hold in holds._holds.values()] == [[8, 1]] + [[1, 1]] * 10
+    for name in "hold", *map(str, range(1, 31)):
+        both.prefiller.abort(name)
+        both.prefiller.release(name)
+    both.rest()
+
+
 @pytest.mark.parametrize(("fault", "damaged"), [(flip, 1), (lambda data: None, 0)], ids=["damaged", "cut"])
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
 def test_a_transfer_that_goes_wrong(pair, right, fault, damaged, policy):
@@ -181,6 +205,48 @@ def test_a_peer_that_stops_is_given_up_on_while_others_are_served(pair, right, m
     assert tokens_in(both.decode(both.prefill(name="second"))) == right
     resumed.set()
     both.rest()
+
+
+def test_a_silent_peer_is_waited_for_once_by_all_who_pull_from_it(pair, monkeypatch):
+    both, resumed, silent_calls = pair(theirs={"max_num_seqs": 1}), threading.Event(), []
+    prompts = {str(seed): random_prompt(seed, 67) for seed in range(3)}
+    holds = [both.prefill(prompt, name) for name, prompt in prompts.items()]
+    both.decoder.add(Request(id="long", prompt=[5], sampling=replace(GREEDY, max_tokens=500)))
+    for hold in holds:
+        both.decoder.add(Request(id=hold.name, prompt=prompts[hold.name], sampling=GREEDY, pull=hold))
+    both.run(lambda: not both.decoder._lobby.guests)
+    both.relay.alter = after(0.5, lambda data: silent_calls.append(1) or (resumed.wait() and None))
+    with monkeypatch.context() as hasty:
+        hasty.setattr(wire, "TIMEOUT", 0.2)
+        both.decoder.abort("long")
+        both.run(lambda: not both.decoder._requests)
+    resumed.set()
+    assert len(silent_calls) <= 1 and both.decoder.stats().transfer.failed_pulls == 3
+    for name in prompts:
+        both.prefiller.release(name)
+    both.rest()
+
+
+def test_the_wire_is_version_1(pair):
+    """A caller as docs/scaling.md describes it. During a rolling upgrade, two releases are each other's peers."""
+    both = pair()
+    hold = both.prefill(PROMPT[:17])
+    both.run(lambda: both.prefiller._lobby.owes_peers)
+
+    def call(**message):
+        with socket.create_connection((HOST, hold.port)) as connection, connection.makefile("rb") as theirs:
+            assert theirs.read(8) == b"SPGKV/1\n"
+            body = json.dumps(message).encode()
+            proof = hmac.digest(SECRET.encode(), theirs.read(16) + body, "sha256")
+            connection.sendall(len(body).to_bytes(4) + body + proof)
+            return json.loads(theirs.read(int.from_bytes(theirs.read(4)))), theirs.read()
+
+    key = sha256(sha256(b"salt:").digest() + struct.pack("<16i", *PROMPT[:16])).hexdigest()
+    assert call(open="hold") == ({"identity": ANY, "lease": 600, "keys": [[key]], "cached": {key: {"device": 0}}}, b"")
+    answer, rest = call(read="hold", group=0, keys=[key], checksum=True)
+    assert (answer, rest[PAGE_BYTES:]) == ({}, zlib.adler32(rest[:PAGE_BYTES]).to_bytes(4))
+    assert call(renew=[], release=["hold"]) == ({}, b"")
+    assert call(open="hold") == ({"error": "no longer holds the pages"}, b"")
 
 
 @pytest.mark.parametrize(
