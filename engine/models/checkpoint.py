@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from itertools import product
 from pathlib import Path
 from typing import Protocol
 
@@ -19,12 +20,13 @@ from spillgate.kernels.quantized import Quantized
 
 logger = logging.getLogger(__name__)
 
-_INDEX = "model.safetensors.index.json"
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # A copy of a tied head, old RoPE tables, the parts of a drafter that serve other engines, and what reads images.
 _SPARE = re.compile(
     r"^(language_model\.)?lm_head\.|rotary_emb|^[dt]2[dt]$|^confidence_head\."
     r"|^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|vit_large_projector)\."
 )
+_TIED = re.compile(r"(language_model\.)?(lm_head|model\.(language_model\.)?embed_tokens)\.weight")
 _MTP = re.compile(r"(.*\.)eh_proj\.|(mtp\.)fc\.")  # an MTP layer's first matrix, and the layer's prefix
 # For engines that round activations or KV as the checkpoint's writer did, and a shape that config.json gives too.
 _UNUSED_SCALES = re.compile(
@@ -57,12 +59,20 @@ def open_checkpoint(folder: Path, config: EngineConfig, device: torch.device) ->
     scheme = read_scheme(hub.read_json(folder / "config.json"))
     if config.load_format == "dummy":
         return RandomCheckpoint(config.seed, device, scheme)
-    files = ["model.safetensors"]
+    files = [_WHOLE]
     if (folder / _INDEX).exists():
-        files = sorted(set(hub.read_json(folder / _INDEX).get("weight_map", {}).values()))
+        shards = sorted(set(hub.read_json(folder / _INDEX).get("weight_map", {}).values()))
+        if _WHOLE in shards or not (folder / _WHOLE).exists():  # else they are left over, and transformers ignores them
+            files = shards
     if not all((folder / file).exists() for file in files):
         folder = hub.fetch(config.model, files, config, progress=True)
     return SafetensorsCheckpoint([folder / file for file in files], scheme)
+
+
+def untied_error(head: str, embedding: str) -> StartupError:
+    return StartupError(
+        f"config.json ties {head} to {embedding}, but the checkpoint's differ; set tie_word_embeddings to false there"
+    )
 
 
 class SafetensorsCheckpoint:
@@ -103,10 +113,19 @@ class SafetensorsCheckpoint:
         marks = {name: match[1] or match[2] for name in self._tensors if (match := _MTP.match(name))}
         mtp = tuple(marks.values())
         if self._tensors.unread.issuperset(marks):
+            self._check_tied_head()
             unread = [name for name in sorted(self._tensors.unread) if not name.startswith(mtp)]
             if unread := [name for name in unread if not self._is_spare(name)]:
                 logger.warning("config.json has no place for %d stored tensors, such as %s", len(unread), unread[0])
         self._tensors.unmap()
+
+    def _check_tied_head(self) -> None:
+        """Some fine-tunes train a head of their own and leave it tied in config.json. transformers then uses theirs."""
+        tied = {name for name in self._tensors if _TIED.fullmatch(name) and name.rpartition(".")[0] not in self._marked}
+        for head, embedding in product(tied & self._tensors.unread, tied - self._tensors.unread):
+            table = self._tensors.read(embedding)
+            if not torch.equal(table, self._tensors.read(head).to(table.dtype)):
+                raise untied_error(head, embedding)
 
     def _stored(self, module: str) -> StoredMatrix | None:
         if module in self._marked and module not in self._quantized:

@@ -79,6 +79,11 @@ def _with_vision(family: Callable[[Any], Fields], *prefixes: str) -> Callable[[A
     return describe
 
 
+def _mistral(config: Any) -> Fields:
+    """transformers takes one that lists its kinds of layer for a Ministral."""
+    return _windows_by_type(config) if config.model_type == "ministral" else _windows_everywhere(config)
+
+
 def _phi3(config: Any) -> Fields:
     queries, keys = (heads * head_size(config) for heads in (config.num_attention_heads, config.num_key_value_heads))
     inner = config.intermediate_size
@@ -326,7 +331,7 @@ def _indexed(config: Any, interleaved: bool) -> Fields:
 
 FAMILIES: dict[str, Callable[[Any], Fields]] = {
     "LlamaForCausalLM": lambda config: _attention_bias(config) | {"mlp_bias": config.mlp_bias},
-    "MistralForCausalLM": _windows_everywhere,
+    "MistralForCausalLM": _mistral,
     "MixtralForCausalLM": _mixtral,
     "Phi3ForCausalLM": _phi3,
     "Qwen2ForCausalLM": lambda config: _windows_by_type(config) | {"qkv_bias": True},

@@ -124,6 +124,9 @@ def load_spec(folder: Path) -> ModelSpec:
     raw = read_json(folder / "config.json")
     architecture = str((raw.get("architectures") or [f"{raw.get('model_type', '').capitalize()}ForCausalLM"])[0])
     require_one_of("architecture", architecture, *FAMILIES)
+    model_type = str(raw.get("model_type", ""))  # transformers goes by it alone
+    if not architecture.replace("_", "").lower().startswith(f"{model_type.removesuffix('_text').replace('_', '')}for"):
+        raise NotNativeError(f"{architecture} with the model type {model_type or None} is not supported")
     mxfp4 = any(encoding.packing == "mxfp4" for _, encoding in read_scheme(raw).rules)
     with _blaming(folder, architecture):
         return replace(
@@ -152,7 +155,10 @@ def _blaming(folder: Path, architecture: str) -> Iterator[None]:
 
 def _describe(architecture: str, whole: Any) -> ModelSpec:
     config = whole.get_text_config()
+    require_one_of("is_causal", getattr(config, "is_causal", True), True)
     if getattr(config, "is_heterogeneous", False):  # the spec's own sizes are those of full attention
+        for name in sorted(config.per_layer_attributes):
+            require_one_of("per-layer setting", name, "num_attention_heads")
         kinds = config.layer_types
         config = config.per_layer_config[kinds.index("full_attention") if "full_attention" in kinds else 0]
     fields = FAMILIES[architecture](config)

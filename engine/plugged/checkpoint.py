@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.checkpoint import Checkpoint, open_checkpoint
+from spillgate.engine.models.checkpoint import Checkpoint, open_checkpoint, untied_error
 from spillgate.engine.plugged.spec import PluggedSpec
 
 
@@ -62,5 +62,5 @@ class _Converted:
         tensors: dict[str, Tensor] = model.state_dict()
         for first, *others in self._spec.tied:
             if any(tensors[name].data_ptr() != tensors[first].data_ptr() for name in others):
-                raise StartupError(f"config.json ties {others[0]} to {first}, but the checkpoint's differ")
+                raise untied_error(others[0], first)
         return tensors

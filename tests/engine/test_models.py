@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from spillgate.engine import SamplingParams, StartupError
 from tiny import logprobs_of, prompt_errors, random_prompt, save_tiny_model
@@ -108,6 +109,22 @@ def test_the_tokenizers_eos_ends_a_reply_too(start, folder):
     assert start(folder, override_generation_config={"eos_token_id": 3}).info.eos_token_ids == (3,)
 
 
+def test_a_mistral_that_lists_its_kinds_of_layer_has_windows_in_only_those(start, folder):
+    kinds = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 19}
+    edit(folder / "config.json", model_type="mistral", architectures=["MistralForCausalLM"], **kinds)
+    engine = start(folder, model_impl="native")
+    assert prompt_errors(engine, AutoModelForCausalLM.from_pretrained(folder), random_prompt(0, 45)).max() < 1e-4
+
+
+def test_a_stored_copy_of_a_tied_head_and_an_index_that_was_left_over_do_no_harm(start, folder):
+    tensors = load_file(path := folder / "model.safetensors")
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, path, {"format": "pt"})
+    edit(folder / "config.json", tie_word_embeddings=True)
+    index = {"weight_map": dict.fromkeys(tensors, "model-00001-of-00001.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert prompt_errors(start(folder), AutoModelForCausalLM.from_pretrained(folder), [5, 6, 7]).max() < 1e-4
+
+
 def test_tensors_that_the_config_ignores_are_reported(start, folder, caplog):
     edit(folder / "config.json", num_hidden_layers=1)
     start(folder)
@@ -136,6 +153,10 @@ DAMAGE = {
     "cannot read .*config.json": lambda folder: (folder / "config.json").unlink(),
     "not valid JSON": lambda folder: (folder / "config.json").write_text("{"),
     "architecture GPT2LMHeadModel is not supported": with_config(architectures=["GPT2LMHeadModel"]),
+    "LlamaForCausalLM with the model type granite": with_config(model_type="granite"),
+    "is_causal False": with_config(is_causal=False),
+    "per-layer setting rms_norm_eps": with_config(per_layer_config={"1": {"rms_norm_eps": 0.1}}),
+    "ties lm_head.weight to model.embed_tokens.weight": with_config(tie_word_embeddings=True),
     "method hqq is not supported": with_config(quantization_config={"quant_method": "hqq"}),
     "activation gelu": with_config(hidden_act="gelu"),
     "RoPE type dynamic": with_config(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}),
