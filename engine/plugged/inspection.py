@@ -1,5 +1,6 @@
 """Learns from config.json alone what a model asks of attention, by running it on a few tokens with weights of zero."""
 
+import logging
 import re
 import sys
 from collections import defaultdict
@@ -16,9 +17,12 @@ from torch.overrides import TorchFunctionMode
 from spillgate.engine.devices.base import is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.hub import read_json
+from spillgate.engine.plugged.positions import steady_context
 from spillgate.engine.plugged.screening import UnfitError, context_length, read_config
 from spillgate.engine.plugged.sockets import Mask, StandIn, hollow_model, replace_tensor, run_rows, stored_tensors
 from spillgate.engine.plugged.spec import Call, Kind, PluggedSpec
+
+logger = logging.getLogger(__name__)
 
 _ROWS = 3
 _NO_INTERFACE = "its layers do not use transformers' attention interface"
@@ -72,6 +76,9 @@ class _Inspection:
             raise UnfitError(_NO_INTERFACE)
         if not isinstance(head, nn.Linear):
             raise UnfitError("its head is not one linear layer")
+        if (steady := steady_context(model, self._context)) < self._context:
+            logger.warning("The context is limited to %d tokens, as a longer one changes the model's RoPE", steady)
+        self._context, self._calls, self._attended = steady, [], []
         scale, cap = self._run(head)
         for name, module in model.named_modules():
             if isinstance(module, nn.Conv1d) and self._uses[f"{name}.weight"]:

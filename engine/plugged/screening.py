@@ -1,13 +1,10 @@
 """Reads a model's config, and refuses what that alone shows to be unfit."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
 
 import transformers
-
-logger = logging.getLogger(__name__)
 
 _LOADERS: dict[Any, Any] = {
     transformers.AutoModelForCausalLM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -49,13 +46,7 @@ def read_config(folder: Path, raw: dict[str, Any]) -> tuple[Any, Any]:
 
 def context_length(config: Any) -> int:
     text = config.get_text_config(decoder=True)
-    longest = next((n for name in _CONTEXT_NAMES if (n := getattr(text, name, None) or 0) > 0), _UNSTATED_CONTEXT)
-    rope = getattr(text, "rope_parameters", None) or {}
-    for each in rope, *(part for part in rope.values() if isinstance(part, dict)):
-        if each.get("rope_type") == "longrope" and each["original_max_position_embeddings"] < longest:
-            longest = each["original_max_position_embeddings"]
-            logger.warning("The context is limited to %d tokens, as from there LongRoPE outdates cached keys", longest)
-    return int(longest)
+    return int(next((n for name in _CONTEXT_NAMES if (n := getattr(text, name, None) or 0) > 0), _UNSTATED_CONTEXT))
 
 
 def _choose_loader(config: Any, model_type: str) -> Any:

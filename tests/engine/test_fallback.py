@@ -110,10 +110,19 @@ def test_a_variant_that_our_decoder_lacks_falls_back(tmp_path, caplog):
         describe(tmp_path, model_impl="native")
 
 
-def test_longrope_is_served_up_to_where_it_changes(tmp_path):
-    rope = {"rope_type": "longrope", "original_max_position_embeddings": 64, "factor": 2.0, "rope_theta": 1e4}
-    save_config(tmp_path, "llama", rope_parameters=rope | {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8})
-    assert describe(tmp_path, model_impl="transformers").context_length == 64
+@pytest.mark.parametrize(
+    ("model_type", "rope", "context"),
+    [
+        ("llama", {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}, 64),
+        ("phimoe", {"rope_type": "yarn", "short_mscale": 1.0, "long_mscale": 1.2}, 64),
+        ("llama", {"rope_type": "dynamic"}, 200),
+    ],
+)
+def test_the_context_ends_where_a_long_request_would_change_short_ones(tmp_path, caplog, model_type, rope, context):
+    rope = rope | {"original_max_position_embeddings": 64, "factor": 2.0, "rope_theta": 1e4}
+    save_config(tmp_path, model_type, rope_parameters=rope, max_position_embeddings=200, num_key_value_heads=2)
+    assert describe(tmp_path, model_impl="transformers").context_length == context
+    assert ("context is limited to 64" in caplog.text) == (context == 64)
 
 
 @pytest.mark.parametrize(

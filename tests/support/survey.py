@@ -17,6 +17,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -180,7 +181,7 @@ def try_tiny(model_type, folder):
     return (verdict, "") if error < 1e-3 else ("wrong", f"as {verdict}, a logprob is off by {error:.2g}")
 
 
-def try_published(name):
+def try_published(name, _folder):
     """Its model type, if it gives transformers' greedy tokens."""
     model, tokenizer = load(name), transformers.AutoTokenizer.from_pretrained(name)
     prompts = [tokenizer.encode(text) for text in ("The capital of France is", "def fibonacci(n):\n", "Once upon a")]
@@ -197,14 +198,14 @@ def reason(error):
     return " ".join(str(error).split()).rpartition("transformers' modules: ")[2].partition("; and on ")[0][:200]
 
 
-def try_apart(name):
-    """In a process of its own, as a model may exhaust memory, hang or crash."""
+def try_apart(trial):
+    """`trial(folder)`, in a process of its own, as a model may exhaust memory, hang or crash."""
 
     def attempt():
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
         with tempfile.TemporaryDirectory() as folder:
             try:
-                sender.send(try_published(name) if "/" in name else try_tiny(name, Path(folder)))
+                sender.send(trial(Path(folder)))
             except Exception as error:
                 sender.send(("wrong", f"it failed with {type(error).__name__}: {reason(error)}"))
 
@@ -237,12 +238,8 @@ def write_page(results):
     PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*")
-    names = parser.parse_args().names
-    if unknown := [name for name in names if name not in {*CAUSAL_LMS, *MULTIMODAL} and "/" not in name]:
-        parser.error(f"transformers has no causal LM of type {unknown[0]}")
+def prepare():
+    """For many forks that print nothing."""
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     transformers.logging.disable_progress_bar()
@@ -250,10 +247,19 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         save_tiny("gpt2", folder)  # so that all that transformers imports late is imported once
     gc.freeze()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*")
+    names = parser.parse_args().names
+    if unknown := [name for name in names if name not in {*CAUSAL_LMS, *MULTIMODAL} and "/" not in name]:
+        parser.error(f"transformers has no causal LM of type {unknown[0]}")
+    prepare()
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     RESULTS.parent.mkdir(exist_ok=True)
     for name in names or [name for name in (*CAUSAL_LMS, *WRAPPED, *PUBLISHED) if name not in results]:
-        results[name] = try_apart(name)
+        results[name] = try_apart(partial(try_published if "/" in name else try_tiny, name))
         print(name, *results[name], flush=True)
         RESULTS.write_text(json.dumps(results, indent=0))
     if results.keys() >= {*CAUSAL_LMS, *WRAPPED, *PUBLISHED}:
