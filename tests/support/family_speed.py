@@ -1,4 +1,4 @@
-"""Published sizes with random weights, here and in transformers: python tests/support/family_speed.py CONFIG..."""
+"""Published sizes with random weights, here and in transformers: python tests/support/family_speed.py MODEL..."""
 
 import argparse
 import tempfile
@@ -15,7 +15,7 @@ from layouts import write
 from spillgate.engine import Engine, EngineConfig, SamplingParams
 from tiny import random_prompt
 
-PROMPT, REPLY, STREAMS = 1024, 16, 16
+STREAMS = 16
 
 
 def seconds(work, *arguments):
@@ -24,27 +24,27 @@ def seconds(work, *arguments):
     return time.perf_counter() - began
 
 
-def rates(generate, one_stream_only=False):
+def rates(generate, prompt, reply, one_stream_only=False):
     """`generate(prompts, count)` writes so many tokens for each. A reply's first token counts as prefill."""
     generate([random_prompt(0, 8)], 2)
-    found = {} if one_stream_only else {"prefill": PROMPT / seconds(generate, [random_prompt(1, PROMPT)], 1)}
+    found = {} if one_stream_only else {"prefill": prompt / seconds(generate, [random_prompt(1, prompt)], 1)}
     for streams in [1] if one_stream_only else [1, STREAMS]:
         prompts = [random_prompt(seed, 4) for seed in range(streams)]
-        decoding = seconds(generate, prompts, 1 + REPLY) - seconds(generate, prompts, 1)
-        found[f"decode x{streams}"] = streams * REPLY / decoding
+        decoding = seconds(generate, prompts, 1 + reply) - seconds(generate, prompts, 1)
+        found[f"decode x{streams}"] = streams * reply / decoding
     return ", ".join(f"{name} {rate:.1f}" for name, rate in found.items())
 
 
-def ours(folder, quantization):
-    settings = {"device": "cpu", "load_format": "dummy", "quantization": quantization, "max_model_len": 2 * PROMPT}
+def ours(model, prompt, reply, **settings):
+    settings |= {"device": "cpu", "load_format": "dummy", "max_model_len": 2 * prompt}
     settings |= {"max_num_seqs": STREAMS, "kv_cache_memory_bytes": 2**31, "speculative_config": {"method": "none"}}
-    with Engine(EngineConfig(model=str(folder), **settings)) as engine:
+    with Engine(EngineConfig(model=model, **settings)) as engine:
         greedy = partial(SamplingParams, temperature=0, ignore_eos=True)
-        return rates(lambda prompts, count: engine.generate(prompts, greedy(max_tokens=count)))
+        return rates(lambda prompts, count: engine.generate(prompts, greedy(max_tokens=count)), prompt, reply)
 
 
-def theirs(folder, dtype):
-    config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+def theirs(name, prompt, reply, dtype):
+    config = transformers.AutoConfig.from_pretrained(name).get_text_config()
     with no_init_weights():  # which takes longer than the runs
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     model.tie_weights()
@@ -55,23 +55,27 @@ def theirs(folder, dtype):
         model.generate(torch.tensor(prompts), do_sample=False, max_new_tokens=count, min_new_tokens=count)
 
     # Without 16-bit arithmetic, torch gains from 16 bits only where memory sets the pace, and is very slow elsewhere.
-    return rates(generate, one_stream_only=dtype != torch.float32)
+    return rates(generate, prompt, reply, one_stream_only=dtype != torch.float32)
 
 
 RUNS = {
-    "bfloat16": partial(ours, quantization=None),
+    "bfloat16": ours,
     "int8": partial(ours, quantization="int8"),
+    "fallback": partial(ours, model_impl="transformers"),
     "transformers-float32": partial(theirs, dtype=torch.float32),
     "transformers-float16": partial(theirs, dtype=torch.float16),
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("configs", nargs="+", help="functions of published.py, such as gemma_3_1b")
-    parser.add_argument("--runs", nargs="+", default=list(RUNS), choices=RUNS)
+    parser.add_argument("models", nargs="+", help="Hugging Face ids, or functions of published.py such as gemma_3_1b")
+    parser.add_argument("--runs", nargs="+", default=[run for run in RUNS if run != "fallback"], choices=RUNS)
+    parser.add_argument("--prompt", type=int, default=1024, help="tokens to prefill")
+    parser.add_argument("--reply", type=int, default=16, help="tokens to decode")
     arguments = parser.parse_args()
-    for name in arguments.configs:
+    for name in arguments.models:
         with tempfile.TemporaryDirectory() as temporary:
-            folder = write(Path(temporary), getattr(published, name)())
+            model = name if "/" in name else str(write(Path(temporary), getattr(published, name)()))
             for run in arguments.runs:
-                print(f"{name}, {run}, in tokens a second: {RUNS[run](folder)}", flush=True)
+                found = RUNS[run](model, arguments.prompt, arguments.reply)
+                print(f"{name}, {run}, in tokens a second: {found}", flush=True)
