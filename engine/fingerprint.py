@@ -1,6 +1,7 @@
 """Names a block of weights by all that decides its bytes, without reading them."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
@@ -13,6 +14,8 @@ from torch import Tensor
 from spillgate.engine.arena import Arena
 from spillgate.kernels.checks import Shapes
 from spillgate.kernels.interface import Kernels
+
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 class Outline(Arena):
@@ -30,14 +33,19 @@ class Outline(Arena):
         return _digest([repr(self._taken).encode()])
 
 
-def stamp_checkpoint(description: Path, weights: list[Path]) -> str:
-    """Two fine-tunes have the same headers, and hashing their contents takes seconds. So files go by their identity.
+def stamp_contents(description: Path, weights: list[Path]) -> str:
+    """Two fine-tunes have the same headers, and hashing them takes seconds. So this takes samples, sizes and times."""
+    abouts = [(about.st_size, about.st_mtime_ns) for about in map(Path.stat, weights)]
+    samples = [piece for path in weights for piece in _sample(path, -(-_SAMPLES // len(weights)))]
+    return _digest([description.read_bytes(), repr(abouts).encode(), *samples])
 
-    No write leaves the time of change as it was. The path is left out, as containers mount a folder where they like.
+
+def stamp_inodes(weights: list[Path]) -> str:
+    """No write leaves the time of change as it was. The path is left out, as containers mount a folder where they like.
+
+    It is not enough alone: images that are built reproducibly give like files the same inodes and times.
     """
-    abouts = [path.stat() for path in weights]
-    stamps = [(about.st_ino, about.st_size, about.st_mtime_ns, about.st_ctime_ns) for about in abouts]
-    return _digest([description.read_bytes(), repr(stamps).encode()])
+    return _digest([repr([(about.st_ino, about.st_ctime_ns) for about in map(Path.stat, weights)]).encode()])
 
 
 @cache
@@ -54,6 +62,13 @@ def stamp_code() -> str:
 def stamp_check(kernels: Kernels, shapes: Shapes) -> str:
     """All that decides whether kernels that were compiled beforehand pass their check, on one machine."""
     return _digest([repr((kernels.name, shapes, stamp_code())).encode()])
+
+
+def _sample(path: Path, count: int) -> list[bytes]:
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        # Steps of the golden ratio never fall in with the period of the layers.
+        return [os.pread(file.fileno(), _SAMPLE_BYTES, int(at * 0.618034 % 1 * size)) for at in range(1, count + 1)]
 
 
 def _digest(parts: Iterable[bytes]) -> str:

@@ -3,6 +3,7 @@
 A daemon reads nothing. Whoever connects gets one message: a JSON list of the blocks, with a file descriptor for each.
 """
 
+import fcntl
 import json
 import logging
 import os
@@ -151,6 +152,9 @@ def _private_folder(given: str | None, create: bool = False) -> Iterator[tuple[P
             raise NotHeldError(f"no `spillgate preload` listens in {shown}") from error
         raise NotHeldError(f"cannot use {shown} for sockets: {error.strerror}") from error
     try:
+        if create:
+            with suppress(OSError):  # systemd clears old files out of /tmp, but passes over a folder that is locked
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
         about = os.fstat(descriptor)
         if about.st_uid != os.geteuid() or about.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             raise NotHeldError(

@@ -19,7 +19,7 @@ from spillgate.engine.arena import Arena, measure
 from spillgate.engine.config import PUBLISHED_SCHEMES, WEIGHT_BITS, EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
-from spillgate.engine.fingerprint import Outline, stamp_checkpoint, stamp_code
+from spillgate.engine.fingerprint import Outline, stamp_code, stamp_contents, stamp_inodes
 from spillgate.engine.handover import Block, Fingerprint, NotHeldError, find
 from spillgate.engine.kv.identity import Sources
 from spillgate.engine.models.checkpoint import Checkpoint, open_checkpoint
@@ -120,11 +120,11 @@ class _Loader(Generic[M]):
         self._open = partial(open_checkpoint, folder, config, device.torch_device)
         self.checkpoint, self.bits = self._open(), WEIGHT_BITS.get(config.quantization or "")
         self._weights = partial(Weights, kernels=kernels, dtype=dtype, checkpoint=self.checkpoint, bits=self.bits)
-        self._stamp = partial(stamp_checkpoint, folder / "config.json", self.checkpoint.files)
-        self._outline = Outline()
+        self._stamp = partial(stamp_contents, folder / "config.json", self.checkpoint.files)
+        self._contents, self._outline = self._stamp(), Outline()
         model = build(self._weights(self._outline, fill=False))
         self._facts = {
-            "checkpoint": self._stamp(),
+            "checkpoint": self._contents + stamp_inodes(self.checkpoint.files),
             "--dtype": str(dtype),
             "--quantization": str(self.bits),
             "device": device.identity,
@@ -175,17 +175,23 @@ class _Loader(Generic[M]):
                 blob = device.allocate(size)
             weights = self._weights(Arena(blob), alike=alike)
             model = self._build(weights)
+            self._require_same_files()
             if block:
                 device.seal(block.descriptor)
             unfinished.pop_all()
         return _Placed(model, weights, OwnMemory(device, blob, partial(self._refill, blob, alike)), block)
 
     def _refill(self, blob: Tensor, alike: bool) -> None:
-        if self._stamp() != self._facts["checkpoint"]:  # the cached pages would be another model's
-            raise StartupError(
-                f"the files of {self._config.model} have changed since it was loaded; restart to use them"
-            )
+        self._require_same_files()
         self._build(self._weights(Arena(blob), checkpoint=self._open(), alike=alike))
+        self._require_same_files()
+
+    def _require_same_files(self) -> None:
+        """Or the weights would be a mix of two models', or the cached pages another model's."""
+        with suppress(FileNotFoundError):
+            if self._stamp() == self._contents:
+                return
+        raise StartupError(f"the files of {self._config.model} changed after loading began; restart to use them")
 
     def _find(self) -> Block:
         return find(self._fingerprint, self._config.weight_cache_socket_dir)

@@ -1,5 +1,6 @@
 """A daemon in a process of its own, and engines that map what it holds."""
 
+import fcntl
 import json
 import logging
 import os
@@ -7,7 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,9 +16,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError, backends, handover
+from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError, backends, handover, loading
 from spillgate.engine.backends import choose_backend, model_shapes
 from spillgate.engine.devices import open_device
+from spillgate.engine.models.weights import Weights
 from spillgate.engine.preloading import preload
 from spillgate.engine.target import describe_target, load_target
 from tiny import random_prompt, save_tiny_model
@@ -109,17 +111,64 @@ def test_engines_share_one_copy_that_none_can_change(held):
     assert [path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())] == [0o700, 0o600]
 
 
-def test_a_fine_tune_of_the_same_shape_is_not_mistaken(held, tmp_path, caplog):
+@pytest.fixture
+def tuned(held, tmp_path):
+    """The weights of a fine-tune, with the size and the time of the original's."""
     original = Path(held["model"], "model.safetensors")
-    tuned = shutil.copytree(original.parent, tmp_path / "model") / original.name
+    path = shutil.copytree(original.parent, tmp_path / "model") / original.name
     weights = load_file(original)
-    weights["model.norm.weight"] *= -1
-    save_file(weights, tuned, {"format": "pt"})
-    shutil.copystat(original, tuned)
-    assert tuned.stat().st_size == original.stat().st_size
+    weights["model.layers.1.self_attn.o_proj.weight"] *= -1
+    save_file(weights, path, {"format": "pt"})
+    shutil.copystat(original, path)
+    assert path.stat().st_size == original.stat().st_size
+    return path
+
+
+def test_a_fine_tune_of_the_same_shape_is_not_mistaken(held, tuned, caplog):
     settings = held | {"model": str(tuned.parent), "speculative_config": {"method": "none"}}
     assert replies(settings, load_format="ipc_cache") == replies(settings) != replies(settings, model=held["model"])
     assert "from disk, as the preloaded weights differ in checkpoint\n" in caplog.text
+
+
+@pytest.mark.parametrize("blind", ["stamp_inodes", "stamp_contents"])
+def test_either_stamp_alone_tells_a_fine_tune(held, tuned, caplog, monkeypatch, blind):
+    """Files in reproducible images have the same inodes and times, and samples may miss a small change."""
+    stamp, original = getattr(loading, blind), Path(held["model"], tuned.name)
+    monkeypatch.setattr(loading, blind, lambda *given: stamp(*given[:-1], [original]))
+    load_weights(held | {"model": str(tuned.parent)})
+    assert "differ in checkpoint\n" in caplog.text
+
+
+def test_a_file_that_is_replaced_while_it_is_read_is_refused(held, tuned, monkeypatch):
+    pack = Weights._pack
+
+    def replace_and_pack(*arguments):
+        shutil.copy2(Path(held["model"], tuned.name), tuned.with_suffix(".new")).replace(tuned)
+        pack(*arguments)
+
+    monkeypatch.setattr(Weights, "_pack", replace_and_pack)
+    with pytest.raises(StartupError, match="changed after loading began"):
+        load_weights(held | {"model": str(tuned.parent)})
+
+
+def test_the_folder_is_locked_against_cleaners_of_old_files(held):
+    descriptor = os.open(held["weight_cache_socket_dir"], os.O_RDONLY)
+    with pytest.raises(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(descriptor)
+
+
+def test_a_killed_daemons_socket_is_passed_over_and_then_removed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as killed:
+        killed.bind("killed.sock")
+    with pytest.raises(handover.NotHeldError, match="no `spillgate preload` listens"):
+        handover.find({}, str(tmp_path))
+    with ExitStack() as resources:
+        listener = handover.Listener(str(tmp_path), resources)
+        listener.open()
+        assert list(tmp_path.iterdir()) == [listener.address]
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -158,7 +207,7 @@ def test_serving_and_waking_outlive_the_daemon(held, tmp_path, caplog):
 
     resident.leave()
     os.utime(model / "model.safetensors")
-    with pytest.raises(StartupError, match="have changed since it was loaded"):
+    with pytest.raises(StartupError, match="changed after loading began"):
         resident.come_back()
 
 
