@@ -68,6 +68,7 @@ class _Startup:
 
         self.target = target = load_target(spec, blueprint.folder, config, device, self.kernels, dtype)
         team.agree({"the back end": self.kernels.name.partition("-")[0]} | blueprint.describe())
+        team.agree_on_files("model", target.sources.paths)
         self.residents, self.memory = [target.resident], {"weights": target.nbytes}
         layouts = target.model.cache_groups(config.block_size, shapes.kv_format)
         layouts = calibrated_groups(target.model, self.kernels, device, layouts)
@@ -75,6 +76,7 @@ class _Startup:
         self.drafter, drafting = None, None
         if loaded := blueprint.speculation.load_drafter(target.model, self.kernels, dtype):
             drafter, draft_kernels = loaded
+            team.agree_on_files("drafter", drafter.sources.paths)
             self.drafter, drafting = drafter.model, (drafter.model, draft_kernels)
             self.memory["drafter"] = drafter.nbytes
             self.residents.append(drafter.resident)

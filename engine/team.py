@@ -1,8 +1,9 @@
 """What start-up does differently when there are several ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from torch import Tensor
 
@@ -32,6 +33,9 @@ class Team:
 
     def agree(self, facts: dict[str, object]) -> None:
         """Refuse to go on unless every rank has the same."""
+
+    def agree_on_files(self, model: str, paths: Iterable[Path]) -> None:
+        """The same, for the files that a model was loaded from."""
 
     def open_offload(self) -> Offload:
         return Offload(self.config, Mover(self.config, self.device, self._resources), self._resources)

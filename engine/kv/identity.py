@@ -46,6 +46,10 @@ class Sources:
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stamps = {path: _stamp(path) for path in paths}
 
+    @property
+    def paths(self) -> list[Path]:
+        return list(self._stamps)
+
     def digests(self, known: Digests) -> list[str]:
         return [known.of(path, stamp) for path, stamp in self._stamps.items()]
 

@@ -1,25 +1,32 @@
 """The process of a rank that rank 0 started."""
 
+import ctypes
 import json
 import logging
 import os
 import shutil
+import signal
 import sys
 import threading
 from functools import partial
 
 logger = logging.getLogger("spillgate.engine.parallel")
 
+_SET_PARENT_DEATH_SIGNAL = 1
+_UNHEARD_SECONDS = 5
+
 
 def main(folder: str, rank: int) -> None:
-    def leave(code: int) -> None:
+    def leave() -> None:
         shutil.rmtree(folder, ignore_errors=True)
-        os._exit(code)
+        os._exit(1)
 
     def leave_with_rank_0() -> None:
         os.read(sys.stdin.fileno(), 1)
-        leave(1)
+        leave()
 
+    if sys.platform == "linux":  # stopped, it would outlive rank 0 and keep its GPU
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGCONT))
     settings = sys.stdin.buffer.readline()
     (watchdog := threading.Thread(target=leave_with_rank_0, daemon=True)).start()
     # Rank 0 has the same warnings and the same downloads to show.
@@ -34,8 +41,10 @@ def main(folder: str, rank: int) -> None:
 
     try:
         follow(EngineConfig(**json.loads(settings)), partial(join_parent, folder, rank))
-    except RankLostError:
-        leave(1)
+    except RankLostError as error:
+        watchdog.join(_UNHEARD_SECONDS)  # rank 0 gives the cause and ends us, unless it is the one that is stuck
+        logger.error("cannot go on: %s.", error)
+        leave()
     except Exception as error:
         logger.error("%s", error, exc_info=not isinstance(error, StartupError))
         os._exit(1)

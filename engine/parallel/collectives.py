@@ -1,7 +1,6 @@
 """The collectives of a step: gloo's on CPUs, and NCCL's on GPUs."""
 
 import os
-import shutil
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spillgate.engine.errors import StartupError
 from spillgate.engine.parallel.ranks import Ranks, dist
 
 _COMPILING = timedelta(minutes=10)  # how long one GPU may wait for another's kernels
@@ -73,14 +73,17 @@ class GpuRanks(Ranks):
         super().__init__(*arguments)
         if self._loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        if shutil.disk_usage("/dev/shm").free < 1 << 30:  # GPUs that cannot reach each other would fill it
-            os.environ.setdefault("NCCL_SHM_DISABLE", "1")
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")  # that is for memory that NCCL allocated, unlike the arena
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _COMPILING
         self._steps = dist.ProcessGroupNCCL(dist.PrefixStore("steps", self._store), self.rank, self.size, options)
-        # NCCL meets the others at its first collective, and cannot be aborted until it has. So that is now.
-        self.exchange(*torch.zeros(2, self.size, device=device))
+        greetings = torch.zeros(2, self.size, device=device)
+
+        def greet() -> None:
+            with torch.cuda.device_of(greetings):  # a new thread begins on GPU 0
+                self.exchange(*greetings)
+
+        self._meet(greet)  # NCCL meets the others at its first collective, and cannot be aborted until it has
         self._abort = threading.Thread(target=self._steps.abort, daemon=True)  # it waits until no graph holds any of it
         self.lost.add_done_callback(lambda _: self._abort.start())  # or kernels would wait for the lost rank for ever
 
@@ -109,7 +112,14 @@ class GpuRanks(Ranks):
 
 def _launch(collective: Any, options: Any, *arguments: object) -> None:
     options.asyncOp = False
-    if (work := collective(*arguments, options)) is not None:
+    try:
+        work = collective(*arguments, options)
+    except RuntimeError as error:
+        # NCCL_SHM_DISABLE is no way out: the network takes over, and its proxy keeps 33 MiB a rank there.
+        if "/dev/shm" in str(error):
+            raise StartupError("NCCL has no room in /dev/shm; with Docker, pass --shm-size 1g") from error
+        raise
+    if work is not None:
         work.wait()  # it is the stream that waits
 
 

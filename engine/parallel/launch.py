@@ -1,6 +1,7 @@
 """Finds the other ranks if torchrun started this one, and else starts them."""
 
 import json
+import logging
 import os
 import shutil
 import signal
@@ -8,22 +9,25 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import fields
-from datetime import timedelta
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device, require_gpus
-from spillgate.engine.errors import StartupError
+from spillgate.engine.errors import RankLostError, StartupError
 from spillgate.engine.parallel.collectives import connect
 from spillgate.engine.parallel.ranks import dist
 from spillgate.engine.parallel.team import RankTeam
 
-_ARRIVAL = timedelta(minutes=10)  # machines take different times to import torch
+logger = logging.getLogger(__name__)
+
+_CHILD_SECONDS = 120  # to import what rank 0 just has
+_MACHINE_SECONDS = 600  # another machine may have to fetch its libraries first
+_QUIET_SECONDS = 20
 _engines = count()
 
 
@@ -38,12 +42,7 @@ def lead(config: EngineConfig, resources: ExitStack) -> RankTeam:
     resources.callback(shutil.rmtree, folder, ignore_errors=True)
     children = [resources.enter_context(_child(config, folder, rank)) for rank in range(1, size)]
     store = dist.FileStore(str(Path(folder, "store")), size)
-    for rank, child in enumerate(children, 1):  # gloo would wait in vain for one that cannot even import torch
-        while not store.check([f"up {rank}"]):
-            if child.poll() is not None:
-                raise StartupError(f"rank {rank} ended with code {child.returncode} as it started")
-            time.sleep(0.02)
-    team = _join(config, store, 0, resources)
+    team = _join(config, store, 0, resources, children=children)
 
     def clear_away(_: object) -> None:  # a server then exits without closing anything
         for child in children:
@@ -71,19 +70,41 @@ def join_torchrun(config: EngineConfig, resources: ExitStack) -> RankTeam:
 
 
 def _join(
-    config: EngineConfig, store: Any, rank: int, resources: ExitStack, seat: tuple[int, int] | None = None
+    config: EngineConfig,
+    store: Any,
+    rank: int,
+    resources: ExitStack,
+    seat: tuple[int, int] | None = None,
+    children: Sequence[subprocess.Popen[bytes]] = (),
 ) -> RankTeam:
     """`seat` is this rank's place among so many on its machine, if there may be other machines."""
     size = config.tensor_parallel_size
     device = resources.enter_context(closing(open_device(config.device, *seat or (rank, size))))
-    store.set(f"up {rank}", "yes")
     try:
-        store.wait([f"up {other}" for other in range(size)], _ARRIVAL)
+        store.set(f"up {rank}", "yes")
+        _await_all(store, size, _MACHINE_SECONDS if seat else _CHILD_SECONDS, children)
         ranks = resources.enter_context(closing(connect(store, rank, size, device.torch_device, loopback=not seat)))
+    except RankLostError as error:
+        raise StartupError(str(error)) from error
     except RuntimeError as error:
-        hint = "; GLOO_SOCKET_IFNAME names the network interface to use" if seat else ""
+        hint = "; GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name the network interface to use" if seat else ""
         raise StartupError(f"the ranks cannot reach each other ({str(error).splitlines()[0]}){hint}") from error
     return resources.enter_context(closing(RankTeam(config, device, ranks, resources)))
+
+
+def _await_all(store: Any, size: int, patience: int, children: Sequence[subprocess.Popen[bytes]]) -> None:
+    """Until the ranks have a pulse, only an exit code or the clock tells that one will never come."""
+    began, said = time.monotonic(), False
+    while late := next((f"rank {rank}" for rank in range(size) if not store.check([f"up {rank}"])), None):
+        for rank, child in enumerate(children, 1):
+            if child.poll() is not None:
+                raise StartupError(f"rank {rank} ended with code {child.returncode} as it started")
+        if (waited := time.monotonic() - began) > patience:
+            raise StartupError(f"{late} has not started within {patience} seconds")
+        if waited > _QUIET_SECONDS and not said:
+            logger.info("Waiting for %s to start, for %d seconds at most", late, patience)
+            said = True
+        time.sleep(0.02)
 
 
 @contextmanager

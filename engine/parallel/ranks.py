@@ -2,12 +2,14 @@
 
 import os
 import socket
+import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -122,9 +124,25 @@ class Ranks(Shard):
                 with suppress(RuntimeError):
                     group.recv([torch.empty(1)], other, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
-        group = self._gloo(name, _FOREVER)
+        group = self._meet(lambda: self._gloo(name, _FOREVER))
         self.lost.add_done_callback(sever)
         return group
+
+    def _meet(self, meeting: Callable[[], T]) -> T:
+        """Nothing can end a group's wait for its members, so that gets a thread which is left behind if one is lost."""
+        met: Future[Any] = Future()
+
+        def attend() -> None:
+            try:
+                met.set_result(meeting())
+            except Exception as error:
+                met.set_exception(error)
+
+        threading.Thread(target=attend, name="spillgate-meeting", daemon=True).start()
+        with self.all_or_none():
+            wait([met, self.lost], return_when=FIRST_COMPLETED)
+            self.check()
+            return cast(T, met.result())
 
     def _gloo(self, name: str, timeout: timedelta) -> Any:
         store, gloo = dist.PrefixStore(name, self._store), dist.ProcessGroupGloo

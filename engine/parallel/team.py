@@ -1,9 +1,12 @@
 """Every rank starts up in the same way. From then on, rank 0 sends what it does, and the others do the same."""
 
+import hashlib
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields, replace
+from pathlib import Path
 from weakref import WeakSet
 
 from torch import Tensor
@@ -26,6 +29,7 @@ from spillgate.kernels.interface import Kernels
 # These name a machine's own folders or hold secrets, so ranks compare only whether they are set.
 _LOCAL = "model", "download_dir", "weight_cache_socket_dir", "kv_disk_dir", "kv_store_url"
 _LOCAL_JSON = "kv_transfer_config", "watermark_config"
+_SAMPLES, _SAMPLE_BYTES = 32, 4096  # of each file of weights
 
 
 class RankTeam(Team):
@@ -54,6 +58,15 @@ class RankTeam(Team):
         for rank, theirs in enumerate(others, 1):
             if name := next((name for name in first if theirs.get(name) != first[name]), None):
                 raise StartupError(f"{name} is {first[name]} on rank 0, but {theirs.get(name)} on rank {rank}")
+
+    def agree_on_files(self, model: str, paths: Iterable[Path]) -> None:
+        """Two fine-tunes have one config.json. Samples tell them apart, with no need to read the others' shards."""
+        digest = hashlib.sha256()
+        for path in paths:
+            with path.open("rb") as file:
+                for at in range(_SAMPLES):
+                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, at * path.stat().st_size // _SAMPLES))
+        self.agree({f"the hash of the {model}'s weights": digest.hexdigest()[:12]})
 
     def open_offload(self) -> Offload:
         config = self.config

@@ -3,9 +3,12 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -13,18 +16,20 @@ from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 from layouts import WIDE, as_mxfp4, write
 from ranks import PRESSED, assert_alike, workload
+from serving import has_exited, wait_until
 from spillgate.engine import EngineConfig, SamplingParams, StartupError, WakeError
 from spillgate.engine.devices.imagined import imagine
 from spillgate.engine.errors import RankLostError
 from spillgate.engine.models.sharding import sharded
 from spillgate.engine.models.shares import CutCheckpoint, Shard
 from spillgate.engine.models.spec import load_spec
-from spillgate.engine.parallel import follower, launch, pulse, ranks
+from spillgate.engine.parallel import collectives, follower, launch, pulse, ranks
 from spillgate.engine.parallel.collectives import GpuRanks
 from spillgate.engine.planning import Planner
 from spillgate.engine.residents import OwnMemory
@@ -255,6 +260,62 @@ def test_ranks_that_differ_are_refused(start, llama, tmp_path, monkeypatch, chan
     monkeypatch.setattr(follower, "follow", lambda config, join: follow(replace(config, **change), join))
     with pytest.raises(StartupError, match=message):
         start(tensor_parallel_size=2)
+
+
+def test_ranks_with_two_fine_tunes_are_refused(start, llama, tmp_path, monkeypatch):
+    tuned, follow = deepcopy(llama[1]), follower.follow
+    tuned.model.layers[1].mlp.up_proj.weight.data += 0.01
+    tuned.save_pretrained(tmp_path)
+    monkeypatch.setattr(follower, "follow", lambda config, join: follow(replace(config, model=str(tmp_path)), join))
+    with pytest.raises(StartupError, match=r"the hash of the model's weights is .* on rank 0, but .* on rank 1"):
+        start(tensor_parallel_size=2)
+
+
+def test_a_rank_that_never_comes_is_named(start, monkeypatch):
+    monkeypatch.setattr(follower, "follow", lambda config, join: None)
+    monkeypatch.setattr(launch, "_CHILD_SECONDS", 0)
+    with pytest.raises(StartupError, match="rank 1 has not started within 0 seconds"):
+        start(tensor_parallel_size=2)
+
+
+def test_nobody_waits_for_a_rank_that_fails_as_they_connect(start, monkeypatch):
+    gloo = ranks.Ranks._gloo
+
+    def failing(self, name, timeout):
+        if (self.rank, name) == (1, "steps"):
+            raise OSError("no more sockets")
+        return gloo(self, name, timeout)
+
+    monkeypatch.setattr(ranks.Ranks, "_gloo", failing)
+    with pytest.raises(StartupError, match="rank 1 failed: OSError: no more sockets"):
+        start(tensor_parallel_size=2)
+
+
+def test_a_full_dev_shm_is_explained():
+    def all_reduce(options):
+        raise RuntimeError("Last error:\nError while creating shared memory segment /dev/shm/nccl-x (size 9637888)")
+
+    with pytest.raises(StartupError, match="--shm-size"):
+        collectives._launch(all_reduce, SimpleNamespace())
+
+
+def test_a_stopped_rank_does_not_outlive_rank_0(tmp_path):
+    (folder := tmp_path / "meeting").mkdir()
+    lead = (
+        "import subprocess as s, sys; rank = s.Popen(sys.argv[1:], stdin=s.PIPE, bufsize=0); rank.stdin.write(b'\\n')"
+    )
+    command = [sys.executable, "-P", "-m", "spillgate.engine.parallel", folder, "1"]
+    with psutil.Popen([sys.executable, "-c", f"{lead}; sys.stdin.read()", *command], stdin=subprocess.PIPE) as first:
+        (rank,) = wait_until(first.children)
+        wait_until(lambda: rank.num_threads() > 1)
+        rank.suspend()
+        wait_until(lambda: rank.status() == psutil.STATUS_STOPPED)
+    try:
+        wait_until(lambda: has_exited(rank), 30)
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            rank.kill()
+    assert not folder.exists()
 
 
 def test_each_rank_holds_its_part_of_the_weights_and_of_the_logits(start, tmp_path):
