@@ -6,7 +6,7 @@ The interfaces' registries are global, so what is registered here only passes a 
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 import torch
 import transformers
@@ -15,6 +15,7 @@ from torch.nn import functional
 from transformers.integrations.moe import ExpertsInterface
 
 NAME = "spillgate"
+_TRANSPOSE = cast(Any, Tensor).T.__get__  # what torch passes on for `x.T`
 
 
 class Plug(Protocol):
@@ -62,7 +63,7 @@ class StandIn(Tensor):
                 return matrix._multiply(x, bias, transposed=True)
             case (x, StandIn() as matrix) if func is Tensor.matmul and type(x) is Tensor and matrix.ndim == 2:
                 return matrix._multiply(x, None, transposed=True)
-            case (StandIn() as matrix,) if func == Tensor.T.__get__ and matrix.ndim == 2:  # Falcon's
+            case (StandIn() as matrix,) if func == _TRANSPOSE and matrix.ndim == 2:  # Falcon's
                 turned = cls.of(matrix.plug, matrix.weight, matrix.shape[::-1], matrix.dtype, matrix.device)
                 turned.turned = not matrix.turned
                 return turned
