@@ -13,7 +13,7 @@ _STUCK_AFTER = 30.0  # seconds; an idle engine then stops polling for it
 class Copies:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
-        self._pending: dict[Future[Any], tuple[Callable[[Any], None], float]] = {}
+        self._pending: dict[Future[Any], tuple[Callable[[Any], None], float, Callable[[], bool]]] = {}
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -21,10 +21,17 @@ class Copies:
     @property
     def expected(self) -> bool:
         """Whether some copy is likely to end soon."""
-        return any(self.clock() - began < _STUCK_AFTER for _, began in self._pending.values())
+        return any(self.clock() - began < _STUCK_AFTER for _, began, _ in self._pending.values())
 
-    def when_done(self, copy: Future[T], confirm: Callable[[T], None]) -> None:
-        self._pending[copy] = confirm, self.clock()
+    @property
+    def awaited(self) -> bool:
+        """Whether some copy is worth holding up a sleep or a stop for."""
+        return any(matters() for _, _, matters in self._pending.values())
+
+    def when_done(
+        self, copy: Future[T], confirm: Callable[[T], None], matters: Callable[[], bool] = lambda: True
+    ) -> None:
+        self._pending[copy] = confirm, self.clock(), matters
 
     def poll(self) -> None:
         for copy in [copy for copy in self._pending if copy.done()]:

@@ -96,7 +96,7 @@ class Tiers:
         deadline = self.copies.clock() + seconds
         while (left := deadline - self.copies.clock()) > 0:
             self.poll()
-            if not self.copies:
+            if not self.copies.awaited:
                 return
             self.copies.wait(left)
 

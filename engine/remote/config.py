@@ -1,6 +1,8 @@
 """--kv-transfer-config: vLLM's JSON, with the peers and the secret that ours needs besides."""
 
+import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -26,6 +28,7 @@ _FIELDS: dict[str, tuple[Any, str]] = {
     "kv_connector": (lambda value: value == "NixlConnector", "NixlConnector; for a store, use --kv-store-url"),
     "kv_role": (lambda value: value in ("kv_producer", "kv_consumer", "kv_both"), "kv_both"),
 }
+_LITERALS = "kv_port", "kv_lease_duration", "checksum"
 
 Address = tuple[str, int]
 
@@ -49,8 +52,11 @@ def parse_transfer_config(given: dict[str, Any]) -> TransferConfig:
         if name not in _FIELDS:
             nearest = get_close_matches(str(name), _FIELDS, 1)
             raise _refusal(f"{name} is unknown; " + (f"did you mean {nearest[0]}?" if nearest else "leave it out"))
+        if name in _LITERALS and isinstance(value, str):  # as templates write them
+            with suppress(ValueError):
+                given[name] = json.loads(value)
         holds, wanted = _FIELDS[name]
-        if not holds(value):
+        if not holds(given[name]):
             raise _refusal(f"{name} must be {wanted}")
     given = {name: value for name, value in given.items() if name not in ("kv_connector", "kv_role")}
     peers = tuple(map(_address, given.pop("peers", [])))

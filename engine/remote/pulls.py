@@ -167,7 +167,7 @@ class Pulls:
             self._stats.failed_notices += sum(map(len, notice.values())) if error else 0
 
         self._telling[address] = len(notice["release"])
-        self._copies.when_done(self._callers.submit(_attempt, tell), conclude)
+        self._submit(self._callers, tell, conclude)
 
     def _call(
         self, threads: ThreadPoolExecutor, pull: _Pull, job: Callable[[], None], then: Callable[[], None]
@@ -184,7 +184,12 @@ class Pulls:
             then()
 
         pull.calls += 1
-        self._copies.when_done(threads.submit(_attempt, lambda: None if pull.failure else job()), conclude)
+        self._submit(threads, lambda: None if pull.failure else job(), conclude)
+
+    def _submit(
+        self, threads: ThreadPoolExecutor, job: Callable[[], None], conclude: Callable[[Exception | None], None]
+    ) -> None:
+        self._copies.when_done(threads.submit(_attempt, job), conclude, matters=lambda: False)  # no flush needs a peer
 
     def _fail(self, pull: _Pull, error: Exception) -> None:
         if pull.failure:

@@ -197,7 +197,7 @@ class SharedPool:
                 failed(result)
             then(None if isinstance(result, Exception) else result, seconds)
 
-        self._copies.when_done(thread.submit(attempt), conclude)
+        self._copies.when_done(thread.submit(attempt), conclude, matters=lambda: self.answering)
 
     def _fail(self, error: Exception) -> None:
         self._queued.clear()

@@ -93,6 +93,8 @@ def test_a_slow_store_is_a_miss_until_it_answers_again(replica, monkeypatch, cap
             hasty.setattr("spillgate.engine.kv.copies._STUCK_AFTER", 0)  # or `run` would wait for the stuck call
             assert [ask(second, prompt) for prompt in PROMPTS[:2]] == [(reply, {}) for reply in replies[:2]]
         assert not second.stats().tiers["store"].up
+        second.sleep()
+        assert second._tiers.copies, "a sleep does not wait for the stuck call, as the next request would have to"
         process.send_signal(signal.SIGCONT)
         ask(second, PROMPTS[2])
         assert ask(second, PROMPTS[3]) == (replies[3], {"store": 64})

@@ -360,6 +360,8 @@ def test_vllms_config_is_taken(monkeypatch):
     config = parse_transfer_config(given | {"kv_connector_extra_config": {"kv_lease_duration": 5}})
     assert (config.peers, config.kv_lease_duration, config.checksum) == ((("prefill", 5600), ("::1", 7)), 5, True)
     assert SECRET not in repr(config)
+    quoted = parse_transfer_config({"kv_port": "21001", "kv_lease_duration": "2.5", "checksum": "false"})
+    assert (quoted.kv_port, quoted.kv_lease_duration, quoted.checksum) == (21001, 2.5, False)
 
 
 @pytest.mark.parametrize(
@@ -371,7 +373,7 @@ def test_vllms_config_is_taken(monkeypatch):
         ({"peers": "host"}, "peers must be a list"),
         ({"peers": ["http://host:8000"]}, "a peer is HOST or HOST:PORT"),
         ({"peers": ["host:port"]}, "a peer is HOST or HOST:PORT"),
-        ({"kv_port": "5600"}, "kv_port must be a number"),
+        ({"kv_port": "port"}, "kv_port must be a number"),
         ({"kv_lease_duration": 0}, "kv_lease_duration must be"),
         ({"kv_load_failure_policy": "retry"}, "recompute or fail"),
         ({"kv_connector": "LMCacheConnectorV1"}, "--kv-store-url"),
