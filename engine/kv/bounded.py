@@ -47,9 +47,8 @@ class BoundedGroup(Group):
         for page in hits:
             if page != ABSENT:
                 self.pool.hold(page)
-        last = ABSENT
         for place, page in zip(self.needs(lease.resumed), hits, strict=True):
-            tail.held[place] = last = self.pool.allocate(last) if page == ABSENT else page
+            tail.held[place] = self.pool.allocate(tail.nearby) if page == ABSENT else page
             if page == ABSENT:
                 tail.absent.append(place)
         self.grow(tail, len(lease.tokens))

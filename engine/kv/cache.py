@@ -29,7 +29,7 @@ class KVCache:
         bounded = {index: group for index, group in enumerate(groups) if isinstance(group, BoundedGroup)}
         self.checkpoints = Checkpoints(bounded, tiers)
         self.is_bounded = bool(bounded)
-        self._states = next((group for group in groups if isinstance(group, StateGroup)), None)
+        self._states = [(index, group) for index, group in bounded.items() if isinstance(group, StateGroup)]
         self._growing = {index: group for index, group in enumerate(groups) if index not in bounded}
         self._leading = [index for index, group in self._growing.items() if not group.lags]
         self._promised: dict[bytes, Lease] = {}  # keys that an admitted sequence has yet to compute or load
@@ -136,14 +136,14 @@ class KVCache:
     def complete_work(self, lease: Lease, work: Work) -> None:
         """Add what bounded groups need to know of a step besides their tables."""
         work.replayed = lease.replayed
-        if self._states:
-            work.source, work.targets = self._states.plan(lease, work.length, bool(work.drafts))
-            self._note_room(lease)
+        for index, group in self._states:
+            work.source, work.targets = group.plan(lease.holdings[index], work.length, bool(work.drafts))
+            lease.room = group.room(lease.holdings[index])  # it ends within a page that the other groups have
 
     def publish(self, lease: Lease, computed: int) -> None:
         """Offer the full pages among the first `computed` tokens, whose steps have ended, to every tier."""
-        if self._states:
-            self._states.accept(lease, computed)
+        for index, states in self._states:
+            states.accept(lease.holdings[index], computed)
             self._note_room(lease)
         keys = lease.keys(self.page_size)
         for index, (group, holding) in enumerate(zip(self.groups, lease.holdings, strict=True)):

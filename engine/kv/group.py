@@ -53,7 +53,9 @@ class Group:
     def take(self, lease: Lease, hits: list[int], needed: int, headroom: int) -> Holding:
         for page in hits:
             self.pool.hold(page)
-        return Holding(array("i", hits + self._allocate(needed - len(hits), hits)), len(hits))
+        holding = Holding(array("i", hits), len(hits), nearby=self.pool.beside(hits))
+        holding.pages.extend(self._allocate(needed - len(hits), holding))
+        return holding
 
     def absent(self, holding: Holding, stored: int) -> Sequence[int]:
         """The places of the pages that must come from a lower tier, for a hit of `stored` pages."""
@@ -78,7 +80,7 @@ class Group:
         return self.growth(holding, tokens, headroom) <= self.pool.available
 
     def grow(self, holding: Holding, tokens: int) -> None:
-        holding.pages.extend(self._allocate(self.pages_for(tokens) - len(holding.pages), holding.pages))
+        holding.pages.extend(self._allocate(self.pages_for(tokens) - len(holding.pages), holding))
 
     def publish(self, holding: Holding, keys: list[bytes], count: int) -> list[bytes]:
         """Hear that `count` pages are computed, more than before. Returns the keys for the lower tiers."""
@@ -100,10 +102,8 @@ class Group:
     def _cost(self, hits: list[int], needed: int) -> int:
         return needed - sum(map(self.pool.is_taken, hits))
 
-    def _allocate(self, count: int, before: Sequence[int] = ()) -> list[int]:
-        """Pages to follow those `before` them."""
-        page = before[-1] if before else -1
-        return [page := self.pool.allocate(page) for _ in range(count)]
+    def _allocate(self, count: int, holding: Holding | None = None) -> list[int]:
+        return [self.pool.allocate(holding.nearby if holding else None) for _ in range(count)]
 
     def _release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # tails first, to be evicted first: a page is no use without its parents

@@ -14,6 +14,7 @@ class Holding:
     pages: "array[int]"
     published: int  # leading pages that were hit, or have been offered to the cache
     restore: Restore | None = None  # fills the pages after those
+    nearby: list[int] = field(default_factory=list)  # pages that its pool may give it next
     hot: "array[int]" = field(default_factory=lambda: array("i"))  # its hot buffer, once pages may be on the host
     paged_out: int = 0  # leading pages that are
     copied_again: tuple[int, int] | None = None  # `published` and `paged_out` when their copies were last renewed

@@ -1,7 +1,7 @@
 """Who holds which page. The free list is the prefix cache: a page keeps its key until it is handed out again."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from spillgate.engine.api import TierStats
 
@@ -52,8 +52,12 @@ class PagePool:
         """Whether so many releases would add it to `available`."""
         return self._holders.get(page) == releases and page not in self.pinned
 
-    def allocate(self, after: int | None = None) -> int:
-        """`after` is the page before it in its sequence, or -1, for a pool that keeps a sequence's pages together."""
+    def beside(self, pages: Sequence[int]) -> list[int]:
+        """In a pool that keeps a sequence's pages together, the unheld ones next to these, which are held."""
+        return []
+
+    def allocate(self, nearby: list[int] | None = None) -> int:
+        """`nearby` is a sequence's list from `beside`, which such a pool takes from and adds to."""
         if self._spare:
             page = self._spare.pop()
         else:

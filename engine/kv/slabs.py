@@ -5,11 +5,14 @@ waste half on one of them. Instead every group numbers its pages through the who
 slab belongs to one group at a time. Once no page in it is held, any group may take it, least recently used first.
 
 While slabs are plentiful, each sequence fills slabs of its own, so they age and come free as a whole. When they are
-scarce, the gaps are filled first.
+scarce, the gaps are filled first. A slab that stays in use may have pages that do not, such as the reasoning that a
+chat drops from its history. Once they are older than a slab that was evicted, they are as good as empty.
 """
 
+import itertools
 import math
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from spillgate.engine.api import TierStats
@@ -46,17 +49,24 @@ class Slabs:
         self.count, self.size = count, size
         self.unheld: OrderedDict[int, SlabPool] = OrderedDict()  # and their owners; the first to be taken is first
         self.pools = [SlabPool(self, each) for each in page_bytes]
+        self.clock = itertools.count()
+        self.horizon = -1  # the latest use of any page that was evicted with its slab
         self._touched = 0  # slabs from here on have never had an owner
         self._promised = 0  # to the last demands that were granted
 
     @property
     def available(self) -> int:
         pinned = {pool.slab_of(page) for pool in self.pools for page in pool.pinned}
-        return self.count - self._touched + len(self.unheld) - len(self.unheld.keys() & pinned)
+        return self._unused - len(self.unheld.keys() & pinned)
 
     @property
     def plentiful(self) -> bool:
-        return self.available > _SCARCE * self.count + self._promised
+        least = _SCARCE * self.count + self._promised
+        return self._unused > least and self.available > least  # the first is quicker to find
+
+    @property
+    def _unused(self) -> int:
+        return self.count - self._touched + len(self.unheld)
 
     def would_hold(self, pages: list[int]) -> bool:
         """Whether so many pages of each group fit, if they are packed."""
@@ -81,7 +91,7 @@ class Slabs:
         if slab is None or (self._touched < self.count and self.unheld[slab].has_keys_in(slab)):
             self._touched += 1
             return self._touched - 1
-        self.unheld.pop(slab).evict_from(slab)
+        self.horizon = max(self.horizon, self.unheld.pop(slab).evict_from(slab))
         return slab
 
 
@@ -95,7 +105,8 @@ class SlabPool(PagePool):
         self._slabs, self._page_bytes = slabs, page_bytes
         self._held_in: Counter[int] = Counter()  # by slab
         self._gaps: OrderedDict[int, None] = OrderedDict()  # unheld pages of held slabs: spare ones, then by age
-        self._latest = -1
+        self._used_at: dict[int, int] = {}  # of idle pages, by the slabs' clock
+        self._row: list[int] = []  # the rest of the slab that is being filled for no sequence
 
     @property
     def available(self) -> int:
@@ -123,18 +134,15 @@ class SlabPool(PagePool):
         gaps = len(self._gaps) + len(hit) * self.per_slab - len(idle.union(pinned))
         return hit, max(0, -((gaps - demand.fresh) // self.per_slab))
 
-    def allocate(self, after: int | None = None) -> int:
-        """With no `after`, pages are handed out in a row, as a lower tier gets them."""
-        page = (self._latest if after is None else after) + 1
-        slab = self.slab_of(page)
-        ours = page in self._gaps or (after is None and self._slabs.unheld.get(slab) is self)
-        if not ours or page not in self.pages_of(slab) or page in self._key_of or page in self.pinned:
-            page = next((gap for gap in self._gaps if gap not in self.pinned), -1)
-            if page < 0 or self._slabs.plentiful:
-                page = self.pages_of(self._slabs.vacate())[0]
+    def beside(self, pages: Sequence[int]) -> list[int]:
+        slabs = sorted(set(map(self.slab_of, pages)), reverse=True)
+        return [page for slab in slabs for page in reversed(self.pages_of(slab)) if page in self._gaps]
+
+    def allocate(self, nearby: list[int] | None = None) -> int:
+        """With no `nearby`, pages are handed out in a row, as a lower tier gets them."""
+        page = self._next_in_row() if nearby is None else self._next_nearby(nearby)
         self._evict(page)
         self.hold(page)
-        self._latest = page
         return page
 
     def hold(self, page: int) -> None:
@@ -148,9 +156,12 @@ class SlabPool(PagePool):
             del self._gaps[page]
         super().hold(page)
 
-    def evict_from(self, slab: int) -> None:
-        for page in self.pages_of(slab):
+    def evict_from(self, slab: int) -> int:
+        """Returns the latest use of what was in it."""
+        cached = self._key_of.keys() & self.pages_of(slab)
+        for page in cached:
             self._evict(page)
+        return max(map(self._used_at.__getitem__, cached), default=-1)
 
     def forget_keys(self) -> None:
         self._idle.clear()
@@ -163,9 +174,33 @@ class SlabPool(PagePool):
         stats.used_bytes += (len(self._holders) + len(self._idle)) * page_bytes
         stats.evictions += self._evictions
 
+    def _next_nearby(self, nearby: list[int]) -> int:
+        while nearby:
+            if (page := nearby.pop()) in self._gaps and self._is_expendable(page):
+                return page
+        gap = next((gap for gap in self._gaps if gap not in self.pinned), None)
+        if gap is not None and not self._slabs.plentiful:
+            return gap
+        nearby += reversed(self.pages_of(self._slabs.vacate()))
+        return nearby.pop()
+
+    def _next_in_row(self) -> int:
+        oldest = next(iter(self._idle), None)
+        if not self._row and oldest is not None and self._is_expendable(oldest):
+            self._row += reversed(self.pages_of(self.slab_of(oldest)))
+        while self._row:
+            page = self._row.pop()
+            if (page in self._gaps or self._slabs.unheld.get(self.slab_of(page)) is self) and self._is_expendable(page):
+                return page
+        return self._next_nearby(self._row)
+
+    def _is_expendable(self, page: int) -> bool:
+        """Of an unheld page."""
+        return page not in self.pinned and (page not in self._key_of or self._used_at[page] <= self._slabs.horizon)
+
     def _let_go(self, page: int) -> None:
         if page in self._key_of:
-            self._idle[page] = None
+            self._idle[page], self._used_at[page] = None, next(self._slabs.clock)
         self._add_gap(page)
         slab = self.slab_of(page)
         self._held_in[slab] -= 1
@@ -177,6 +212,7 @@ class SlabPool(PagePool):
 
     def _renew(self, page: int) -> None:
         super()._renew(page)
+        self._used_at[page] = next(self._slabs.clock)
         if page in self._gaps:
             self._gaps.move_to_end(page)
         else:

@@ -62,7 +62,7 @@ class StateGroup(BoundedGroup):
     def grow(self, holding: Holding, tokens: int) -> None:
         states = cast(States, holding)
         if tokens > states.room:
-            states.stock += self._allocate(self.growth(states, tokens, 0), [*states.held.values()])
+            states.stock += self._allocate(self.growth(states, tokens, 0), states)
             states.room = tokens
 
     def mark(self, holding: Holding, count: int) -> None:
@@ -70,12 +70,15 @@ class StateGroup(BoundedGroup):
         in_time = count * self.page_size > states.planned
         if in_time and count not in states.marks and len(states.marks) < _MOST_MARKS and self.pool.available:
             states.marks.add(count)
-            states.stock.append(self.pool.allocate())
+            states.stock.append(self.pool.allocate(states.nearby))
 
-    def plan(self, lease: Lease, length: int, drafts: bool) -> tuple[int, tuple[tuple[int, int], ...]]:
+    def plan(self, holding: Holding, length: int, drafts: bool) -> tuple[int, tuple[tuple[int, int], ...]]:
         """The source and the targets of the sequence's next `length` rows."""
-        states, size = self._of(lease), self.page_size
+        states, size = cast(States, holding), self.page_size
         start, end, source = states.planned, states.planned + length, states.latest
+        if length == 1 and source != ABSENT and end % size and not states.stock:  # as nearly every row that decodes
+            states.planned, states.room = end, end + 1
+            return source, ((0, source),)
         if source == ABSENT:
             source = states.held.get(start // size - 1, ABSENT)
         else:
@@ -97,9 +100,9 @@ class StateGroup(BoundedGroup):
             states.stock = []
         return source, targets
 
-    def accept(self, lease: Lease, computed: int) -> None:
+    def accept(self, holding: Holding, computed: int) -> None:
         """Go back to the state after `computed` tokens, if the step that has ended had drafts."""
-        states = self._of(lease)
+        states = cast(States, holding)
         if (tried := states.tried) is not None:
             states.tried = None
             self._move(states, computed, tried.pop(computed, ABSENT))
@@ -117,6 +120,3 @@ class StateGroup(BoundedGroup):
 
     def _move(self, states: States, planned: int, latest: int) -> None:
         states.planned, states.latest, states.room = planned, latest, planned + (latest != ABSENT)
-
-    def _of(self, lease: Lease) -> States:
-        return next(holding for holding in lease.holdings if isinstance(holding, States))

@@ -35,7 +35,7 @@ class WindowGroup(BoundedGroup):
         tail = cast(Tail, holding)
         if not tail.pages:
             tail.pages = array("i", [0]) * self._first(tail) + array("i", tail.held.values())
-        fresh = self._allocate(self._missing(tail, tokens), tail.pages if tail.held else ())
+        fresh = self._allocate(self._missing(tail, tokens), tail)
         tail.held.update(enumerate(fresh, len(tail.pages)))
         tail.pages.extend(fresh)
 

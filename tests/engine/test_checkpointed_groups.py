@@ -128,6 +128,18 @@ def test_memory_passes_between_the_groups(groups):
     sim.drain()
 
 
+@pytest.mark.parametrize(("pages", "host_pages"), [(30, 0), (6, 36)], ids=["device", "host"])
+def test_chats_that_drop_their_replies_keep_only_their_histories(pages, host_pages):
+    """A slab holds 30 pages of tokens. A chat's history needs 2 slabs, and with all its replies 6."""
+    groups = [Layers(Group), Layers(StateGroup, page_bytes=30)]
+    sim = Simulation(pages, page_size=1, groups=groups, tokens=64, below=LowerTiers(host_pages))
+    for turn in range(12):
+        for chat in range(4):
+            sim.scheduler.prefix_hit_tokens = 0
+            ask(sim, [chat + 1] * 5 * (turn + 1), max_tokens=10)
+            assert sim.scheduler.prefix_hit_tokens >= 5 * turn - 1
+
+
 def test_replay_keeps_no_window_in_any_tier():
     sim = Simulation(groups=[Layers(Group), Layers(ReplayedGroup, 5, window=10)], below=LowerTiers(200))
     ask(sim, prompt(0, 80) + [1] * 20)
