@@ -10,6 +10,7 @@ from torch.utils import dlpack
 
 from spillgate.engine.arena import Arena, ArenaError
 from spillgate.engine.devices.base import Device, Tuning
+from spillgate.engine.garbage import collect_frozen_too
 from spillgate.kernels.interface import Kernels, Replay
 
 # Launches kernels for so many rows, taking its temporaries from the arena.
@@ -87,7 +88,7 @@ class GraphPool:
 
     def _claim(self, action: str) -> None:
         if self._loan and not self._loan.expired():
-            gc.collect()  # a library may have left the loan in a dead cycle
+            collect_frozen_too()  # a library may have left the loan in a dead cycle
         if self._loan and not self._loan.expired():
             raise ArenaError(f"cannot {action}: a tensor borrowed from the arena is still alive")
         self._loan = None

@@ -72,6 +72,15 @@ def test_a_view_that_outlives_its_borrow_stops_the_next_replay(pool, stage):
     pool.run(KERNELS, stage, 2)
 
 
+def test_a_view_in_a_dead_cycle_stops_nothing_though_garbage_is_frozen(pool, stage):
+    cycle = []
+    pool.borrow(lambda arena: cycle.extend([cycle, arena.take(8, dtype=torch.float32)]))
+    with frozen_garbage():
+        cycle = None
+        pool.record(KERNELS, stage, 1)
+        assert gc.get_freeze_count() and pool.bucket(stage, 1) == 1
+
+
 def test_another_stream_may_not_borrow(pool):
     with ThreadPoolExecutor() as other, pytest.raises(ArenaError, match="stream"):
         other.submit(pool.borrow, lambda arena: None).result()
