@@ -104,7 +104,8 @@ def explain_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -
         if previous == "tool" and role == "user":  # many templates insist that roles alternate
             turns[-1]["content"] += f"\n{text}"
         else:
-            turns.append(message | {"role": role, "content": text})
+            rest = {name: value for name, value in message.items() if name != "tool_calls"}  # or they may show twice
+            turns.append(rest | {"role": role, "content": text})
         previous = message["role"]
     if tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)

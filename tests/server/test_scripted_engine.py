@@ -73,7 +73,7 @@ def test_priority_and_salt_reach_the_engine(engine):
 
 def test_what_the_template_is_given(engine):
     seen = "{{ messages | map('tojson') | join }} {{ reasoning_effort }} {{ enable_thinking }}"
-    engine.use_template(seen)
+    engine.use_template(seen + "{{ tools or '' }}")
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
     messages = [
         {"role": "user", "name": None, "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
@@ -87,6 +87,9 @@ def test_what_the_template_is_given(engine):
         '[{"id": "1", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}]}'
         '{"role": "tool", "tool_call_id": "1", "content": "2"} low False'
     )
+    engine.use_template(seen)  # which knows no tools, so a call is written out, and only that
+    engine.sent(messages=messages)
+    assert "<tool_call>" in engine.prompt and "tool_calls" not in engine.prompt
 
 
 def test_chat_without_a_template_says_what_to_do(engine):
