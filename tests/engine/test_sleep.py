@@ -70,7 +70,7 @@ def test_a_wake_that_fails_may_be_tried_again(start, monkeypatch):
     assert ask(engine, PROMPTS[0]) == before
 
 
-@pytest.mark.parametrize(("change", "cause"), [("replaced", "have changed"), ("deleted", "cannot wake")])
+@pytest.mark.parametrize(("change", "cause"), [("replaced", "changed after loading began"), ("deleted", "cannot wake")])
 def test_it_never_wakes_to_other_weights(start, llama, tmp_path, change, cause):
     engine = start(shutil.copytree(llama[0], tmp_path / "model"))
     engine.sleep()

@@ -43,7 +43,9 @@ def test_a_mistake_that_only_the_engine_sees(model_folder, tmp_path):
     shutil.copytree(model_folder, tmp_path, dirs_exist_ok=True)
     weights = next(tmp_path.glob("*.safetensors"))
     weights.write_bytes(weights.read_bytes()[:-100])
-    assert_one_line(run_spillgate("serve", tmp_path, "--port", 0), weights.name)
+    result = run_spillgate("serve", tmp_path, "--port", 0)
+    path_taken, error = result.stderr.splitlines()
+    assert result.returncode == 1 and "runs on" in path_taken and weights.name in error
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
