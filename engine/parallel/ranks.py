@@ -124,7 +124,14 @@ class Ranks(Shard):
                 with suppress(RuntimeError):
                     group.recv([torch.empty(1)], other, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
-        group = self._meet(lambda: self._gloo(name, _FOREVER))
+        def join() -> Any:
+            # gloo's socket thread spins while a sender holds its lock, so it must not take the sender's core when it
+            # wakes. It inherits this policy from the meeting's thread.
+            with suppress(AttributeError, OSError):  # only Linux has it
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            return self._gloo(name, _FOREVER)
+
+        group = self._meet(join)
         self.lost.add_done_callback(sever)
         return group
 

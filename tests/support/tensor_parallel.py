@@ -152,6 +152,8 @@ def loss(model, *flags, how, when, victim, machines):
                 wait_until(server.engine_process().children)
                 wait_until(lambda: when == "importing" or "runs on" in server.log)
             ranks, processes = ranks_of(server), processes_of(server)
+            # Nothing here can end a stopped rank on another machine.
+            must_end = [server.roots[0], ranks[0]] if how == signal.SIGSTOP and machines > 1 else processes
             try:
                 if when == "stepping":
                     with server.open_stream(prompt="Hello", max_tokens=4000, ignore_eos=True) as reply:
@@ -164,7 +166,7 @@ def loss(model, *flags, how, when, victim, machines):
                     began = time.monotonic()
                 if when == "leaving":
                     server.process.terminate()
-                wait_until(lambda: all(map(has_exited, processes)), 180)
+                wait_until(lambda: all(map(has_exited, must_end)), 180)
                 seconds = round(time.monotonic() - began, 1)
             finally:
                 for each in processes:
@@ -179,11 +181,12 @@ def loss(model, *flags, how, when, victim, machines):
 def losses(model, *flags):
     """A rank is killed, or stopped, at each time of a server's life."""
     cases = [(when, 1, 1) for when in ("importing", "loading", "idle", "stepping", "leaving")]
-    cases += [("stepping", 0, 1), ("stepping", 1, 2)]
+    cases += [("stepping", 1, 2)]
+    engine = ("stepping", 0, 1)  # stopped, it is a stalled engine, which only /health tells of
     figures = {}
     with ThreadPoolExecutor(3) as pool:  # most of the time goes in waiting for a stopped rank
         for how in signal.SIGSTOP, signal.SIGKILL:
-            for when, victim, machines in cases:
+            for when, victim, machines in cases + [engine] * (how == signal.SIGKILL):
                 name = f"{how.name} to rank {victim} while {when}" + " under torchrun" * (machines > 1)
                 figures[name] = pool.submit(loss, model, *flags, how=how, when=when, victim=victim, machines=machines)
     return {name: each.result() for name, each in figures.items()}
