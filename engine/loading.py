@@ -55,9 +55,9 @@ class Preloading(EngineConfig):
 
 def fetch_description(config: EngineConfig) -> Path:
     """The small files. All that can be refused from them is refused before the weights are downloaded."""
-    patterns = ["config.json", "generation_config.json", "*.safetensors.index.json", "mask_embedding.pt"]
-    patterns.append("tokenizer_config.json")  # it may name one more token that ends a reply
-    return hub.fetch(config.model, patterns, config)
+    names = ["config.json", "generation_config.json", "mask_embedding.pt"]
+    names.append("tokenizer_config.json")  # it may name one more token that ends a reply
+    return hub.fetch(config.model, names, config)
 
 
 def expects_quantized(folder: Path, config: EngineConfig) -> bool:

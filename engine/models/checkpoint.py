@@ -20,7 +20,6 @@ from spillgate.kernels.quantized import Quantized
 
 logger = logging.getLogger(__name__)
 
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # A copy of a tied head, old RoPE tables, the parts of a drafter that serve other engines, and what reads images.
 _SPARE = re.compile(
     r"^(language_model\.)?lm_head\.|rotary_emb|^[dt]2[dt]$|^confidence_head\."
@@ -59,14 +58,7 @@ def open_checkpoint(folder: Path, config: EngineConfig, device: torch.device) ->
     scheme = read_scheme(hub.read_json(folder / "config.json"))
     if config.load_format == "dummy":
         return RandomCheckpoint(config.seed, device, scheme)
-    files = [_WHOLE]
-    if (folder / _INDEX).exists():
-        shards = sorted(set(hub.read_json(folder / _INDEX).get("weight_map", {}).values()))
-        if _WHOLE in shards or not (folder / _WHOLE).exists():  # else they are left over, and transformers ignores them
-            files = shards
-    if not all((folder / file).exists() for file in files):
-        folder = hub.fetch(config.model, files, config, progress=True)
-    return SafetensorsCheckpoint([folder / file for file in files], scheme)
+    return SafetensorsCheckpoint(hub.fetch_weights(config), scheme)
 
 
 def untied_error(head: str, embedding: str) -> StartupError:

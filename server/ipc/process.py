@@ -12,6 +12,7 @@ import tempfile
 import threading
 from concurrent.futures import Future
 
+from spillgate.engine import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.server.config import ServerConfig
 
@@ -22,6 +23,8 @@ class EngineProcess:
     """The child's stdin carries its config and then stays open: it reaches its end when we die, however we die."""
 
     def __init__(self, config: ServerConfig) -> None:
+        # Settled here for both processes, or the tokenizer and the weights could come from two commits.
+        snapshots = [hub.resolve(name, config) for name in (config.model, config.tokenizer_name)]
         fits = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_DIR_BYTES
         self._folder = tempfile.mkdtemp(prefix="spillgate-", dir=None if fits else "/tmp")  # only this user may enter
         self.address = f"ipc://{self._folder}/engine"
@@ -43,7 +46,8 @@ class EngineProcess:
         settings = {field.name: everything[field.name] for field in dataclasses.fields(EngineConfig)}
         assert self._child.stdin
         with contextlib.suppress(BrokenPipeError):  # `exit_code` reports it
-            self._child.stdin.write(json.dumps([settings, config.tokenizer_name], default=str).encode() + b"\n")
+            orders = [settings, config.tokenizer_name, [vars(each) for each in snapshots if each]]
+            self._child.stdin.write(json.dumps(orders, default=str).encode() + b"\n")
 
     def remove_socket_file(self) -> None:
         """A connection outlives its file. Removed early, it is not left behind even if both processes are killed."""

@@ -8,11 +8,13 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import msgspec
 import zmq
 
+from spillgate.engine import hub
 from spillgate.engine.api import Constraint, Output, Request
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import RankLostError, StartupError, WakeError
@@ -40,7 +42,10 @@ def main(folder: str, address: str) -> None:
 
     from spillgate.engine.core import Engine  # takes seconds, so the watchdog starts first
 
-    config, tokenizer_name = msgspec.convert(json.loads(settings), tuple[EngineConfig, str])
+    orders = tuple[EngineConfig, str, list[hub.Snapshot]]
+    config, tokenizer_name, snapshots = msgspec.convert(json.loads(settings), orders)
+    for snapshot in snapshots:
+        hub.adopt(snapshot)
     try:
         engine = Engine(config)
     except StartupError as error:
@@ -49,6 +54,8 @@ def main(folder: str, address: str) -> None:
     else:
         engine.lost.add_done_callback(lambda lost: _give_up(lost.result()))  # even if the loop is idle, or stuck
         calm_collector()
+        for snapshot in snapshots:  # the frontend has fetched the tokenizer, so grammars need not wait for the hub
+            hub.adopt(replace(snapshot, fault="the server has started"))
         socket.send(messages.encode(messages.Ready(engine.info, engine.stats())))
         compiler = Compiler(tokenizer_name, config, engine.info)
         _Loop(engine, socket, compiler).run()

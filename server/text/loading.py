@@ -18,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 _FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 _OLDER_VOCABULARIES = ["*.model", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt"]
-_FILES_FOR_TRANSFORMERS = [*_FILES, *_OLDER_VOCABULARIES, "merges.txt", "added_tokens.json", "config.json"]
 
 
 def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | None]:
@@ -44,7 +43,7 @@ def _read_tokenizer(name: str, folder: Path, config: EngineConfig) -> tuple[Toke
     has_own_code = config.trust_remote_code and "auto_map" in settings
     if backend and not has_own_code and _is_self_contained(backend, settings):
         return _from_backend(backend), _special_tokens(settings)
-    return _from_transformers(name, config)
+    return _from_transformers(name, folder, config)
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
@@ -95,17 +94,21 @@ def _from_backend(backend: tokenizers.Tokenizer) -> Tokenizer:
     )
 
 
-def _from_transformers(name: str, config: EngineConfig) -> tuple[Tokenizer, dict[str, str]]:
-    folder = hub.fetch(name, _FILES_FOR_TRANSFORMERS + ["*.py"] * config.trust_remote_code, config)
-    if not any(any(folder.glob(pattern)) for pattern in ["tokenizer*.json", *_OLDER_VOCABULARIES]):
-        raise StartupError(f"{name} holds no tokenizer; check the name, or take one from elsewhere with --tokenizer")
-
+def _from_transformers(name: str, folder: Path, config: EngineConfig) -> tuple[Tokenizer, dict[str, str]]:
     from transformers import AutoTokenizer
 
+    # Only a tokenizer's class knows the names of its files, so transformers fetches them, at our commit.
+    source: dict[str, Any] = {"pretrained_model_name_or_path": folder}
+    if (snapshot := hub.resolve(name, config)) and not snapshot.fault:
+        source = {"pretrained_model_name_or_path": name, "revision": snapshot.commit, "cache_dir": snapshot.cache}
+    loaded: Any = None
     try:
-        loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
+        loaded = AutoTokenizer.from_pretrained(**source, trust_remote_code=config.trust_remote_code)
     except Exception as error:  # each tokenizer class fails in its own way
-        raise StartupError(f"cannot load the tokenizer of {name}: {' '.join(str(error).split())}") from error
+        if _holds_tokenizer(folder):
+            raise StartupError(f"cannot load the tokenizer of {name}: {' '.join(str(error).split())}") from error
+    if not _holds_tokenizer(folder):  # from config.json alone, transformers makes an empty one
+        raise StartupError(f"{name} holds no tokenizer; check the name, or take one from elsewhere with --tokenizer")
     special_tokens = _special_tokens(loaded.special_tokens_map)
     if hasattr(loaded, "backend_tokenizer"):
         return _from_backend(loaded.backend_tokenizer), special_tokens
@@ -118,6 +121,10 @@ def _from_transformers(name: str, config: EngineConfig) -> tuple[Tokenizer, dict
         special_ids=frozenset(loaded.all_special_ids),
     )
     return tokenizer, special_tokens
+
+
+def _holds_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ["tokenizer*.json", *_OLDER_VOCABULARIES])
 
 
 def _own_template(folder: Path) -> str | None:

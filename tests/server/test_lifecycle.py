@@ -10,7 +10,9 @@ import sys
 import psutil
 import pytest
 
-from serving import has_exited, launch, parse_events, run_spillgate, serve, wait_until
+from mirror import NAME, run_mirror
+from serving import has_exited, launch, parse_events, run_spillgate, save_byte_level_tokenizer, serve, wait_until
+from tiny import save_tiny_model
 
 ENDLESS = {"prompt": "Hello", "max_tokens": 32000, "ignore_eos": True}
 
@@ -120,3 +122,16 @@ def test_probes_fail_until_the_engine_is_ready(model_folder):
         finally:
             server.engine_process().resume()
         assert [reply.status_code for reply in replies] == [503] * 3
+
+
+def test_both_processes_read_a_model_by_name_at_one_commit(tmp_path):
+    save_tiny_model(folder := tmp_path / "model", shard_size="100KB", vocab_size=384)
+    save_byte_level_tokenizer(folder)
+    with run_mirror() as mirror:
+        commit = mirror.publish(folder)
+        env = {"HF_ENDPOINT": mirror.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
+        with serve(NAME, env=env | {"HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}) as server:
+            assert [revision for revision, _ in mirror.asked if revision != commit] == ["main"]
+            mirror.asked.clear()
+            assert server.choice(prompt="the", structured_outputs={"choice": ["cat"]})["text"] == "cat"
+            assert not mirror.asked

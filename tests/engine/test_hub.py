@@ -1,0 +1,129 @@
+"""Models by name, from a mirror that lists no folders."""
+
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+from mirror import NAME, run_mirror
+from spillgate.engine import EngineConfig, StartupError, hub
+from spillgate.engine.loading import fetch_description
+
+SHARDS = ["model-1.safetensors", "model-2.safetensors"]
+
+
+@pytest.fixture
+def mirror(monkeypatch):
+    with run_mirror() as mirror:
+        monkeypatch.setattr(constants, "ENDPOINT", mirror.url)
+        template = mirror.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr("time.sleep", lambda _: None)  # between the library's tries
+        yield mirror
+
+
+@pytest.fixture
+def publish(mirror, tmp_path):
+    def publish(version, weights=SHARDS, index=SHARDS):
+        (folder := tmp_path / version).mkdir()
+        (folder / "config.json").write_text(f'{{"version": "{version}"}}')
+        for name in [*weights, "pytorch_model.bin"]:
+            (folder / name).write_text(f"{version} {name}")
+        if index:
+            entries = ", ".join(f'"{number}": "{name}"' for number, name in enumerate(index))
+            (folder / "model.safetensors.index.json").write_text(f'{{"weight_map": {{{entries}}}}}')
+        return mirror.publish(folder)
+
+    return publish
+
+
+@pytest.fixture
+def new_process(tmp_path, monkeypatch):
+    """Forgets what is kept in memory, and gives the settings."""
+
+    def forget(**settings):
+        monkeypatch.setattr(hub, "_snapshots", {})
+        monkeypatch.setattr(hub, "_denied", set())
+        return EngineConfig(model=NAME, download_dir=str(tmp_path / "cache"), **settings)
+
+    return forget
+
+
+def versions(config):
+    described = hub.read_json(fetch_description(config) / "config.json")["version"]
+    return [described, *(path.read_text().split()[0] for path in hub.fetch_weights(config))]
+
+
+def test_the_index_names_the_shards_and_they_come_side_by_side(mirror, publish, new_process):
+    publish("a")
+    together = threading.Barrier(2, timeout=60)
+    mirror.before_reply = lambda _, name: name in SHARDS and together.wait() and None
+    assert versions(new_process()) == ["a"] * 3
+    assert not together.broken and "pytorch_model.bin" not in {name for _, name in mirror.asked}
+
+
+def test_an_index_that_was_left_over_is_passed_by(publish, new_process):
+    publish("a", weights=["model.safetensors"])
+    assert [path.read_text() for path in hub.fetch_weights(new_process())] == ["a model.safetensors"]
+
+
+def test_a_commit_in_the_middle_of_a_start_is_not_mixed_in(publish, new_process):
+    first, config = publish("a"), new_process()
+    fetch_description(config)
+    publish("b")
+    assert versions(config) == ["a"] * 3
+    assert versions(new_process()) == ["b"] * 3
+    assert versions(new_process(revision=first)) == ["a"] * 3
+
+
+def test_the_small_files_of_a_new_commit_leave_the_old_one_for_offline_starts(publish, new_process, monkeypatch):
+    publish("a")
+    versions(new_process())
+    publish("b")
+    fetch_description(new_process())
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert versions(new_process()) == ["a"] * 3
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    versions(new_process())
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert versions(new_process()) == ["b"] * 3
+
+
+@pytest.mark.parametrize("fault", ["silent", "failing"])
+def test_a_cached_model_asks_a_sick_hub_only_once(mirror, publish, new_process, monkeypatch, fault):
+    publish("a")
+    versions(new_process())
+    over = threading.Event()
+    mirror.asked.clear()
+    mirror.before_reply = lambda *_: 503 if fault == "failing" or over.wait() else None
+    monkeypatch.setattr(hub, "_PATIENCE", 0.5)
+    assert versions(new_process()) == ["a"] * 3
+    assert len(mirror.asked) <= 1
+    over.set()
+
+
+def test_opening_the_files_again_asks_nothing(mirror, publish, new_process):
+    publish("a", weights=["model.safetensors"], index=None)
+    versions(config := new_process())
+    mirror.asked.clear()
+    assert versions(config) == ["a"] * 2 and not mirror.asked
+
+
+def test_a_dropped_download_names_its_file_and_the_next_start_finishes_it(mirror, publish, new_process):
+    publish("a")
+    mirror.cut_short.add(SHARDS[1])
+    with pytest.raises(StartupError, match=f"cannot get {SHARDS[1]} of {NAME}: .* did not answer in full"):
+        versions(new_process())
+    mirror.before_reply = lambda *_: 503
+    with pytest.raises(StartupError, match=r"cannot get the weights of .* answered 503"):
+        versions(new_process())
+    mirror.cut_short.clear()
+    mirror.before_reply = lambda *_: None
+    assert versions(new_process()) == ["a"] * 3
+
+
+def test_a_name_that_the_hub_lacks_is_refused(mirror, new_process):
+    with pytest.raises(StartupError, match=f"cannot get the model {NAME}: .*check the name"):
+        fetch_description(new_process())
