@@ -233,7 +233,7 @@ class EngineInfo:
     model_impl: str = "native"
     device: str
     backend: str
-    failed_backends: tuple[str, ...]  # those that were passed over because their start-up check failed
+    failed_backends: tuple[str, ...]  # those, and their fast paths, that were passed over as their check failed
     dtype: str
     quantization: str | None = None  # of the weights, in words
     kv_cache_dtype: str = "auto"

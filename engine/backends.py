@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,10 +14,11 @@ from spillgate.engine.fingerprint import stamp_check
 from spillgate.engine.handover import has_passed
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import frozen_garbage, record
-from spillgate.kernels.checks import CHECKS, AttentionKind, Shapes, check, sparse, variants
+from spillgate.kernels.checks import CHECKS, AttentionKind, Shapes, check, compare, serving, sparse, variants
 from spillgate.kernels.formats import FORMATS
 from spillgate.kernels.interface import Kernels, UnavailableError
 from spillgate.kernels.reference import ReferenceKernels
+from spillgate.kernels.tracing import Call
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ _MODULES = {
     "flashinfer": "spillgate.kernels.cuda.flashinfer_backend",
     "triton": "spillgate.kernels.cuda.triton_backend",
 }
+_INSTALL_FLASHINFER = "add Spillgate's `cuda` extra, then run `pip install --no-deps flashinfer-python==0.7.8`"
 
 
 def load_backend(name: str, device: Device, shapes: Shapes) -> Kernels:
@@ -35,7 +38,8 @@ def load_backend(name: str, device: Device, shapes: Shapes) -> Kernels:
     try:
         module = importlib.import_module(_MODULES[name])
     except ModuleNotFoundError as error:
-        raise UnavailableError(f"{error.name} is not installed; it comes with Spillgate's `cuda` extra") from error
+        remedy = _INSTALL_FLASHINFER if error.name == "flashinfer" else "it comes with Spillgate's `cuda` extra"
+        raise UnavailableError(f"{error.name} is not installed; {remedy}") from error
     kernels: Kernels = module.load(device.torch_device, shapes)
     return kernels
 
@@ -47,7 +51,7 @@ def run_check(name: str, kernels: Kernels, device: Device, shapes: Shapes) -> fl
 def choose_backend(config: EngineConfig, device: Device, shapes: Shapes) -> tuple[Kernels, tuple[str, ...]]:
     """The kernels, and the names of better ones that failed. A back end that the user named has no fallback."""
     named = config.attention_backend != "auto"
-    failed = []
+    failed, reasons = [], []
     for name in [config.attention_backend] if named else device.tuning.backends:
         try:
             kernels = load_backend(name, device, shapes)
@@ -57,27 +61,57 @@ def choose_backend(config: EngineConfig, device: Device, shapes: Shapes) -> tupl
             if named:
                 raise StartupError(f"the {name} back end cannot be used: {error}") from error
             logger.warning("Passing over the %s back end: %s", name, error)
+            reasons.append(f"{name}: {error}")
         except Exception as error:  # a JIT compiler or a driver can raise anything
             if is_out_of_memory(error):
                 raise
             cause = f"the {name} back end failed its check ({type(error).__name__}: {summarize(error)})"
             if named or not _responds(device):
                 raise StartupError(f"{cause}; choose another with --attention-backend") from error
-            logger.error("FALLING BACK TO SLOWER KERNELS: %s. Please report it with `spillgate doctor`'s table.", cause)
+            _report_fallback(cause)
             failed.append(name)
+            reasons.append(cause)
         else:
             return kernels, tuple(failed)
-    raise AssertionError("every device lists the reference, which cannot fail")
+    raise StartupError(
+        f"no back end can run this model on the {device.name} ({'; '.join(reasons)}). --attention-backend reference "
+        "needs none of them, but is many times slower"
+    )
 
 
 def check_backend_on(chosen: Kernels, device: Device, shapes: Shapes) -> Kernels:
-    """The same back end as `chosen`, for a drafter's shapes."""
+    """For a drafter's shapes: a back end that packs weights as `chosen` does, as the two models share some."""
+    name = chosen.name.partition("-")[0]
     try:
-        return _checked(load_backend(chosen.name.partition("-")[0], device, shapes), device, shapes)
+        try:
+            kernels = load_backend(name, device, shapes)
+        except UnavailableError:
+            if name != "flashinfer":
+                raise
+            kernels = load_backend("triton", device, shapes)
+        return _checked(kernels, device, shapes)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         cause = f"the {chosen.name} back end cannot run the drafter ({summarize(error)})"
+        raise StartupError(f"{cause}; choose another with --attention-backend") from error
+
+
+def check_products(kernels: Kernels, device: Device, calls: list[Call]) -> None:
+    """Those among a largest step's `calls`, on the model's own matrices, at every size of step."""
+
+    def check_one(call: Call, rows: int, recorded: bool) -> None:
+        got, expected = serving.run_product(kernels, call, rows, recorded)
+        compare(f"{call.kernel} of {rows} rows to {call.args[2].outputs} outputs", [got], [expected])
+
+    try:
+        for call, rows in serving.products(calls) if kernels.specializes else ():
+            for recorded in (False, True) if call.kernel == "grouped_linear" else (False,):
+                _pass_or_fall_back(kernels, device, partial(check_one, call, rows, recorded))
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        cause = f"the {kernels.name} back end failed its check ({type(error).__name__}: {summarize(error)})"
         raise StartupError(f"{cause}; choose another with --attention-backend") from error
 
 
@@ -88,10 +122,33 @@ def _is_vouched_for(kernels: Kernels, config: EngineConfig, device: Device, shap
 
 
 def _checked(kernels: Kernels, device: Device, shapes: Shapes) -> Kernels:
+    names = [] if kernels.name == "reference" else [*CHECKS, *sparse.needed(shapes), *variants.needed(shapes)]
+    cases = [(name, shapes) for name in names]
+    if kernels.specializes and device.torch_device.type == "cuda":  # an interpreter would take minutes over them
+        cases += serving.steps(shapes)
     with frozen_garbage():
-        for case in () if kernels.name == "reference" else [*CHECKS, *sparse.needed(shapes), *variants.needed(shapes)]:
-            run_check(case, kernels, device, shapes)
+        for name, sizes in cases:
+            _pass_or_fall_back(kernels, device, partial(run_check, name, kernels, device, sizes))
     return kernels
+
+
+def _pass_or_fall_back(kernels: Kernels, device: Device, run: Callable[[], object]) -> None:
+    """A check that fails on a fast path is run again without it."""
+    paths = kernels.fast_paths
+    while True:
+        paths.taken.clear()
+        try:
+            run()
+            return
+        except Exception as error:  # a JIT compiler or a driver can raise anything
+            if not paths.taken or is_out_of_memory(error) or not _responds(device):
+                raise
+            paths.failed += (names := sorted(paths.taken))
+            _report_fallback(f"{' or '.join(names)} failed its check ({type(error).__name__}: {summarize(error)})")
+
+
+def _report_fallback(cause: str) -> None:
+    logger.error("FALLING BACK TO SLOWER KERNELS: %s. Please report it with `spillgate doctor`'s table.", cause)
 
 
 def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_dtype: str = "auto") -> Shapes:
@@ -117,6 +174,7 @@ def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_d
         qk_norm=spec.qk_norm,
         latent=spec.latent,
         selected=min(spec.sparsity.selected, 64) if spec.sparsity else 0,  # the checks' contexts are short
+        served_selection=spec.sparsity.selected if spec.sparsity else 0,
         indexer=spec.sparsity.indexer if spec.sparsity else None,
         experts=spec.experts.count if spec.experts else 0,
         picks=spec.experts.picks if spec.experts else 0,

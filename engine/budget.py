@@ -114,8 +114,9 @@ class Budget:
             hisparse.check_host(blueprint.context, page_bytes, self._host_bytes)
             capacity = replace(capacity, context=blueprint.context, hot_rows=hisparse.hot_rows)
         self.workspace = Workspace(model, kernels, drafting, self.layouts, capacity)
-        self.memory = dict(zip(("buffers", "arena"), self.workspace.measure(), strict=True))
-        self.loose_bytes = model.loose_bytes * limits.tokens
+        self.largest = largest = self.workspace.trace()
+        self.memory = {"buffers": largest.buffers, "arena": largest.arena}
+        self.loose_bytes = model.loose_bytes * limits.tokens + largest.loose
         self.memory |= {"activations": self.loose_bytes} if self.loose_bytes else {}
 
     def divide_host(self) -> Division | None:

@@ -31,7 +31,8 @@ def calibrated_groups(model: Model, kernels: Kernels, device: Device, groups: li
     attended = spec.attention_groups
     fine = [replace(rows, format=QUANTIZED["fp8"]) for rows in groups[: len(attended)]]  # FlashInfer would take 16 bits
     probe = Probe(model, kernels, device, [*fine, *groups[len(fine) :]], CHUNK)
-    probe.extend([(place + 1) * 2654435761 % 2**32 % spec.vocab_size for place in range(CHUNK)])
+    with kernels.fast_paths.suspended():  # stored pages are named by the centers, to the bit
+        probe.extend([(place + 1) * 2654435761 % 2**32 % spec.vocab_size for place in range(CHUNK)])
     groups = list(groups)
     for at, group in enumerate(attended):
         keys = torch.stack([_read_keys(kv) for kv in probe.caches[at]])

@@ -86,7 +86,7 @@ class EngineConfig:
     kv_offloading_size: float | None = setting(
         None,
         "GiB of host memory for KV pages that leave the device; 0 is off (default: off on a CPU; with a GPU, a "
-        "third of the memory available, up to 64)",
+        "third of its share of the host's memory, up to 64)",
     )
     kv_disk_dir: str | None = setting(None, "a folder for KV pages that leave the host; they survive a restart")
     kv_disk_size: float | None = setting(None, "GiB that the pages in --kv-disk-dir may fill")

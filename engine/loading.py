@@ -87,7 +87,7 @@ def load(
     if mapped := config.load_format == "ipc_cache" and loader.map():
         logger.info("Mapped the preloaded weights of %s in %.2f s", config.model, time.perf_counter() - began)
     model, weights, resident, block = mapped or loader.read()
-    forms = sorted((form.bits, form.group, count) for form, count in weights.forms.items() if form)
+    forms = sorted((form.bits, form.group, count) for form, count in weights.keyed_forms.items())
     if bits and weights.too_narrow:
         logger.warning(
             "%s and %d more matrices stay unquantized, as their width is no multiple of %d",

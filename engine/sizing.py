@@ -53,7 +53,8 @@ def host_bytes(config: EngineConfig, tuning: Tuning, available: int, page_bytes:
     if asked is None:
         staging = min(GIB // 2, available // 8) if config.has_tiers_below_host else 0  # their pages pass through it
         staging = staging if config.kv_transfer_config is None else available // 4  # whole prompts wait for a peer
-        wanted = max(staging, min(int(available * tuning.host_tier_share), 64 * GIB))
+        ours = min(available, (tuning.host_memory or available) * config.tensor_parallel_size)
+        wanted = max(staging, min(int(ours * tuning.host_tier_share), 64 * GIB))
     elif (wanted := int(asked * GIB)) > available:
         raise StartupError(f"--kv-offloading-size asks for {size(wanted)}, but only {size(available)} is available")
     if wanted < page_bytes and (asked or config.has_tiers_below_host):

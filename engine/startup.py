@@ -9,7 +9,7 @@ from torch import Tensor
 from spillgate.engine import sizing
 from spillgate.engine.api import EngineInfo
 from spillgate.engine.arena import Arena
-from spillgate.engine.backends import choose_backend
+from spillgate.engine.backends import check_products, choose_backend
 from spillgate.engine.budget import Blueprint, Budget, bounded_bytes
 from spillgate.engine.calibration import calibrated_groups
 from spillgate.engine.devices import machine
@@ -85,6 +85,9 @@ class _Startup:
         host_memory = machine.available_memory()
         self.budget = Budget(blueprint, target.model, self.kernels, drafting, layouts, shapes.kv_format, host_memory)
         self.memory |= self.budget.memory
+        for kernels, calls in self.budget.largest.calls.items():
+            check_products(kernels, device, calls)
+            self.failed += tuple(name for name in kernels.fast_paths.failed if name not in self.failed)
         self.offload.open_tiers(self._identify_groups)
 
     def run(self) -> Parts:

@@ -9,6 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
+from enum import Enum, auto
 from typing import Self
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spillgate.kernels.fast_paths import FastPaths
 from spillgate.kernels.formats import PLAIN, Cell, KVFormat
 from spillgate.kernels.quantized import MXFP4, Form, Quantized, quantize
 from spillgate.kernels.tracing import trace
@@ -28,13 +30,18 @@ class Matrix:
     data: Tensor
     outputs: int
     # A quantized one has `Quantized.words` for its data, and zeros only if it has 4 bits. All are laid out alike.
-    # MXFP4 has its published bytes: words of codes, and uint8 scales.
+    # MXFP4 has its published bytes: words of codes, and uint8 scales. FP8 has e4m3 for its data, and a row of scales
+    # for each block of outputs.
     scales: Tensor | None = None
     zeros: Tensor | None = None
 
     @property
     def mxfp4(self) -> bool:
         return self.scales is not None and self.scales.dtype == MXFP4.scale_dtype
+
+    @property
+    def fp8(self) -> bool:
+        return self.data.dtype == torch.float8_e4m3fn
 
     def __getitem__(self, index: int | None) -> Self:
         scales, zeros = (None if plane is None else plane[index] for plane in (self.scales, self.zeros))
@@ -206,14 +213,23 @@ class HotBuffers:
         return self.state.shape[2]
 
 
+class Launch(Enum):
+    """How a step's kernels reach the device."""
+
+    EAGER = auto()
+    RECORDED = auto()
+    DECODES = auto()  # recorded too, but only ever replayed on runs of a few rows
+
+
 @dataclass(frozen=True)
 class AttentionPlan:
     """The host's knowledge of the next `attend` calls on one cache group. The arrays cover live sequences only."""
 
     rows: int  # in the buffers, padding included
-    recorded: bool  # whether the calls are, or are about to be, part of a recording
+    launch: Launch  # of the calls, or of the recording that they are about to be part of
     heads: int
     scale: float
+    cap: float  # as in `Softmax`
     kv: PagedKV  # any layer of the group
     row_starts: NDArray[np.int32]
     page_starts: NDArray[np.int32]
@@ -318,6 +334,17 @@ class Kernels(ABC):
     capturable = False  # whether its kernels never wait for the device, as a CUDA Graph demands
     scored_rows = 16  # how many rows' contexts to score at a time, for a selection
     stages_host_pages = False  # whether a selection needs a window
+    specializes = False  # whether it compiles kernels for each shape of a matrix, and picks tiles by a step's size
+    records_decodes = False  # whether decodes deserve recordings of their own
+    row_multiple = 1  # that an eager step is best padded to
+
+    def __init__(self) -> None:
+        self.fast_paths = FastPaths()
+
+    @property
+    def keeps_fp8(self) -> bool:
+        """Whether it takes FP8 weights as they were published."""
+        return False
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type of activations, norm weights and biases for a model whose matrices and KV are `dtype`."""
@@ -340,6 +367,9 @@ class Kernels(ABC):
 
         if not isinstance(form, Form):
             return Matrix(plane(inputs, form), outputs)
+        if form.is_float:
+            scales = take(count, outputs // form.block_rows, inputs // form.group, dtype=form.scale_dtype)
+            return Matrix(plane(inputs, torch.float8_e4m3fn), outputs, scales)
         words, scales = plane(inputs * form.bits // 32, torch.int32), plane(inputs // form.group, form.scale_dtype)
         has_zeros = form.bits == 4 and form != MXFP4
         return Matrix(words, outputs, scales, plane(inputs // form.group, torch.uint8) if has_zeros else None)
@@ -351,6 +381,11 @@ class Kernels(ABC):
         self.pack(Matrix(matrix.scales, matrix.outputs), scales)
 
     def pack_quantized(self, matrix: Matrix, weight: Quantized) -> None:
+        if matrix.fp8:
+            assert matrix.scales is not None
+            matrix.data.view(torch.uint8).copy_(weight.codes)
+            matrix.scales.copy_(weight.scales[:: matrix.outputs // len(matrix.scales)])
+            return
         for plane, values in (
             (matrix.data, weight.words()),
             (matrix.scales, weight.scales),
@@ -371,6 +406,18 @@ class Kernels(ABC):
         """
         return 0
 
+    def product_scratch(self, rows: int, inputs: int, weight: Matrix, dtype: torch.dtype) -> int:
+        """The bytes that let `linear` or `grouped_linear` be as quick as it can, on rows of `dtype`."""
+        return 0
+
+    def loose_bytes(self, rows: int, weights: Matrix, dtype: torch.dtype) -> int:
+        """What `grouped_linear` may allocate by itself, in an eager step."""
+        return 0
+
+    def parts_scratch(self, value_size: int = 0) -> int:
+        """The bytes for the latent and sparse kernels that split a context. Those that attend give a value's size."""
+        return 0
+
     def recurrence_scratch(self, rows: int, sizes: Recurrent) -> int:
         """The bytes that `recur` needs."""
         return 0
@@ -382,6 +429,10 @@ class Kernels(ABC):
     def sampling_scratch(self, rows: int, vocab_size: int) -> int:
         """The bytes that `sample` and `score` each need."""
         return 0
+
+    def launch_for(self, row_starts: NDArray[np.int32], lengths: NDArray[np.int32]) -> Launch:
+        """What suits a step, if there is a recording of its size. The arrays are as in `AttentionPlan`."""
+        return Launch.RECORDED
 
     def prepare_attention(self, plan: AttentionPlan) -> None:  # noqa: B027
         """Called once a step's inputs are on their way to the device, before it is run, recorded or replayed."""
@@ -409,15 +460,24 @@ class Kernels(ABC):
         """out[i] = x[index[i]]. `out` may be some columns of a wider buffer."""
 
     @abstractmethod
-    def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
+    def linear(
+        self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor, scratch: Tensor | None = None
+    ) -> None:
         """out = x @ weight.T + bias. `out` may be float32 whatever `x` is.
 
         For a weight of integers, a back end may round each run of a row to 255 even steps that span its largest size.
+        For an FP8 one, it may round a row to e4m3, with a scale for the whole or for each 128 inputs.
         """
 
     @abstractmethod
     def grouped_linear(
-        self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor, bias: Tensor | None = None
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: Matrix,
+        starts: Tensor,
+        bias: Tensor | None = None,
+        scratch: Tensor | None = None,
     ) -> None:
         """Rows starts[e] up to starts[e + 1] get the stack's matrix e, and bias[e]. Later rows are padding."""
 
@@ -519,8 +579,12 @@ class Kernels(ABC):
         selection: Selection | None,
         batch: Batch,
         scale: float,
+        scratch: Tensor,
     ) -> None:
-        """Attention whose logit is rotated query . key + latent . value. Each head's result replaces its latent."""
+        """Attention whose logit is rotated query . key + latent . value. Each head's result replaces its latent.
+
+        `queries` is left undefined.
+        """
 
     @abstractmethod
     def store_index(
@@ -550,12 +614,22 @@ class Kernels(ABC):
 
     @abstractmethod
     def score_summaries(
-        self, scores: Tensor, queries: Tensor, mixed: bool, index: PagedIndex, batch: Batch, scale: float, first: int
+        self,
+        scores: Tensor,
+        queries: Tensor,
+        mixed: bool,
+        index: PagedIndex,
+        batch: Batch,
+        scale: float,
+        first: int,
+        scratch: Tensor,
     ) -> None:
         """Like `score_index`, with a plane for each KV head: the attention that its queries would pay to summaries."""
 
     @abstractmethod
-    def select(self, selection: Selection, scores: Tensor, leading: int, recent: int, batch: Batch, first: int) -> None:
+    def select(
+        self, selection: Selection, scores: Tensor, leading: int, recent: int, batch: Batch, first: int, scratch: Tensor
+    ) -> None:
         """Fill in `positions`: so many leading and recent ones, and those whose planes have the greatest sums.
 
         Of equals, the earliest are taken. `scores` is left undefined.
@@ -576,7 +650,14 @@ class Kernels(ABC):
 
     @abstractmethod
     def attend_selected(
-        self, out: Tensor, queries: Tensor, kv: PagedKV, selection: Selection, batch: Batch, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        kv: PagedKV,
+        selection: Selection,
+        batch: Batch,
+        scale: float,
+        scratch: Tensor,
     ) -> None:
         """Like `attend`, over the selection's rows."""
 

@@ -1,12 +1,14 @@
-"""Weights as small integers, with a scale for each group of inputs."""
+"""Weights as small integers or 8-bit floats, with a scale for each group of inputs."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
 RUN = 32  # inputs that the kernels sum as integers; a group is a whole number of runs
+SLAB = 1 << 18  # elements that are widened at a time, so that the temporaries stay in the CPU's cache
 # The steps that 4-bit rounding tries, as shares of the one that just spans a group. Finer ones clip its extremes.
 SHRINKS = tuple(1.02 - 0.02 * trial for trial in range(12))
 
@@ -16,10 +18,12 @@ class Form:
     bits: int  # 4, with zero points, or 8, without
     group: int  # inputs that share a scale
     scale_dtype: torch.dtype = torch.float32  # or bfloat16, to which packing rounds the scales
+    is_float: bool = False  # FP8: each code is an e4m3
+    block_rows: int = 1  # outputs that share their scales; only FP8 has more than one
 
     @property
     def name(self) -> str:
-        return "mxfp4" if self == MXFP4 else f"int{self.bits}"
+        return "mxfp4" if self == MXFP4 else "fp8" if self.is_float else f"int{self.bits}"
 
 
 # Not integers: each code is an E2M1 float, and each scale a power of two, as its exponent + 127. We never make these.
@@ -34,6 +38,8 @@ class Quantized:
     codes: Tensor  # uint8 [outputs, inputs], each below 2**bits
     scales: Tensor  # float32 [outputs, groups]; the groups are equal runs of inputs
     zeros: Tensor  # uint8, shaped like `scales`; with 8 bits, all are 128
+    is_float: bool = False  # if so, the entry is codes[o, i], read as an e4m3, times the scale
+    block_rows: int = 1  # each run of so many outputs has the same scales
 
     @classmethod
     def from_words(cls, words: Tensor, scales: Tensor, zeros: Tensor | None) -> Self:
@@ -46,11 +52,24 @@ class Quantized:
     def concatenate(cls, parts: list[Self]) -> Self:
         """Their rows. All have one form."""
         planes = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
-        return cls(parts[0].bits, *map(torch.cat, planes)) if len(parts) > 1 else parts[0]
+        if len(parts) == 1:
+            return parts[0]
+        codes, scales, zeros = map(torch.cat, planes)
+        block_rows = math.gcd(*(part.block_rows for part in parts))
+        return replace(parts[0], codes=codes, scales=scales, zeros=zeros, block_rows=block_rows)
 
     @property
     def form(self) -> Form:
-        return Form(self.bits, self.codes.shape[1] // self.scales.shape[1])
+        group = self.codes.shape[1] // self.scales.shape[1]
+        return Form(self.bits, group, is_float=self.is_float, block_rows=self.block_rows)
+
+    def rows(self, rows: Tensor | slice) -> Self:
+        edges = rows.indices(len(self.codes)) if isinstance(rows, slice) else None
+        whole_blocks = edges and edges[2] == 1 and edges[0] % self.block_rows == edges[1] % self.block_rows == 0
+        planes = {"codes": self.codes[rows], "scales": self.scales[rows], "zeros": self.zeros[rows]}
+        return type(self)(
+            self.bits, **planes, is_float=self.is_float, block_rows=self.block_rows if whole_blocks else 1
+        )
 
     def words(self) -> Tensor:
         """The codes packed into int32, the first in the lowest bits."""
@@ -61,18 +80,30 @@ class Quantized:
         return codes.view(torch.int32)
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(self.bits, self.codes.to(device), self.scales.to(device), self.zeros.to(device))
+        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=self.zeros.to(device))
 
     def restate(self, form: Form) -> Self:
         """The same values, in a form with no fewer bits and a group that divides ours."""
         codes, zeros, parts = self.codes, self.zeros, self.form.group // form.group
         if self.bits < form.bits:
             codes, zeros = codes + 128 - zeros.repeat_interleave(self.form.group, 1), torch.full_like(zeros, 128)
-        return type(self)(form.bits, codes, *(each.repeat_interleave(parts, 1) for each in (self.scales, zeros)))
+        scales, zeros = (each.repeat_interleave(parts, 1) for each in (self.scales, zeros))
+        return replace(self, bits=form.bits, codes=codes, scales=scales, zeros=zeros)
 
     def dequantize(self) -> Tensor:
         codes: Tensor = self.codes.unflatten(1, (self.scales.shape[1], -1))
+        if self.is_float:
+            return _widen_fp8(codes, self.scales)
         return codes.float().sub(self.zeros[..., None]).mul(self.scales[..., None]).flatten(1)
+
+
+def _widen_fp8(codes: Tensor, scales: Tensor) -> Tensor:
+    """torch's own conversion is slow on a CPU. In a float16, an e4m3's bits mean 1/256 as much."""
+    weight, step = scales.new_empty(codes.shape), max(1, SLAB // math.prod(codes.shape[1:]))
+    for slab in (slice(start, start + step) for start in range(0, len(codes), step)):
+        halves = (codes[slab].view(torch.int8).short() << 7).bitwise_and_(~0x4000).view(torch.half)
+        weight[slab].copy_(halves).mul_(scales[slab, :, None] * 256)
+    return weight.flatten(1)
 
 
 def quantize(weight: Tensor, form: Form) -> Quantized:

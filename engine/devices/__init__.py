@@ -4,12 +4,14 @@ import torch
 
 from spillgate.engine.devices.base import Device
 from spillgate.engine.devices.cpu import CpuDevice
-from spillgate.engine.devices.cuda import CudaDevice
+from spillgate.engine.devices.cuda import CudaDevice, require_driver
 from spillgate.engine.errors import StartupError
 
 
 def open_device(name: str, place: int | None = None, places: int = 1) -> Device:
     """With several ranks on this machine, this one is at `place` of so many."""
+    if name == "auto":
+        require_driver()
     on_gpu = name == "cuda" or (name == "auto" and torch.cuda.is_available())
     return CudaDevice(place) if on_gpu else CpuDevice(places)
 

@@ -34,6 +34,7 @@ class Tuning:
     # Bytes kept free for what libraries allocate outside the arena. If any do, the worst step is rehearsed first.
     reserve: int = 0
     host_tier_share: float = 0  # of the host memory available
+    host_memory: int | None = None  # the most that counts as available, as replicas on other GPUs see the same
 
 
 class Device(ABC):
@@ -93,6 +94,10 @@ class Device(ABC):
     def pinned(self, memory: Tensor) -> AbstractContextManager[bool]:
         """Keep host memory ready for quick copies, and for kernels to read. It says whether that worked."""
         return nullcontext(True)
+
+    def pinned_as_used(self, memory: Tensor) -> AbstractContextManager[None]:
+        """The same, for `copy_aside` alone: each piece is taken from the system when a copy first needs it."""
+        return nullcontext()
 
     def copy_aside(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         """Copy each (target, source) beside the running step, and return when all have landed. Any thread may call."""

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -11,7 +11,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from spillgate.engine.devices import machine
 from spillgate.engine.devices.base import Device, Tuning, Wait, is_out_of_memory
+from spillgate.engine.devices.pins import Pins
 from spillgate.engine.errors import StartupError
 from spillgate.kernels.interface import Replay
 
@@ -21,27 +23,42 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 LARGE_CARD = 70 << 30
+_LEAST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
 
 
-def tune_for(memory: int, generation: int) -> Tuning:
-    """`generation` is the compute capability's major number."""
-    step_tokens = 8192 if memory >= LARGE_CARD and generation >= 9 else 2048
+def tune_for(memory: int, generation: int, host_memory: int | None = None) -> Tuning:
+    """`generation` is the compute capability's major number, and `host_memory` is this GPU's share of the host's."""
+    is_large = memory >= LARGE_CARD and generation >= 9
+    step_tokens = 8192 if is_large else 2048
     return Tuning(
-        backends=("flashinfer", "triton", "reference"),
-        sequences=256,
+        backends=("flashinfer", "triton"),  # the reference waits for the device in every kernel
+        sequences=1024 if is_large else 256,
         step_tokens=step_tokens,
         prefill_beside_streams=step_tokens // 4,
         has_bfloat16=generation >= 8,
-        largest_recording=512,
+        largest_recording=2048,
         reserve=256 << 20,
         host_tier_share=1 / 3,
+        host_memory=host_memory,
     )
+
+
+def require_driver() -> None:
+    """A GPU that NVML lists and CUDA cannot use is no reason to serve on the CPU."""
+    if torch.version.cuda and not torch.cuda.is_available() and torch.cuda.device_count():
+        least = _LEAST_DRIVERS.get(torch.version.cuda.partition(".")[0])
+        raise StartupError(
+            f"there is a GPU, but CUDA {torch.version.cuda}, which this torch is built for, cannot use it. It needs "
+            f"{f'NVIDIA driver {least} or later' if least else 'a newer NVIDIA driver'}; `nvidia-smi` shows yours. "
+            "Upgrade that, or install a torch for an older CUDA; for the CPU, pass --device cpu"
+        )
 
 
 class CudaDevice(Device):
     """Jobs run in the caller's thread, as their kernels only join the current stream."""
 
     def __init__(self, index: int | None = None) -> None:
+        require_driver()
         if not torch.cuda.is_available():
             cause = "this torch was built without CUDA" if torch.version.cuda is None else "no GPU is visible"
             raise StartupError(
@@ -53,7 +70,10 @@ class CudaDevice(Device):
         card = torch.cuda.get_device_properties(self.torch_device)
         self.name = f"{card.name} (sm_{card.major}{card.minor})"
         self.identity = f"GPU-{card.uuid}"
-        self.tuning = tune_for(card.total_memory, card.major)
+        self.tuning = tune_for(card.total_memory, card.major, machine.memory_for_each_gpu(torch.cuda.device_count()))
+        if card.major < 8:
+            logger.warning("The %s is older than Ampere, so attention gets no tensor cores and is slow", self.name)
+        self._pins: list[Pins] = []
         self._side = threading.local()  # each copying thread has a stream
         self._spans: WeakValueDictionary[int, Span] = WeakValueDictionary()  # by address
         try:
@@ -142,23 +162,27 @@ class CudaDevice(Device):
 
     @contextmanager
     def pinned(self, memory: Tensor) -> Iterator[bool]:
-        runtime = torch.cuda.cudart()
-        if int(failure := runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
-            logger.warning("The host tier could not be pinned (%s), so its copies will be slower", failure)
-            with suppress(RuntimeError):  # CUDA reports the failure once more, at the next launch
-                torch.zeros(1, device=self.torch_device).add_(1)
-            yield False
-        else:
-            try:
-                yield True
-            finally:
-                runtime.cudaHostUnregister(memory.data_ptr())
+        worked = self._pin(memory)
+        try:
+            yield worked
+        finally:
+            if worked:
+                self._unpin(memory)
+
+    @contextmanager
+    def pinned_as_used(self, memory: Tensor) -> Iterator[None]:
+        with closing(Pins(memory, self._pin, self._unpin)) as pins:
+            self._pins.append(pins)
+            yield
+            self._pins.remove(pins)
 
     def copy_aside(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         # No event ties this to the steps' stream: the cache copies only pages that no step in flight writes or awaits.
         if not hasattr(self._side, "stream"):
             torch.cuda.set_device(self.torch_device)  # a new thread begins on GPU 0, and would make a context there
             self._side.stream = torch.cuda.Stream(self.torch_device)
+        for pins in self._pins:
+            pairs = pins.ready(pairs)
         landed = torch.cuda.Event(blocking=True)
         with torch.cuda.stream(self._side.stream):
             for target, source in pairs:
@@ -168,6 +192,17 @@ class CudaDevice(Device):
 
     def close(self) -> None:
         torch.cuda.synchronize()
+
+    def _pin(self, memory: Tensor) -> bool:
+        if int(failure := torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
+            logger.warning("The host tier could not be pinned (%s), so its copies will be slower", failure)
+            with suppress(RuntimeError):  # CUDA reports the failure once more, at this thread's next launch
+                torch.zeros(1, device=self.torch_device).add_(1)
+            return False
+        return True
+
+    def _unpin(self, memory: Tensor) -> None:
+        torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
     @cached_property
     def _has_spans(self) -> bool:

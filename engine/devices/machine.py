@@ -26,6 +26,14 @@ def available_memory(root: Path = ROOT) -> int:
     return max(available, 0)
 
 
+def memory_for_each_gpu(visible: int, root: Path = ROOT) -> int:
+    """Of the host's. A container that was given one GPU still sees the others on the bus."""
+    devices = [(_read(each / "vendor"), _read(each / "class")) for each in root.glob("sys/bus/pci/devices/*")]
+    gpus = sum(vendor.startswith("0x10de") and kind.startswith("0x03") for vendor, kind in devices)
+    total = _table(root / "proc/meminfo").get("MemTotal:", 0) * 1024 or available_memory(root)
+    return total // max(gpus, visible, 1)
+
+
 def core_quota(root: Path = ROOT) -> float:
     """How many cores' worth of time the cgroup allows; infinite if it sets no limit."""
     cores = math.inf

@@ -40,7 +40,9 @@ class Mover:
     def allocate(self, nbytes: int) -> Tensor:
         """One block for all groups' host pools."""
         memory = self._map(nbytes)
-        if not self._resources.enter_context(self.device.pinned(memory)) and self._paging:
+        if not self._paging:
+            self._resources.enter_context(self.device.pinned_as_used(memory))
+        elif not self._resources.enter_context(self.device.pinned(memory)):
             raise StartupError(
                 "--hisparse-config needs a host pool that the GPU can read, and it could not be pinned; lower "
                 "--kv-offloading-size, or raise the limit on locked memory (ulimit -l)"

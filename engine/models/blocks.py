@@ -15,6 +15,7 @@ from spillgate.kernels.interface import (
     Batch,
     HotBuffers,
     Kernels,
+    Matrix,
     Norm,
     PagedIndex,
     PagedKV,
@@ -54,6 +55,13 @@ class Step:
     def copy(self, out: Tensor, x: Tensor) -> None:
         self.kernels.gather(out, x, self.order[: len(out)], self.batch.rows.live)
 
+    def scratch(self, size: int) -> Tensor:
+        return self.arena.take(size, dtype=torch.uint8)
+
+    def scratch_for(self, x: Tensor, weight: Matrix) -> Tensor | None:
+        size = self.kernels.product_scratch(len(x), x.shape[1], weight, x.dtype)
+        return self.scratch(size) if size else None
+
     def add_up(self, update: Tensor, shard: Shard) -> None:
         """Each rank's block has given a part of it."""
         if shard.size > 1:
@@ -68,7 +76,8 @@ class Linear:
     def __call__(self, step: Step, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = step.arena.take(len(x), self.matrix.outputs, dtype=x.dtype)
-        step.kernels.linear(out, x, self.matrix, self.bias, step.batch.rows.live)
+        with step.arena.frame():
+            step.kernels.linear(out, x, self.matrix, self.bias, step.batch.rows.live, step.scratch_for(x, self.matrix))
         return out
 
 
@@ -123,9 +132,7 @@ class Attention:
         self.output(step, attended.view(len(x), -1), out=x if out is None else out)
 
     def attend(self, step: Step, out: Tensor, queries: Tensor, kv: PagedKV) -> None:
-        scratch = step.arena.take(
-            step.kernels.attention_scratch(len(out), self.heads, self.head_size, kv.keys.shape[1]), dtype=torch.uint8
-        )
+        scratch = step.scratch(step.kernels.attention_scratch(len(out), self.heads, self.head_size, kv.keys.shape[1]))
         step.kernels.attend(out, queries, kv, step.horizons or step.batch, self.scale, scratch, self.softmax)
 
 

@@ -162,6 +162,9 @@ class RandomCheckpoint:
         codes = torch.empty(shape, dtype=torch.uint8, device=self._device)
         scales = torch.full((shape[0], groups), 0.03 / middle, device=self._device)
         zeros = torch.full_like(scales, middle, dtype=torch.uint8)
+        if encoding.is_float:
+            codes = (self.read(f"{module}.weight", shape) * (middle / 0.03)).to(torch.float8_e4m3fn).view(torch.uint8)
+            return Quantized(8, codes, scales, zeros, True, encoding.block_rows(shape[0]))
         return Quantized(encoding.bits, codes.random_(1, 2 * middle, generator=self._generator), scales, zeros)
 
     def read_indices(self, name: str, size: int) -> Tensor:

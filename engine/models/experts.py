@@ -58,12 +58,17 @@ class Experts:
         kernels.gather(copies, x, routes.sources, routes.live)
         with step.arena.frame():
             gate_up, gated = (take(len(copies), size, dtype=x.dtype) for size in (2 * self.size, self.size))
-            kernels.grouped_linear(gate_up, copies, self.gate_up, routes.starts, self.gate_up_bias)
+            _multiply(step, gate_up, copies, self.gate_up, routes, self.gate_up_bias)
             kernels.gated_silu(gated, gate_up, routes.live, self.activation)
-            kernels.grouped_linear(copies, gated, self.down, routes.starts, self.down_bias)
+            _multiply(step, copies, gated, self.down, routes, self.down_bias)
         if self.shared:
             gates = self.shared_gate(step, x) if self.shared_gate else None
             self.shared(step, x)
             if gates is not None:
                 kernels.gate(x, gates, live)
         kernels.combine_experts(x, copies, x if self.shared else None, routes, live)
+
+
+def _multiply(step: Step, out: Tensor, x: Tensor, weights: Matrix, routes: Routes, bias: Tensor | None) -> None:
+    with step.arena.frame():
+        step.kernels.grouped_linear(out, x, weights, routes.starts, bias, step.scratch_for(x, weights))

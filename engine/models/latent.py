@@ -60,7 +60,8 @@ class LatentAttention:
             queries = self.query(step, source).view(len(x), latent.heads, -1)
             kernels.linear_heads(latents, queries[..., : latent.unrotated], self.absorb, live)
             rotated = queries[..., latent.unrotated :]
-            kernels.attend_latent(latents, rotated, self.rotary, kv, step.selection, batch, self.scale)
+            scratch = step.scratch(kernels.parts_scratch(latent.rank))
+            kernels.attend_latent(latents, rotated, self.rotary, kv, step.selection, batch, self.scale, scratch)
         values = step.arena.take(len(x), latent.heads, latent.value_size, dtype=x.dtype)
         kernels.linear_heads(values, latents, self.expand, live)
         self.output(step, values.view(len(x), -1), out=x)

@@ -38,6 +38,7 @@ class AttentionGroup:
     heads: int
     scale: float
     layers: tuple[int, ...]
+    cap: float = 0.0  # of its logits
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,10 @@ class Encoding:
         if not all(side is None or (isinstance(side, int) and side > 0) for side in self.block) or len(self.block) != 2:
             raise ValueError(f"{list(self.block)} is not the size of a group or a block")
 
+    def block_rows(self, outputs: int) -> int:
+        """How many outputs of an FP8 weight can share a row of scales. Kernels gain from 128, and from no other."""
+        return 128 if self.block[0] == 128 and outputs % 128 == 0 else 1
+
     @property
     def likely_bits(self) -> int:
         """Of the packed form that suits it. Only the tensors can say for sure."""
@@ -38,7 +42,7 @@ class Encoding:
         """Whether that form takes its codes as they are."""
         if self.packing == "mxfp4":
             return True
-        regular = not (self.is_float or self.reordered or (self.block[1] or 0) % SMALLEST_GROUP)
+        regular = not (self.reordered or (self.block[1] or 0) % SMALLEST_GROUP)
         return regular and (self.bits == 4 or self.symmetric)
 
 

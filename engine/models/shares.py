@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spillgate.engine.models.naming import Renamed
 from spillgate.engine.models.unpacking import Mxfp4, Weight, rows_of
-from spillgate.kernels.quantized import RUN, Quantized
+from spillgate.kernels.quantized import RUN
 
 
 class Shard:
@@ -129,7 +129,7 @@ def _columns_of(weight: Weight, inputs: Share) -> Weight:
         slice(columns.start // group, columns.stop // group),
     )
     scales = _blank(weight.scales[:, groups], overlap // group)
-    return Quantized(weight.bits, weight.codes[:, columns], scales, weight.zeros[:, groups])
+    return replace(weight, codes=weight.codes[:, columns], scales=scales, zeros=weight.zeros[:, groups])
 
 
 def _blank(x: Tensor, columns: int) -> Tensor:

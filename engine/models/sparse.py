@@ -53,14 +53,13 @@ def select(step: Step, sparsity: Sparsity, number: int, planes: int, score: Call
     assert selection
     with step.arena.frame():  # a few rows at a time, as each has a score for its whole context
         scores = step.arena.take(min(rows, kernels.scored_rows), planes, step.context, dtype=torch.float32)
+        scratch = step.scratch(kernels.parts_scratch())
         for first in range(0, rows, len(scores)):
-            score(scores[: rows - first], first)
-            kernels.select(selection, scores[: rows - first], sparsity.leading, sparsity.recent, step.batch, first)
+            score(part := scores[: rows - first], first)
+            kernels.select(selection, part, sparsity.leading, sparsity.recent, step.batch, first, scratch)
     with step.arena.frame():
         hot = step.hot[number] if step.hot else None
-        scratch = step.arena.take(
-            kernels.resolve_scratch(rows, step.context, hot.size) if hot else 0, dtype=torch.uint8
-        )
+        scratch = step.scratch(kernels.resolve_scratch(rows, step.context, hot.size) if hot else 0)
         kernels.resolve(selection, step.caches[0][0], hot, step.batch, scratch)
 
 
@@ -79,12 +78,13 @@ class SummarizedAttention(Attention):
 
     def attend(self, step: Step, out: Tensor, queries: Tensor, kv: PagedKV) -> None:
         kernels, batch, index = step.kernels, step.batch, step.indexes[self.layer]
+        scratch = step.scratch(kernels.parts_scratch(self.head_size))
 
         def score(scores: Tensor, first: int) -> None:
-            kernels.score_summaries(scores, queries, kv.format.quantized, index, batch, self.scale, first)
+            kernels.score_summaries(scores, queries, kv.format.quantized, index, batch, self.scale, first, scratch)
 
         kernels.store_summaries(index, kv, batch)
         select(step, self._sparsity, self.layer, kv.keys.shape[1], score)
         fetch(step, kv)
         assert step.selection
-        kernels.attend_selected(out, queries, kv, step.selection, batch, self.scale)
+        kernels.attend_selected(out, queries, kv, step.selection, batch, self.scale, scratch)

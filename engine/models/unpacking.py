@@ -10,12 +10,11 @@ from torch import Tensor
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.schemes import SMALLEST_GROUP, Encoding
 from spillgate.engine.models.tensor_files import TensorFiles
-from spillgate.kernels.quantized import MXFP4, Quantized
+from spillgate.kernels.quantized import MXFP4, SLAB, Quantized
 
 MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "blocks")  # of a module that is quantized
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the output that each nibble of a word belongs to, lowest first
-_SLAB = 1 << 18  # elements that are widened at a time, so that the temporaries stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ Weight = Tensor | Quantized | Mxfp4
 
 def rows_of(weight: Weight, rows: Tensor | slice) -> Weight:
     if isinstance(weight, Quantized):
-        return Quantized(weight.bits, weight.codes[rows], weight.scales[rows], weight.zeros[rows])
+        return weight.rows(rows)
     return Mxfp4(weight.blocks[rows], weight.scales[rows]) if isinstance(weight, Mxfp4) else weight[rows]
 
 
@@ -70,8 +69,12 @@ class StoredMatrix:
         if groups.min() < 0 or groups.max() >= scales.shape[1]:
             raise StartupError(f"{self._module} puts inputs in groups that it has no scales for")
 
-        keepable = not encoding.is_float and run % SMALLEST_GROUP == 0
-        if as_codes and keepable and (encoding.bits == 4 or (zeros == 128).all()):
+        keepable = as_codes and run % SMALLEST_GROUP == 0
+        if values.dtype == torch.float8_e4m3fn:
+            codes = values.contiguous().view(torch.uint8)
+            weight = Quantized(8, codes, scales[:, groups], zeros[:, groups], True, encoding.block_rows(outputs))
+            return weight if keepable else weight.dequantize()
+        if keepable and not encoding.is_float and (encoding.bits == 4 or (zeros == 128).all()):
             return Quantized(encoding.bits, values.contiguous(), scales[:, groups], zeros[:, groups])
         return _dequantize(values, scales, None if encoding.is_float else zeros, groups)
 
@@ -178,11 +181,9 @@ class StoredMatrix:
 
 
 def _dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor) -> Tensor:
-    weight, step = torch.empty(values.shape), max(1, _SLAB // values.shape[1])
+    weight, step = torch.empty(values.shape), max(1, SLAB // values.shape[1])
     for slab in (slice(start, start + step) for start in range(0, len(values), step)):
         part, factors = values[slab], scales[slab]
-        if part.dtype == torch.float8_e4m3fn:  # torch widens these slowly. In a float16, the bits mean 1/256 as much
-            part, factors = (part.view(torch.int8).short() << 7).bitwise_and_(~0x4000).view(torch.half), factors * 256
         runs, group_of = weight[slab].copy_(part).view(len(part), len(groups), -1), groups.expand(len(part), -1)
         if zeros is not None:
             runs -= zeros[slab].float().gather(1, group_of)[..., None]

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -46,6 +47,8 @@ class Weights:
         self.dtype = dtype
         self.activation_dtype = kernels.activation_dtype(dtype)
         self.forms: Counter[Form | None] = Counter()  # how many weights have each; None is unquantized
+        # The same for the keys of stored KV pages, which know FP8 weights by the form that they have on a CPU.
+        self.keyed_forms: Counter[Form] = Counter()
         self.too_narrow: list[str] = []  # modules that stay unquantized, as no group divides their width
         self._blob = blob
         self._kernels = kernels
@@ -139,6 +142,12 @@ class Weights:
         ]
         if MXFP4 in published:
             return MXFP4
+        floats = [each for each in published if each and each.is_float]
+        # An embedding is read by rows, which FP8 has no kernel for.
+        if len(floats) == len(published) and self._kernels.keeps_fp8 and not self._bits and least_bits < 8:
+            group, block_rows = math.gcd(*(each.group for each in floats)), min(each.block_rows for each in floats)
+            return Form(8, group, is_float=True, block_rows=block_rows)
+        published = [None if each in floats else each for each in published]
         group = math.gcd(inputs, *((each or own).group for each in published))
         return Form(bits, group, torch.float32 if any(published) else own.scale_dtype)
 
@@ -151,6 +160,9 @@ class Weights:
 
     def _take_stack(self, count: int, outputs: int, inputs: int, form: Form | None = None) -> Matrix:
         self.forms[form] += count * outputs * inputs
+        if form:
+            keyed = replace(_FORMS[8], group=math.gcd(inputs, _FORMS[8].group)) if form.is_float else form
+            self.keyed_forms[keyed] += count * outputs * inputs
         return self._kernels.take_stack(self._blob.take, count, outputs, inputs, form or self.dtype)
 
     def _pack(self, matrix: Matrix, parts: dict[str, Weight], form: Form | None) -> None:
@@ -170,9 +182,11 @@ class Weights:
             self._kernels.pack_quantized(matrix, Quantized.concatenate(ready))
 
     def _in_form(self, module: str, weight: Tensor | Quantized, form: Form, device: torch.device) -> Quantized:
-        if not isinstance(weight, Quantized) or weight.bits > form.bits:
+        if not isinstance(weight, Quantized) or weight.bits > form.bits or weight.is_float != form.is_float:
+            if form.is_float:
+                raise UnlikeLayersError(module)
             return self._kernels.quantize(_as_floats(weight).to(device), form)
-        if weight.form.group % form.group or form.scale_dtype != torch.float32:
+        if weight.form.group % form.group or weight.block_rows % form.block_rows or form.scale_dtype != torch.float32:
             raise UnlikeLayersError(module)
         return weight.restate(form).to(device)
 

@@ -51,7 +51,10 @@ class PluggedSpec(ModelSpec):
     @property
     def attention_groups(self) -> list[AttentionGroup]:
         members = [(kind, sorted({call.source for call in self.calls if call.kind == kind})) for kind in self.kinds]
-        return [AttentionGroup(kind.window, kind.heads, self.calls[at[0]].scale, tuple(at)) for kind, at in members]
+        return [
+            AttentionGroup(kind.window, kind.heads, self.calls[at[0]].scale, tuple(at), kind.cap)
+            for kind, at in members
+        ]
 
     @property
     def attention_kinds(self) -> list[AttentionKind]:

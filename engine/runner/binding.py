@@ -11,7 +11,9 @@ from spillgate.engine.models.blocks import Step
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import GraphPool, Stage
 from spillgate.engine.runner.inputs import HostBatch, Inputs
-from spillgate.kernels.interface import AttentionPlan, HotBuffers, Kernels, PagedIndex, PagedKV, PagedState
+from spillgate.kernels.interface import AttentionPlan, HotBuffers, Kernels, Launch, PagedIndex, PagedKV, PagedState
+
+_FEWEST_DECODES = 32  # rows; with drafts, even a few sequences have so many
 
 
 class Binding:
@@ -66,18 +68,26 @@ class Binding:
 
     def record(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, sizes: list[int]) -> None:
         """`batch`, of one token, must be on the device."""
+        most_decodes = max(_FEWEST_DECODES, len(self._slot_table))
+        last_for_decodes = min((rows for rows in sizes if rows >= most_decodes), default=max(sizes))
         for rows in sizes:
-            self.prepare_attention(kernels, batch, rows, recorded=True)
-            graphs.record(kernels, stage, rows)
+            for launch in [Launch.RECORDED] + [Launch.DECODES] * (kernels.records_decodes and rows <= last_for_decodes):
+                self.prepare_attention(kernels, batch, rows, launch)
+                graphs.record(kernels, stage, rows, launch)
 
-    def run(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch) -> int | None:
-        """Returns the size of the recording that ran, if one did."""
-        bucket = graphs.bucket(stage, batch.tokens)
-        self.prepare_attention(kernels, batch, bucket or batch.tokens, recorded=bool(bucket))
-        graphs.run(kernels, stage, batch.tokens)
+    def run(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, most: int) -> int | None:
+        """The stage has buffers for `most` rows. Returns the size of the recording that ran, if one did."""
+        launch = kernels.launch_for(batch.row_starts, batch.lengths)
+        if launch is Launch.DECODES and not graphs.bucket(stage, batch.tokens, launch):
+            launch = Launch.RECORDED
+        if not (bucket := graphs.bucket(stage, batch.tokens, launch)):
+            launch = Launch.EAGER
+        rows = bucket or min(most, batch.tokens + -batch.tokens % kernels.row_multiple)
+        self.prepare_attention(kernels, batch, rows, launch)
+        graphs.run(kernels, stage, rows, launch)
         return bucket
 
-    def prepare_attention(self, kernels: Kernels, batch: HostBatch, rows: int, recorded: bool) -> None:
+    def prepare_attention(self, kernels: Kernels, batch: HostBatch, rows: int, launch: Launch) -> None:
         for (group, layers), kind in zip(self.caches.items(), self._kinds, strict=True):
             tables = batch.row_starts, batch.page_starts[group], batch.lengths
-            kernels.prepare_attention(AttentionPlan(rows, recorded, kind.heads, kind.scale, layers[0], *tables))
+            kernels.prepare_attention(AttentionPlan(rows, launch, kind.heads, kind.scale, kind.cap, layers[0], *tables))

@@ -101,7 +101,7 @@ class DraftRunner:
         """Call on the device's stream, once the target has sampled `batch`."""
         stages = self._stages
         if stages.drafter.follows_target:
-            stages.following.run(self._graphs, stages.kernels, stages.ingest, batch)
+            stages.following.run(self._graphs, stages.kernels, stages.ingest, batch, stages.most_rows[stages.ingest])
 
     def launch(self, passes: list[DraftPass]) -> None:
         """One round. Its passes run back to back, as each finds the last one's token in the slot table."""
@@ -149,7 +149,9 @@ class DraftRunner:
         for each in passes:
             batch = self._upload(each)
             if batch.tokens:
-                stages.binding.run(self._graphs, stages.kernels, stages.forward, batch)
+                stages.binding.run(
+                    self._graphs, stages.kernels, stages.forward, batch, stages.most_rows[stages.forward]
+                )
             if count := each.drafts:
                 self._graphs.run(stages.kernels, stages.sample, count)
                 drafts = self._device.allocate_staging(4 * count).view(torch.int32)

@@ -11,7 +11,7 @@ from torch.utils import dlpack
 from spillgate.engine.arena import Arena, ArenaError
 from spillgate.engine.devices.base import Device, Tuning
 from spillgate.engine.garbage import collect_frozen_too
-from spillgate.kernels.interface import Kernels, Replay
+from spillgate.kernels.interface import Kernels, Launch, Replay
 
 # Launches kernels for so many rows, taking its temporaries from the arena.
 Stage = Callable[[Kernels, Arena, int], None]
@@ -46,29 +46,30 @@ class GraphPool:
     def __init__(self, device: Device, memory: Tensor) -> None:
         self.peak_borrowed = 0
         self._device, self.memory = device, memory
-        self._recordings: dict[Stage, dict[int, Replay]] = {}
+        self._recordings: dict[tuple[Stage, Launch], dict[int, Replay]] = {}
         self._stream: Hashable | None = None
         self._loan: StorageWeakRef | None = None
 
     def __len__(self) -> int:
         return sum(map(len, self._recordings.values()))
 
-    def record(self, kernels: Kernels, stage: Stage, rows: int) -> None:
+    def record(self, kernels: Kernels, stage: Stage, rows: int, launch: Launch = Launch.RECORDED) -> None:
         self._claim("record")
         replay = record(self._device, kernels, lambda tracer: stage(tracer, Arena(self.memory), rows))
-        self._recordings.setdefault(stage, {})[rows] = replay
+        self._recordings.setdefault((stage, launch), {})[rows] = replay
 
     def clear(self) -> None:
+        """Never drop only some: a CUDA Graph that goes frees the cuBLAS workspace that all of them use."""
         self._recordings.clear()
 
-    def bucket(self, stage: Stage, rows: int) -> int | None:
+    def bucket(self, stage: Stage, rows: int, launch: Launch = Launch.RECORDED) -> int | None:
         """The size of the smallest recording that holds `rows`."""
-        return min((size for size in self._recordings.get(stage, ()) if size >= rows), default=None)
+        return min((size for size in self._recordings.get((stage, launch), ()) if size >= rows), default=None)
 
-    def run(self, kernels: Kernels, stage: Stage, rows: int) -> None:
-        if bucket := self.bucket(stage, rows):
+    def run(self, kernels: Kernels, stage: Stage, rows: int, launch: Launch = Launch.RECORDED) -> None:
+        if bucket := self.bucket(stage, rows, launch):
             self._claim("replay")
-            self._recordings[stage][bucket]()
+            self._recordings[stage, launch][bucket]()
         else:
             self.borrow(lambda arena: stage(kernels, arena, rows))
 

@@ -16,7 +16,7 @@ from spillgate.engine.plan import Work
 from spillgate.engine.runner.graphs import record
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.stages import Stages
-from spillgate.kernels.interface import Kernels, PagedKV, Replay
+from spillgate.kernels.interface import Kernels, Launch, PagedKV, Replay
 from spillgate.kernels.tracing import trace
 
 CHUNK = 128  # the most tokens in a step
@@ -45,7 +45,7 @@ class Probe:
 
     def extend(self, tokens: Sequence[int]) -> Self:
         """By at most CHUNK tokens."""
-        self._bind(self._length, tokens, recorded=False)
+        self._bind(self._length, tokens, Launch.EAGER)
         self._stages.forward(self._kernels, Arena(self._arena), len(tokens))
         self._length += len(tokens)
         return self
@@ -62,7 +62,7 @@ class Probe:
         filled = self._pages_for(self._length)
         for pool in self._pools:
             pool[filled:] = pool[torch.arange(len(pool))[filled:] % filled]
-        self._bind(context - 1, [0], recorded=True)
+        self._bind(context - 1, [0], Launch.DECODES if self._kernels.records_decodes else Launch.RECORDED)
         logits = self.logits()
 
         def step(kernels: Kernels) -> None:
@@ -71,7 +71,7 @@ class Probe:
 
         return record(self._device, self._kernels, step)
 
-    def _bind(self, start: int, tokens: Sequence[int], recorded: bool) -> None:
+    def _bind(self, start: int, tokens: Sequence[int], launch: Launch) -> None:
         stages, pages = self._stages, array("i", range(self._pages_for(start + len(tokens))))
         # The host gives a step its tokens in the way that it gives drafts.
         work = Work(0, start, len(tokens), [pages] * len(self._pools), 0, None, range(0), None, None, None, (*tokens,))
@@ -79,7 +79,7 @@ class Probe:
         staged = torch.zeros(stages.layout.words, dtype=torch.int32)
         batch = stages.layout.encode([work], staged.numpy())
         stages.inputs.buffer.copy_(staged)
-        stages.binding.prepare_attention(self._kernels, batch, len(tokens), recorded)
+        stages.binding.prepare_attention(self._kernels, batch, len(tokens), launch)
 
     def _project(self, kernels: Kernels, logits: Tensor) -> None:
         stages = self._stages

@@ -180,7 +180,8 @@ class Runner:
     def _forward(self, step: _Step) -> None:
         stages, tokens = self._stages, step.orders.batch.tokens
         self._upload(step.orders, step.staging)
-        bucket = stages.binding.run(self.graphs, self._kernels, stages.forward, step.orders.batch)
+        most = stages.capacity.tokens if stages.model.recordable else tokens  # only such a model can take padding
+        bucket = stages.binding.run(self.graphs, self._kernels, stages.forward, step.orders.batch, most)
         step.forwarded = True
         self.step_tokens += tokens
         self.padding_tokens += bucket - tokens if bucket else 0

@@ -15,7 +15,25 @@ from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.sharded import ShardedStages
 from spillgate.engine.runner.stages import MIN_SCORED_ROWS, Stages
 from spillgate.kernels.interface import Kernels
-from spillgate.kernels.tracing import trace
+from spillgate.kernels.tracing import Call, trace
+
+
+@dataclass(frozen=True)
+class Largest:
+    """What the largest step needs, in bytes, and what it launches."""
+
+    buffers: int
+    arena: int
+    calls: dict[Kernels, list[Call]]
+
+    @property
+    def loose(self) -> int:
+        """What kernels allocate by themselves. torch keeps a freed block, so two sizes may be held at once."""
+        sizes = set()
+        for kernels, calls in self.calls.items():
+            for x, weights in (call.args[1:3] for call in calls if call.kernel == "grouped_linear"):
+                sizes.add(kernels.loose_bytes(len(x), weights, x.dtype))
+        return sum(sorted(sizes)[-2:])
 
 
 @dataclass(frozen=True)
@@ -35,8 +53,7 @@ class Workspace:
         stages = kind(self.model, self.capacity, static, self.groups[:own], pools[:own], taps, host_pool)
         return stages, DraftStages(*self.drafter, stages, static, self.groups[-1], pools[-1]) if self.drafter else None
 
-    def measure(self) -> tuple[int, int]:
-        """The bytes of static buffers and of arena that the largest step needs."""
+    def trace(self) -> Largest:
         static, arena, capacity = endless_arena(), endless_arena(), self.capacity
         pools = [endless_arena().take(each.nbytes, dtype=torch.uint8) for each in self.groups]
         stages, drafting = self.build(static, pools, pools[0] if capacity.hot_rows else None)
@@ -47,7 +64,8 @@ class Workspace:
         ]
         if drafting:
             largest += [(drafting.kernels, partial(stage, rows=rows)) for stage, rows in drafting.most_rows.items()]  # type: ignore[call-arg]
+        calls: dict[Kernels, list[Call]] = {}
         for kernels, stage in largest:
             with arena.frame():
-                trace(kernels, partial(stage, arena=arena))
-        return static.peak, arena.peak
+                calls.setdefault(kernels, []).extend(trace(kernels, partial(stage, arena=arena)))
+        return Largest(static.peak, arena.peak, calls)

@@ -20,6 +20,7 @@ __all__ = [
     "Rig",
     "Shapes",
     "check",
+    "compare",
     "slot_header",
 ]
 
@@ -49,6 +50,10 @@ def check(name: str, kernels: Kernels, shapes: Shapes, device: torch.device, rec
         [output.cpu() for output in case(Rig(each, shapes, activations, device, record))]
         for each in (kernels, ReferenceKernels())
     )
+    return compare(name, got, expected)
+
+
+def compare(name: str, got: list[Tensor], expected: list[Tensor]) -> float:
     worst = 0.0
     for index, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         error = float((ours.double() - theirs.double()).abs().max() / theirs.double().abs().max().clamp(min=1e-30))

@@ -6,8 +6,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from spillgate.kernels.checks.caches import Rotation, watch_store
-from spillgate.kernels.checks.rig import Rig
-from spillgate.kernels.interface import Batch, Kernels, PagedKV
+from spillgate.kernels.checks.rig import Rig, tables_of
+from spillgate.kernels.interface import Batch, Kernels, Launch, PagedKV
 
 
 def check_embed(rig: Rig) -> list[Tensor]:
@@ -31,7 +31,7 @@ def check_linear(rig: Rig) -> list[Tensor]:
     for x, weight in rig.operands():
         plain, biased = rig.buffer(weight.outputs), rig.buffer(weight.outputs)
         rig.kernels.linear(plain, x, weight, None, rig.live)
-        rig.kernels.linear(biased, x, weight, rig.floats(weight.outputs), rig.live)
+        rig.kernels.linear(biased, x, weight, rig.floats(weight.outputs), rig.live, rig.scratch_for(x, weight))
         outputs += [plain, biased]
         if rig.shapes.experts and weight.scales is None:
             logits = rig.buffer(weight.outputs).float()  # as a router's are
@@ -78,7 +78,7 @@ def _attention(rig: Rig, kv: PagedKV, batch: Batch) -> tuple[Tensor, Callable[[K
 def check_attend(rig: Rig) -> list[Tensor]:
     kv = rig.cache()
     out, attend = _attention(rig, kv, rig.batch(rig.shapes.runs))
-    rig.prepare_attention(kv, rig.shapes.runs, recorded=False)
+    rig.prepare_attention(kv, rig.shapes.runs, Launch.EAGER)
     attend(rig.kernels)
     return rig.by_sequence(out)
 
@@ -104,11 +104,13 @@ def _replay_layer(rig: Rig) -> list[Tensor]:
         attend(kernels)
         kernels.linear(out, attended.flatten(1), weight, None, batch.rows.live)
 
-    rig.prepare_attention(read, first, recorded=True)
+    decodes = rig.kernels.launch_for(*tables_of(shapes.runs)) is Launch.DECODES
+    launch = Launch.DECODES if decodes else Launch.RECORDED
+    rig.prepare_attention(read, first, launch)
     replay = rig.record(rig.kernels, step)
     for tensor, value in zip(changing + _tensors(batch), wanted + _tensors(rig.batch(shapes.runs)), strict=True):
         tensor.copy_(value)
-    rig.prepare_attention(read, shapes.runs, recorded=True)
+    rig.prepare_attention(read, shapes.runs, launch)
     stored = watch_store(rotation, kv, batch)
     replay()
     return [out[: rig.count].to(shapes.dtype), *stored()]  # it has passed through the cache, so it is no finer

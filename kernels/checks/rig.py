@@ -19,6 +19,7 @@ from spillgate.kernels.interface import (
     Indexer,
     Kernels,
     Latent,
+    Launch,
     Matrix,
     Norm,
     PagedKV,
@@ -64,6 +65,7 @@ class Shapes:
     picks: int = 3  # of experts, by a row
     latent: Latent | None = None
     selected: int = 0  # positions that a row attends to, if attention is sparse
+    served_selection: int = 0  # the model's own number, where `selected` is cut to suit short contexts
     indexer: Indexer | None = None  # what selects them; without one, summaries do
     attentions: tuple[AttentionKind, ...] = ()  # those that are not plain attention of the sizes above
     activations: tuple[Activation, ...] = ()  # other than SiLU
@@ -140,6 +142,9 @@ class Rig:
         scales = self.floats(*groups, scale=inputs**-0.5 / 2**form.bits, dtype=torch.float32)
         return Quantized(form.bits, torch.from_numpy(codes), scales, torch.from_numpy(zeros)).to(self.device)
 
+    def scratch_for(self, x: Tensor, weight: Matrix) -> Tensor:
+        return self.scratch(self.kernels.product_scratch(len(x), x.shape[1], weight, x.dtype))
+
     def operands(self, stacked: int = 0) -> Iterator[tuple[Tensor, Matrix]]:
         """Rows and a matrix to multiply them by, for each of the weights' forms."""
         for bits in self.shapes.weight_bits:
@@ -199,13 +204,12 @@ class Rig:
     def page_starts(self, runs: Runs) -> list[int]:
         return list(accumulate((-(-sum(run) // self.shapes.page_size) for run in runs), initial=0))
 
-    def prepare_attention(self, kv: PagedKV, runs: Runs, recorded: bool) -> None:
-        starts, lengths = np.array(runs, np.int32).T
-        row_starts, page_starts = np.cumsum([0, *lengths], dtype=np.int32), np.array(self.page_starts(runs), np.int32)
+    def prepare_attention(self, kv: PagedKV, runs: Runs, launch: Launch, **changes: Any) -> None:
+        (row_starts, lengths), page_starts = tables_of(runs), np.array(self.page_starts(runs), np.int32)
         plan = AttentionPlan(
-            self.size, recorded, self.shapes.heads, self.scale, kv, row_starts, page_starts, starts + lengths
+            self.size, launch, self.shapes.heads, self.scale, 0.0, kv, row_starts, page_starts, lengths
         )
-        self.kernels.prepare_attention(plan)
+        self.kernels.prepare_attention(replace(plan, **changes))
 
     @property
     def scale(self) -> float:
@@ -216,6 +220,12 @@ class Rig:
         for slot, settings in enumerate(headers):
             table[slot, :HEADER_WORDS] = slot_header(**{"seed_low": slot, "seed_high": 2**32 - 1 - slot} | settings)
         return self.ints(table)
+
+
+def tables_of(runs: Runs) -> tuple[np.typing.NDArray[np.int32], np.typing.NDArray[np.int32]]:
+    """Where each run's rows begin, and each context's length."""
+    starts, rows = np.array(runs, np.int32).T
+    return np.cumsum([0, *rows], dtype=np.int32), starts + rows
 
 
 def slot_header(**settings: object) -> np.typing.NDArray[np.int32]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from spillgate.kernels.checks import cells
 from spillgate.kernels.checks.rig import Rig, Shapes
 from spillgate.kernels.formats import PLAIN
-from spillgate.kernels.interface import Batch, PagedIndex, PagedKV, Selection
+from spillgate.kernels.interface import Batch, Launch, PagedIndex, PagedKV, Selection
 from spillgate.kernels.reference import ReferenceKernels
 from spillgate.kernels.reference.encodings import summarize, unsummarize
 from spillgate.kernels.reference.layers import read_pages
@@ -57,8 +57,9 @@ def check_attend_latent(rig: Rig) -> list[Tensor]:
     kv, selection = _resolved(rig, batch) if rig.shapes.selected else (cells.cache(rig), None)
     latents = rig.buffer(latent.heads, latent.rank)
     queries = rig.buffer(latent.heads, latent.unrotated + size)[..., latent.unrotated :]
-    rotary = rig.rotary(latent.interleaved)
-    rig.kernels.attend_latent(latents, queries, rotary, kv, selection, batch, (latent.rank + size) ** -0.5)
+    rotary, scale = rig.rotary(latent.interleaved), (latent.rank + size) ** -0.5
+    rig.prepare_attention(kv, rig.shapes.runs, Launch.EAGER, heads=latent.heads, scale=scale)
+    rig.kernels.attend_latent(latents, queries, rotary, kv, selection, batch, scale, _scratch(rig, latent.rank))
     return rig.by_sequence(latents)
 
 
@@ -94,7 +95,7 @@ def check_store_summaries(rig: Rig) -> list[Tensor]:
 def check_score_summaries(rig: Rig) -> list[Tensor]:
     shapes, batch, scores = rig.shapes, rig.batch(rig.shapes.runs), _scores(rig, rig.shapes.kv_heads)
     mixed = shapes.kv_format.quantized
-    rig.kernels.score_summaries(scores, rig.queries(), mixed, _summaries(rig), batch, rig.scale, _FIRST)
+    rig.kernels.score_summaries(scores, rig.queries(), mixed, _summaries(rig), batch, rig.scale, _FIRST, _scratch(rig))
     return [cells.visible(rig, scores, batch, _FIRST).log().to(rig.activations)]
 
 
@@ -102,7 +103,7 @@ def check_select(rig: Rig) -> list[Tensor]:
     batch, selection, size = rig.batch(rig.shapes.runs), cells.selection(rig), rig.shapes.selected
     picked = []
     for scores, forced in (_scores(rig, 3), size // 4), (_scores(rig, 1).round(), 0):  # the second is full of ties
-        rig.kernels.select(selection, scores, forced // 2, forced, batch, _FIRST)
+        rig.kernels.select(selection, scores, forced // 2, forced, batch, _FIRST, _scratch(rig))
         picked.append(cells.visible(rig, selection.positions, batch))
     return picked
 
@@ -124,7 +125,8 @@ def check_fetch(rig: Rig) -> list[Tensor]:
 
 def check_attend_selected(rig: Rig) -> list[Tensor]:
     batch, out = rig.batch(rig.shapes.runs), rig.buffer(rig.shapes.heads, rig.shapes.head_size)
-    rig.kernels.attend_selected(out, rig.queries(), *_resolved(rig, batch), batch, rig.scale)
+    scratch = _scratch(rig, rig.shapes.head_size)
+    rig.kernels.attend_selected(out, rig.queries(), *_resolved(rig, batch), batch, rig.scale, scratch)
     return rig.by_sequence(out)
 
 
@@ -135,6 +137,10 @@ def _resolved(rig: Rig, batch: Batch) -> tuple[PagedKV, Selection]:
     selection = cells.selection(rig, kv, window=-(-30 // rig.shapes.page_size))
     cells.resolve(rig, selection, kv, hot, batch)
     return kv, selection
+
+
+def _scratch(rig: Rig, value_size: int = 0) -> Tensor:
+    return rig.scratch(rig.kernels.parts_scratch(value_size))
 
 
 def _scores(rig: Rig, planes: int) -> Tensor:

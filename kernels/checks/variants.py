@@ -10,7 +10,7 @@ from torch import Tensor
 from spillgate.kernels.checks import layers
 from spillgate.kernels.checks.caches import watch_store
 from spillgate.kernels.checks.rig import AttentionKind, Rig, Shapes
-from spillgate.kernels.interface import Norm, Softmax
+from spillgate.kernels.interface import Launch, Norm, Softmax
 from spillgate.kernels.quantized import MXFP4
 
 _LONGEST_WINDOW = 70  # the checks' contexts are short
@@ -69,7 +69,7 @@ def check_attend_variants(model: Rig) -> list[Tensor]:
         softmax = Softmax(sinks, min(kind.cap, 2.0)) if kind.sinks or kind.cap else None  # a cap that these logits feel
         out = rig.buffer(kind.heads, kind.head_size)
         scratch = rig.scratch(rig.kernels.attention_scratch(rig.size, kind.heads, kind.head_size, kind.kv_heads))
-        rig.prepare_attention(kv, runs, recorded=False)
+        rig.prepare_attention(kv, runs, Launch.EAGER, cap=softmax.cap if softmax else 0.0)
         rig.kernels.attend(out, rig.queries(), kv, rig.batch(runs), rig.scale, scratch, softmax)
         outputs += rig.by_sequence(out)
     return outputs

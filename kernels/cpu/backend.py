@@ -55,6 +55,7 @@ def _native(instruction_set: str) -> ModuleType:
 
 class CpuKernels(Kernels):
     def __init__(self, instruction_set: str | None = None) -> None:
+        super().__init__()
         instruction_set = instruction_set or instruction_sets()[0]
         self._native = _native(instruction_set)
         self._threads = torch.get_num_threads()
@@ -98,11 +99,19 @@ class CpuKernels(Kernels):
     def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
         self._run("gather", out, x, index, live)
 
-    def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
+    def linear(
+        self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor, scratch: Tensor | None = None
+    ) -> None:
         self._run("linear", out, x, weight, bias, live)
 
     def grouped_linear(
-        self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor, bias: Tensor | None = None
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: Matrix,
+        starts: Tensor,
+        bias: Tensor | None = None,
+        scratch: Tensor | None = None,
     ) -> None:
         self._run("grouped_linear", out, x, weights, starts, bias)
 
@@ -169,6 +178,7 @@ class CpuKernels(Kernels):
         selection: Selection | None,
         batch: Batch,
         scale: float,
+        scratch: Tensor,
     ) -> None:
         self._run("attend_latent", latents, queries, rotary, kv, selection, batch, scale)
 
@@ -193,11 +203,21 @@ class CpuKernels(Kernels):
         self._run("store_summaries", index, kv, batch)
 
     def score_summaries(
-        self, scores: Tensor, queries: Tensor, mixed: bool, index: PagedIndex, batch: Batch, scale: float, first: int
+        self,
+        scores: Tensor,
+        queries: Tensor,
+        mixed: bool,
+        index: PagedIndex,
+        batch: Batch,
+        scale: float,
+        first: int,
+        scratch: Tensor,
     ) -> None:
         self._run("score_summaries", scores, queries, mixed, index, batch, scale, first)
 
-    def select(self, selection: Selection, scores: Tensor, leading: int, recent: int, batch: Batch, first: int) -> None:
+    def select(
+        self, selection: Selection, scores: Tensor, leading: int, recent: int, batch: Batch, first: int, scratch: Tensor
+    ) -> None:
         self._run("select", selection, scores, leading, recent, batch, first)
 
     def resolve(self, selection: Selection, kv: PagedKV, hot: HotBuffers | None, batch: Batch, scratch: Tensor) -> None:
@@ -207,7 +227,14 @@ class CpuKernels(Kernels):
         self._run("fetch", selection, kv, hot, batch)
 
     def attend_selected(
-        self, out: Tensor, queries: Tensor, kv: PagedKV, selection: Selection, batch: Batch, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        kv: PagedKV,
+        selection: Selection,
+        batch: Batch,
+        scale: float,
+        scratch: Tensor,
     ) -> None:
         self._run("attend_selected", out, queries, kv, selection, batch, scale)
 
@@ -232,6 +259,11 @@ class CpuKernels(Kernels):
         _Program(self._native, [Call(kernel, args)], self._threads)()
 
 
+# How many arguments those kernels have in C++ whose last, a scratch, serves only a GPU.
+_BEFORE_SCRATCH = {"linear": 5, "grouped_linear": 5, "attend_latent": 7, "score_summaries": 7}
+_BEFORE_SCRATCH |= {"select": 6, "attend_selected": 6}
+
+
 class _Program:
     """Runs its calls in one parallel region, without the GIL."""
 
@@ -240,7 +272,7 @@ class _Program:
         self._threads = threads
         self._program = native.Program()
         for call in calls:
-            getattr(self._program, call.kernel)(*call.args)
+            getattr(self._program, call.kernel)(*call.args[: _BEFORE_SCRATCH.get(call.kernel)])
 
     def __call__(self) -> None:
         self._program.run(self._threads)

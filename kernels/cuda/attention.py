@@ -15,10 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from spillgate.kernels.cuda.encodings import read_rows
-from spillgate.kernels.cuda.fields import INF
+from spillgate.kernels.cuda.fields import INF, INTERPRETED
 from spillgate.kernels.interface import Batch, PagedKV, Softmax
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _SHORTEST_PART = tl.constexpr(2)  # in blocks of keys; a shorter one would cost more to merge than it saves
 _FEW_ROWS = 32  # a step this small gets the lowest tile, which suits decodes
 _MERGED_ROWS = 64  # at once; few rows have parts, so a program for each would mostly idle
@@ -32,6 +31,11 @@ class Card:
 
     processors: int
     capability: int  # 90 for sm_90
+    has_libraries: bool = True  # the products that torch has only on a GPU
+
+    @property
+    def has_large_shared_memory(self) -> bool:
+        return self.capability // 10 in (9, 10)
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def _tiling(few_rows: bool, heads: int, kv_heads: int, head_size: int, card: Car
     channels = max(16, triton.next_power_of_2(head_size))
     # A block must fit in 99 KiB of shared memory. Before Hopper and on consumer cards it also passes through
     # registers, which a tall tile has mostly taken.
-    block_values = 8192 if few_rows or card.capability // 10 in (9, 10) else 4096
+    block_values = 8192 if few_rows or card.has_large_shared_memory else 4096
     keys = min(64, max(16, block_values // channels))
     shares = max(1, 2 * card.processors // kv_heads)
     # Only a context longer than a share is cut, so rounding its parts up at most doubles their number.
@@ -112,7 +116,10 @@ def _attend(
     KEY_ENCODING: tl.constexpr, VALUE_ENCODING: tl.constexpr, HAS_E4M3: tl.constexpr,
 ):  # fmt: skip
     TOKENS: tl.constexpr = HEIGHT // GROUP
-    kv_head = tl.program_id(0) % KV_HEADS
+    kv_head, live_rows = tl.program_id(0) % KV_HEADS, tl.load(live)
+    # The grid allows for a sequence on every row. With fewer, most programs can tell at a glance that they are spare.
+    if tl.program_id(0) // KV_HEADS > tl.load(sequences + live_rows - 1) + live_rows // TOKENS + SHARES:
+        return
     sequence, item, first_partial, share = _schedule(
         tl.program_id(0) // KV_HEADS, live, sequences, row_starts, page_starts, capacity, window,
         TOKENS, PAGE, SHARES, SEQUENCES, KEYS,
@@ -217,7 +224,7 @@ def _blocks(context, run_rows, window, TOKENS: tl.constexpr, KEYS: tl.constexpr)
 
 @triton.jit
 def dot(a, b, accumulator):
-    if _INTERPRETED:  # the interpreter would multiply bfloat16's bit patterns as integers
+    if INTERPRETED:  # the interpreter would multiply bfloat16's bit patterns as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, accumulator, input_precision="ieee")
 

@@ -30,9 +30,9 @@ def read_rows(
             # Shifted into place, an e2m1 is the right float16 but for its exponent's bias.
             numbers = ((halves >> 3) & -0x7200).to(tl.float16, bitcast=True)
             factors = _load(scales + page_at + row * (HEAD // 16), present, HEAD // 16, CHANNELS // 16)
-            factors = _from_e4m3(factors, HAS_E4M3).to(tl.float32) * 2.0**14
+            factors = from_e4m3(factors, HAS_E4M3).to(tl.float32) * 2.0**14
         else:
-            numbers = _from_e4m3(_load(codes + page_at + row * HEAD, present, HEAD, CHANNELS), HAS_E4M3)
+            numbers = from_e4m3(_load(codes + page_at + row * HEAD, present, HEAD, CHANNELS), HAS_E4M3)
             if ENCODING == MXFP8:
                 exponents = _load(scales + page_at + row * (HEAD // 32), present, HEAD // 32, CHANNELS // 32)
                 factors = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
@@ -50,7 +50,7 @@ def _load(starts, present, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _from_e4m3(codes, HAS_E4M3: tl.constexpr):
+def from_e4m3(codes, HAS_E4M3: tl.constexpr):
     if HAS_E4M3:
         numbers = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
@@ -73,7 +73,7 @@ def write_row(codes, scales, page_at, row, head, ENCODING: tl.constexpr, HEAD: t
     elif ENCODING == NVFP4:
         blocks = tl.reshape(x.to(tl.float32), [HALF_BLOCK // 8, 16])
         scale_codes, factors = _best_scales(blocks)
-        _, nibbles = _round(tl.div_rn(blocks, factors[:, None]), 2, 1, 6.0)
+        _, nibbles = to_small_float(tl.div_rn(blocks, factors[:, None]), 2, 1, 6.0)
         low, high = tl.split(tl.reshape(nibbles, [HALF_BLOCK, 2]))
         _store(codes + page_at + row * (HEAD // 2), low | high << 4, HEAD // 2)
         _store(scales + page_at + row * (HEAD // 16), scale_codes, HEAD // 16)
@@ -87,7 +87,7 @@ def write_row(codes, scales, page_at, row, head, ENCODING: tl.constexpr, HEAD: t
             _store(scales + page_at + row * (HEAD // 32), exponents, HEAD // 32)
         else:
             _store((scales + page_at).to(tl.pointer_type(tl.float32)) + row, factors, 1)
-        _, numbers = _round(tl.div_rn(blocks, factors[:, None]), 4, 3, 448.0)
+        _, numbers = to_small_float(tl.div_rn(blocks, factors[:, None]), 4, 3, 448.0)
         _store(codes + page_at + row * HEAD, tl.reshape(numbers, [2 * HALF_BLOCK]), HEAD)
 
 
@@ -101,20 +101,20 @@ def _store(start, x, WIDTH: tl.constexpr):
 def _best_scales(blocks):
     """Each block's e4m3 scale of least squared error, as a code and as a number."""
     sizes = tl.abs(blocks)
-    _, fitted = _round(tl.div_rn(tl.max(sizes, 1), 6.0), 4, 3, 448.0)
+    _, fitted = to_small_float(tl.div_rn(tl.max(sizes, 1), 6.0), 4, 3, 448.0)
     best, least = fitted, tl.full(fitted.shape, INF, tl.float32)
     for step in range(_FIRST_STEP, _END_STEP):
         tried = tl.minimum(tl.maximum(fitted + step, 1), 126)
-        factors = _from_e4m3(tried.to(tl.uint8), False).to(tl.float32)[:, None]
-        nearest, _codes = _round(tl.div_rn(sizes, factors), 2, 1, 6.0)
+        factors = from_e4m3(tried.to(tl.uint8), False).to(tl.float32)[:, None]
+        nearest, _codes = to_small_float(tl.div_rn(sizes, factors), 2, 1, 6.0)
         misses = nearest * factors - sizes
         error = tl.sum(misses * misses, 1)
         best, least = tl.where(error < least, tried, best), tl.minimum(error, least)
-    return best, _from_e4m3(best.to(tl.uint8), False).to(tl.float32)
+    return best, from_e4m3(best.to(tl.uint8), False).to(tl.float32)
 
 
 @triton.jit
-def _round(x, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, LARGEST: tl.constexpr):
+def to_small_float(x, EXPONENT_BITS: tl.constexpr, MANTISSA_BITS: tl.constexpr, LARGEST: tl.constexpr):
     """To a float of a few bits: the nearest magnitude that it has, and its code with the sign. Ties go to even."""
     LEAST_NORMAL: tl.constexpr = (129 - (1 << (EXPONENT_BITS - 1))) << 23
     size = tl.minimum(tl.abs(x), LARGEST)

@@ -45,6 +45,7 @@ SCORE_TOP_LOGPROBS = _word(slots.SCORE, "top_logprobs")
 SCORE_WORDS = tl.constexpr(slots.SCORE_WORDS)
 
 NO_TOKEN = tl.constexpr(slots.NO_TOKEN)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INF = tl.constexpr(float("inf"))
 NO_KEY = tl.constexpr(1 - 2**31)  # below the key of every logit
 

@@ -31,6 +31,21 @@ def load_turned(starts, present, position, frequencies, scale, SIZE, BLOCK, PAIR
 
 
 @triton.jit
+def rotate_queries(
+    queries, query_stride, head_stride, frequencies, scale, live, positions,
+    HEADS: tl.constexpr, HEIGHT: tl.constexpr, SIZE: tl.constexpr, INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    """In place, for attention that does not rotate them itself. SIZE is a power of two."""
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        heads = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
+        starts, position = queries + row * query_stride + heads * head_stride, tl.load(positions + row)
+        tile = load_turned(starts, heads < HEADS, position, frequencies, scale, SIZE, SIZE, SIZE // 2, INTERLEAVED)
+        tl.debug_barrier()  # a channel's twin may be another thread's
+        tl.store(starts[:, None] + tl.arange(0, SIZE)[None, :], tile, (heads < HEADS)[:, None])
+
+
+@triton.jit
 def halves(SIZE: tl.constexpr, HALF_BLOCK: tl.constexpr):
     """A row's channels in the shape that `write_row` takes, and which are real."""
     within = tl.arange(0, HALF_BLOCK)[None, None, :]

@@ -1,84 +1,109 @@
-"""The matrix products that cuBLAS cannot do: quantized weights, rows grouped by expert, and float32 results."""
+"""The matrix products that are left to Triton: quantized weights, rows grouped by expert, and float32 results.
+
+A tile is computed transposed, as weights times rows. Hopper's tensor cores then take the unpacked weights straight from
+registers, and as few as 16 rows.
+"""
 
 import math
+from dataclasses import dataclass
+from functools import cache
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from spillgate.kernels.cuda.attention import dot
-from spillgate.kernels.cuda.fields import TOKENS
+from spillgate.kernels.cuda import packed
+from spillgate.kernels.cuda.attention import Card, dot
+from spillgate.kernels.cuda.packed import read_weights
 from spillgate.kernels.interface import Matrix
+
+_SHORTEST_PART = 4  # of a sum that is split, in steps of the loop
+
+
+@dataclass(frozen=True)
+class Tiling:
+    height: int  # rows
+    width: int  # outputs
+    depth: int  # inputs
+    warps: int
+    parts: int  # that the sum is split into, so that a narrow matrix still keeps every processor busy
+
+
+@cache
+def _tiling(
+    rows: int, experts: int, outputs: int, inputs: int, bits: int, is_float: bool, itemsize: int, card: Card
+) -> Tiling:
+    """`rows` is a power of two, as rehearsal runs only those."""
+    # Before and after Hopper, warps that share outputs each unpack them, so integers gain nothing from a tall tile.
+    tallest = 32 if itemsize > 2 else 64 if bits and not is_float and card.capability != 90 else 128
+    height = min(max(16, triton.next_power_of_2(-(-rows // experts))), tallest)
+    width = 128 if height >= 64 else 64
+    depth = math.gcd(inputs, 128 if height < 128 else 64) if bits else 128 // itemsize
+    depth = min(depth, 64) if height == 64 and not card.has_large_shared_memory else depth
+    programs = max(-(-rows // height), min(rows, experts)) * -(-outputs // width)
+    # A processor holds one tall tile, but several low ones, which hide each other's waits for memory.
+    parts = card.processors // programs if height == 128 else round(3 * card.processors / programs)
+    warps = 8 if width == 128 and (card.capability == 90 or height == 128) else 4
+    return Tiling(height, width, depth, warps, max(1, min(parts, inputs // (_SHORTEST_PART * depth))))
+
+
+def tiling_for(rows: int, x_size: int, inputs: int, weight: Matrix, experts: int, card: Card) -> Tiling:
+    bits = packed.planes(weight, inputs)[3]
+    return _tiling(triton.next_power_of_2(rows), experts, weight.outputs, inputs, bits, weight.fp8, x_size, card)
+
+
+def partial_bytes(rows: int, outputs: int, tiling: Tiling) -> int:
+    return 4 * tiling.parts * rows * outputs if tiling.parts > 1 else 0
 
 
 def multiply(
-    out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor | None, starts: Tensor | None
+    out: Tensor,
+    x: Tensor,
+    weight: Matrix,
+    bias: Tensor | None,
+    live: Tensor,
+    starts: Tensor | None,
+    tiling: Tiling,
+    partials: Tensor | None,
+    x_scales: Tensor | None = None,
 ) -> None:
-    """With `starts`, `weight` is a stack. The grid has room for any grouping, and spare programs end at once."""
-    experts = 1 if starts is None else len(starts) - 1
-    # Few rows are bound by memory, and want many narrow tiles.
-    height, width = (16, 32) if len(x) <= 16 * experts else (64, 128 // (x.itemsize // 2))
-    tiles = (len(x) + min(experts, len(x)) * (height - 1)) // height
-    inputs, depth = x.shape[1], 128 // x.itemsize
-    bits, group = form_of(weight, inputs)
-    if bits:
-        depth = math.gcd(inputs, depth * (2 if height == 16 else 1))
-    _multiply[tiles, triton.cdiv(weight.outputs, width)](
-        out, out.stride(0), x, x.stride(0), weight.data, weight.scales, weight.zeros, bias, live, starts, len(x),
-        experts, triton.next_power_of_2(experts), weight.outputs, inputs, bits, group,
-        height, width, depth, math.gcd(depth, group),
-        num_warps=4, num_stages=3,
+    """With `starts`, `weight` is a stack. With `x_scales`, `x` is e4m3, as `round_rows` leaves it in runs of 128."""
+    (rows, inputs), experts = x.shape, 1 if starts is None else len(starts) - 1
+    planes, depth = packed.planes(weight, inputs), tiling.depth if x_scales is None else 128
+    # The grid has room for any grouping, and spare programs end at once.
+    tiles = (rows + min(experts, rows) * (tiling.height - 1)) // tiling.height
+    columns, parts = triton.cdiv(weight.outputs, tiling.width), 1 if partials is None else tiling.parts
+    # Neighbours should share what is larger than the cache: a lone matrix, or else the experts' rows.
+    _multiply[(tiles, columns, parts) if starts is None else (columns, tiles, parts)](
+        out, out.stride(0), partials, x, x.stride(0), x_scales, bias, live, starts, rows, *planes,
+        experts, triton.next_power_of_2(experts), weight.outputs, inputs,
+        tiling.height, tiling.width, depth, math.gcd(depth, planes[4]),
+        num_warps=tiling.warps, num_stages=4 if tiling.height < 64 else 3,
     )  # fmt: skip
+    if partials is not None:
+        _add_parts[rows, triton.cdiv(weight.outputs, packed.BLOCK)](
+            out, out.stride(0), partials, parts, live, weight.outputs, packed.BLOCK
+        )
 
 
-def form_of(weight: Matrix, inputs: int) -> tuple[int, int]:
-    """Its bits and its group, or zeros if it is not quantized."""
-    return (
-        (0, 0) if weight.scales is None else (32 * weight.data.shape[-1] // inputs, inputs // weight.scales.shape[-1])
-    )
+def round_rows(x: Tensor, run: int, scratch: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` as e4m3, and its scales: [rows, runs], by columns."""
+    rows, inputs = x.shape
+    codes = scratch[: rows * inputs].view(rows, inputs)
+    factors = scratch[rows * inputs :][: 4 * rows * (inputs // run)].view(torch.float32).view(-1, rows)
+    packed.round_rows[(rows,)](codes, factors, x, x.stride(0), inputs, run, 4 * packed.BLOCK)
+    return codes.view(torch.float8_e4m3fn), factors.T
 
 
-@triton.jit
-def embed_quantized(
-    out, words, scales, zeros, slot_table, slot_stride, live, slots, positions,
-    WIDTH: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(live):
-        slot = slot_table + tl.load(slots + row).to(tl.int64) * slot_stride
-        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        at, inside = tl.load(slot + TOKENS + tl.load(positions + row)).to(tl.int64) * WIDTH + columns, columns < WIDTH
-        codes = tl.load(words + at // (32 // BITS), inside, 0) >> columns % (32 // BITS) * BITS & (2**BITS - 1)
-        steps = codes - (128 if zeros is None else tl.load(zeros + at // GROUP, inside, 0).to(tl.int32))
-        tl.store(out + row * WIDTH + columns, steps * tl.load(scales + at // GROUP, inside, 0.0).to(tl.float32), inside)
+def rounded_bytes(rows: int, inputs: int) -> int:
+    return rows * (inputs + 4 * -(-inputs // 128))
 
 
 @triton.jit
-def _dequantize(
-    words, scales, zeros, columns, done,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
-):  # fmt: skip
-    """[columns, DEPTH], from input `done` on. Each SPAN of inputs lies within one group."""
-    at = (columns[:, None] * INPUTS + done) // (8 // BITS) + tl.arange(0, DEPTH * BITS // 8)[None, :]
-    codes = tl.load(words.to(tl.pointer_type(tl.uint8)) + at)
-    if BITS == 4:
-        codes = tl.interleave(codes & 15, codes >> 4)
-    groups = columns[:, None] * (INPUTS // GROUP) + (done + SPAN * tl.arange(0, DEPTH // SPAN)[None, :]) // GROUP
-    codes, factors = tl.reshape(codes, columns.shape[0], DEPTH // SPAN, SPAN), tl.load(scales + groups)[:, :, None]
-    if factors.dtype == tl.uint8:
-        # MXFP4. Shifted into place, an e2m1 is the right float16 but for its exponent's bias.
-        halves = ((codes.to(tl.int16) << 12) >> 3) & -0x7200
-        steps = halves.to(tl.float16, bitcast=True).to(tl.float32)
-        factors = (factors.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 2.0**14
-    else:
-        steps = codes.to(tl.float32) - (128.0 if zeros is None else tl.load(zeros + groups).to(tl.float32)[:, :, None])
-    return tl.reshape(steps * factors.to(tl.float32), columns.shape[0], DEPTH)
-
-
-@triton.jit
-def _find_tile(starts, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, HEIGHT: tl.constexpr):
-    """This program's expert, its first row and the end of the expert's rows. A spare program gets no rows."""
-    tile, experts = tl.program_id(0), tl.arange(0, EXPERT_BLOCK)
+def _find_tile(tile, starts, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, HEIGHT: tl.constexpr):
+    """A tile's expert, its first row and the end of the expert's rows. A spare tile gets no rows."""
+    experts = tl.arange(0, EXPERT_BLOCK)
     firsts, ends = tl.load(starts + experts, experts < EXPERTS, 0), tl.load(starts + experts + 1, experts < EXPERTS, 0)
     counts = tl.cdiv(ends - firsts, HEIGHT)
     within = tile - (tl.cumsum(counts) - counts)
@@ -87,31 +112,65 @@ def _find_tile(starts, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, HEIGHT
     return tl.sum(tl.where(mine, experts, 0)), first, tl.sum(tl.where(mine, ends, 0))
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["live"])
 def _multiply(
-    out, out_stride, x, x_stride, weight, scales, zeros, bias, live, starts, capacity,
+    out, out_stride, partials, x, x_stride, x_scales, bias, live, starts, capacity,
+    weight, scales, zeros, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    BITS: tl.constexpr, GROUP: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
-    SPAN: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     if starts is None:
         expert, first, end = tl.zeros([], tl.int32), tl.program_id(0) * HEIGHT, tl.minimum(tl.load(live), capacity)
+        first_column = tl.program_id(1) * WIDTH
     else:
-        expert, first, end = _find_tile(starts, EXPERTS, EXPERT_BLOCK, HEIGHT)
+        expert, first, end = _find_tile(tl.program_id(1), starts, EXPERTS, EXPERT_BLOCK, HEIGHT)
+        first_column = tl.program_id(0) * WIDTH
     if first < end:
-        rows = (first + tl.arange(0, HEIGHT)).to(tl.int64)[:, None]
-        columns = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)).to(tl.int64)
-        # Columns past the last repeat it, so that reading weights needs no mask for them.
+        # Rows and columns past the last repeat it, so that the loop needs no mask for them.
+        rows, columns, part = first + tl.arange(0, HEIGHT), first_column + tl.arange(0, WIDTH), tl.program_id(2)
+        read = tl.minimum(rows, end - 1).to(tl.int64)
         stored = expert.to(tl.int64) * OUTPUTS + tl.minimum(columns, OUTPUTS - 1)
-        total = tl.zeros([HEIGHT, WIDTH], tl.float32)
-        for done in range(0, INPUTS, DEPTH):
-            inputs = done + tl.arange(0, DEPTH)[None, :]
-            left = tl.load(x + rows * x_stride + inputs, (rows < end) & (inputs < INPUTS), 0.0)
-            if scales is None:
-                right = tl.load(weight + stored[:, None] * INPUTS + inputs, inputs < INPUTS, 0.0)
+        STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
+        total = tl.zeros([WIDTH, HEIGHT], tl.float32)
+        for step in range(part * STEPS // tl.num_programs(2), (part + 1) * STEPS // tl.num_programs(2)):
+            inputs = step * DEPTH + tl.arange(0, DEPTH)[None, :]
+            inside = (inputs < INPUTS) | (INPUTS % DEPTH == 0)
+            tile = tl.load(x + read[:, None] * x_stride + inputs, inside, 0.0)
+            if scales is None or x_scales is not None:
+                weights = tl.load(weight + stored[:, None] * INPUTS + inputs, inside, 0.0)
             else:
-                right = _dequantize(weight, scales, zeros, stored, done, INPUTS, BITS, GROUP, DEPTH, SPAN)
-            total = dot(left, tl.trans(right.to(left.dtype)), total)
+                weights = read_weights(
+                    weight, scales, zeros, BITS, GROUP, BLOCK_ROWS, stored, step * DEPTH, INPUTS, DEPTH, SPAN,
+                    tile.dtype,
+                )  # fmt: skip
+            if x_scales is None:
+                total = dot(weights, tl.trans(tile), total)
+            else:  # this way round a thread has few rows, and so few of their scales to load; the tile is square
+                groups = scales + step * DEPTH // GROUP
+                if BLOCK_ROWS == WIDTH:
+                    factors = tl.load(groups + (expert * OUTPUTS + first_column) // WIDTH * (INPUTS // GROUP))
+                else:
+                    factors = tl.load(groups + stored // BLOCK_ROWS * (INPUTS // GROUP))[None, :]
+                total += dot(tile, tl.trans(weights), None) * (
+                    tl.load(x_scales + step * capacity + read)[:, None] * factors
+                )
+        if x_scales is not None:
+            total = tl.trans(total)
         if bias is not None:
-            total += tl.load(bias + stored).to(tl.float32)[None, :]
-        tl.store(out + rows * out_stride + columns[None, :], total, (rows < end) & (columns[None, :] < OUTPUTS))
+            total += tl.where(part == 0, tl.load(bias + stored).to(tl.float32), 0.0)[:, None]
+        real = (rows < end)[None, :] & (columns < OUTPUTS)[:, None]
+        if partials is None:
+            tl.store(out + read[None, :] * out_stride + columns[:, None], total, real)
+        else:
+            tl.store(partials + (read * tl.num_programs(2) + part)[None, :] * OUTPUTS + columns[:, None], total, real)
+
+
+@triton.jit(do_not_specialize=["parts"], do_not_specialize_on_alignment=["live"])
+def _add_parts(out, out_stride, partials, parts, live, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        total = tl.zeros([BLOCK], tl.float32)
+        for part in tl.range(parts, loop_unroll_factor=4):
+            total += tl.load(partials + (row * parts + part) * OUTPUTS + columns, columns < OUTPUTS, 0.0)
+        tl.store(out + row * out_stride + columns, total, columns < OUTPUTS)

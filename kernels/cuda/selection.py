@@ -11,46 +11,64 @@ import triton.language as tl
 from spillgate.kernels.cuda.fields import INF
 
 
+@triton.jit
+def part_size(count, parts, UNIT: tl.constexpr):
+    """Of each of at most so many parts of `count` rows, in whole units. The last parts may be short or empty."""
+    return tl.maximum(tl.cdiv(count, parts * UNIT), 1) * UNIT
+
+
 @triton.jit(do_not_specialize=["first", "context", "leading", "recent"])
 def select(
-    picked, scores, context, leading, recent, live, positions, first,
-    PICKS: tl.constexpr, PLANES: tl.constexpr, BLOCK: tl.constexpr,
+    picked, scores, tallies, context, leading, recent, live, positions, first,
+    PICKS: tl.constexpr, PLANES: tl.constexpr, BLOCK: tl.constexpr, PARTS: tl.constexpr, KNOWN: tl.constexpr,
 ):  # fmt: skip
-    """A radix search for the cut, a byte at a time. The ranks are kept in place of the first plane's scores."""
-    row = first + tl.program_id(0).to(tl.int64)
+    """A radix search for the cut, over the parts of each context. A launch that knows so many of its bytes tallies the
+    next, and the fifth writes the picks. The ranks are kept in place of the first plane's scores.
+    """
+    row, part, parts = first + tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     if row < tl.load(live):
         length, lanes = tl.load(positions + row) + 1, tl.arange(0, BLOCK)
         planes = scores + (row - first) * PLANES * context
-        ranks = planes.to(tl.pointer_type(tl.uint32))
-        for start in range(0, length, BLOCK):
-            at = start + lanes
-            merits = tl.zeros([BLOCK], tl.float32)
-            for plane in range(PLANES):
-                merits += tl.load(planes + plane * context + at, at < length, 0.0)
-            bits = tl.where((at < leading) | (at >= length - recent), INF, merits).to(tl.int32, bitcast=True)
-            tl.store(ranks + at, (bits ^ (bits >> 31 | -(2**31))).to(tl.uint32, bitcast=True), at < length)
-        tl.debug_barrier()
+        ranks, size = planes.to(tl.pointer_type(tl.uint32)), part_size(length, parts, BLOCK)
+        tallies += (row - first) * 4 * parts * 256
 
-        cut, ties, digits = tl.zeros([], tl.uint32), tl.minimum(length, PICKS), tl.arange(0, 256)
-        for byte in tl.static_range(3, -1, -1):
-            counts = tl.zeros([256], tl.int32)
-            for start in range(0, length, BLOCK):
-                leads = tl.load(ranks + start + lanes, start + lanes < length, 0) >> 8 * byte
-                alike = (leads >> 8 == cut) & (start + lanes < length)
-                counts += tl.histogram((leads & 255).to(tl.int32), 256, alike)
+        each, digits = tl.arange(0, PARTS)[:, None], tl.arange(0, 256)
+        cut, ties = tl.zeros([], tl.uint32), tl.minimum(length, PICKS)
+        kept, tied_before = 0, 0  # by the parts before this one
+        for byte in tl.static_range(KNOWN):
+            by_part = tl.load(tallies + (byte * parts + each) * 256 + digits[None, :], each < parts, 0)
+            counts, before = tl.sum(by_part, 0), tl.sum(tl.where(each < part, by_part, 0), 0)
             digit = tl.sum((tl.cumsum(counts, 0, reverse=True) >= ties).to(tl.int32)) - 1
             ties -= tl.sum(tl.where(digits > digit, counts, 0))
+            kept += tl.sum(tl.where(digits > digit, before, 0))
+            tied_before = tl.sum(tl.where(digits == digit, before, 0))
             cut = cut << 8 | digit.to(tl.uint32)
+        kept += tl.minimum(tied_before, ties)
+        ties -= tied_before
 
-        kept = 0
-        for start in range(0, length, BLOCK):
+        tally = tl.zeros([256], tl.int32)
+        for start in range(part * size, tl.minimum((part + 1) * size, length), BLOCK):
             at = start + lanes
-            rank = tl.load(ranks + at, at < length, 0)
-            tied = ((rank == cut) & (at < length)).to(tl.int32)
-            keep = (((rank > cut) & (at < length)) | ((tied > 0) & (tl.cumsum(tied, 0) <= ties))).to(tl.int32)
-            tl.store(picked + row * PICKS + kept + tl.cumsum(keep, 0) - 1, at, keep > 0)
-            kept += tl.sum(keep)
-            ties -= tl.sum(tied)
+            if KNOWN == 0:
+                merits = tl.zeros([BLOCK], tl.float32)
+                for plane in range(PLANES):
+                    merits += tl.load(planes + plane * context + at, at < length, 0.0)
+                bits = tl.where((at < leading) | (at >= length - recent), INF, merits).to(tl.int32, bitcast=True)
+                rank = (bits ^ (bits >> 31 | -(2**31))).to(tl.uint32, bitcast=True)
+                tl.store(ranks + at, rank, at < length)
+            else:
+                rank = tl.load(ranks + at, at < length, 0)
+            if KNOWN < 4:
+                leads = rank >> 8 * (3 - KNOWN)
+                tally += tl.histogram((leads & 255).to(tl.int32), 256, (leads >> 8 == cut) & (at < length))
+            else:
+                tied = ((rank == cut) & (at < length)).to(tl.int32)
+                keep = (((rank > cut) & (at < length)) | ((tied > 0) & (tl.cumsum(tied, 0) <= ties))).to(tl.int32)
+                tl.store(picked + row * PICKS + kept + tl.cumsum(keep, 0) - 1, at, keep > 0)
+                kept += tl.sum(keep)
+                ties -= tl.sum(tied)
+        if KNOWN < 4:
+            tl.store(tallies + (KNOWN * parts + part) * 256 + digits, tally)
 
 
 @triton.jit

@@ -7,10 +7,12 @@ from triton import next_power_of_2
 from spillgate.kernels.cuda import latent, summaries
 from spillgate.kernels.cuda import selection as selecting
 from spillgate.kernels.cuda.attention import LOG2_E, Card
-from spillgate.kernels.cuda.gathered import attend_gathered
+from spillgate.kernels.cuda.gathered import attend_gathered, merge_parts
 from spillgate.kernels.interface import Batch, HotBuffers, Kernels, Matrix, Norm, PagedIndex, PagedKV, Rotary, Selection
 
 _BLOCK = 1024  # of positions, or of a hot buffer's entries
+_HEIGHT = 16  # heads that a program attends for
+_MOST_PARTS = 32  # of a context that is scored or selected from, as each of them reads the sums of all
 
 
 class TritonSparse(Kernels):
@@ -20,6 +22,18 @@ class TritonSparse(Kernels):
 
     def resolve_scratch(self, rows: int, context: int, hot_rows: int) -> int:
         return 4 * min(rows, self._card.processors) * (context + 2 * hot_rows)
+
+    def parts_scratch(self, value_size: int = 0) -> int:
+        """A head's result for each part that is attended to, or four tallies for each part that is selected from."""
+        return 4 * max(self._programs * _HEIGHT * (_side(value_size) + 4), max(self._programs, self.scored_rows) * 1024)
+
+    @property
+    def _programs(self) -> int:
+        """That contexts are split to give. With a few for each processor, a long context keeps enough of them."""
+        return 4 * self._card.processors
+
+    def _parts(self, jobs: int) -> int:
+        return max(1, self._programs // jobs)
 
     def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor) -> None:
         torch.bmm(x.transpose(0, 1), weights.data.mT, out=out.transpose(0, 1))
@@ -43,13 +57,21 @@ class TritonSparse(Kernels):
         selection: Selection | None,
         batch: Batch,
         scale: float,
+        scratch: Tensor,
     ) -> None:
-        self._attend_gathered(latents, queries, rotary, kv, selection, batch, scale)
+        self._attend_gathered(latents, queries, rotary, kv, selection, batch, scale, scratch)
 
     def attend_selected(
-        self, out: Tensor, queries: Tensor, kv: PagedKV, selection: Selection, batch: Batch, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        kv: PagedKV,
+        selection: Selection,
+        batch: Batch,
+        scale: float,
+        scratch: Tensor,
     ) -> None:
-        self._attend_gathered(out, queries, None, kv, selection, batch, scale)
+        self._attend_gathered(out, queries, None, kv, selection, batch, scale, scratch)
 
     def store_index(
         self, keys: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, index: PagedIndex, batch: Batch
@@ -91,23 +113,37 @@ class TritonSparse(Kernels):
         )  # fmt: skip
 
     def score_summaries(
-        self, scores: Tensor, queries: Tensor, mixed: bool, index: PagedIndex, batch: Batch, scale: float, first: int
+        self,
+        scores: Tensor,
+        queries: Tensor,
+        mixed: bool,
+        index: PagedIndex,
+        batch: Batch,
+        scale: float,
+        first: int,
+        scratch: Tensor,
     ) -> None:
         (rows, kv_heads, context), (_, heads, size) = scores.shape, queries.shape
-        summaries.score_summaries[(rows, kv_heads)](
-            scores, context, queries, queries.stride(0), scale * LOG2_E, *_summaries(index), *_tables(index, batch),
-            first, heads // kv_heads, size, _side(heads // kv_heads), index.keys.shape[3], mixed,
-            KEYS=16384 // max(size, 128) * 2 // queries.itemsize,
-            num_warps=8,
-        )  # fmt: skip
+        parts = min(self._parts(rows * kv_heads), _MOST_PARTS)
+        for summing in True, False:
+            summaries.score_summaries[rows, kv_heads, parts](
+                scores, scratch.view(torch.float32), context, queries, queries.stride(0), scale * LOG2_E,
+                *_summaries(index), *_tables(index, batch),
+                first, heads // kv_heads, size, _side(heads // kv_heads), index.keys.shape[3], mixed,
+                16384 // max(size, 128) * 2 // queries.itemsize, _MOST_PARTS, summing,
+                num_warps=8,
+            )  # fmt: skip
 
-    def select(self, selection: Selection, scores: Tensor, leading: int, recent: int, batch: Batch, first: int) -> None:
+    def select(
+        self, selection: Selection, scores: Tensor, leading: int, recent: int, batch: Batch, first: int, scratch: Tensor
+    ) -> None:
         rows, planes, context = scores.shape
-        selecting.select[(rows,)](
-            selection.positions, scores, context, leading, recent, batch.rows.live, batch.rows.positions, first,
-            selection.size, planes, _BLOCK,
-            num_warps=8,
-        )  # fmt: skip
+        for known in range(5):
+            selecting.select[rows, min(self._parts(rows), _MOST_PARTS)](
+                selection.positions, scores, scratch.view(torch.int32), context, leading, recent,
+                batch.rows.live, batch.rows.positions, first, selection.size, planes, _BLOCK, _MOST_PARTS, known,
+                num_warps=8, maxnreg=255,
+            )  # fmt: skip
 
     def resolve(self, selection: Selection, kv: PagedKV, hot: HotBuffers | None, batch: Batch, scratch: Tensor) -> None:
         rows, block = len(batch.sequences), min(_BLOCK, next_power_of_2(selection.size))
@@ -150,22 +186,30 @@ class TritonSparse(Kernels):
         selection: Selection | None,
         batch: Batch,
         scale: float,
+        scratch: Tensor,
     ) -> None:
         (rows, heads, value_size), (pages, kv_heads, page_size, _) = out.shape, kv.keys.shape
-        group, height, key_size = heads // kv_heads, 16, queries.shape[2]
+        group, key_size, picks = heads // kv_heads, queries.shape[2], selection.size if selection else 0
+        jobs, partials = rows * kv_heads * -(-group // _HEIGHT), scratch.view(torch.float32)
+        keys = min(64, max(16, 8192 // _side(value_size))) if out.itemsize == 2 else 16
+        shortest = 2 * keys  # a shorter part would cost more to merge than it saves
+        parts = min(self._parts(jobs), -(-picks // shortest)) if picks else self._parts(jobs)
         tiers = (kv.host.keys, _window(selection, kv)) if selection and kv.host else (None, None)
-        attend_gathered[(rows * kv_heads * -(-group // height),)](
-            out, queries, queries.stride(0), queries.stride(1),
+        attend_gathered[jobs, parts](
+            out, partials, queries, queries.stride(0), queries.stride(1),
             rotary and rotary.frequencies, float(rotary.scale if rotary else 1), scale * LOG2_E,
             selection and selection.rows,
             kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), pages, *tiers, *_tables(kv, batch),
-            heads, group, height, key_size, value_size, _side(key_size), _side(value_size),
-            selection.size if selection else 0, page_size, kv.cell_bytes // kv.keys.itemsize,
-            min(64, max(16, 8192 // _side(value_size))) if out.itemsize == 2 else 16,
-            bool(rotary and rotary.interleaved),
+            heads, group, _HEIGHT, key_size, value_size, _side(key_size), _side(value_size),
+            picks, page_size, kv.cell_bytes // kv.keys.itemsize, keys, shortest, bool(rotary and rotary.interleaved),
             kv.format.keys.value, kv.format.values.value, self._card.capability >= 89,
             num_warps=8 if value_size > 128 else 4,
         )  # fmt: skip
+        if parts > 1:
+            merge_parts[rows, heads](
+                out, partials, parts, batch.rows.live, batch.rows.positions,
+                value_size, _side(value_size), picks, shortest, max(1, 8192 // _side(value_size)),
+            )  # fmt: skip
 
 
 def _side(size: int) -> int:

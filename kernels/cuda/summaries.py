@@ -6,6 +6,7 @@ import triton.language as tl
 from spillgate.kernels.cuda.attention import dot
 from spillgate.kernels.cuda.encodings import PLAIN, mix, read_rows
 from spillgate.kernels.cuda.fields import INF
+from spillgate.kernels.cuda.selection import part_size
 
 
 @triton.jit
@@ -39,12 +40,12 @@ def store_summaries(
 
 @triton.jit(do_not_specialize=["first", "context"])
 def score_summaries(
-    scores, context, queries, query_stride, scale, words, word_stride, scales, scale_stride,
+    scores, sums, context, queries, query_stride, scale, words, word_stride, scales, scale_stride,
     page_starts, pages, live, positions, sequences, first,
     GROUP: tl.constexpr, HEAD: tl.constexpr, HEIGHT: tl.constexpr, PAGE: tl.constexpr, MIXED: tl.constexpr,
-    KEYS: tl.constexpr,
+    KEYS: tl.constexpr, PARTS: tl.constexpr, SUMMING: tl.constexpr,
 ):  # fmt: skip
-    """The logits are computed twice, first for the softmax's sum: keeping them would cost more traffic than that."""
+    """Launched twice over the parts of each context, first for the softmax's sums: to keep the logits costs more."""
     row, kv_head = first + tl.program_id(0).to(tl.int64), tl.program_id(1)
     if row < tl.load(live):
         position, table = tl.load(positions + row), pages + tl.load(page_starts + tl.load(sequences + row))
@@ -56,19 +57,26 @@ def score_summaries(
             tile = tl.reshape(mixed, [HEIGHT, HEAD]).to(tile.dtype)
         words += kv_head * (HEAD // 16) * PAGE
         scales += kv_head * PAGE
-        peak, total = tl.full([HEIGHT], -1e30, tl.float32), tl.zeros([HEIGHT], tl.float32)
-        for start in range(0, position + 1, KEYS):
+        plane, part, parts = (row - first) * tl.num_programs(1) + kv_head, tl.program_id(2), tl.num_programs(2)
+        size = part_size(position + 1, parts, KEYS)
+        own_sums = sums + plane * parts * HEIGHT + members
+        if SUMMING:
+            peak, total = tl.full([HEIGHT, 1], -1e30, tl.float32), tl.zeros([HEIGHT, 1], tl.float32)
+        else:
+            logs = tl.load(own_sums + tl.arange(0, PARTS)[None, :] * HEIGHT, tl.arange(0, PARTS)[None, :] < parts, -INF)
+            peak = tl.max(logs, 1, keep_dims=True)
+            shifts = tl.where(members < GROUP, peak + tl.log2(tl.sum(tl.exp2(logs - peak), 1, keep_dims=True)), INF)
+        for start in range(part * size, tl.minimum((part + 1) * size, position + 1), KEYS):
             at = start + tl.arange(0, KEYS)
             logits = _estimate(tile, at, at <= position, table, words, word_stride, scales, scale_stride, PAGE) * scale
-            new_peak = tl.maximum(peak, tl.max(logits, 1))
-            total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logits - new_peak[:, None]), 1)
-            peak = new_peak
-        shifts = tl.where(members < GROUP, (peak + tl.log2(total))[:, None], INF)
-        plane = scores + ((row - first) * tl.num_programs(1) + kv_head) * context
-        for start in range(0, position + 1, KEYS):
-            at = start + tl.arange(0, KEYS)
-            logits = _estimate(tile, at, at <= position, table, words, word_stride, scales, scale_stride, PAGE) * scale
-            tl.store(plane + at, tl.sum(tl.exp2(logits - shifts), 0), at <= position)
+            if SUMMING:
+                new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+                total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logits - new_peak), 1, keep_dims=True)
+                peak = new_peak
+            else:
+                tl.store(scores + plane * context + at, tl.sum(tl.exp2(logits - shifts), 0), at <= position)
+        if SUMMING:
+            tl.store(own_sums + part * HEIGHT, peak + tl.log2(total))
 
 
 @triton.jit

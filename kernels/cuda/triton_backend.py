@@ -11,8 +11,9 @@ import triton
 from torch import Tensor
 
 from spillgate.kernels.checks import Shapes
-from spillgate.kernels.cuda import attention, experts, gating, products, recurrent, rowwise, sampling, scoring
+from spillgate.kernels.cuda import attention, experts, gating, packed, recurrent, rowwise, sampling, scoring
 from spillgate.kernels.cuda.attention import Card
+from spillgate.kernels.cuda.product_backend import TritonProducts
 from spillgate.kernels.cuda.sparse_backend import TritonSparse
 from spillgate.kernels.interface import (
     Activation,
@@ -34,14 +35,17 @@ from spillgate.kernels.interface import (
 )
 
 _COLUMNS = 1024  # that a program copies or activates: 16 bytes for each of its threads
-_INTERPRETER = Card(4, 90)  # few enough processors to be quick, and enough that long contexts are still split
+# Few enough processors to be quick, and enough that long contexts are still split.
+_INTERPRETER = Card(4, 90, has_libraries=False)
 
 
-class TritonKernels(TritonSparse):
+class TritonKernels(TritonProducts, TritonSparse):
     name = "triton"
     capturable = True
+    specializes = True
 
     def __init__(self, kv_heads: int, card: Card) -> None:
+        super().__init__()
         self._kv_heads, self._card = kv_heads, card
 
     def attention_scratch(self, rows: int, heads: int, head_size: int, kv_heads: int = 0) -> int:
@@ -58,25 +62,10 @@ class TritonKernels(TritonSparse):
         if table.scales is None:
             rowwise.embed[_by_columns(out)](out, table.data, *tokens, width, _COLUMNS)
         else:
-            products.embed_quantized[_by_columns(out)](
-                out, table.data, table.scales, table.zeros, *tokens, width, *products.form_of(table, width), _COLUMNS
-            )
+            packed.embed_quantized[_by_columns(out)](out, *packed.planes(table, width)[:5], *tokens, width, _COLUMNS)
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
         rowwise.gather[_by_columns(out)](out, out.stride(0), x, index, live, out.shape[1], _COLUMNS)
-
-    def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
-        if weight.scales is not None or out.dtype != x.dtype:
-            products.multiply(out, x, weight, bias, live, None)
-        elif bias is None:
-            torch.mm(x, weight.data.T, out=out)
-        else:
-            torch.addmm(bias, x, weight.data.T, out=out)
-
-    def grouped_linear(
-        self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor, bias: Tensor | None = None
-    ) -> None:
-        products.multiply(out, x, weights, bias, None, starts)
 
     def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
         picks, size = routes.picks.shape[1], logits.shape[1] // router.groups

@@ -32,7 +32,13 @@ class ReferenceExperts(Kernels):
         routes.starts[:] = torch.searchsorted(experts, torch.arange(len(routes.starts)).to(experts))
 
     def grouped_linear(
-        self, out: Tensor, x: Tensor, weights: Matrix, starts: Tensor, bias: Tensor | None = None
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: Matrix,
+        starts: Tensor,
+        bias: Tensor | None = None,
+        scratch: Tensor | None = None,
     ) -> None:
         for expert, (start, end) in enumerate(pairwise(starts.tolist())):
             if start < end:

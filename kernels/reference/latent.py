@@ -35,6 +35,7 @@ class ReferenceLatent(Kernels):
         selection: Selection | None,
         batch: Batch,
         scale: float,
+        scratch: Tensor,
     ) -> None:
         live = slice(int(batch.rows.live))
         for row, query in enumerate(rotate(queries[live], batch.rows.positions[live], rotary)):

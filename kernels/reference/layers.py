@@ -14,13 +14,15 @@ from spillgate.kernels.slots import HEADER_WORDS
 class ReferenceLayers(Kernels):
     def embed(self, out: Tensor, table: Matrix, slot_table: Tensor, rows: Rows) -> None:
         live = slice(int(rows.live))
-        out[live] = _read_rows(table, slot_table[rows.slots[live], HEADER_WORDS + rows.positions[live]])
+        out[live] = read_rows(table, slot_table[rows.slots[live], HEADER_WORDS + rows.positions[live]])
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
         out[: int(live)] = x[index[: int(live)]]
 
-    def linear(self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor) -> None:
-        product = x[: int(live)].float() @ _read_rows(weight, slice(None)).T
+    def linear(
+        self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor, scratch: Tensor | None = None
+    ) -> None:
+        product = x[: int(live)].float() @ read_rows(weight, slice(None)).T
         out[: int(live)] = product if bias is None else product + bias
 
     def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
@@ -98,9 +100,13 @@ def read_pages(kv: PagedKV, pages: Tensor) -> list[Tensor]:
     return [decode(how, codes[pages], None if scales is None else scales[pages]) for how, codes, scales in parts]
 
 
-def _read_rows(matrix: Matrix, rows: Tensor | slice) -> Tensor:
+def read_rows(matrix: Matrix, rows: Tensor | slice) -> Tensor:
     if matrix.scales is None:
         return matrix.data[rows].float()
+    if matrix.fp8:
+        scales = matrix.scales.repeat_interleave(matrix.outputs // len(matrix.scales), 0)[rows]
+        codes = matrix.data.view(torch.uint8)[rows].view(matrix.data.dtype)
+        return codes.float() * scales.repeat_interleave(codes.shape[1] // scales.shape[1], 1)
     if matrix.mxfp4:
         return decode_mxfp4(matrix.data[rows].view(torch.uint8), matrix.scales[rows])
     zeros = None if matrix.zeros is None else matrix.zeros[rows]

@@ -22,7 +22,15 @@ class ReferenceSelection(Kernels):
         index.keys[pages, :, :, places], index.scales[pages, :, places] = summarize(keys)
 
     def score_summaries(
-        self, scores: Tensor, queries: Tensor, mixed: bool, index: PagedIndex, batch: Batch, scale: float, first: int
+        self,
+        scores: Tensor,
+        queries: Tensor,
+        mixed: bool,
+        index: PagedIndex,
+        batch: Batch,
+        scale: float,
+        first: int,
+        scratch: Tensor,
     ) -> None:
         assert index.scales is not None
         for row, length, pages in contexts(index, batch, first, len(scores)):
@@ -30,7 +38,9 @@ class ReferenceSelection(Kernels):
             query = (queries[row].float() if mixed else mix(queries[row].float())).unflatten(0, (len(keys), -1))
             scores[row - first, :, :length] = (query @ keys[:, :length].mT * scale).softmax(-1).sum(1)
 
-    def select(self, selection: Selection, scores: Tensor, leading: int, recent: int, batch: Batch, first: int) -> None:
+    def select(
+        self, selection: Selection, scores: Tensor, leading: int, recent: int, batch: Batch, first: int, scratch: Tensor
+    ) -> None:
         for row in range(first, min(first + len(scores), int(batch.rows.live))):
             length = int(batch.rows.positions[row]) + 1
             merits = torch.zeros(length, device=scores.device)
@@ -70,7 +80,14 @@ class ReferenceSelection(Kernels):
             plane[rows // page_size, :, rows % page_size] = fetched.to(plane.device)
 
     def attend_selected(
-        self, out: Tensor, queries: Tensor, kv: PagedKV, selection: Selection, batch: Batch, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        kv: PagedKV,
+        selection: Selection,
+        batch: Batch,
+        scale: float,
+        scratch: Tensor,
     ) -> None:
         for row in range(int(batch.rows.live)):
             keys, values = (part.transpose(0, 1) for part in read_context(kv, selection, batch, row))

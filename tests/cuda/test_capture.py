@@ -39,6 +39,7 @@ def start(qwen, monkeypatch):
         prepare(device)
         monkeypatch.setattr("spillgate.engine.core.open_device", lambda _: device)
         monkeypatch.setattr("spillgate.engine.backends.CHECKS", checks)
+        monkeypatch.setattr(TritonKernels, "specializes", False)  # its checks take memory that this device cannot see
         limits = {"max_num_seqs": 2, "max_num_batched_tokens": 6, "num_gpu_blocks_override": 16, "block_size": 4}
         defaults = {"attention_backend": "triton", "dtype": "float32", **limits}
         engines.append(Engine(EngineConfig(model=str(model), **defaults | settings)))
@@ -72,18 +73,30 @@ def test_experts_keep_the_rules_too(start, tmp_path):
 
 
 def test_flashinfer_serves_the_real_runner_after_the_trial_one(start, qwen, monkeypatch):
+    modules = []
+
     def prepare(device):
-        paper_flashinfer.install(monkeypatch, device.launch)
+        modules.append(paper_flashinfer.install(monkeypatch, device.launch))
         from spillgate.kernels.cuda import flashinfer_backend
 
-        kernels = flashinfer_backend.FlashInferKernels(2, Card(paper_flashinfer.PROCESSORS, 90))
-        monkeypatch.setattr(flashinfer_backend, "load", lambda *_: kernels)
+        card = Card(4, 90)
+        monkeypatch.setattr(
+            flashinfer_backend, "load", lambda _, shapes: flashinfer_backend.FlashInferKernels(shapes, card)
+        )
+        monkeypatch.setattr(flashinfer_backend, "LONGEST_DECODE", 1)
 
     engine, _ = start(
         rehearse=True, separate_memory=False, prepare=prepare, attention_backend="flashinfer", dtype="float16"
     )
+    plans = modules[0].plans
+    plans.clear()
     assert engine.generate(PROMPTS, GREEDY) == expected(qwen)
-    assert engine.stats().eager_steps and engine.stats().replayed_steps
+    stats, replayed = engine.stats(), [plan.runs for plan in plans if plan.graph]
+    assert stats.eager_steps and replayed and all(set(runs) == {1} for runs in replayed)
+    engine.generate([random_prompt(3, 3)], replace(GREEDY, max_tokens=1))  # a short prompt is Triton's recording
+    assert engine.stats().replayed_steps == stats.replayed_steps + 1 and sum(plan.graph for plan in plans) == len(
+        replayed
+    )
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dspark"])
@@ -124,7 +137,7 @@ def test_a_host_sync_is_caught(start, monkeypatch):
     monkeypatch.setattr(
         TritonKernels,
         "linear",
-        lambda self, out, x, *rest: linear(self, out[: int(rest[-1])], x[: int(rest[-1])], *rest),
+        lambda self, out, x, *rest: linear(self, out[: int(rest[2])], x[: int(rest[2])], *rest),
     )
     with pytest.raises(StartupError, match="makes the host wait"):
         start(checks=["replay"])
@@ -192,6 +205,12 @@ def test_the_start_up_checks_put_every_input_on_the_device(name, monkeypatch):
     meta = torch.device("meta")
     with OneDevice():
         CHECKS[name](
-            Rig(TritonKernels(2, Card(4, 90)), shapes, shapes.dtype, meta, lambda kernels, step: lambda: step(kernels))
+            Rig(
+                TritonKernels(2, Card(4, 90, False)),
+                shapes,
+                shapes.dtype,
+                meta,
+                lambda kernels, step: lambda: step(kernels),
+            )
         )
     assert devices == {meta}

@@ -23,6 +23,7 @@ TARGETS = [
 FORMAT_TARGETS = [("Qwen3-4B", "nvfp4", 90), ("Qwen3-4B", "mxfp8", 80), ("SmolLM2-360M", "k8v4", 86)]
 SPARSE_TARGETS = [("DeepSeek-V3.2", "auto", 90), ("DeepSeek-V3", "nvfp4", 86), ("Qwen3-4B", "fp8", 80)]
 FAMILY_TARGETS = {("Qwen3-Next-80B", 90): "_scan", ("gpt-oss-20b", 86): "_multiply"}
+PRODUCT_TARGETS = [("bfloat16", 90), ("float16", 120)]
 KERNELS = {"embed", "gather", "add_norm", "gated_silu", "rotate_and_store", "_attend", "_merge"}
 KERNELS |= {"restrict", "_survey", "_pick", "_summarize", "_report"}
 ROTATING = {"rotate_and_store", "store_latent", "attend_gathered", "store_index", "score_index"}
@@ -46,6 +47,7 @@ def compiled():
     with ThreadPoolExecutor(2) as pool:
         jobs = [("compile", target) for target in TARGETS] + [("format", target) for target in FORMAT_TARGETS]
         jobs += [("sparse", target) for target in SPARSE_TARGETS] + [("family", target) for target in FAMILY_TARGETS]
+        jobs += [("products", target) for target in PRODUCT_TARGETS]
         yield {target: pool.submit(dry_gpu, command, *target) for command, target in jobs}
         pool.shutdown(cancel_futures=True)
 
@@ -100,12 +102,20 @@ def test_nor_does_drafting(drafters, name):
     assert dry_gpu("variants", settings["model"], json.dumps(settings["speculative_config"]))["late"] == []
 
 
-def test_experts_and_quantized_products_fit():
-    kernels = dry_gpu("products", "bfloat16", 90)
-    names = {"_multiply", "embed_quantized", "pick_experts", "group_by_expert", "combine_experts"}
-    assert {kernel["kernel"] for kernel in kernels} == names
+@pytest.mark.parametrize("target", PRODUCT_TARGETS, ids=lambda target: "-".join(map(str, target)))
+def test_experts_and_quantized_products_fit(compiled, target):
+    kernels = compiled[target].result()
+    names = {"_multiply", "_add_parts", "dequantize", "embed_quantized", *["round_rows"] * (target[1] >= 89)}
+    assert {kernel["kernel"] for kernel in kernels} == names | {"pick_experts", "group_by_expert", "combine_experts"}
     assert all(kernel["tensor_cores"] and kernel["prefetches"] for kernel in kernels if kernel["kernel"] == "_multiply")
     assert_within_limits(kernels)
+
+
+@pytest.mark.parametrize(("family", "bits"), [("llama", "int4"), ("qwen3_moe", "int8")])
+def test_nor_do_quantized_products(tmp_path, family, bits):
+    save_tiny_model(tmp_path, family, hidden_size=1024, num_hidden_layers=1)
+    variants = dry_gpu("variants", tmp_path, "null", json.dumps({"quantization": bits}))
+    assert "_add_parts" in {name.split()[0] for name in variants["rehearsed"]} and variants["late"] == []
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v32"])

@@ -8,15 +8,17 @@ import pytest
 import torch
 
 import paper_flashinfer
-from spillgate.kernels.checks import AttentionKind, Rig, Shapes, check
+from spillgate.kernels.checks import AttentionKind, Rig, Shapes, check, serving
+from spillgate.kernels.checks.rig import tables_of
 from spillgate.kernels.formats import QUANTIZED
-from spillgate.kernels.interface import UnavailableError
+from spillgate.kernels.interface import Latent, Launch, UnavailableError
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
 SHAPES = Shapes(
     dtype=torch.bfloat16, inputs=64, outputs=64, heads=4, kv_heads=1, head_size=64, vocab_size=99, page_size=16
 )
+LATENT = replace(SHAPES, heads=1, latent=Latent(4, 512, 32, 32, False))
 CPU = torch.device("cpu")
 
 
@@ -37,7 +39,7 @@ def record(kernels, step):
 
 
 def rig_for(backend, shapes):
-    kernels = backend.FlashInferKernels(shapes.kv_heads, backend.Card(paper_flashinfer.PROCESSORS, 90))
+    kernels = backend.FlashInferKernels(shapes, backend.Card(paper_flashinfer.PROCESSORS, 90))
     return Rig(kernels, shapes, shapes.dtype, CPU, record)
 
 
@@ -54,21 +56,66 @@ def rig_for(backend, shapes):
 def test_the_page_tables_give_the_reference_result(backend, module, changes):
     shapes = replace(SHAPES, **changes)
     check("attend", rig_for(backend, shapes).kernels, shapes, CPU, record)
-    assert [(plan.graph, plan.batch) for plan in module.plans] == [(False, len(shapes.runs))]
+    assert [run for plan in module.plans if not plan.graph for run in plan.runs] == [rows for _, rows in shapes.runs]
 
 
-@pytest.mark.parametrize(("changes", "plans"), [({}, 1), ({"bounded": True}, 0), ({"sinks": True}, 1)])
-def test_it_takes_a_window_and_leaves_the_rest_to_triton(backend, module, changes, plans):
+@pytest.mark.parametrize(
+    ("changes", "plans"), [({}, 1), ({"bounded": True}, 0), ({"sinks": True}, 1), ({"cap": 30}, 1)]
+)
+def test_it_takes_a_window_and_a_cap_and_leaves_the_rest_to_triton(backend, module, changes, plans):
     kind = AttentionKind(heads=4, kv_heads=2, head_size=64, rotated=64, window=20, **changes)
     shapes = replace(SHAPES, attentions=(kind,), runs=((50, 3), (2, 1)))
     check("attend_variants", rig_for(backend, shapes).kernels, shapes, CPU, record)
     assert len(module.plans) == plans
 
 
-def test_quantized_kv_goes_to_triton(backend, module):
-    shapes = replace(SHAPES, kv_format=QUANTIZED["fp8"], runs=((20, 2),))
+@pytest.mark.parametrize(("name", "plans"), [("fp8", 2), ("k8v4", 0), ("mxfp8", 0)])
+def test_of_the_quantized_formats_it_reads_fp8(backend, module, name, plans):
+    shapes = replace(SHAPES, kv_heads=2, kv_format=QUANTIZED[name], runs=((20, 2), (3, 17)))
     check("attend", rig_for(backend, shapes).kernels, shapes, CPU, record)
-    assert module.plans == []
+    assert [plan.backend for plan in module.plans] == ["fa2"] * plans
+
+
+def test_the_start_up_checks_reach_every_path_with_modules_that_the_image_has(backend, module, monkeypatch):
+    from spillgate.kernels.cuda import prebuild
+
+    taken = set()
+    for model in SHAPES, replace(SHAPES, head_size=128, kv_format=QUANTIZED["fp8"]), LATENT:
+        kernels = rig_for(backend, model).kernels
+        for name, shapes in serving.steps(model):
+            is_tritons = shapes.latent and shapes.runs[-1][1] <= 16
+            if name != "replay" and not is_tritons:  # which is slow to interpret
+                check(name, kernels, shapes, CPU, record)
+        taken |= kernels.fast_paths.taken
+    assert taken == {"FA3", "splitting uneven decodes", "FlashInfer on FP8 KV", "FlashInfer's latent attention"}
+
+    for name in "_gen_batch_prefill_primary_module", "gen_batch_prefill_module":
+        monkeypatch.setattr(prebuild, name, lambda *arguments: arguments)
+    monkeypatch.setattr(prebuild, "gen_batch_mla_module", lambda *arguments: ("latent", *arguments))
+    assert len(module.loaded) == 4 and module.loaded <= set(prebuild.modules(hopper=True))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_latent_prompts_go_to_flashinfer_and_decodes_to_triton(backend, module, interleaved):
+    model = replace(LATENT, latent=replace(LATENT.latent, interleaved=interleaved))
+    for runs in ((5, 1), (20, 18)), ((5, 1), (20, 2)):
+        check("attend_latent", rig_for(backend, model).kernels, replace(model, runs=runs), CPU, record)
+    assert [plan.runs for plan in module.plans] == [[1, 18]]
+
+
+@pytest.mark.parametrize(
+    ("runs", "launch"),
+    [
+        (((1000, 1),) * 32 + ((100_000, 1),), Launch.DECODES),
+        (((1000, 5),) * 8, Launch.DECODES),
+        (((1000, 1), (0, 200)), Launch.RECORDED),
+        (((32_000, 200),), Launch.EAGER),
+        (((1000, 1), (4096, 2047)), Launch.EAGER),
+    ],
+)
+def test_a_step_is_launched_as_suits_its_attention(backend, runs, launch):
+    kernels = rig_for(backend, replace(SHAPES, heads=32, kv_heads=8, head_size=128)).kernels
+    assert kernels.launch_for(*tables_of(runs)) is launch
 
 
 def test_a_recording_is_planned_anew_for_another_batch_and_a_long_one_goes_to_triton(backend, module):
@@ -81,23 +128,11 @@ def test_a_recording_is_planned_anew_for_another_batch_and_a_long_one_goes_to_tr
     assert first.staging.nbytes < 2**16
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 128), (32, 32, 64), (28, 4, 128), (32, 1, 256)])
-def test_the_workspaces_hold_a_full_batch_of_decodes(backend, module, heads, kv_heads, head_size):
-    runs = ((0, 1),) * 256
-    rig = rig_for(
-        backend, replace(SHAPES, heads=heads, kv_heads=kv_heads, head_size=head_size, page_size=1, runs=runs, padding=0)
-    )
-    kv = rig.cache()
-    for recorded in True, False:
-        rig.prepare_attention(kv, runs, recorded)
-    assert [plan.graph for plan in module.plans] == [True, False]
-
-
 def test_a_dropped_runner_takes_its_wrappers_with_it(backend):
     rig = rig_for(backend, SHAPES)
     kv = rig.cache()
-    rig.prepare_attention(kv, SHAPES.runs, recorded=True)
-    wrapper = weakref.ref(rig.kernels._planners[kv.page_starts].wrapper)
+    rig.prepare_attention(kv, SHAPES.runs, Launch.DECODES)
+    wrapper = weakref.ref(rig.kernels._planners[kv.page_starts].parts[0].wrapper)
     del kv
     gc.collect()
     assert wrapper() is None

@@ -13,6 +13,7 @@ from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError
 from spillgate.engine.models import tensor_files, unpacking
 from spillgate.engine.models.checkpoint import RandomCheckpoint, SafetensorsCheckpoint, open_checkpoint
 from spillgate.engine.models.schemes import read_scheme
+from spillgate.kernels import quantized
 from spillgate.kernels.quantized import Quantized
 from tiny import logprobs_of, random_prompt, run, save_tiny_model
 
@@ -27,6 +28,8 @@ KEPT = {
     **dict.fromkeys(["awq", "gptq-4-sym", "gptq-4-short-last-group", "gptq-v1-4-asym", "gptq-v2-4-asym"], 4),
     **dict.fromkeys(["ct-packed-4-group", "ct-packed-4-group-asym", "ct-int-4-group"], 4),
     **dict.fromkeys(["gptq-8-sym-channel", "gptq-v2-8-sym", "ct-packed-8-channel", "ct-int-8-channel"], 8),
+    **dict.fromkeys(["fp8-block", "fp8-block-ue8m0", "fp8-tensor", "ct-float-tensor", "ct-float-channel"], 8),
+    "ct-float-ragged-block": 8,
 }
 
 
@@ -59,7 +62,8 @@ def assert_decodes(checkpoint, answer):
 
 @pytest.mark.parametrize("layout", CONFIGS)
 def test_each_layout_decodes_as_in_its_own_library(layout, stored, caplog, monkeypatch):
-    monkeypatch.setattr(unpacking, "_SLAB", 500)
+    for module in unpacking, quantized:
+        monkeypatch.setattr(module, "SLAB", 500)
     tensors, answer = written(layout)
     assert answer.std() > 0.05
     checkpoint = stored(CONFIGS[layout], tensors)
@@ -257,4 +261,4 @@ def test_every_fp8_number_is_widened_exactly(stored):
     numbers = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(8, 32)
     checkpoint = stored({"quant_method": "fp8"}, {"weight": numbers, "weight_scale": torch.ones(())})
     real = ~numbers.float().isnan()
-    assert torch.equal(checkpoint.read_matrix(MODULE, (8, 32))[real], numbers.float()[real])
+    assert torch.equal(checkpoint.read_matrix(MODULE, (8, 32)).dequantize()[real], numbers.float()[real])

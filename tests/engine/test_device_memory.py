@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import closing
 
-import psutil
 import pytest
 import torch
 
@@ -30,11 +29,14 @@ def device(request):
 
 def test_vacated_memory_comes_back_zeroed_at_its_address(device):
     memory = device.allocate(SIZE).fill_(7)
-    view, resident = memory[-9:], psutil.Process().memory_info().rss
-    device.vacate(memory)
+    view = memory[-9:]
     if memory.is_cpu:
-        assert psutil.Process().memory_info().rss < resident - 0.9 * SIZE
+        process = pytest.importorskip("psutil").Process()
+        resident = process.memory_info().rss
+        device.vacate(memory)
+        assert process.memory_info().rss < resident - 0.9 * SIZE
     else:
+        device.vacate(memory)
         assert not device._spans[memory.data_ptr()].filled
     device.reoccupy(memory)
     assert not view.any()

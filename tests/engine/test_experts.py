@@ -12,7 +12,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 from backends import BACKENDS, open_backend
 from spillgate.engine import StartupError
 from spillgate.engine.arena import Arena
-from spillgate.engine.models.blocks import GatedMlp
+from spillgate.engine.models.blocks import GatedMlp, Step
 from spillgate.engine.models.checkpoint import RandomCheckpoint, SafetensorsCheckpoint
 from spillgate.engine.models.experts import Experts, load_feed_forward
 from spillgate.engine.models.families import deepseek_experts
@@ -59,7 +59,7 @@ def test_deepseeks_block_equals_transformers(llama, tmp_path, backend, routing):
     ours = load_feed_forward(spec, Weights(memory, kernels, torch.float32, SafetensorsCheckpoint([path])), LAYER)
     rows = SimpleNamespace(live=torch.tensor([len(x)], dtype=torch.int32, device=device.torch_device))
     padded = torch.cat([x, torch.full((3, 64), torch.nan)]).to(device.torch_device)
-    ours(SimpleNamespace(kernels=kernels, arena=memory, batch=SimpleNamespace(rows=rows)), padded)
+    ours(Step(kernels, memory, SimpleNamespace(rows=rows), *[None] * 6), padded)
     torch.testing.assert_close(padded[: len(x)].cpu(), theirs(x), atol=1e-5, rtol=1e-5)
 
 

@@ -11,9 +11,6 @@ from spillgate.engine import EngineConfig, SamplingParams, StartupError, benchma
 from spillgate.engine.devices import machine
 from spillgate.engine.devices.imagined import imagine
 from spillgate.engine.planning import Planner
-from spillgate.server import planning
-from spillgate.server.config import ServerConfig
-from spillgate.server.settings import settings_of
 from tiny import random_prompt, save_tiny_model
 
 MIB, GIB = 2**20, 2**30
@@ -149,6 +146,8 @@ def command(tmp_path, capsys):
     """Runs `spillgate plan` on two layers of Qwen3-4B's config.json, and nothing else of it."""
     (tmp_path / "config.json").write_text(json.dumps(benchmark.QWEN3_4B | {"num_hidden_layers": 2}))
 
+    planning = pytest.importorskip("spillgate.server.planning")
+
     def command(flags):
         return planning.main([str(tmp_path), *flags.split()]), capsys.readouterr().out
 
@@ -200,6 +199,10 @@ def test_an_absent_gpu_needs_a_size(command):
 
 
 def test_every_flag_of_its_own_is_documented():
+    planning = pytest.importorskip("spillgate.server.planning")
+    from spillgate.server.config import ServerConfig
+    from spillgate.server.settings import settings_of
+
     page = (Path(__file__).parents[2] / "docs/planning.md").read_text()
     own = settings_of(planning.PlanConfig).keys() - settings_of(ServerConfig).keys()
     assert [name for name in own if f"`--{name.replace('_', '-')}`" not in page] == []

@@ -16,9 +16,12 @@ from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
+
+pytest.importorskip("psutil")
+
+import psutil
 
 from layouts import WIDE, as_mxfp4, write
 from ranks import PRESSED, assert_alike, workload

@@ -11,6 +11,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+
+pytest.importorskip("valkey")
+
 from valkey import Valkey
 
 from neighbours import HOST, VALKEY, installed, mooncake, valkey

@@ -2,8 +2,11 @@
 
 import shutil
 
-import psutil
 import pytest
+
+pytest.importorskip("psutil")
+
+import psutil
 
 from spillgate.engine import Request, WakeError
 from spillgate.engine.devices import machine

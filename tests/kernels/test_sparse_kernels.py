@@ -120,3 +120,13 @@ def test_resolving_follows_a_plain_lru(backend, seed):
             assert (selection.rows[run] >= 0).all()
             assert all(map(torch.equal, read_rows(kv, selection.rows[run].flatten()), read_rows(kv, homes)))
     assert hot.counts.tolist() == counts and all(counts)
+
+
+@pytest.mark.parametrize("name", ["attend_latent", "attend_selected", "score_summaries", "select"])
+@pytest.mark.parametrize("backend", [each for each in BACKENDS if not str(each).startswith("cpu-")])
+def test_a_long_context_is_split_while_a_short_one_beside_it_is_not(backend, name):
+    latent = Latent(20, 32, 16, 16, True) if name == "attend_latent" else None
+    sizes = {"inputs": 16, "outputs": 16, "heads": 4, "kv_heads": 2, "head_size": 16, "vocab_size": 9, "page_size": 16}
+    runs = ((3, 1), (3300 if name == "select" else 700, 1))
+    shapes = Shapes(dtype=torch.float16, **sizes, latent=latent, selected=0 if latent else 300, runs=runs, padding=1)
+    run_check(name, *open_backend(backend, shapes), shapes)

@@ -1,5 +1,7 @@
 """Servers of two ranks, as real processes."""
 
+import psutil
+
 from ranks import torchrun
 from serving import SPILLGATE, Server, has_exited, parse_events, serve, wait_until
 
@@ -32,8 +34,8 @@ def test_under_torchrun_rank_0_serves_and_then_stops_the_others(server, model_fo
         two.wait_until_ready()
         with two.http:
             assert two.choice(**QUESTION) == server.choice(**QUESTION)
-        processes = agent.children(recursive=True)
-        for process in agent.children():  # as torchrun does when it is told to stop
+        processes = psutil.Process(agent.pid).children(recursive=True)
+        for process in psutil.Process(agent.pid).children():  # as torchrun does when it is told to stop
             process.terminate()
         assert agent.wait(60) == 0 and "ERROR" not in two.log
         wait_until(lambda: all(map(has_exited, processes)))

@@ -44,6 +44,7 @@ MODELS = {
 }
 SPARSE_MODELS = SPARSE_FAMILIES | {"DeepSeek-V3": replace(SPARSE_FAMILIES["DeepSeek-V3.2"], selected=0)}
 PROCESSORS = 132
+FP8 = Form(8, 128, is_float=True, block_rows=128)
 
 
 def pretend(capability, on_variant):
@@ -76,10 +77,10 @@ def launch_everything(model, dtype, capability, format="auto"):
 
     centers = None if format == "auto" else arena.take(36, kv_heads, head_size, dtype=torch.float32)
     layout, slot_table = PageLayout(36, kv_heads, 16, head_size, dtype, FORMATS[format], centers), ints(256, 35000)
-    kv = layout.layer_views(scratch(100 * layout.nbytes), ints(257), ints(9999))[1]
+    kv = layout.layer_views(scratch(100 * layout.nbytes), ints(1025), ints(9999))[1]
     for count in 1, 256:
         rows = Rows(ints(1), ints(count), ints(count))
-        batch, x, logits = Batch(rows, ints(count), ints(257)), floats(count, width), floats(count, vocab)
+        batch, x, logits = Batch(rows, ints(count), ints(1025)), floats(count, width), floats(count, vocab)
         qkv, attended = floats(count, heads + 2 * kv_heads, head_size), floats(count, heads, head_size)
         head_norm = Norm(floats(head_size), 1e-6) if normed else None
         rotary = Rotary(arena.take(head_size // 2, dtype=torch.float32), 1.0)
@@ -141,7 +142,12 @@ def compile_products(dtype, capability):
         triton_backend.TritonKernels(4, Card(PROCESSORS, int(capability))),
         partial(arena.take, dtype=torch.int32),
     )
-    for count in 1, 512:
+
+    def scratch(x, weight):
+        return arena.take(kernels.product_scratch(*x.shape, weight, dtype), dtype=torch.uint8)
+
+    kernels.fast_paths.failed += ["torch.grouped_mm", "torch.mm to float32"]
+    for count in 1, 2048:
         x, copies = (arena.take(rows, 2048, dtype=dtype) for rows in (count, 8 * count))
         routes, logits = Routes.take(arena.take, count, 8, 128), arena.take(count, 128, dtype=torch.float32)
         rows = Rows(ints(1), ints(count), ints(count))
@@ -149,19 +155,21 @@ def compile_products(dtype, capability):
         kernels.pick_experts(routes, logits, Router(True, logits[0], 8, 4, True, 2.5), rows.live)
         kernels.group_by_expert(routes, rows.live)
         kernels.combine_experts(x, copies, x, routes, rows.live)
-        for form in dtype, Form(4, 32, torch.bfloat16), Form(8, 128):
-            stack = kernels.take_stack(arena.take, 128, 1536, 2048, form)
-            kernels.grouped_linear(arena.take(8 * count, 1536, dtype=dtype), copies, stack, routes.starts)
-        head = kernels.take_stack(arena.take, 1, 151936, 2048, Form(4, 128))[0]
-        kernels.embed(x, head, ints(256, 35000), rows)
-        kernels.linear(arena.take(count, head.outputs, dtype=dtype), x, head, None, rows.live)
+        for form in dtype, Form(4, 32, torch.bfloat16), Form(8, 128), *[FP8] * kernels.keeps_fp8:
+            stack, out = kernels.take_stack(arena.take, 128, 1536, 2048, form), arena.take(8 * count, 1536, dtype=dtype)
+            kernels.grouped_linear(out, copies, stack, routes.starts, None, scratch(copies, stack))
+    awq = kernels.take_stack(arena.take, 1, 4096, 2048, Form(4, 128))[0]
+    kernels.embed(x, awq, ints(256, 35000), rows)
+    for count in 1, 32, 64, 512, 2048:
+        out = arena.take(count, awq.outputs, dtype=dtype)
+        kernels.linear(out, x[:count], awq, None, rows.live, scratch(x[:count], awq))
     return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
 
 
 def compile_sparse(model, format, capability):
     """The checks launch every kernel that a model needs. Their results are garbage here, and are not looked at."""
-    shapes, variants = replace(SPARSE_MODELS[model], kv_format=FORMATS[format]), {}
-    pretend(int(capability), lambda name, build: variants.setdefault(name.split()[0], build))
+    shapes, variants = replace(SPARSE_MODELS[model], kv_format=FORMATS[format], runs=((300, 2),), padding=1), {}
+    pretend(int(capability), variants.__setitem__)
     kernels = triton_backend.TritonKernels(shapes.kv_heads, Card(PROCESSORS, int(capability)))
     for name in sparse.needed(shapes):
         SPARSE_CHECKS[name](Rig(kernels, shapes, shapes.dtype, torch.device("cpu"), None))
@@ -186,8 +194,8 @@ def list_variants(folder, speculative_config="null", settings="{}"):
     device = CpuDevice()
     device.tuning = replace(device.tuning, reserve=1)
     core.open_device = lambda _: device
-    triton_backend.describe_card = lambda _: Card(PROCESSORS, 90)
-    backends.CHECKS = {}
+    triton_backend.describe_card = lambda _: Card(PROCESSORS, 90, has_libraries=False)
+    backends.CHECKS, backends.compare = {}, lambda *_: 0
     sparse.needed = variant_checks.needed = lambda _: []
     limits = {"max_num_seqs": 5, "max_num_batched_tokens": 150, "num_gpu_blocks_override": 200}
     limits["speculative_config"] = json.loads(speculative_config) or {"method": "none"}

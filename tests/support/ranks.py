@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-import psutil
 import pytest
 
 from counting import Counting
@@ -65,7 +64,7 @@ def torchrun(machines, ranks_each, command, log, env=lambda machine: {}):
     shape = ["--nnodes", machines, "--nproc-per-node", ranks_each, "--master-addr", "127.0.0.1", "--master-port", port]
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     agents = [
-        psutil.Popen(
+        subprocess.Popen(
             [sys.executable, "-m", "torch.distributed.run", *map(str, [*shape, "--node-rank", machine, *command])],
             env=os.environ | loopback | env(machine),
             stdout=log,
@@ -77,10 +76,8 @@ def torchrun(machines, ranks_each, command, log, env=lambda machine: {}):
         yield agents
     finally:
         for agent in agents:
-            with suppress(psutil.NoSuchProcess):
-                for process in [*agent.children(recursive=True), agent]:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
+            agent.terminate()  # it passes that on, and kills a rank that stays
+        for agent in agents:
             agent.wait()
 
 
@@ -88,7 +85,9 @@ def on_two_machines(folder, cases, seconds, env=lambda machine: {}):
     """The workload's results for each of `cases` that got through, and the ranks' log."""
     (folder / "cases.json").write_text(json.dumps(cases, default=str))
     with (folder / "log").open("w") as log, torchrun(2, 1, [__file__, folder, seconds - 5], log, env) as agents:
-        psutil.wait_procs(agents, seconds)
+        with suppress(subprocess.TimeoutExpired):
+            for agent in agents:
+                agent.wait(seconds)
     results = {name: json.loads(path.read_text()) for name in cases if (path := folder / f"{name}.out").exists()}
     return results, (folder / "log").read_text()
 

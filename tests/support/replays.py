@@ -10,8 +10,6 @@ from contextlib import ExitStack
 import torch
 import transformers
 
-from spillgate.server.bench.quality import compare, read_text
-
 
 def window_mask(length, window, replay_start):
     """Who sees whom. Rows from `replay_start` on see nothing before it."""
@@ -35,6 +33,8 @@ def exact_and_replayed(forward, full_attentions, replayed):
 
 
 def main():
+    from spillgate.server.bench.quality import compare, read_text  # a bare GPU machine lacks the server's packages
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="EleutherAI/gpt-neo-125m", help="of GPT-Neo's architecture")
     parser.add_argument("--hit", type=int, default=768, help="tokens that are cached")
