@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-HIDDEN = """anthropic fastapi flashinfer httptools hypothesis llguidance matplotlib mooncake msgspec openai prometheus_client
-psutil pydantic starlette uvicorn uvloop valkey vllm_router xdist zlib_ng zmq"""
+HIDDEN = """anthropic fastapi flashinfer httptools hypothesis llguidance matplotlib mooncake msgspec openai
+prometheus_client psutil pydantic starlette uvicorn uvloop valkey vllm_router xdist zlib_ng zmq"""
 
 
 def test_the_gpu_tests_are_collected_without_the_servers_packages():

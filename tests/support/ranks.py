@@ -85,8 +85,8 @@ def on_two_machines(folder, cases, seconds, env=lambda machine: {}):
     """The workload's results for each of `cases` that got through, and the ranks' log."""
     (folder / "cases.json").write_text(json.dumps(cases, default=str))
     with (folder / "log").open("w") as log, torchrun(2, 1, [__file__, folder, seconds - 5], log, env) as agents:
-        with suppress(subprocess.TimeoutExpired):
-            for agent in agents:
+        for agent in agents:
+            with suppress(subprocess.TimeoutExpired):
                 agent.wait(seconds)
     results = {name: json.loads(path.read_text()) for name in cases if (path := folder / f"{name}.out").exists()}
     return results, (folder / "log").read_text()
