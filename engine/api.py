@@ -156,6 +156,7 @@ class Output:
     prefill: Prefill | None = None  # on a choice's first output, unless that is an error
     finish_reason: FinishReason | None = None
     error: str | None = None
+    by_constraint: bool = False  # whether the error is what the request's own constraint raised
     speculation: DraftStats | None = None  # on a choice's last output, if anything was drafted for it
 
 
@@ -178,6 +179,7 @@ class TierStats:
     write_seconds: float = 0.0
     skipped_reads: int = 0  # computing the pages again looked quicker
     late_reads: int = 0  # given up on
+    reset: Literal["done", "running", "failed"] = "done"  # the last that was asked for
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -214,6 +216,7 @@ class EngineStats:
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
     preemptions: int = 0
+    resets: int = 0  # of the prefix cache, begun
     replayed_steps: int = 0
     eager_steps: int = 0
     step_tokens: int = 0
@@ -249,6 +252,9 @@ class EngineInfo:
     capture_seconds: float
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, int | float]  # the model's values for SamplingParams fields
+    suppressed_token_ids: tuple[int, ...] = ()  # these two are the model's as well
+    stop_strings: tuple[str, ...] = ()
+    max_tokens_limit: int | None = None  # the operator's, on any reply
     speculation: str | None = None  # the method and draft length, in words
     selected_tokens: int | None = None  # that a token attends to, if attention is sparse
     hot_rows: int | None = None  # of a hot buffer, if running sequences may leave the device

@@ -14,7 +14,7 @@ PUBLISHED_SCHEMES = {
     **dict.fromkeys(["awq", "awq_marlin", "auto_awq"], ("awq",)),
     **dict.fromkeys(["gptq", "gptq_marlin", "auto_gptq"], ("gptq",)),
     "moe_wna16": ("awq", "gptq"),
-    **{name: (name,) for name in ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors")},
+    **{name: (name,) for name in ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt")},
 }
 
 
@@ -29,6 +29,7 @@ class EngineConfig:
 
     model: str = field(metadata={"help": "a Hugging Face model id, or a folder"})
     revision: str | None = setting(None, "the model's branch, tag or commit")
+    tokenizer: str | None = setting(None, "a Hugging Face id or a folder to take the tokenizer from")
     download_dir: str | None = setting(None, "where downloads go (default: the Hugging Face cache)")
     trust_remote_code: bool = setting(False, "let the model's own code define its tokenizer")
     load_format: Literal["auto", "safetensors", "ipc_cache", "dummy"] = setting(
@@ -50,7 +51,7 @@ class EngineConfig:
         "auto", "auto takes sampling defaults from generation_config.json; vllm uses neutral ones"
     )
     override_generation_config: dict[str, Any] | None = setting(None, "JSON laid over generation_config.json")
-    seed: int = setting(0, "seeds dummy weights, and requests that bring no seed")
+    seed: int | None = setting(None, "seeds dummy weights, and requests that bring no seed (default: a random one)")
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "where the model runs; auto takes a GPU if there is one")
     attention_backend: Literal["auto", "flashinfer", "triton", "reference"] = setting(
@@ -133,6 +134,10 @@ class EngineConfig:
         self._require("tensor_parallel_size", self.tensor_parallel_size > 0, "positive")
         known = self.quantization in (None, "none", "None", *WEIGHT_BITS, *PUBLISHED_SCHEMES)
         self._require("quantization", known, "int8, int4, or vLLM's name for the scheme that the checkpoint has")
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer or self.model
 
     @property
     def has_tiers_below_host(self) -> bool:

@@ -22,6 +22,7 @@ from spillgate.engine.api import (
     SamplingParams,
 )
 from spillgate.engine.config import EngineConfig
+from spillgate.engine.constraints import Guide
 from spillgate.engine.devices import open_device
 from spillgate.engine.errors import RequestError
 from spillgate.engine.kv.lease import Lease
@@ -56,7 +57,8 @@ class Engine:
         if parts.lobby.transfer:
             self.info = replace(self.info, transfer_port=parts.lobby.transfer.port)
         self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
-        self._order = count()
+        self._slow: list[Sequence] = []  # whose constraints work ahead of their steps
+        self._order, self._resets = count(), 0
         self.lost = team.lost  # a future, which says why if one of several ranks ends
         self._seeds = random.Random(config.seed)
 
@@ -91,7 +93,7 @@ class Engine:
                 seed=_choice_seed(seed, index),
                 lease=prompt.fork(),
                 eos_tokens=self.info.eos_token_ids,
-                constraint=constraint.copy() if constraint else None,
+                guide=Guide(constraint, self.info.vocab_size) if constraint else None,
                 watermark=self._watermark,
             )
             for index in range(request.n)
@@ -119,6 +121,7 @@ class Engine:
             self._lobby.poll()
             for request_id in self._lobby.let_in():
                 self._schedule(request_id)
+        self._tend_slow_constraints()
         speculator, depth = self._speculator, MAX_STEPS_IN_FLIGHT
         if speculator:
             speculator.before_step()
@@ -131,6 +134,7 @@ class Engine:
             self._tiers.copies.wait(_COPY_WAIT)
             return failures
         step = self._runner.collect()
+        self._tend_slow_constraints()
         if step.prefilled:
             self._tiers.compute_pace.observe(step.seconds, step.tokens)
         outputs = self._scheduler.complete(step.outcomes, step.seconds)
@@ -166,7 +170,8 @@ class Engine:
         return list(replies.values())
 
     def reset_prefix_cache(self) -> None:
-        """Empty every tier, the disk's files included. Running requests go on."""
+        """Empty every tier. Running requests go on. The lower tiers take a while, and their stats tell how it went."""
+        self._resets += 1
         self._scheduler.cache.clear()
 
     def release(self, hold: RemoteHold | str) -> None:
@@ -195,6 +200,7 @@ class Engine:
             prefix_query_tokens=scheduler.prefix_query_tokens,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             preemptions=scheduler.preemptions,
+            resets=self._resets,
             replayed_steps=runner.replayed_steps,
             eager_steps=runner.eager_steps,
             step_tokens=runner.step_tokens,
@@ -221,6 +227,27 @@ class Engine:
     def _schedule(self, request_id: str) -> None:
         for sequence in self._requests[request_id].values():
             self._scheduler.add(sequence)
+
+    def _tend_slow_constraints(self) -> None:
+        """A choice whose mask came late takes that step again, and from then on joins a step only with its mask."""
+        while self._runner.masker.late:
+            source, thread, quick_seconds = self._runner.masker.late.pop()
+            everyone = (each for choices in self._requests.values() for each in choices.values())
+            keeping_up = ((each, each.guide) for each in everyone if each.guide and not each.guide.ahead)
+            slow = [(sequence, guide) for sequence, guide in keeping_up if guide.source is source]
+            for sequence, guide in slow:
+                guide.step_aside(thread, quick_seconds if len(slow) == 1 else 0)  # one of several could wait for a lock
+                if sequence.slot >= 0:
+                    void, sequence = sequence, sequence.successor()
+                    self._requests[sequence.request.id][sequence.index] = sequence
+                    self._scheduler.finish(void)
+                    self._scheduler.add(sequence)
+                sequence.hold()
+                self._slow.append(sequence)
+        if self._slow:
+            for sequence in self._slow:
+                sequence.resume_if_masked()
+            self._slow = [each for each in self._slow if not each.done and each.guide and each.guide.ahead]
 
     def _fail(self, request_id: str, cause: str) -> list[Output]:
         outputs = [choice.failure(cause) for choice in self._requests[request_id].values()]

@@ -1,5 +1,8 @@
 """The errors that are the user's to fix. Each message is one line that names the cause."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class StartupError(Exception):
     """The model, the machine or the configuration rules out serving."""
@@ -19,3 +22,9 @@ class RequestError(ValueError):
     def __init__(self, param: str, message: str) -> None:
         super().__init__(message)
         self.param = param
+
+
+def suggestion(typo: str, known: Iterable[str]) -> str:
+    """A clause that names the nearest of `known`, if any is near."""
+    nearest = difflib.get_close_matches(typo, list(known), n=1, cutoff=0.7)
+    return f"; did you mean {nearest[0]}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""Names a block of weights by all that decides its bytes, without reading them."""
+"""Names a block of weights by all that decides its bytes, or by those bytes."""
 
 import hashlib
 import os
@@ -16,6 +16,7 @@ from spillgate.kernels.checks import Shapes
 from spillgate.kernels.interface import Kernels
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
+_ROW_BYTES = 8 * 8191  # a prime number of words, so that no tensor's rows fall in with it
 
 
 class Outline(Arena):
@@ -33,11 +34,21 @@ class Outline(Arena):
         return _digest([repr(self._taken).encode()])
 
 
+def checksum(memory: Tensor) -> str:
+    """Of its sums by row and by column, which a device takes as fast as it reads. It is no proof against forgery."""
+    whole = len(memory) // _ROW_BYTES * _ROW_BYTES
+    words = memory[:whole].view(torch.int64).view(-1, _ROW_BYTES // 8)
+    return _digest(part.cpu().numpy().tobytes() for part in (words.sum(0), words.sum(1), memory[whole:]))
+
+
+def stamp_samples(paths: list[Path]) -> str:
+    """Two fine-tunes have the same headers, and hashing them takes seconds. So this takes samples."""
+    return _digest(piece for path in paths for piece in _sample(path, -(-_SAMPLES // len(paths))))
+
+
 def stamp_contents(description: Path, weights: list[Path]) -> str:
-    """Two fine-tunes have the same headers, and hashing them takes seconds. So this takes samples, sizes and times."""
     abouts = [(about.st_size, about.st_mtime_ns) for about in map(Path.stat, weights)]
-    samples = [piece for path in weights for piece in _sample(path, -(-_SAMPLES // len(weights)))]
-    return _digest([description.read_bytes(), repr(abouts).encode(), *samples])
+    return _digest([description.read_bytes(), repr(abouts).encode(), stamp_samples(weights).encode()])
 
 
 def stamp_inodes(weights: list[Path]) -> str:

@@ -22,6 +22,7 @@ from spillgate.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json"]
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FIRST_FILES = "config.json", "tokenizer_config.json", "tokenizer.json"  # a model or a tokenizer has one of them
 _PATIENCE = 2  # seconds that the hub gets to name a newer commit than the cached one
@@ -112,10 +113,24 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
+        refuse_lfs_pointer(path)
         raise StartupError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return content
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """For a file that could not be read."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise StartupError(f"{path} is only a Git LFS pointer; run `git lfs pull` in its folder")
+
+
+def read_tokenizer_settings(folder: Path) -> dict[str, Any]:
+    settings, special = (read_json(folder / name) if (folder / name).exists() else {} for name in TOKENIZER_SETTINGS)
+    is_old_layout = "added_tokens_decoder" not in settings
+    return settings | special if is_old_layout else settings
 
 
 def _weight_names(folder: Path) -> list[str]:

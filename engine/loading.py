@@ -19,12 +19,13 @@ from spillgate.engine.arena import Arena, measure
 from spillgate.engine.config import PUBLISHED_SCHEMES, WEIGHT_BITS, EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
-from spillgate.engine.fingerprint import Outline, stamp_code, stamp_contents, stamp_inodes
+from spillgate.engine.fingerprint import Outline, checksum, stamp_code, stamp_contents, stamp_inodes
 from spillgate.engine.handover import Block, Fingerprint, NotHeldError, find
 from spillgate.engine.kv.identity import Sources
 from spillgate.engine.models.checkpoint import Checkpoint, open_checkpoint
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.model import Model
+from spillgate.engine.models.schemes import SCHEME_FILES, declared_quantization
 from spillgate.engine.models.weights import UnlikeLayersError, Weights
 from spillgate.engine.residents import OwnMemory, Resident, require_room
 from spillgate.kernels.interface import Kernels
@@ -55,15 +56,13 @@ class Preloading(EngineConfig):
 
 def fetch_description(config: EngineConfig) -> Path:
     """The small files. All that can be refused from them is refused before the weights are downloaded."""
-    names = ["config.json", "generation_config.json", "mask_embedding.pt"]
-    names.append("tokenizer_config.json")  # it may name one more token that ends a reply
+    names = ["config.json", "generation_config.json", "mask_embedding.pt", *SCHEME_FILES]
     return hub.fetch(config.model, names, config)
 
 
 def expects_quantized(folder: Path, config: EngineConfig) -> bool:
     """Whether the target will have quantized weights. Refuses the name of a scheme that its checkpoint lacks."""
-    raw = hub.read_json(folder / "config.json")
-    scheme = raw.get("quantization_config") or raw.get("compression_config")
+    scheme = declared_quantization(folder)
     method = str(scheme.get("quant_method")).lower() if scheme else None
     if (asked := config.quantization) in PUBLISHED_SCHEMES and method not in PUBLISHED_SCHEMES[asked]:
         remedy = f"is quantized with {method}; leave the flag out" if scheme else "is not quantized; use int8 or int4"
@@ -95,7 +94,9 @@ def load(
         )
     label = f"{checkpoint.label}, quantized (v{_QUANTIZER_VERSION}) as {forms}" if forms else checkpoint.label
     quantization = _describe(weights.forms, dtype) if forms else None
-    return Loaded(model, len(resident.memory), sources, label, quantization, resident, block)
+    return Loaded(
+        model, len(resident.memory), sources, label, quantization, _SameWeights(resident, config.model), block
+    )
 
 
 class _Placed(NamedTuple, Generic[M]):
@@ -120,11 +121,11 @@ class _Loader(Generic[M]):
         self._open = partial(open_checkpoint, folder, config, device.torch_device)
         self.checkpoint, self.bits = self._open(), WEIGHT_BITS.get(config.quantization or "")
         self._weights = partial(Weights, kernels=kernels, dtype=dtype, checkpoint=self.checkpoint, bits=self.bits)
-        self._stamp = partial(stamp_contents, folder / "config.json", self.checkpoint.files)
-        self._contents, self._outline = self._stamp(), Outline()
+        self._description = folder / "config.json"
+        self._files, self._outline = self._stamp(), Outline()
         model = build(self._weights(self._outline, fill=False))
         self._facts = {
-            "checkpoint": self._contents + stamp_inodes(self.checkpoint.files),
+            "checkpoint": self._files,
             "--dtype": str(dtype),
             "--quantization": str(self.bits),
             "device": device.identity,
@@ -182,14 +183,15 @@ class _Loader(Generic[M]):
         return _Placed(model, weights, OwnMemory(device, blob, partial(self._refill, blob, alike)), block)
 
     def _refill(self, blob: Tensor, alike: bool) -> None:
-        self._require_same_files()
         self._build(self._weights(Arena(blob), checkpoint=self._open(), alike=alike))
-        self._require_same_files()
+
+    def _stamp(self) -> str:
+        return stamp_contents(self._description, self.checkpoint.files) + stamp_inodes(self.checkpoint.files)
 
     def _require_same_files(self) -> None:
-        """Or the weights would be a mix of two models', or the cached pages another model's."""
+        """Or the weights would be a mix of two models'."""
         with suppress(FileNotFoundError):
-            if self._stamp() == self._contents:
+            if self._stamp() == self._files:
                 return
         raise StartupError(f"the files of {self._config.model} changed after loading began; restart to use them")
 
@@ -199,6 +201,23 @@ class _Loader(Generic[M]):
     @cached_property
     def _fingerprint(self) -> Fingerprint:
         return self._facts | {"version": stamp_code()}
+
+
+class _SameWeights:
+    """Wakes only to the weights that it slept with, which name the cached pages. No file's size or time proves that."""
+
+    def __init__(self, resident: "OwnMemory | _Mapping", model: str) -> None:
+        self.memory, self._resident, self._model = resident.memory, resident, model
+        self._checksum: str | None = None
+
+    def leave(self) -> None:
+        self._checksum = self._checksum or checksum(self.memory)
+        self._resident.leave()
+
+    def come_back(self) -> None:
+        self._resident.come_back()
+        if checksum(self.memory) != self._checksum:
+            raise StartupError(f"the files of {self._model} now hold other weights; restart to use them")
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,13 @@
 
 from array import array
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from spillgate.engine.api import Constraint, SamplingParams, TokenLogprobs
+from spillgate.engine.api import SamplingParams, TokenLogprobs
 from spillgate.engine.watermark.config import Watermark
+
+if TYPE_CHECKING:
+    from spillgate.engine.constraints import Guide
 
 
 class Arrival(NamedTuple):
@@ -32,7 +35,7 @@ class Work:
     scored: range  # positions whose row scores the prompt token after it
     prompt_logprobs: int | None
     arrival: Arrival | None
-    constraint: Constraint | None = None  # it has seen the sequence's tokens once the steps before this one have ended
+    guide: "Guide | None" = None  # it has seen the sequence's tokens once the steps before this one have ended
     drafts: tuple[int, ...] = ()  # the tokens of the last rows, which the host supplies
     reports_masks: bool = False
     # Recurrent layers start from the state in page `source`, or from zeros, and save it after some of the rows.

@@ -2,15 +2,19 @@
 
 import time
 from array import array
+from copy import copy
 from dataclasses import replace
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
-from spillgate.engine.api import Constraint, DraftStats, Output, Prefill, Request, TokenLogprobs
-from spillgate.engine.constraints import accepts, allowed_prefix
+from spillgate.engine.api import DraftStats, Output, Prefill, Request, TokenLogprobs
 from spillgate.engine.kv.cache import KVCache
 from spillgate.engine.kv.lease import Lease
 from spillgate.engine.plan import Arrival, Outcome, Work
 from spillgate.engine.watermark.config import Watermark
+
+if TYPE_CHECKING:
+    from spillgate.engine.constraints import Guide
 
 _NOTHING = range(0)
 
@@ -27,7 +31,7 @@ class Sequence:
         seed: int,
         lease: Lease,
         eos_tokens: tuple[int, ...],
-        constraint: Constraint | None = None,
+        guide: "Guide | None" = None,
         watermark: Watermark | None = None,
     ) -> None:
         sampling = request.sampling
@@ -42,7 +46,8 @@ class Sequence:
         self.steps_in_flight = 0
         self.done = False
         self._seed, self._watermark = seed, watermark
-        self._constraint = constraint
+        self.guide = guide
+        self._is_held = False  # until a slow constraint has made its next mask
         self._stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else eos_tokens)
         self._prompt_length = len(request.prompt)
         self._length = self._prompt_length  # with the tokens that steps in flight will have sampled
@@ -94,7 +99,7 @@ class Sequence:
     def propose(self, drafts: list[int], longest: int) -> None:
         """Have the next step verify `drafts`. No step may be in flight, now or beside that one."""
         drafts = list(takewhile(lambda token: token not in self._stop_tokens, drafts))
-        self.drafts = tuple(allowed_prefix(self._constraint, drafts) if self._constraint else drafts)
+        self.drafts = tuple(self.guide.allowed_prefix(drafts) if self.guide else drafts)
         self._draft_stats = self._draft_stats or DraftStats(accepted_per_position=[0] * longest)
 
     def advance(self, length: int, cache: KVCache) -> Work:
@@ -111,6 +116,8 @@ class Sequence:
         samples = 1 if length == self.gap else 0
         if drafts:
             length, samples, self.drafts = length + len(drafts), samples + len(drafts), ()
+        if self.guide and samples:
+            self._is_held = self.guide.ahead is not None
         self._move(end := start + length, self._length + samples)
         self.steps_in_flight += 1
         if (last_page := (end - 1) // cache.page_size) != self._last_page or arrival or self.lease.moved:
@@ -125,7 +132,7 @@ class Sequence:
             scored,
             sampling.prompt_logprobs,
             arrival,
-            self._constraint if samples else None,
+            self.guide if samples else None,
             drafts,
             sampling.return_sampling_mask,
         )
@@ -155,7 +162,7 @@ class Sequence:
                 output.token_ids = kept = kept[: len(lease.tokens) - before]
                 output.finish_reason = "stop"
                 break
-            if self._constraint and not accepts(self._constraint, token):
+            if self.guide and not self.guide.accept(token):
                 return self.failure("the grammar refused a token that it had allowed")
         if lease.drafted >= before:
             lease.drafted = min(lease.drafted, len(lease.tokens) - 1)
@@ -171,10 +178,29 @@ class Sequence:
             output.speculation = self._draft_stats
         return output
 
+    def successor(self) -> "Sequence":
+        """The same choice, as if preempted, for when its steps in flight are void."""
+        again, lease = copy(self), self.lease
+        again.lease = Lease(lease.tokens[:], lease.salt, lease.priority)
+        again.slot, again.steps_in_flight = -1, 0
+        again._move(0, len(lease.tokens))
+        return again
+
+    def hold(self) -> None:
+        self._is_held, self.gap = True, 0
+
+    def resume_if_masked(self) -> None:
+        if self._is_held and not self.steps_in_flight and self.guide:
+            self._is_held = self.guide.ahead is not None and not self.guide.ahead.done()
+            self._move(self.planned, self._length)
+
     def failure(self, message: str) -> Output:
-        return Output(self.request.id, self.index, [], finish_reason="error", error=message)
+        fault = self.guide.fault if self.guide else None
+        return Output(
+            self.request.id, self.index, [], finish_reason="error", error=fault or message, by_constraint=bool(fault)
+        )
 
     def _move(self, planned: int, length: int) -> None:
         self.planned, self._length = planned, length
         self.needed = length if length < self._end else self._end
-        self.gap = self.needed - planned
+        self.gap = 0 if self._is_held else self.needed - planned

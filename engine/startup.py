@@ -4,6 +4,7 @@ import gc
 import time
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from spillgate.engine import sizing
@@ -15,9 +16,11 @@ from spillgate.engine.calibration import calibrated_groups
 from spillgate.engine.devices import machine
 from spillgate.engine.devices.base import is_out_of_memory
 from spillgate.engine.errors import StartupError
+from spillgate.engine.fingerprint import stamp_samples
 from spillgate.engine.hisparse import HiSparse
 from spillgate.engine.kv.cache import KVCache
 from spillgate.engine.kv.identity import Digests, identity
+from spillgate.engine.kv.layout import PageLayout
 from spillgate.engine.kv.offload import Pages
 from spillgate.engine.loading import Loaded
 from spillgate.engine.models.generation import load_generation_defaults
@@ -72,6 +75,7 @@ class _Startup:
         self.residents, self.memory = [target.resident], {"weights": target.nbytes}
         layouts = target.model.cache_groups(config.block_size, shapes.kv_format)
         layouts = calibrated_groups(target.model, self.kernels, device, layouts)
+        self._adopt_stored_centers(layouts)
         self.shapers: list[list[Loaded[Any]]] = [[target] for _ in layouts]  # the models behind each group's bytes
         self.drafter, drafting = None, None
         if loaded := blueprint.speculation.load_drafter(target.model, self.kernels, dtype):
@@ -130,6 +134,9 @@ class _Startup:
             capture_seconds=self.capture_seconds,
             eos_token_ids=self.defaults.eos_token_ids,
             sampling_defaults=self.defaults.sampling,
+            suppressed_token_ids=self.defaults.suppressed_token_ids,
+            stop_strings=self.defaults.stop_strings,
+            max_tokens_limit=self.defaults.max_tokens_limit,
             speculation=blueprint.speculation.describe(),
             selected_tokens=spec.sparsity.selected if spec.sparsity else None,
             hot_rows=hisparse.hot_rows if hisparse else None,
@@ -140,6 +147,23 @@ class _Startup:
         scratch = [OwnMemory(self.device, each) for each in (runner.graphs.memory, memory)]
         residents = self.team.begin(runner, [*self.residents, *scratch])
         return Parts(info, scheduler, runner, speculator, hisparse, residents, self.offload.lobby)
+
+    def _adopt_stored_centers(self, layouts: list[PageLayout]) -> None:
+        """Any centers give right results, and pages are named by them, so all who share pages take the same."""
+        if not (centers := [layout.key_centers for layout in layouts if layout.key_centers is not None]):
+            return
+        facts = {
+            "samples": stamp_samples(self.target.sources.paths),  # the whole files' hashes come too late
+            "weights": self.target.label,
+            "groups": [layout.describe() | {"key_centers": None} for layout in layouts],
+            "ranks": self.team.shard.size,
+        }
+        by_rank = self.team.gather(b"".join(each.cpu().numpy().tobytes() for each in centers).hex())
+        settled = self.offload.settle_centers(identity(facts).hex(), bytes.fromhex("".join(by_rank)))
+        floats = torch.frombuffer(bytearray.fromhex(self.team.gather(settled.hex())[0]), dtype=torch.float32)
+        ours = floats.split([len(each) // 8 for each in by_rank])[self.team.shard.rank]
+        for each, values in zip(centers, ours.split([each.numel() for each in centers]), strict=True):
+            each.copy_(values.view(each.shape))
 
     def _identify_groups(self, known: Digests) -> list[bytes]:
         layouts, identities, ranks = self.budget.layouts, [], self.team.shard.size

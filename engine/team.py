@@ -34,6 +34,10 @@ class Team:
     def agree(self, facts: dict[str, object]) -> None:
         """Refuse to go on unless every rank has the same."""
 
+    def gather(self, ours: str) -> list[str]:
+        """Every rank's."""
+        return [ours]
+
     def agree_on_files(self, model: str, paths: Iterable[Path]) -> None:
         """The same, for the files that a model was loaded from."""
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from spillgate.engine.config import EngineConfig, setting
 from spillgate.engine.errors import StartupError
+from spillgate.kernels.limits import MAX_LOGPROBS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,21 +18,30 @@ class ServerConfig(EngineConfig):
     host: str = setting("127.0.0.1", "the address to listen on; 0.0.0.0 is every interface")
     port: int = setting(8000, "the port to listen on; 0 picks a free one")
     served_model_name: tuple[str, ...] = setting((), "the names that clients may ask for (default: the model's)")
-    api_key: tuple[str, ...] = setting((), "require one of these bearer tokens (default: $VLLM_API_KEY, if set)")
+    api_key: tuple[str, ...] = setting(
+        (), "require one of these bearer tokens; each has its own cache (default: $VLLM_API_KEY, if set)", secret=True
+    )
+    admin_key: str | None = setting(
+        None, "the only token that may sleep the server or empty its cache (default: $SPILLGATE_ADMIN_KEY)", secret=True
+    )
     allowed_origins: tuple[str, ...] = setting((), "web origins whose pages may call the API, or * (default: none)")
     max_num_queued_reqs: int | None = setting(
         None, "how many choices may wait or run before new requests get 503 (default: 8 batches, at least 1024)"
     )
+    scheduling_policy: Literal["priority", "fcfs"] = setting("priority", "fcfs refuses a request that has a priority")
+    max_logprobs: int = setting(MAX_LOGPROBS, f"the alternatives that a request may ask for, up to {MAX_LOGPROBS}")
+    sse_keep_alive_interval: float = setting(15, "seconds of silence after which a stream gets a comment; 0 is never")
     shutdown_delay: float = setting(0, "seconds after SIGTERM in which /ready fails, but new requests are still taken")
     shutdown_timeout: float = setting(30, "seconds that open requests get to finish after SIGTERM")
     stall_timeout: float = setting(120, "seconds that one step may take before /health fails")
     idle_sleep_after: float | None = setting(
         None, "seconds without a request after which the device's memory is given back, until the next one"
     )
-    enable_sleep_mode: bool = setting(True, "has no effect: /sleep always works")
+    enable_sleep_mode: bool = setting(True, "serve /sleep and /wake_up")
+    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "the least that is logged")
+    enable_log_requests: bool = setting(False, "log a line for each request, without any of its text")
     disable_log_stats: bool = setting(False, "do not log a line every few seconds while busy")
 
-    tokenizer: str | None = setting(None, "a Hugging Face id or a folder to take the tokenizer from")
     chat_template: str | None = setting(None, "a Jinja file, or its text, to use instead of the tokenizer's")
     default_chat_template_kwargs: dict[str, Any] | None = setting(
         None, "JSON variables for the chat template; a request's chat_template_kwargs win"
@@ -51,24 +61,26 @@ class ServerConfig(EngineConfig):
         self._require(
             "max_num_queued_reqs", self.max_num_queued_reqs is None or self.max_num_queued_reqs > 0, "positive"
         )
-        for name in "shutdown_delay", "shutdown_timeout":
+        for name in "shutdown_delay", "shutdown_timeout", "sse_keep_alive_interval":
             self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
         self._require("stall_timeout", self.stall_timeout > 0, "positive")
         self._require(
             "idle_sleep_after", self.idle_sleep_after is None or 0 < self.idle_sleep_after < 2**30, "positive"
         )
-        if not all(
-            key.strip() for key in self.api_key
-        ):  # most likely an unset shell variable, which must not leave the server open
-            raise StartupError("--api-key must not be empty")
+        self._require("max_logprobs", self.max_logprobs >= -1, "0 or more")
+        if self.idle_sleep_after and not self.enable_sleep_mode:
+            raise StartupError("--idle-sleep-after cannot be combined with --no-enable-sleep-mode")
+        # An empty key is most likely an unset variable, which must not leave the server open.
+        if "" in self.accepted_keys:
+            raise StartupError(f"{'--api-key' if self.api_key else '$VLLM_API_KEY'} must not be empty")
+        if self.accepted_admin_key == "":
+            raise StartupError(
+                f"{'$SPILLGATE_ADMIN_KEY' if self.admin_key is None else '--admin-key'} must not be empty"
+            )
 
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
-
-    @property
-    def tokenizer_name(self) -> str:
-        return self.tokenizer or self.model
 
     @property
     def transfer_host(self) -> Any:
@@ -84,5 +96,10 @@ class ServerConfig(EngineConfig):
 
     @property
     def accepted_keys(self) -> tuple[str, ...]:
-        from_environment = os.environ.get("VLLM_API_KEY", "").strip()
-        return self.api_key or ((from_environment,) if from_environment else ())
+        keys = self.api_key or [key for key in [os.environ.get("VLLM_API_KEY")] if key is not None]
+        return tuple(key.strip() for key in keys)
+
+    @property
+    def accepted_admin_key(self) -> str | None:
+        key = os.environ.get("SPILLGATE_ADMIN_KEY") if self.admin_key is None else self.admin_key
+        return key and key.strip()

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from spillgate.engine.errors import StartupError
+from spillgate.engine.errors import StartupError, suggestion
 from spillgate.server.config_file import read_entries
-from spillgate.server.settings import Setting, settings_of, suggestion
+from spillgate.server.settings import Setting, settings_of
 from spillgate.server.vllm_flags import Foreign
 
 Config = TypeVar("Config")
@@ -37,9 +37,9 @@ def parse(
     parser = _build_parser(command, config.__doc__, first, settings, foreign)
     namespace, unknown = parser.parse_known_args([_with_dashes(word) for word in argv])
     # A shell splits unquoted JSON. Refuse its first piece now, or the others, a key among them, would be echoed below.
-    if "watermark_config" in namespace:
+    for name in (name for name, setting in settings.items() if setting.takes_json and name in namespace):
         try:
-            settings["watermark_config"].read(namespace.watermark_config)
+            settings[name].read(getattr(namespace, name))
         except ValueError as error:
             raise StartupError(str(error)) from error
     if unknown:
@@ -55,6 +55,8 @@ def parse(
     values = {}
     for name, value, where in entries:
         try:
+            if value is None and not (name in settings and settings[name].is_secret):
+                continue
             if name in foreign:
                 foreign[name].answer(name, value)
             else:

@@ -18,6 +18,7 @@ from spillgate.server.admission import Admission
 from spillgate.server.api.app import create_app
 from spillgate.server.api.errors import ApiError
 from spillgate.server.config import ServerConfig
+from spillgate.server.connections import Connections
 from spillgate.server.ipc.client import EngineClient
 from spillgate.server.ipc.process import EngineProcess
 from spillgate.server.service import Service
@@ -64,7 +65,9 @@ class _Frontend:
         http.app = create_app(service)
         gc.freeze()  # a full collection of the libraries' objects would stall every stream
         print_summary(service, self._listener.getsockname()[1])
-        duties = [engine.dispatch()] if self._config.disable_log_stats else [engine.dispatch(), log_activity(service)]
+        duties = [engine.dispatch(), service.sleep.retry_waking()]
+        if not self._config.disable_log_stats:
+            duties.append(log_activity(service))
         if seconds := self._config.idle_sleep_after:
             duties.append(service.sleep.when_idle(seconds))
         await asyncio.gather(*duties)
@@ -99,13 +102,13 @@ class _HttpServer(uvicorn.Server):
     """uvicorn as a context manager. It answers 503 until it is given the real `app`."""
 
     def __init__(self, listener: socket.socket) -> None:
-        self.app: ASGIApp = ApiError(503, "The model is still loading.").response()
+        self.app: ASGIApp = ApiError(503, "The model is still loading.").response({})
         self._listener = listener
         super().__init__(
             uvicorn.Config(
                 self._route,
                 interface="asgi3",
-                http="httptools",
+                http=Connections().protocol,  # type: ignore[arg-type]  # it is only called
                 ws="none",
                 lifespan="off",
                 log_config=None,

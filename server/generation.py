@@ -9,10 +9,12 @@ from spillgate.engine.errors import RequestError
 from spillgate.server.grammar.writing import Grammar
 from spillgate.server.metrics import ChoiceMeter
 from spillgate.server.service import Service
-from spillgate.server.text.detokenizer import Detokenizer, StopScanner
+from spillgate.server.text.detokenizer import Detokenizer
 from spillgate.server.text.parser import Part, ReplyParser, ReplySyntax
+from spillgate.server.text.stops import StopScanner
 
 MAX_UNREAD_DELTAS = 2**13  # beyond what the socket's buffers hold
+MAX_SCORES = 2**21  # logprobs, alternatives included, that a reply holds at once: of its prompts, and of its choices
 MAX_MASK_IDS = 2**23  # in all the sampling masks of one call, which may all be in memory at once
 
 
@@ -24,11 +26,16 @@ class EngineGone(GenerationFailed):
     """The engine can finish no request."""
 
 
+class AskedTooMuch(RequestError, GenerationFailed):
+    """The request is at fault, though that showed only as it ran."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class TextRules:
     stop: tuple[str, ...] = ()
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    starts_text: bool = False  # or else the reply goes on from the prompt's last word
     syntax: ReplySyntax | None = None
 
 
@@ -39,7 +46,7 @@ class Delta:
     index: int  # the prompt's position times n, plus the sample's
     prompt: int  # the prompt's position
     is_first: bool
-    text: str = ""
+    pieces: list[str] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)  # the text again, by meaning
     token_ids: list[int] = field(default_factory=list)
     text_offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's whole text
@@ -48,8 +55,12 @@ class Delta:
     finish_reason: str | None = None
     stop_reason: str | int | None = None  # the stop string or stop token that the request named
 
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
     def extend(self, later: "Delta") -> None:
-        self.text += later.text
+        self.pieces += later.pieces
         self.parts += later.parts
         self.token_ids += later.token_ids
         self.text_offsets += later.text_offsets
@@ -96,11 +107,16 @@ class Generation:
         }
         self._is_single = len(self._running) == 1
         self._grammar, self._is_compiled = grammar, grammar is None
-        self._longest = self._mask_ids = 0
+        self._longest = self._mask_ids = self._scores = 0
+        self._is_collected = False
         self._early: dict[int, list[Output]] = {}
         self._unread: list[Delta] = []
-        self._failure: GenerationFailed | RequestError | None = None
+        self.failure: GenerationFailed | None = None
         self._changed = asyncio.Event()
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
 
     def __enter__(self) -> "Generation":
         self._engine.add(self.requests, self._grammar.text if self._grammar else None, self)
@@ -115,11 +131,11 @@ class Generation:
             self._engine.release(request.id)
 
     async def accepted(self) -> None:
-        """Wait until the engine has taken the grammar, if there is one. Raises RequestError and GenerationFailed."""
+        """Wait until the engine has taken the grammar, if there is one. Raises GenerationFailed."""
         if not self._is_compiled:
             await self._changed.wait()  # left set, for `stream`: outputs may already have followed
-        if self._failure and not self._is_compiled:
-            raise self._failure
+        if self.failure and not self._is_compiled:
+            raise self.failure
 
     async def stream(self) -> AsyncIterator[list[Delta]]:
         """Each item is all that has arrived since the last. Raises GenerationFailed."""
@@ -129,11 +145,12 @@ class Generation:
             if self._unread:
                 deltas, self._unread = self._unread, []
                 yield deltas
-        if self._failure:
-            raise self._failure
+        if self.failure:
+            raise self.failure
 
     async def collect(self) -> list[Delta]:
         """Each choice whole, in order."""
+        self._is_collected = True
         choices: dict[int, Delta] = {}
         async for deltas in self.stream():
             for delta in deltas:
@@ -154,19 +171,20 @@ class Generation:
         self._fail(EngineGone(reason), "error")
 
     def on_compiled(self, error: str | None) -> None:
-        assert self._grammar
         if error is None:
             self._is_compiled = True
         else:
             self._running.clear()
-            self._failure = RequestError(self._grammar.param, f"{self._grammar.param} cannot be enforced: {error}")
+            self.failure = self._refuse_grammar(error)
         self._changed.set()
 
     def on_output(self, output: Output) -> None:
         choice = self._running.get((output.request_id, output.index))
         if choice is None:  # it was already on its way when the choice was aborted
             return
-        if output.finish_reason == "error":
+        if output.by_constraint:
+            self._fail(self._refuse_grammar(output.error), "error")
+        elif output.finish_reason == "error":
             self._fail(GenerationFailed(output.error or "The engine failed."), "error")
         elif output.index == 0 and output.prefill:
             self.prompt_scores[choice.prompt] = output.prefill.logprobs or []
@@ -182,12 +200,22 @@ class Generation:
         else:  # every choice shows the prompt's scores, which only choice 0 brings
             self._early.setdefault(choice.prompt, []).append(output)
 
+    def _refuse_grammar(self, cause: str | None) -> AskedTooMuch:
+        assert self._grammar
+        return AskedTooMuch(self._grammar.param, f"{self._grammar.param} cannot be enforced: {cause}")
+
     def _advance(self, choice: "_Choice", output: Output) -> None:
         self._mask_ids += sum(map(len, output.sampling_masks or ()))
         if self._mask_ids > MAX_MASK_IDS:
             message = f"The sampling masks hold over {MAX_MASK_IDS:,} ids; lower top_k, top_p, n or max_tokens."
-            self._fail(GenerationFailed(message), "abort")
+            self._fail(AskedTooMuch("return_sampling_mask", message), "abort")
             return
+        if output.logprobs and self._is_collected:
+            self._scores += sum(1 + len(each.top_ids) for each in output.logprobs)
+            if self._scores > MAX_SCORES:
+                message = f"A reply may hold {MAX_SCORES:,} logprobs; stream it, or ask for fewer."
+                self._fail(AskedTooMuch("logprobs", message), "abort")
+                return
         delta = choice.advance(output, self.usage)
         if self._is_single:
             self.usage.speculation = output.speculation
@@ -214,7 +242,7 @@ class Generation:
         for choice in self._running.values():
             choice.meter.record_end(reason, choice.tokens)
         self._running.clear()
-        self._failure = failure
+        self.failure = failure
         self._changed.set()
 
 
@@ -228,9 +256,15 @@ class _Choice:
         self._index = prompt * request.n + sample
         self._characters = 0
         markers = rules.syntax.markers if rules.syntax else ()
-        self._detokenizer = Detokenizer(service.tokenizer, skip_special_tokens=rules.skip_special_tokens, shown=markers)
+        self._detokenizer = Detokenizer(
+            service.tokenizer,
+            skip_special_tokens=rules.skip_special_tokens,
+            starts_text=rules.starts_text,
+            shown=markers,
+        )
         self._parser = ReplyParser(rules.syntax) if rules.syntax else None
-        self._scanner = StopScanner(rules.stop, keep_stop=rules.include_stop_str_in_output)
+        thought = rules.syntax.new_thought() if rules.syntax else None
+        self._scanner = StopScanner(rules.stop, keep_stop=rules.include_stop_str_in_output, thought=thought)
 
     def advance(self, output: Output, usage: Usage) -> Delta:
         """Decode `output`, as far as a stop string. Tokens after one are dropped, and not counted."""
@@ -259,7 +293,8 @@ class _Choice:
             self._show(delta, "")
         elif output.finish_reason:
             delta.finish_reason = output.finish_reason
-            self._show(delta, scanner.flush() + self._detokenizer.flush())
+            may_stop = self.tokens > sampling.min_tokens
+            self._show(delta, scanner.push(self._detokenizer.flush(), may_stop=may_stop, is_last=True))
             if output.finish_reason == "stop" and output.token_ids[-1] in sampling.stop_token_ids:
                 delta.stop_reason = output.token_ids[-1]
 
@@ -269,7 +304,7 @@ class _Choice:
         return delta
 
     def _show(self, delta: Delta, text: str) -> None:
-        delta.text += text
+        delta.pieces.append(text)
         if self._parser:
             delta.parts += self._parser.push(text, is_last=delta.finish_reason is not None)
         elif text:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from spillgate.engine.errors import RankLostError, StartupError
 from spillgate.engine.watermark.config import parse_watermark_config
-from spillgate.server import flags
+from spillgate.server import flags, logs
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.process import EngineProcess
 from spillgate.server.vllm_flags import VLLM_FLAGS
@@ -23,6 +23,7 @@ UNREAD_SECONDS = 60
 
 def main(argv: list[str]) -> int:
     config = flags.parse(ServerConfig, argv, command="serve", foreign=VLLM_FLAGS)
+    logs.set_level(config.log_level)
     if config.torchrun_rank:
         _follow(config)
     if watermark := parse_watermark_config(config.watermark_config):

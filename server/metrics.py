@@ -94,6 +94,9 @@ class Metrics:
             "vllm:admission_rejections", "Requests refused with 503.", ["model_name", "reason"], registry=registry
         )
         self.refused = {why: refused.labels(labels["model_name"], why) for why in ("queue_full", "draining")}
+        self.http_requests = prometheus.Counter(
+            "http_requests", "Requests, by their class of status.", ["method", "status", "handler"], registry=registry
+        )
         marked = prometheus.Counter(
             "vllm:watermark_requests", "Choices, by their watermark.", [*labels, "status"], registry=registry
         )

@@ -10,6 +10,8 @@ from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.client import EngineClient
 from spillgate.server.metrics import Metrics
 from spillgate.server.sleep import Sleep
+from spillgate.server.text.escaping import Escaper
+from spillgate.server.text.parser import ReplySyntax
 from spillgate.server.text.syntax import ModelSyntax, infer_syntax
 from spillgate.server.text.template import ChatTemplate
 from spillgate.server.text.tokenizer import Tokenizer
@@ -26,6 +28,21 @@ class Service:
     @cached_property
     def syntax(self) -> ModelSyntax:
         return infer_syntax(self.config, self.template)
+
+    @cached_property
+    def escape(self) -> Escaper:
+        """For what users and tools wrote."""
+        return Escaper(self._control_tokens)
+
+    @cached_property
+    def escape_all_but_tags(self) -> Escaper:
+        """For the model's own turns, and instructions that show it how to write thoughts and calls."""
+        syntax = ReplySyntax(thinking=self.syntax.thinking, calls=self.syntax.calls)
+        return Escaper(self._control_tokens.difference(() if syntax.is_harmony else syntax.markers))
+
+    @property
+    def _control_tokens(self) -> set[str]:
+        return self.tokenizer.control_tokens(self.template.source if self.template else "")
 
     @cached_property
     def watermark(self) -> Watermark | None:

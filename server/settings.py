@@ -1,10 +1,9 @@
 """A config dataclass seen as named settings, each of which reads its value from text."""
 
 import dataclasses
-import difflib
 import json
 import re
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass
 from decimal import Decimal
 from types import NoneType, UnionType
@@ -23,6 +22,7 @@ class Setting:
     default: Any
     help: str
     unit: str | None
+    is_secret: bool
 
     @property
     def flag(self) -> str:
@@ -46,11 +46,13 @@ class Setting:
 
     def read(self, given: Any) -> Any:
         """The value that `given` stands for: text, a list of texts, or a mapping. Raises ValueError with the cause."""
+        if self.is_secret and given in (None, []):  # to YAML, a key that starts with # is a comment
+            raise ValueError(f"{self.flag} has no value; put it in quotes, or leave the line out")
         try:
             return msgspec.convert(self._interpret(given), self.kind | None, strict=False)
         except ValueError as error:
-            found = f": {error}" if self.takes_json else "" if self.name == "api_key" else f", not {given!r}"
-            raise ValueError(f"{self.flag} must be {self._expectation()}{found}") from error
+            found = f": {error}" if self.takes_json else "" if self.is_secret else f", not {given!r}"
+            raise ValueError(f"{self.flag} must be {self._expectation()}{found}") from None
 
     def _interpret(self, given: Any) -> Any:
         if self.takes_several and self.unit:
@@ -62,12 +64,19 @@ class Setting:
         if self.takes_several:
             return json.loads(given) if given.startswith('["') else [given]
         if self.takes_json:
-            return json.loads(given)
+            return json.loads(given, object_pairs_hook=self._without_repeats)
         if self.kind is bool:
             return _BOOLEANS.get(given.lower(), given)
         if self.unit:
             return self.default if given == "auto" else _quantity(given)
+        if given.lower() in self.choices:
+            return given.lower()
         return self.kind(given) if self.kind in (int, float) else given
+
+    def _without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise ValueError(f"{'a key' if self.is_secret else repeated[0]} is set twice")
+        return dict(pairs)
 
     def _expectation(self) -> str:
         if self.choices:
@@ -88,15 +97,10 @@ def settings_of(config: type) -> dict[str, Setting]:
             field.default,
             field.metadata["help"],
             field.metadata.get("unit"),
+            not field.repr,
         )
         for field in dataclasses.fields(config)
     }
-
-
-def suggestion(typo: str, known: Iterable[str]) -> str:
-    """A clause that names the nearest of `known`, if any is near."""
-    nearest = difflib.get_close_matches(typo, list(known), n=1, cutoff=0.7)
-    return f"; did you mean {nearest[0]}?" if nearest else ""
 
 
 def _without_none(hint: Any) -> Any:

@@ -5,7 +5,10 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
+from spillgate.engine.errors import WakeError
 from spillgate.server.ipc.client import EngineClient
+
+_RETRY_SECONDS = 2, 60  # at first, and at most
 
 
 class StillInUse(Exception):
@@ -15,6 +18,7 @@ class StillInUse(Exception):
 class Sleep:
     def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
+        self.wake_error: str | None = None  # of the last attempt
         self._open = self._arrivals = 0
         self._last_used = time.monotonic()
         self._turn = asyncio.Lock()  # held while the engine falls asleep or wakes
@@ -34,7 +38,7 @@ class Sleep:
             if self.has_begun:
                 async with self._turn:
                     if self._engine.stats.is_sleeping:
-                        await self._engine.wake_up()
+                        await self._wake_up()
             yield
         finally:
             self._open -= 1
@@ -64,3 +68,22 @@ class Sleep:
             else:
                 with contextlib.suppress(StillInUse):
                     await self.begin()
+
+    async def retry_waking(self) -> None:
+        """For ever. After a failure the probes keep requests away, so none would come to try again."""
+        seconds, longest = _RETRY_SECONDS
+        while True:
+            await asyncio.sleep(seconds)
+            if self.wake_error:
+                with contextlib.suppress(WakeError):
+                    async with self.kept_awake(is_probe=True):
+                        self._last_used = time.monotonic()
+            seconds = min(2 * seconds, longest) if self.wake_error else _RETRY_SECONDS[0]
+
+    async def _wake_up(self) -> None:
+        try:
+            await self._engine.wake_up()
+            self.wake_error = None
+        except WakeError as error:
+            self.wake_error = str(error)
+            raise

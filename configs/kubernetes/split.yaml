@@ -1,7 +1,7 @@
 # Prefill and decode servers behind vllm-router, with a store that they share. Scale each Deployment by itself.
 # First push two images to your registry and name them below: Spillgate's, and one with `pip install vllm-router`. Then:
 #   kubectl create secret generic spillgate-kv --from-literal=secret=$(openssl rand -hex 32)
-# Nothing here asks for an API key, so keep the router inside the cluster or behind a gateway.
+# The router checks no key, so only pods labelled spillgate-client=true, such as your gateway, may call it.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -127,6 +127,22 @@ spec:
         - podSelector:
             matchExpressions:
               - {key: app, operator: In, values: [spillgate-prefill, spillgate-decode]}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: spillgate-api
+spec:
+  podSelector:
+    matchExpressions:
+      - {key: app, operator: In, values: [router, spillgate-prefill, spillgate-decode]}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {spillgate-client: "true"} # give it to Prometheus too
+        - podSelector:
+            matchExpressions:
+              - {key: app, operator: In, values: [router, spillgate-prefill, spillgate-decode]}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -24,6 +24,15 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of its requests."
 
+      - alert: SpillgateRefusingRequests
+        expr: |
+          sum by (instance) (rate(http_requests_total{job="spillgate", handler=~"/v1/.*", status!="2xx"}[5m]))
+            / sum by (instance) (rate(http_requests_total{job="spillgate", handler=~"/v1/.*"}[5m])) > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses {{ $value | humanizePercentage }} of its requests. The log says why."
+
       - alert: SpillgateQueueFull
         expr: rate(vllm:admission_rejections_total{reason="queue_full"}[5m]) > 0
         for: 10m

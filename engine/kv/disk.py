@@ -1,11 +1,12 @@
 """The disk tier: which pages are in the folder, within its size, and the threads that read and write them."""
 
 import logging
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from spillgate.engine.api import TierStats
 from spillgate.engine.kv.copies import Copies
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PARALLEL_READS = 4
+HUNG_SECONDS = 20
 
 
 class Disk:
@@ -31,11 +33,13 @@ class Disk:
         self._used = self._reserved = self._evictions = self._damaged = self._clears = 0
         self._touched: list[tuple[bytes, int]] = []
         self._off = False
+        self._reset: Literal["done", "running", "failed"] = "done"
+        self._hung: set[threading.Timer] = set()
         # All changes go through one thread, so a delete never overtakes the write before it.
         self._writer = ThreadPoolExecutor(1, "spillgate-disk-write")
         self._reader = ThreadPoolExecutor(1, "spillgate-disk-read")
         self._read_workers = ThreadPoolExecutor(_PARALLEL_READS, "spillgate-disk-read")
-        self._change(lambda: (identify(), files.scan()), self._turn_on)
+        self._change(lambda: (identify(), self._watched(files.scan)), self._turn_on, is_watched=False)
 
     def __contains__(self, name: bytes) -> bool:
         return name in self._sizes
@@ -87,17 +91,27 @@ class Disk:
             self._remove([name for name, error in zip(names, errors, strict=True) if error and name in self])
             confirm(Copied(next((at for at, error in enumerate(errors) if error), len(names)), seconds))
 
-        self._copies.when_done(self._reader.submit(read_all), record)
+        self._copies.when_done(self._reader.submit(self._watched, read_all), record)
 
     def clear(self) -> None:
         self._clears += 1
         self._sizes.clear()
         self._used = 0
-        self._change(lambda: self._files.delete(name for name, _ in self._files.scan()))
+        self._reset, ours = "running", self._clears
+
+        def delete() -> bool:
+            self._files.delete(name for name, _ in self._files.scan())
+            return True
+
+        def record(worked: bool | None) -> None:
+            if ours == self._clears:
+                self._reset = "done" if worked else "failed"
+
+        self._change(delete, record)
 
     def add_to(self, stats: TierStats) -> None:
         stats.capacity_bytes, stats.used_bytes = 0 if self._off else self._capacity, self._used
-        stats.up = not self._off
+        stats.up, stats.reset = not (self._off or self._hung), self._reset
         stats.evictions, stats.checksum_failures = self._evictions, self._damaged
 
     def close(self) -> None:
@@ -138,12 +152,14 @@ class Disk:
         if touched:
             self._change(lambda: self._files.touch(touched))
 
-    def _change(self, job: Callable[[], T], then: Callable[[T | None], None] = lambda _: None) -> None:
+    def _change(
+        self, job: Callable[[], T], then: Callable[[T | None], None] = lambda _: None, *, is_watched: bool = True
+    ) -> None:
         """Run `job` on the writing thread. If it fails, the tier is turned off and `then` gets None."""
 
         def attempt() -> T | OSError:
             try:
-                return job()
+                return self._watched(job) if is_watched else job()
             except OSError as error:
                 return error
 
@@ -153,6 +169,26 @@ class Disk:
             then(None if isinstance(result, OSError) else result)
 
         self._copies.when_done(self._writer.submit(attempt), conclude)
+
+    def _watched(self, job: Callable[[], T]) -> T:
+        """A mount that hangs raises nothing, so another thread must say so."""
+
+        def report() -> None:
+            if not self._hung:
+                logger.warning("The disk tier in %s has not answered for %d s.", self._files.folder, HUNG_SECONDS)
+            self._hung.add(timer)
+
+        timer = threading.Timer(HUNG_SECONDS, report)
+        timer.daemon = True
+        timer.start()
+        try:
+            return job()
+        finally:
+            timer.cancel()
+            timer.join()
+            if self._hung == {timer}:
+                logger.info("The disk tier answers again.")
+            self._hung.discard(timer)
 
     def _turn_off(self, error: OSError) -> None:
         if not self._off:

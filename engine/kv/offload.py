@@ -13,6 +13,7 @@ from spillgate.engine.api import TierStats
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import machine
 from spillgate.engine.hub import expand_home
+from spillgate.engine.kv.centers import settle_centers
 from spillgate.engine.kv.copies import Copies
 from spillgate.engine.kv.disk import Disk, DiskStore
 from spillgate.engine.kv.host import HostStore
@@ -49,6 +50,9 @@ class Offload:
         if config.kv_transfer_config is not None:
             self._port = Port(config.kv_transfer_config, self._copies, resources)
         sizing.host_bytes(config, self.mover.device.tuning, machine.available_memory(), page_bytes=1)
+
+    def settle_centers(self, name: str, ours: bytes) -> bytes:
+        return settle_centers(name, ours, self._files, self.lobby.shared)
 
     def open_tiers(self, identify: Callable[[Digests], list[bytes]]) -> None:
         """Begin hashing the weights and reading the folder, beside the rest of start-up."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from spillgate.engine import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.schemes import SMALLEST_GROUP, UNQUANTIZED, Scheme, read_scheme
+from spillgate.engine.models.schemes import SMALLEST_GROUP, UNQUANTIZED, Scheme, declared_quantization, read_scheme
 from spillgate.engine.models.tensor_files import TensorFiles
 from spillgate.engine.models.unpacking import MARKS, Mxfp4, StoredMatrix, Weight
 from spillgate.kernels.quantized import Quantized
@@ -55,9 +55,9 @@ class Checkpoint(Protocol):
 
 def open_checkpoint(folder: Path, config: EngineConfig, device: torch.device) -> Checkpoint:
     """Downloads the weights if need be. `folder` already holds the model's JSON files."""
-    scheme = read_scheme(hub.read_json(folder / "config.json"))
+    scheme = read_scheme(declared_quantization(folder))
     if config.load_format == "dummy":
-        return RandomCheckpoint(config.seed, device, scheme)
+        return RandomCheckpoint(config.seed or 0, device, scheme)
     return SafetensorsCheckpoint(hub.fetch_weights(config), scheme)
 
 
@@ -75,6 +75,13 @@ class SafetensorsCheckpoint:
         self._tensors, self._scheme = TensorFiles(paths), scheme
         self._marked = {module for module, _, kind in (name.rpartition(".") for name in self._tensors) if kind in MARKS}
         self._quantized: dict[str, StoredMatrix] = {}
+        first = min((module for module in self._marked if f"{module}.qzeros" in self._tensors), default=None)
+        if first and scheme.encoding(first) and (stored := self._stored(first)) and stored.has_shifted_zeros:
+            self.label += ", zero points from sym"  # pages that were stored without this came from other weights
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self._marked)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors or (name.endswith(".weight") and name.removesuffix(".weight") in self._marked)

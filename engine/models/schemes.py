@@ -1,12 +1,16 @@
-"""What a config.json's quantization_config says of each module's weight. Nothing here needs the weights."""
+"""What a checkpoint's quantization_config says of each module's weight. Nothing here needs the weights."""
 
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from fnmatch import translate
+from pathlib import Path
 from typing import Any, Literal
 
 from spillgate.engine.errors import StartupError
+from spillgate.engine.hub import read_json
 
+SCHEME_FILES = ["hf_quant_config.json", "quantize_config.json"]  # where older writers declare it
 SMALLEST_GROUP = 32  # the packed forms take groups of any multiple of this
 
 # A scheme covers what its writer took for linear layers, and most writers leave the head alone too.
@@ -65,9 +69,24 @@ class Scheme:
 UNQUANTIZED = Scheme([], [])
 
 
-def read_scheme(config: dict[str, Any]) -> Scheme:
-    """`config` is all of config.json. What could not be decoded exactly is refused."""
-    if not (fields := config.get("quantization_config") or config.get("compression_config")):
+def declared_quantization(folder: Path) -> dict[str, Any] | None:
+    """The quantization_config, wherever the model's folder keeps it."""
+    config = read_json(folder / "config.json")
+    places = config, config.get("text_config") or {}
+    fields = (place.get(key) for place in places for key in ("quantization_config", "compression_config"))
+    if stated := next(filter(None, fields), None):
+        if not isinstance(stated, dict):
+            raise StartupError("the checkpoint's quantization_config cannot be read: it is no JSON object")
+        return stated
+    modelopt, gptq = (folder / name for name in SCHEME_FILES)
+    if modelopt.exists() and (theirs := read_json(modelopt).get("quantization") or {}).get("quant_algo"):
+        return {"quant_method": "modelopt", **theirs}
+    return {"quant_method": "gptq"} | read_json(gptq) if gptq.exists() else None
+
+
+def read_scheme(fields: dict[str, Any] | None) -> Scheme:
+    """`fields` is a quantization_config. What could not be decoded exactly is refused."""
+    if not fields:
         return UNQUANTIZED
     try:
         method = str(fields.get("quant_method")).lower()
@@ -78,7 +97,7 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
         raise StartupError(f"{method} checkpoints with {variant}") from None
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise StartupError(f"config.json's quantization_config cannot be read: {cause}") from error
+        raise StartupError(f"the checkpoint's quantization_config cannot be read: {cause}") from error
 
 
 class _Unsupported(Exception):
@@ -92,6 +111,12 @@ def _fp8(fields: dict[str, Any]) -> Scheme:
     encoding = Encoding(packing="plain", bits=8, is_float=True, block=(rows, columns))
     skipped = fields.get("modules_to_not_convert") or fields.get("ignored_layers") or ()
     return _scheme([("", encoding)], [_NOT_LINEAR, _HEAD, *map(_containing, skipped)])
+
+
+def _modelopt(fields: dict[str, Any]) -> Scheme:
+    _require("quant_algo", fields["quant_algo"], "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+    skipped = map(translate, fields.get("exclude_modules") or fields.get("ignore") or ())
+    return _scheme([("", Encoding(packing="plain", bits=8, is_float=True))], [_NOT_LINEAR, *skipped])
 
 
 def _awq(fields: dict[str, Any]) -> Scheme:
@@ -188,6 +213,7 @@ _METHODS: dict[str, Callable[[dict[str, Any]], Scheme]] = {
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
     "gptq": _gptq,
+    "modelopt": _modelopt,
     "mxfp4": _mxfp4,
 }
 

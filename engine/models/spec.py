@@ -26,7 +26,7 @@ from spillgate.engine.models.parts import (
     require_one_of,
 )
 from spillgate.engine.models.parts import NotNativeError as NotNativeError
-from spillgate.engine.models.schemes import read_scheme
+from spillgate.engine.models.schemes import declared_quantization, read_scheme
 from spillgate.engine.models.shares import WHOLE, Shard
 from spillgate.kernels.checks import AttentionKind
 from spillgate.kernels.interface import Activation, Latent
@@ -127,7 +127,7 @@ def load_spec(folder: Path) -> ModelSpec:
     model_type = str(raw.get("model_type", ""))  # transformers goes by it alone
     if not architecture.replace("_", "").lower().startswith(f"{model_type.removesuffix('_text').replace('_', '')}for"):
         raise NotNativeError(f"{architecture} with the model type {model_type or None} is not supported")
-    mxfp4 = any(encoding.packing == "mxfp4" for _, encoding in read_scheme(raw).rules)
+    mxfp4 = any(encoding.packing == "mxfp4" for _, encoding in read_scheme(declared_quantization(folder)).rules)
     with _blaming(folder, architecture):
         return replace(
             _describe(architecture, AutoConfig.from_pretrained(folder, trust_remote_code=False)), mxfp4=mxfp4

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from spillgate.engine.errors import StartupError
+from spillgate.engine.hub import refuse_lfs_pointer
 
 # What is read from a mapped file stays in our resident set, so files are mapped anew after this many bytes. Not after
 # every tensor: opening one parses its whole header, and a mixture of experts lists thousands of tensors there.
@@ -28,6 +29,7 @@ class TensorFiles:
                 with safe_open(path, "pt") as file:
                     self._path_of |= {_as_module(name): (path, name) for name in file.keys()}  # noqa: SIM118
             except (SafetensorError, OSError) as error:
+                refuse_lfs_pointer(path)
                 raise StartupError(f"{path} is truncated or damaged ({error}); delete it and get it again") from error
         self.unread = set(self._path_of)
         self._open: dict[Path, Any] = {}

@@ -52,6 +52,15 @@ class StoredMatrix:
             return self._encoding.bits
         return 8 if self._runs(self._stored_inputs())[0] % SMALLEST_GROUP else 4
 
+    @property
+    def has_shifted_zeros(self) -> bool:
+        """Symmetric GPTQ's are the middle code. Stored as one version under the other's label, all are one off."""
+        if not (self._encoding.packing.startswith("gptq") and self._encoding.symmetric):
+            return False
+        words = self._read("qzeros")
+        neighbour = (1 << self._encoding.bits - 1) + (1 if self._encoding.packing == "gptq_v1" else -1)
+        return words.dtype == torch.int32 and bool((self._gptq_zeros(words) == neighbour).all())
+
     def read(self, shape: tuple[int, ...], *, as_codes: bool) -> Weight:
         """Float32, unless codes are wanted and a packed form can keep them."""
         if len(shape) != 2 or (self._encoding.packing == "mxfp4" and not as_codes):
@@ -119,10 +128,15 @@ class StoredMatrix:
 
     def _gptq(self, outputs: int, inputs: int, grid: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
         values = self._split(self._words("qweight", self._word_count(inputs), outputs).T)[:, :inputs]
-        zeros = self._words("qzeros", grid[1], self._word_count(outputs))
+        zeros = self._gptq_zeros(self._words("qzeros", grid[1], self._word_count(outputs)))[:, :outputs].T
+        if self.has_shifted_zeros:
+            zeros = torch.full_like(zeros, 1 << self._encoding.bits - 1)
+        return values, self._read("scales", grid[::-1]).T.float(), zeros
+
+    def _gptq_zeros(self, words: Tensor) -> Tensor:
         if self._encoding.packing == "gptq_v1":  # each is stored less 1, and a 0 has borrowed from its neighbour
-            zeros = zeros + (0x11111111 if self._encoding.bits == 4 else 0x01010101)
-        return values, self._read("scales", grid[::-1]).T.float(), self._split(zeros)[:, :outputs].T
+            words = words + (0x11111111 if self._encoding.bits == 4 else 0x01010101)
+        return self._split(words)
 
     def _awq(self, outputs: int, inputs: int, grid: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
         def split(name: str, rows: int) -> Tensor:

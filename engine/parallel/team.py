@@ -27,7 +27,7 @@ from spillgate.engine.team import Team
 from spillgate.kernels.interface import Kernels
 
 # These name a machine's own folders or hold secrets, so ranks compare only whether they are set.
-_LOCAL = "model", "download_dir", "weight_cache_socket_dir", "kv_disk_dir", "kv_store_url"
+_LOCAL = "model", "tokenizer", "download_dir", "weight_cache_socket_dir", "kv_disk_dir", "kv_store_url"
 _LOCAL_JSON = "kv_transfer_config", "watermark_config"
 _SAMPLES, _SAMPLE_BYTES = 32, 4096  # of each file of weights
 
@@ -58,6 +58,9 @@ class RankTeam(Team):
         for rank, theirs in enumerate(others, 1):
             if name := next((name for name in first if theirs.get(name) != first[name]), None):
                 raise StartupError(f"{name} is {first[name]} on rank 0, but {theirs.get(name)} on rank {rank}")
+
+    def gather(self, ours: str) -> list[str]:
+        return self.ranks.compare_notes(ours)
 
     def agree_on_files(self, model: str, paths: Iterable[Path]) -> None:
         """Two fine-tunes have one config.json. Samples tell them apart, with no need to read the others' shards."""

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.checkpoint import Checkpoint, open_checkpoint, untied_error
+from spillgate.engine.models.checkpoint import Checkpoint, SafetensorsCheckpoint, open_checkpoint, untied_error
 from spillgate.engine.plugged.spec import PluggedSpec
 
 
 def open_converted(spec: PluggedSpec, folder: Path, config: EngineConfig, device: torch.device) -> Checkpoint:
     stored = open_checkpoint(folder, config, device)
+    if isinstance(stored, SafetensorsCheckpoint) and stored.is_quantized:  # transformers would drop the scales
+        raise StartupError("the checkpoint is stored quantized, which transformers' modules cannot run here")
     return _Converted(spec, stored.files) if stored.files else stored
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import transformers
 
+from spillgate.engine.models.schemes import declared_quantization
+
 _LOADERS: dict[Any, Any] = {
     transformers.AutoModelForCausalLM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
     transformers.AutoModelForImageTextToText: transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,  # for its text alone
@@ -28,7 +30,7 @@ def read_config(folder: Path, raw: dict[str, Any]) -> tuple[Any, Any]:
             f"transformers {transformers.__version__} does not know the model type {model_type}, "
             "and a model's own code is never run"
         )
-    if raw.get("quantization_config") or raw.get("compression_config"):
+    if declared_quantization(folder):
         raise UnfitError("it was published quantized; take the original, with --quantization int8 or int4")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if config.is_encoder_decoder:

@@ -9,6 +9,7 @@ from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from spillgate.engine.errors import StartupError
 
+_TLS_SCHEMES = "valkeys", "rediss"
 _TIMEOUT = 5  # seconds without a byte
 _LIFETIME = 24 * 3600  # seconds since a page was last looked up; a store with no memory limit must not grow for ever
 
@@ -20,6 +21,9 @@ class Client(Protocol):
     def get(self, names: list[str]) -> list[bytes | None]: ...
 
     def put(self, names: list[str], values: list[bytes]) -> None: ...
+
+    def set_default(self, name: str, value: bytes) -> bytes:
+        """Store `value` unless the name has one, and return what it has then."""
 
     def delete_all(self, prefix: str) -> None: ...
 
@@ -53,7 +57,11 @@ class Valkey:
         # libvalkey reads pages twice as fast as Python does, but would copy them several times to write them.
         packer = PythonRespSerializer(4096, lambda value: value if isinstance(value, bytes) else str(value).encode())
         timeouts = {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT}
-        self._server: Any = valkey.Valkey.from_url(url, socket_read_size=1 << 20, command_packer=packer, **timeouts)
+        # The library would take any trusted certificate, whatever host it names.
+        tls = {"ssl_check_hostname": "ssl_cert_reqs=none" not in url} if urlsplit(url).scheme in _TLS_SCHEMES else {}
+        self._server: Any = valkey.Valkey.from_url(
+            url, socket_read_size=1 << 20, command_packer=packer, **timeouts, **tls
+        )
         self._server.connection_pool.make_connection()  # refuses options that it does not know
 
     def find(self, names: list[str]) -> list[bool]:
@@ -72,6 +80,10 @@ class Valkey:
         for result in calls.execute(raise_on_error=False):  # its own error would quote the page
             if isinstance(result, Exception):
                 raise result
+
+    def set_default(self, name: str, value: bytes) -> bytes:
+        self._server.set(name, value, ex=_LIFETIME, nx=True)
+        return self._server.get(name) or value
 
     def delete_all(self, prefix: str) -> None:
         cursor = None
@@ -111,6 +123,10 @@ class Mooncake:
 
     def put(self, names: list[str], values: list[bytes]) -> None:
         _checked(self._connected().upsert_batch(names, values))
+
+    def set_default(self, name: str, value: bytes) -> bytes:
+        self._connected().put(name, value)  # which leaves a stored value as it is
+        return self._connected().get(name) or value
 
     def delete_all(self, prefix: str) -> None:
         _checked(self._connected().remove_by_regex(f"^{re.escape(prefix)}", force=True))

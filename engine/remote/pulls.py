@@ -136,7 +136,9 @@ class Pulls:
         def ask() -> None:
             with self._peers.call(pull.address, {"open": pull.hold.name}) as (answer, _):
                 if answer["identity"] != self._identity:
-                    raise TransferError("has other weights, or another dtype, KV format, page size or drafter")
+                    raise TransferError(
+                        "has other weights or key centers, or another dtype, KV format, page size or drafter"
+                    )
                 keys.extend(set(map(bytes.fromhex, group)) for group in answer["keys"])
                 pull.cached, pull.renew_every = answer["cached"], answer["lease"] / 4
 

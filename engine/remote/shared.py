@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 VERSION = 1  # of names and values, which docs/scaling.md describes
 _LOOKUP_SECONDS = 1.0
+_AGREE_SECONDS = 3.0
 _NEGLIGIBLE = 0.1  # seconds: a lookup this quick is always waited for
 _WRITE_PAUSE = 5.0  # seconds, after a write was refused
 _CALL_BYTES = 8 << 20  # a store serves one call at a time, and others are waiting
@@ -49,13 +50,15 @@ class SharedPool:
     def __init__(self, url: str, copies: Copies) -> None:
         self.identities: list[bytes] = []  # of each group; the tier is empty until they are known
         self.known: list[OrderedDict[bytes, None]] = []  # the keys that were stored when we last heard
-        self.answering, self.damaged = True, 0
+        self.answering, self._damaged = True, 0
         self._client, self._copies = open_client(url), copies
         self._finder, self._reader, self._writer = (ThreadPoolExecutor(1, "spillgate-store") for _ in range(3))
         self._queued: deque[_Lookup] = deque()  # for the finder's next call
         self._asked_at = math.inf  # when its call began, while one is out
         self._lookup_times = deque([0.0], maxlen=3)  # the quickest counts, so that one hiccup costs no hits
-        self._clearing = 0
+        self._clears_out = 0
+        self._clear_owed = False  # from when a reset is asked for until the store has carried it out
+        self._agreed: dict[str, bytes] = {}
         self._refused_at: float | None = None  # when a write last failed, unless one has worked since
 
     @property
@@ -77,8 +80,10 @@ class SharedPool:
 
         Keys that we have are asked too, to keep them.
         """
+        if self._clear_owed and not self._clears_out:
+            self.clear()
         is_crowded = len(self._queued) >= (_MOST_LOOKUPS if self.answering else 1)
-        if not (keys and self.identities) or self._clearing or is_crowded:
+        if not (keys and self.identities) or self._clear_owed or is_crowded:
             return lambda: True
         self._queued.append(lookup := _Lookup(keys))
         self._call(self._finder, self._find, self._record, self._fail)
@@ -107,7 +112,7 @@ class SharedPool:
 
         def record(result: tuple[int, bool] | None, seconds: float) -> None:
             count, damaged = result or (0, False)
-            self.damaged += damaged
+            self._damaged += damaged
             self._forget(group, keys[count : count + 1])  # so it is written again once it has been computed
             confirm(Copied(count, seconds))
 
@@ -129,19 +134,43 @@ class SharedPool:
         def record(count: int | None, seconds: float) -> None:
             if count:
                 self._refused_at = None
-                self._note(group, [] if self._clearing else keys)
+                self._note(group, [] if self._clear_owed else keys)
             confirm(Copied(count or 0, seconds))
 
         self._call(self._writer, put, record, refused)
 
-    def clear(self, group: int) -> None:
-        def record(*_: object) -> None:
-            self._clearing -= 1
+    def clear(self) -> None:
+        """While the store is down, or the identities are unknown, this stays owed, and the tier is a miss."""
 
+        def delete() -> bool:
+            for group in range(len(self.identities)):
+                self._client.delete_all(self._prefix(group))
+            return True
+
+        def record(worked: bool | None, _: float) -> None:
+            self._clears_out -= 1
+            self._clear_owed = bool(self._clears_out) or not worked
+
+        self._clear_owed = True
         if self.identities:
-            self._clearing += 1
-            self.known[group].clear()
-            self._call(self._writer, lambda: self._client.delete_all(self._prefix(group)), record, self._fail)
+            self._clears_out += 1
+            self.known = [OrderedDict() for _ in self.identities]
+            self._call(self._writer, delete, record, self._fail)
+
+    def agree(self, name: str, ours: bytes) -> bytes | None:
+        """The value that the first replica to ask gave for `name`, or None if the store does not answer."""
+        name = f"spillgate:{name}"
+        try:
+            self._agreed[name] = self._reader.submit(self._client.set_default, name, ours).result(_AGREE_SECONDS)
+        except Exception:  # the first lookup reports it
+            self._agreed[name] = ours
+            return None
+        return self._agreed[name]
+
+    def add_to(self, stats: TierStats) -> None:
+        stats.is_remote, stats.up, stats.checksum_failures = True, self.answering, self._damaged
+        if self._clear_owed:
+            stats.reset = "running" if self._clears_out or (self.answering and not self.identities) else "failed"
 
     def close(self) -> None:
         for thread in self._finder, self._reader, self._writer:
@@ -159,7 +188,12 @@ class SharedPool:
         names = [name for group in range(len(self.identities)) for name in self._names(group, list(keys))]
         self._asked_at = self._copies.clock()
         try:
-            return _Answer(lookups, list(keys), self._client.find(names) if names else [])
+            stored = self._client.find([*names, *self._agreed]) if names else []
+            for name, there in zip(self._agreed, stored[len(names) :], strict=False):
+                if not there:  # the store has evicted it or been restarted, and a new replica will ask
+                    with suppress(Exception):  # it may take no writes
+                        self._client.set_default(name, self._agreed[name])
+            return _Answer(lookups, list(keys), stored)
         finally:
             self._asked_at = math.inf
 
@@ -172,7 +206,7 @@ class SharedPool:
             self.answering = True
         for lookup in answer.lookups:
             lookup.answered = True
-        for group in range(0 if self._clearing else len(self.known)):
+        for group in range(0 if self._clear_owed else len(self.known)):
             found = list(zip(answer.keys, answer.stored[group * len(answer.keys) :], strict=False))
             self._note(group, [key for key, there in found if there])
             self._forget(group, [key for key, there in found if not there])
@@ -259,7 +293,8 @@ class SharedStore(Store):
         self._pool.read(self._group, keys, self._on_host.views(pages), confirm)
 
     def clear(self) -> None:
-        self._pool.clear(self._group)
+        if self._group == 0:  # one call covers them all
+            self._pool.clear()
 
     def add_to(self, stats: TierStats) -> None:
-        stats.is_remote, stats.up, stats.checksum_failures = True, self._pool.answering, self._pool.damaged
+        self._pool.add_to(stats)

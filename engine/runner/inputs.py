@@ -116,7 +116,7 @@ class InputLayout:
         if samples is None:
             rows = [row for work, end in ends for row in range(end - work.samples, end)]
             sampled = np.array([rows, slots[sequences[rows]], positions[rows]])
-            put("sample_masked", [work.constraint is not None for work in plan for _ in range(work.samples)])
+            put("sample_masked", [work.guide is not None for work in plan for _ in range(work.samples)])
         else:
             sampled = np.array(samples).reshape(-1, 3).T
         put("live_samples", [sampled.shape[1]])
@@ -184,8 +184,8 @@ def encode_slot(arrival: Arrival) -> NDArray[np.int32]:
     header["ban_tokens"][:bans] = list(arrival.stop_tokens)
     header["reports_kept"] = sampling.return_sampling_mask
     if (mark := arrival.watermark) and mark.status(sampling) == "watermarked":
-        header["mark_width"], header["mark_share"] = mark.context_width, mark.second_share
-        header["mark_keys"] = np.array(mark.keys, "<u8").view("<u4")
+        keys, header["mark_share"] = mark.for_choice(arrival.seed)
+        header["mark_width"], header["mark_keys"] = mark.context_width, np.array(keys, "<u8").view("<u4")
         header["mark_search_from"] = 0 if mark.deduplicate_contexts == "all" else arrival.prompt_length
         header["mark_history"] = 0 if mark.deduplicate_contexts == "none" else mark.deduplicate_contexts_max_history
     return row

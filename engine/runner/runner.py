@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spillgate.engine.arena import Arena, measure
-from spillgate.engine.constraints import fill_masks
 from spillgate.engine.devices.base import Device, Wait
 from spillgate.engine.plan import Outcome, Plan
 from spillgate.engine.runner.drafting import DraftRunner, DraftStages
 from spillgate.engine.runner.graphs import GraphPool, buckets, frozen_garbage
 from spillgate.engine.runner.hot import Tally
 from spillgate.engine.runner.inputs import HostBatch, encode_slot, filler_plan, size_classes
+from spillgate.engine.runner.masks import Masker
 from spillgate.engine.runner.results import Results
 from spillgate.engine.runner.stages import Stages
 from spillgate.kernels.interface import Kernels
@@ -77,6 +77,7 @@ class Runner:
     ) -> None:
         self.replayed_steps = self.eager_steps = self.step_tokens = self.padding_tokens = 0
         self.graphs = GraphPool(device, arena)
+        self.masker = Masker()
         self.drafter = DraftRunner(device, self.graphs, drafting) if drafting else None
         self._device, self._kernels, self._stages = device, kernels, stages
         self._staging = cycle([self._new_staging() for _ in range(MAX_STEPS_IN_FLIGHT)])
@@ -104,7 +105,7 @@ class Runner:
             if work.scored:
                 scored.append((row + work.scored.start - work.start, row + work.scored.stop - work.start))
         arrivals = [(work.slot, encode_slot(work.arrival)) for work in plan if work.arrival]
-        masked, reports_masks = any(work.constraint for work in plan), any(work.reports_masks for work in plan)
+        masked, reports_masks = any(work.guide for work in plan), any(work.reports_masks for work in plan)
         return Orders(batch, arrivals, scored, masked, reports_masks)
 
     def _begin(self, plan: Plan, orders: Orders, staging: Staging) -> None:
@@ -121,7 +122,7 @@ class Runner:
             if step.orders.masked and step.plan:
                 if step is not self._in_flight[0]:
                     return
-                fill_masks(step.plan, step.staging.results.masks.numpy())
+                self.masker.fill(step.plan, step.staging.results.masks.numpy())
             step.sampling = True
             step.waits.append(self._device.submit(partial(self._sample, step)))
 
@@ -140,6 +141,7 @@ class Runner:
         if self.tally:
             self.tally.update()
         began, self._busy_since = self._busy_since, time.perf_counter()
+        self.masker.step_seconds.append(self._busy_since - began)
         prefilled = any(work.length - len(work.drafts) >= _PREFILL_ROWS for work in step.plan)
         return Collected(step.plan, outcomes, step.orders.batch.tokens, prefilled, self._busy_since - began)
 

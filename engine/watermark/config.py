@@ -18,6 +18,7 @@ _CHOICES = {
     "deduplicate_contexts": ("single_turn", "all", "none"),
 }
 _RANGES = {"alpha": (0, 1), "context_width": (1, 32), "deduplicate_contexts_max_history": (1, 2**31 - 1)}
+_UNMARKED_SHARE = 0.25
 _KEY_NAMES = b"key_a", b"key_b"
 _KEY_TEXT = re.compile(r"\s*(?:([0-9]{1,20})|0[xX]([0-9a-fA-F]{1,16}))\s*")
 
@@ -45,6 +46,13 @@ class Watermark:
     def second_share(self) -> float:
         """The share of positions that take the second key."""
         return 0 if self.algorithm == "gumbel" else self.alpha
+
+    def for_choice(self, seed: int) -> tuple[tuple[int, int], float]:
+        """The sampler's two keys, and the second's share. One key alone would make replies that begin alike stay so."""
+        if self.algorithm != "gumbel":
+            return self.keys, self.second_share
+        own = sha256(b"unmarked" + (seed % 2**64).to_bytes(8)).digest()
+        return (self.key, int.from_bytes(own[:8])), _UNMARKED_SHARE
 
     def status(self, sampling: SamplingParams) -> Status:
         if not (sampling.watermarking or self.enforce):

@@ -7,10 +7,11 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, FastAPI, Header
+from fastapi import APIRouter, FastAPI, Header, Request
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
+from spillgate.server.admission import MAX_CHOICES
 from spillgate.server.api import (
     chat_completions,
     completions,
@@ -22,19 +23,21 @@ from spillgate.server.api import (
     transfer,
     watermark,
 )
-from spillgate.server.api.bodies import MAX_CHOICES, ChatBody, CompletionBody, GenerationBody, Int64
+from spillgate.server.api.access import Access
+from spillgate.server.api.bodies import ChatBody, CompletionBody, GenerationBody, Int64
 from spillgate.server.api.errors import ApiError
-from spillgate.server.api.guards import SPARE_VALUES, EchoRequestId, RequireKey, StrictJsonRoute
 from spillgate.server.api.replies import Admitted, Json
+from spillgate.server.api.request_log import MAX_ID_LENGTH, RequestLog
+from spillgate.server.api.uploads import SPARE_VALUES, StrictJsonRoute, Uploads
 from spillgate.server.service import Service
 
-RequestId = Annotated[str | None, Header(alias="X-Request-Id", max_length=256)]
+RequestId = Annotated[str | None, Header(alias="X-Request-Id", max_length=MAX_ID_LENGTH)]
 Priority = Annotated[Int64 | None, Header(alias="X-Vllm-Priority")]
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Spillgate", version=version("spillgate"), docs_url=None, redoc_url=None)
-    app.state.max_body_values = service.info.max_model_len + SPARE_VALUES
+    app.state.max_body_values, app.state.uploads = service.info.max_model_len + SPARE_VALUES, Uploads()
     app.router.route_class = StrictJsonRoute
     _add_routes(app.router, service)
     operations.add_routes(app.router, service)
@@ -42,9 +45,8 @@ def create_app(service: Service) -> FastAPI:
         app.add_exception_handler(kind, errors.handle)
     if service.info.transfer_port is not None:
         app.add_middleware(transfer.ReleaseIfRefused, service.engine)
-    if keys := service.config.accepted_keys:
-        app.add_middleware(RequireKey, keys)
-    app.add_middleware(EchoRequestId)
+    app.add_middleware(Access, service.config)  # these are plain ASGI, which adds nothing to a token's cost
+    app.add_middleware(RequestLog, service, {getattr(route, "path", "") for route in app.routes})
     if origins := service.config.allowed_origins:  # outermost, since a browser's preflight carries no key
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     return app
@@ -59,15 +61,16 @@ def _add_routes(router: APIRouter, service: Service) -> None:
             raise ApiError(404, message, param="model", code="model_not_found")
         return name or names[0]
 
-    def admit(choices: int, respond: Callable[[], Awaitable[Response]]) -> Response:
+    def admit(choices: int, priority: int, respond: Callable[[], Awaitable[Response]]) -> Response:
         operations.require_engine(service)
-        return Admitted(service.admission, choices, respond)
+        return Admitted(service.admission.hold(choices, priority), respond)
 
-    def complete(body: GenerationBody, request_id: str | None, priority: int | None) -> None:
-        """Fold the headers and the model's name into `body`."""
+    def complete(body: GenerationBody, http: Request, request_id: str | None, priority: int | None) -> None:
+        """Fold the headers, the caller and the model's name into `body`."""
         body.model = resolve(body.model)
-        body.request_id = request_id or body.request_id
+        body.request_id = request_id or body.request_id or http.scope["request_id"]
         body.priority = body.priority if priority is None else priority
+        body.cache_salt = http.scope["caller"].salt(body.cache_salt)
 
     def compute(model: str | None, work: Callable[[], Any]) -> Response:
         """Text work without the engine, which takes a place in the queue all the same."""
@@ -76,7 +79,7 @@ def _add_routes(router: APIRouter, service: Service) -> None:
             return Response(await asyncio.to_thread(lambda: msgspec.json.encode(work())), media_type="application/json")
 
         resolve(model)
-        return admit(1, respond)
+        return admit(1, 0, respond)
 
     def describe(name: str) -> Json:
         return {
@@ -89,24 +92,30 @@ def _add_routes(router: APIRouter, service: Service) -> None:
         }
 
     @router.post("/v1/chat/completions")
-    async def chat_completion(body: ChatBody, request_id: RequestId = None, priority: Priority = None) -> Response:
-        complete(body, request_id, priority)
-        return admit(body.n, lambda: chat_completions.respond(service, body))
+    async def chat_completion(
+        body: ChatBody, http: Request, request_id: RequestId = None, priority: Priority = None
+    ) -> Response:
+        complete(body, http, request_id, priority)
+        return admit(body.n, body.priority, lambda: chat_completions.respond(service, body))
 
     @router.post("/v1/completions")
-    async def completion(body: CompletionBody, request_id: RequestId = None, priority: Priority = None) -> Response:
-        complete(body, request_id, priority)
-        return admit(min(len(body.prompts) * body.n, MAX_CHOICES), lambda: completions.respond(service, body))
+    async def completion(
+        body: CompletionBody, http: Request, request_id: RequestId = None, priority: Priority = None
+    ) -> Response:
+        complete(body, http, request_id, priority)
+        return admit(
+            min(len(body.prompts) * body.n, MAX_CHOICES), body.priority, lambda: completions.respond(service, body)
+        )
 
     @router.post("/v1/responses")
-    async def response(body: responses.ResponsesBody, priority: Priority = None) -> Response:
-        complete(translated := await asyncio.to_thread(body.as_chat), None, priority)
-        return admit(1, lambda: responses.respond(service, body, translated))
+    async def response(body: responses.ResponsesBody, http: Request, priority: Priority = None) -> Response:
+        complete(translated := await asyncio.to_thread(body.as_chat), http, None, priority)
+        return admit(1, translated.priority, lambda: responses.respond(service, body, translated))
 
     @router.post("/v1/messages")
-    async def message(body: messages.MessagesBody, priority: Priority = None) -> Response:
-        complete(translated := await asyncio.to_thread(body.as_chat), None, priority)
-        return admit(1, lambda: messages.respond(service, translated))
+    async def message(body: messages.MessagesBody, http: Request, priority: Priority = None) -> Response:
+        complete(translated := await asyncio.to_thread(body.as_chat), http, None, priority)
+        return admit(1, translated.priority, lambda: messages.respond(service, translated))
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: messages.MessagesBody) -> Response:

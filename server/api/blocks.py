@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
@@ -18,9 +18,14 @@ from spillgate.server.text.parser import merged
 class Block:
     kind: Literal["reasoning", "text", "call"]
     index: int
-    text: str = ""  # of a call, its arguments
+    pieces: list[str] = field(default_factory=list)
     name: str = ""
     call_id: str = ""
+
+    @property
+    def text(self) -> str:
+        """Of a call, its arguments."""
+        return "".join(self.pieces)
 
 
 class BlockFormat(ABC):
@@ -82,7 +87,7 @@ class BlockFormat(ABC):
                     blocks[-1].name, blocks[-1].call_id = text, self.generation.new_call_id()
                 yield from self.opened(blocks[-1])
             if kind != "call":
-                blocks[-1].text += text
+                blocks[-1].pieces.append(text)
                 yield from self.grown(blocks[-1], text)
         if delta.finish_reason:
             self.last = delta

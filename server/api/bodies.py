@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 from uuid import uuid4
 
 from pydantic import (
-    AliasChoices,
     BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     StrictInt,
     ValidationError,
@@ -20,9 +20,9 @@ from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 from spillgate.engine.api import RemoteHold
 from spillgate.engine.errors import RequestError
 from spillgate.kernels.limits import MAX_LOGPROBS
+from spillgate.server.admission import MAX_CHOICES
 
-MAX_CHOICES = 4096  # prompts times n
-MAX_REPEATED_VALUES = 2**22  # a prompt's tokens and scores, repeated in each further choice
+MAX_REPEATED_TOKENS = 2**22  # of prompts, repeated in each further choice
 MAX_MESSAGES = 2**14
 MAX_TOOLS = 1024
 MAX_STOP_STRINGS = 64
@@ -48,7 +48,41 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "truncation_side": ["left"],
     "use_beam_search": [False],
     "web_search_options": [],
+    "guided_whitespace_pattern": [],
+    "custom_logit_processor": [],
+    "banned_strings": [[]],
+    "banned_tokens": [[], ""],
+    "lora": [[]],
+    **{name: [{}] for name in ("extra_body", "nvext", "options", "sampling_params")},  # settings, one level too deep
+    **{name: [1] for name in ("typical_p", "typ_p", "tfs", "tfs_z", "num_beams", "guidance_scale", "cfg_scale")},
+    **{name: [0] for name in ("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "dynatemp_range")},
+    **{name: [0] for name in ("top_a", "smoothing_factor", "no_repeat_ngram_size", "n_probs")},
+    "top_n_sigma": [0, -1],
 }
+# Other servers' names for our fields. Ours wins if a request has both.
+SYNONYMS = {
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "no_stop_trim": "include_stop_str_in_output",
+    "random_seed": "seed",
+    "sampling_seed": "seed",
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+}
+CONSTRAINT_SYNONYMS = {
+    "json_schema": "guided_json",
+    "format": "guided_json",
+    "regex": "guided_regex",
+    "regex_pattern": "guided_regex",
+    "ebnf": "guided_grammar",
+    "grammar": "guided_grammar",
+    "grammar_string": "guided_grammar",
+    "output_format": "response_format",
+    "guided_decoding": "structured_outputs",
+}
+ANY_OBJECT = {"type": "object"}
 
 
 def must_be(description: str) -> WrapValidator:
@@ -81,6 +115,10 @@ class Body(BaseModel):
 
     unsupported: ClassVar[dict[str, list[Any]]] = {}
 
+    @classmethod
+    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given
+
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, given: Any) -> Any:
@@ -89,7 +127,7 @@ class Body(BaseModel):
         for name, harmless in cls.unsupported.items():
             if given.get(name) not in (None, *harmless):
                 raise RequestError(name, f"{name} is not supported")
-        return {key: value for key, value in given.items() if value is not None}
+        return cls.respelled({key: value for key, value in given.items() if value is not None})
 
 
 class StreamOptions(Body):
@@ -97,17 +135,49 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class NamedSchema(Body):
-    definition: Schema = Field(default={}, alias="schema")
+class ClosedBody(Body):
+    """It states a constraint, so a key that is not understood could be a part of that."""
+
+    model_config = ConfigDict(extra="forbid")
 
 
-class ResponseFormat(Body):
+class NamedSchema(ClosedBody):
+    definition: Schema | None = Field(default=None, alias="schema")
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # it always is
+
+
+class ResponseFormat(NamedSchema):
+    """Chat nests the schema. The Responses API, Anthropic and llama.cpp put it beside the type."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
+    @property
+    def enforced(self) -> dict[str, Any] | None:
+        given = self.definition if self.json_schema is None else self.json_schema.definition or {}
+        return given or {"text": None, "json_object": ANY_OBJECT}.get(self.type, given)
 
-class StructuredOutputs(Body):
-    unsupported = {"structural_tag": [], "whitespace_pattern": []}
+    @model_validator(mode="after")
+    def _check_schema(self) -> "ResponseFormat":
+        count = (self.json_schema is not None) + (self.definition is not None)
+        if count > 1 or (self.type == "json_schema" and not count):
+            raise ValueError("needs one schema, as its json_schema")
+        return self
+
+
+class StructuredOutputs(ClosedBody):
+    unsupported: ClassVar[dict[str, list[Any]]] = {
+        "structural_tag": [],
+        "whitespace_pattern": [],
+        "disable_any_whitespace": [False],
+        "disable_additional_properties": [False],
+    }
+
+    @classmethod
+    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in given.items() if key not in (*cls.unsupported, "disable_fallback")}
 
     json_schema: Schema | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -152,7 +222,7 @@ class GenerationBody(Body):
 
     max_tokens: Annotated[Int64, Field(ge=0)] | None = None
     max_completion_tokens: Annotated[Int64, Field(ge=0)] | None = None
-    min_tokens: Int64 = 0
+    min_tokens: Int64 | None = None
     temperature: float | None = None
     top_k: Int64 | None = None
     top_p: float | None = None
@@ -175,10 +245,10 @@ class GenerationBody(Body):
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: Schema | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
-    guided_regex: str | None = Field(None, validation_alias=AliasChoices("guided_regex", "regex"))
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
     guided_choice: Choices | None = None
-    guided_grammar: str | None = Field(None, validation_alias=AliasChoices("guided_grammar", "ebnf"))
+    guided_grammar: str | None = None
 
     add_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
@@ -190,6 +260,16 @@ class GenerationBody(Body):
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     request_id: Annotated[str, Field(max_length=256)] | None = None
     kv_transfer_params: TransferParams | None = None
+
+    @classmethod
+    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("format") == "json":  # Ollama's
+            given["format"] = ANY_OBJECT
+        for theirs, ours in CONSTRAINT_SYNONYMS.items():
+            is_stated = theirs in given and (given[theirs] != "" or theirs == "regex")  # some always send an empty one
+            if is_stated and given.setdefault(ours, given[theirs]) != given[theirs]:
+                raise RequestError(theirs, f"{theirs} cannot be combined with {ours}")
+        return {ours: given[theirs] for theirs, ours in SYNONYMS.items() if given.get(theirs, -1) != -1} | given
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "GenerationBody":
@@ -205,6 +285,8 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
+    unsupported = UNSUPPORTED | {"tools": [[]], "documents": [[]]}
+
     prompt: Annotated[
         str | List[StrictInt] | List[str] | List[List[StrictInt]],
         must_be("a string, a list of token ids, or a list of either"),
@@ -235,6 +317,8 @@ class ToolCall(Body):
 
 
 class Message(Body):
+    unsupported = {"function_call": [], "audio": [], "images": [[]], "prefix": [False], "partial": [False]}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         str | List[TextPart] | None, must_be("a string or a list of text parts; other parts are not supported")
@@ -253,9 +337,12 @@ class Message(Body):
 
 
 class Function(Body):
+    unsupported = {"input_schema": []}
+
     name: Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=256)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = Field(default=None, exclude=True)  # it is for the grammar, and not for the prompt
 
 
 class Tool(Body):
@@ -264,6 +351,8 @@ class Tool(Body):
 
 
 class ChatBody(GenerationBody):
+    unsupported = UNSUPPORTED | {"system": [""], "instructions": [""]}
+
     messages: Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
@@ -283,6 +372,22 @@ class ChatBody(GenerationBody):
     reasoning_effort: str | None = None
     documents: List[dict[str, Any]] | None = None
 
+    @classmethod
+    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Every provider has a switch of its own for thinking."""
+        thinking, reasoning = (
+            each if isinstance(each := given.get(key), dict) else {} for key in ("thinking", "reasoning")
+        )
+        switches = [given.get("enable_thinking"), given.get("think"), reasoning.get("enabled")]
+        switches.append(thinking["type"] != "disabled" if "type" in thinking else None)
+        switch, variables = (
+            next((s for s in switches if isinstance(s, bool)), None),
+            given.get("chat_template_kwargs", {}),
+        )
+        if switch is not None and isinstance(variables, dict):
+            given["chat_template_kwargs"] = {"enable_thinking": switch} | variables
+        return {"reasoning_effort": reasoning.get("effort")} | super().respelled(given)
+
     @property
     def callable_tools(self) -> list[Function]:
         functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
@@ -301,3 +406,25 @@ class ChatBody(GenerationBody):
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError("continue_final_message", "continue_final_message rules out add_generation_prompt")
         return self
+
+
+class TranslatedBody(Body):
+    """Of an API that is translated onto chat. A field of chat's that it does not declare means what it does there."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+
+    def as_chat(self) -> ChatBody:
+        others, translated = self.model_extra or {}, self.translated()
+        for name in "n", "logprobs", "prompt_logprobs", "return_token_ids", "return_sampling_mask":
+            if others.get(name) and (name, others[name]) != ("n", 1):  # the reply has no place for them
+                raise RequestError(name, f"{name} is not supported on this route")
+        if translated.get("response_format") and "response_format" in others:
+            raise RequestError("response_format", "response_format cannot be combined with this route's own format")
+        stated = {key: value for key, value in translated.items() if value is not None}
+        return ChatBody.model_validate(others | stated | {"model": self.model})
+
+    def translated(self) -> dict[str, Any]:
+        """Its declared fields, as chat's. None is unset."""
+        raise NotImplementedError

@@ -2,15 +2,17 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from typing import Any
 
 import pydantic_core
 
 from spillgate.engine.errors import RequestError
 from spillgate.server.api.bodies import ChatBody, Message, Tool, ToolCall
-from spillgate.server.api.prepare import answer_grammar, engine_request, fit_to_grammar, text_rules
+from spillgate.server.api.prepare import answer_grammar, engine_request, fit_to_grammar, limit_prompt_scores, text_rules
 from spillgate.server.generation import Generation
 from spillgate.server.grammar import writing
+from spillgate.server.grammar.writing import Grammar
 from spillgate.server.service import Service
 from spillgate.server.text.parser import ReplySyntax
 from spillgate.server.text.syntax import HARMONY, HERMES, explain_tools, fit_to_harmony
@@ -26,9 +28,13 @@ def render(service: Service, body: ChatBody) -> str:
     if service.template is None:
         message = "This model has no chat template. Use /v1/completions, or start the server with --chat-template."
         raise RequestError("messages", message)
-    messages = [_for_template(message) for message in body.messages]
-    variables = body.model_dump(include={"reasoning_effort", "documents"}, exclude_none=True)
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+    if body.documents and "documents" not in service.template.names:
+        raise RequestError("documents", "This model's chat template shows no documents. Put them in a message.")
+    messages = [_for_template(service, message) for message in body.messages]
+    variables = service.escape(body.model_dump(include={"reasoning_effort", "documents"}, exclude_none=True))
+    if body.reasoning_effort == "none":
+        variables["enable_thinking"] = False
+    tools = service.escape([tool.model_dump(exclude_none=True) for tool in body.tools])
     if service.syntax.calls == HARMONY:
         messages = fit_to_harmony(messages)
         for tool in tools:
@@ -48,7 +54,8 @@ def render(service: Service, body: ChatBody) -> str:
 def _prepare(service: Service, body: ChatBody, arrived_at: float) -> Generation:
     prompt = render(service, body)
     syntax = _reply_syntax(service, body, prompt)
-    if grammar := _grammar(service, body, syntax):
+    answer = answer_grammar(body)
+    if grammar := _grammar(service, body, answer, syntax):
         fit_to_grammar(body, body.n)
     request = engine_request(
         service,
@@ -59,7 +66,13 @@ def _prepare(service: Service, body: ChatBody, arrived_at: float) -> Generation:
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
     )
-    rules = text_rules(body, syntax if syntax.thinking or syntax.calls else None)
+    if body.prompt_logprobs is not None:
+        limit_prompt_scores("prompt_logprobs", len(request.prompt) * (1 + body.prompt_logprobs))
+    rules = replace(
+        text_rules(service, body),
+        starts_text=not (answer or body.continue_final_message),  # a grammar's text is shown to the byte
+        syntax=syntax if syntax.thinking or syntax.calls else None,
+    )
     return Generation(service, [request], rules, arrived_at, grammar)
 
 
@@ -80,23 +93,30 @@ def _reply_syntax(service: Service, body: ChatBody, prompt: str) -> ReplySyntax:
     )
 
 
-def _grammar(service: Service, body: ChatBody, syntax: ReplySyntax) -> writing.Grammar | None:
-    """A forced call rules out an answer. An optional one is constrained only where the answer is too."""
-    answer, is_forced = answer_grammar(body), body.tool_choice not in ("auto", "none")
-    if not answer and not is_forced:
-        return None
-    return writing.for_reply(None if is_forced else answer, syntax, service.tokenizer.markers)
+def _grammar(service: Service, body: ChatBody, answer: Grammar | None, syntax: ReplySyntax) -> Grammar | None:
+    """A forced call rules out an answer. An optional one is constrained if the answer is too, or its tool is strict."""
+    markers = service.tokenizer.markers
+    if body.tool_choice not in ("auto", "none"):
+        return writing.for_reply(None, syntax, markers)
+    if answer:
+        return writing.for_reply(answer, syntax, markers)
+    if any(tool.strict for tool in body.callable_tools):
+        schemas = {tool.name: syntax.tools[tool.name] if tool.strict else {} for tool in body.callable_tools}
+        return writing.for_reply(None, replace(syntax, tools=schemas), markers, with_prose=True)
+    return None
 
 
-def _for_template(message: Message) -> dict[str, Any]:
+def _for_template(service: Service, message: Message) -> dict[str, Any]:
     """Templates expect content as one string, arguments as objects, and absent keys rather than nulls."""
-    turn = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
+    turn: dict[str, Any] = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+    turn = {"role": message.role} | {key: service.escape(text) for key, text in turn.items()}
     content = message.content or ""
-    turn["content"] = content if isinstance(content, str) else "\n".join(part.text for part in content)
-    if reasoning := message.reasoning_content or message.reasoning:
+    escape = service.escape if message.role in ("user", "tool") else service.escape_all_but_tags
+    turn["content"] = escape(content if isinstance(content, str) else "\n".join(part.text for part in content))
+    if reasoning := service.escape(message.reasoning_content or message.reasoning):
         turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
     if message.tool_calls:
-        turn["tool_calls"] = [_call_for_template(call) for call in message.tool_calls]
+        turn["tool_calls"] = service.escape([_call_for_template(call) for call in message.tool_calls])
     return turn
 
 

@@ -12,6 +12,7 @@ from spillgate.server.api.logprobs import LogprobWriter
 from spillgate.server.api.replies import Json, openai_response
 from spillgate.server.generation import Delta, Generation
 from spillgate.server.service import Service
+from spillgate.server.text.parser import merged
 
 
 async def respond(service: Service, body: ChatBody) -> Response:
@@ -54,7 +55,7 @@ class ChatFormat:
     def _fields(self, delta: Delta) -> Json:
         fields: Json = {}
         calls: list[Json] = []
-        for kind, text in delta.parts:
+        for kind, text in merged(delta.parts):
             if kind == "text":
                 fields["content"] = fields.get("content", "") + text
             elif kind == "reasoning":

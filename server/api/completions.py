@@ -11,9 +11,10 @@ from starlette.responses import Response
 
 from spillgate.engine.api import Request, TokenLogprobs
 from spillgate.engine.errors import RequestError
-from spillgate.server.api.bodies import MAX_CHOICES, MAX_REPEATED_VALUES, CompletionBody
+from spillgate.server.admission import MAX_CHOICES
+from spillgate.server.api.bodies import MAX_REPEATED_TOKENS, CompletionBody
 from spillgate.server.api.logprobs import LogprobWriter
-from spillgate.server.api.prepare import answer_grammar, engine_request, fit_to_grammar, text_rules
+from spillgate.server.api.prepare import answer_grammar, engine_request, fit_to_grammar, limit_prompt_scores, text_rules
 from spillgate.server.api.replies import Json, openai_response
 from spillgate.server.generation import Delta, Generation
 from spillgate.server.service import Service
@@ -55,12 +56,12 @@ def _prepare(service: Service, body: CompletionBody, arrived_at: float) -> tuple
         )
         for prompt in prompts
     ]
-    if body.echo or body.return_token_ids or counts:  # cheap to compute, but the reply could fill the memory
-        values = sum(len(request.prompt) for request in requests) * (1 + max(counts, default=0))
-        if values * (body.n - 1) > MAX_REPEATED_VALUES:
-            raise RequestError("n", "n is too large for a reply that repeats these prompts in every choice.")
+    tokens = sum(len(request.prompt) for request in requests)
+    if (body.echo or body.return_token_ids) and tokens * (body.n - 1) > MAX_REPEATED_TOKENS:
+        raise RequestError("n", "n is too large for a reply that repeats these prompts in every choice.")
+    limit_prompt_scores("n" if body.n > 1 else "prompt", tokens * body.n * sum(1 + count for count in counts))
     echoes = [_echo(service, body, *pair) for pair in zip(prompts, requests, strict=True)] if body.echo else []
-    return Generation(service, requests, text_rules(body), arrived_at, grammar), echoes
+    return Generation(service, requests, text_rules(service, body), arrived_at, grammar), echoes
 
 
 def _echo(service: Service, body: CompletionBody, given: str | list[int], request: Request) -> Echo:

@@ -1,6 +1,8 @@
 """Every failure, in OpenAI's error shape."""
 
+import re
 from collections.abc import Mapping, Sequence
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -9,13 +11,14 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Scope
 
 from spillgate.engine.errors import RequestError, WakeError
 from spillgate.server.admission import NotAdmitted
 from spillgate.server.generation import EngineGone, GenerationFailed
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 500: "server_error", 503: "service_unavailable_error"}
-_ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+_ANTHROPIC_TYPES = {403: "permission_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
@@ -32,8 +35,17 @@ class ApiError(HTTPException):
         kind = _ANTHROPIC_TYPES.get(self.status_code) or self.body()["error"]["type"]
         return {"type": "error", "error": {"type": kind, "message": self.detail}}
 
-    def response(self, path: str = "") -> Response:
-        body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
+    @property
+    def summary(self) -> str:
+        """For the log. A message about a request's contents may quote them."""
+        if self.status_code not in (400, 404):
+            return str(self.detail)
+        field = re.match(r"[\w.\[\]]{0,64}", self.param or "")
+        return self.code or (f"bad {field[0]}" if field and field[0] else HTTPStatus(self.status_code).phrase)
+
+    def response(self, scope: Scope) -> Response:
+        scope["refusal"] = self
+        body = self.anthropic_body() if scope.get("path", "").startswith("/v1/messages") else self.body()
         return Response(msgspec.json.encode(body), self.status_code, self.headers, "application/json")
 
 
@@ -51,7 +63,7 @@ HANDLED = (
 
 
 async def handle(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response(request.scope["path"])
+    return as_api_error(error).response(request.scope)
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from msgspec import Raw, json
+
 from spillgate.engine.api import TokenLogprobs
 from spillgate.server.text.tokenizer import Tokenizer
 
@@ -10,6 +12,10 @@ FLOOR = -9999.0  # JSON has no -Infinity
 
 
 class LogprobWriter:
+    """Each token's entry is encoded at once. As objects, they would take ten times the memory, and encoding a whole
+    reply of them would hold the GIL for seconds.
+    """
+
     def __init__(self, tokenizer: Tokenizer, *, tokens_as_ids: bool) -> None:
         self._bytes, self._tokens_as_ids = tokenizer.token_bytes, tokens_as_ids
 
@@ -18,7 +24,7 @@ class LogprobWriter:
             return {"token": self._name(token), "logprob": _floor(logprob), "bytes": list(self._bytes(token))}
 
         content = [
-            entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in _top(score)]}
+            _raw(entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in _top(score)]})
             for token, score in zip(tokens, scores, strict=True)
         ]
         return {"content": content, "refusal": None}
@@ -28,11 +34,11 @@ class LogprobWriter:
     ) -> dict[str, Any]:
         """A prompt's first token has no score."""
 
-        def alternatives(token: int, score: TokenLogprobs) -> dict[str, float]:
+        def alternatives(token: int, score: TokenLogprobs) -> Raw:
             named: dict[str, float] = {}
             for candidate, logprob in [*_top(score, count), (token, score.logprob)]:
                 named.setdefault(self._name(candidate), _floor(logprob))  # of two tokens with one name, the likelier
-            return named
+            return _raw(named)
 
         return {
             "tokens": [self._name(token) for token in tokens],
@@ -41,7 +47,7 @@ class LogprobWriter:
             "text_offset": offsets,
         }
 
-    def for_prompt(self, prompt: list[int], scores: list[TokenLogprobs], count: int) -> list[dict[int, Any] | None]:
+    def for_prompt(self, prompt: list[int], scores: list[TokenLogprobs], count: int) -> list[Raw | None]:
         """vLLM's `prompt_logprobs`."""
 
         def by_id(token: int, score: TokenLogprobs) -> dict[int, Any]:
@@ -52,7 +58,7 @@ class LogprobWriter:
                 for candidate, logprob, rank in ranked
             }
 
-        return [None, *(by_id(token, score) for token, score in zip(prompt[1:], scores, strict=True))]
+        return [None, *(_raw(by_id(token, score)) for token, score in zip(prompt[1:], scores, strict=True))]
 
     def _name(self, token: int) -> str:
         if self._tokens_as_ids:
@@ -61,6 +67,10 @@ class LogprobWriter:
             return self._bytes(token).decode()
         except UnicodeDecodeError:  # part of a character, spelled as OpenAI does so that names stay distinct
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(token))
+
+
+def _raw(value: object) -> Raw:
+    return Raw(json.encode(value))
 
 
 def _top(score: TokenLogprobs, count: int | None = None) -> Iterator[tuple[int, float]]:

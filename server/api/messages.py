@@ -11,7 +11,16 @@ from starlette.responses import Response
 
 from spillgate.server.api import chat
 from spillgate.server.api.blocks import Block, BlockFormat
-from spillgate.server.api.bodies import MAX_MESSAGES, MAX_TOOLS, Body, ChatBody, List, Schema, TextPart
+from spillgate.server.api.bodies import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Body,
+    ChatBody,
+    List,
+    ResponseFormat,
+    TextPart,
+    TranslatedBody,
+)
 from spillgate.server.api.errors import ApiError
 from spillgate.server.api.replies import Json
 from spillgate.server.generation import Generation
@@ -31,6 +40,12 @@ class ContentBlock(Body):
     input: dict[str, Any] = {}
     tool_use_id: str = ""
     content: Annotated[List[TextPart], _OR_STRING] = []
+    is_error: bool = False
+
+    @property
+    def result(self) -> str:
+        """Templates have no place for a failure but the text."""
+        return "Error: " * self.is_error + "\n".join(part.text for part in self.content)
 
 
 class Turn(Body):
@@ -40,7 +55,7 @@ class Turn(Body):
     def as_chat(self) -> list[Json]:
         """Tool results are blocks of a user's turn here, and messages of their own in a chat."""
         results = [
-            {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.content}
+            {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.result}
             for block in self._all("tool_result")
         ]
         own = {
@@ -63,6 +78,12 @@ class ClientTool(Body):
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
+    strict: bool | None = None
+
+    def as_chat(self) -> Json:
+        return {
+            "function": self.model_dump(include={"name", "description", "strict"}) | {"parameters": self.input_schema}
+        }
 
 
 class ToolChoice(Body):
@@ -71,65 +92,34 @@ class ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class ThinkingOptions(Body):
-    type: str
-
-
-class OutputFormat(Body):
-    type: Literal["json_schema"]
-    definition: Schema = Field(alias="schema")
-
-
 class OutputConfig(Body):
-    format: OutputFormat | None = None
+    format: ResponseFormat | None = None
     effort: str | None = None
 
 
-class MessagesBody(Body):
+class MessagesBody(TranslatedBody):
     unsupported = {"container": [], "mcp_servers": [[]]}
 
-    model: str | None = None
     messages: Annotated[List[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: Annotated[List[TextPart], _OR_STRING] = []
-    stream: bool = False
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    stop_sequences: List[str] = []
     tools: Annotated[List[ClientTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice = ToolChoice()
-    thinking: ThinkingOptions | None = None
     output_config: OutputConfig = OutputConfig()
 
-    cache_salt: str | None = None
-    watermarking: bool = True
-    kv_transfer_params: dict[str, Any] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-
-    def as_chat(self) -> ChatBody:
-        same = {"model", "stream", "max_tokens", "temperature", "top_k", "top_p", "cache_salt", "watermarking"}
+    def translated(self) -> Json:
         system = [{"role": "system", "content": self.system}] if self.system else []
-        choice, form = self.tool_choice, self.output_config.format
-        thinking = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
-        translated = {
+        choice = self.tool_choice
+        return {
             "messages": system + [message for turn in self.messages for message in turn.as_chat()],
             "continue_final_message": self.messages[-1].role == "assistant",
-            "kv_transfer_params": self.kv_transfer_params,
-            "stop": self.stop_sequences,
-            "tools": [
-                {"function": {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}}
-                for tool in self.tools
-            ],
+            "tools": [tool.as_chat() for tool in self.tools],
             "tool_choice": {"any": "required", "tool": {"function": {"name": choice.name}}}.get(
                 choice.type, choice.type
             ),
-            "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "response_format": form and {"type": "json_schema", "json_schema": {"schema": form.definition}},
+            "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
+            "response_format": self.output_config.format,
             "reasoning_effort": self.output_config.effort,
-            "chat_template_kwargs": thinking | self.chat_template_kwargs,
         }
-        return ChatBody.model_validate(self.model_dump(include=same) | translated)
 
 
 async def respond(service: Service, translated: ChatBody) -> Response:

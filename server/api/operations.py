@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from fastapi import APIRouter, Query
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from spillgate.engine.api import Request, SamplingParams
@@ -16,6 +17,8 @@ from spillgate.server.api.replies import Json
 from spillgate.server.generation import Generation, GenerationFailed, TextRules
 from spillgate.server.service import Service
 from spillgate.server.sleep import StillInUse
+
+_MOST_URGENT = -(2**63)
 
 
 def require_engine(service: Service) -> None:
@@ -26,14 +29,22 @@ def require_engine(service: Service) -> None:
 def add_routes(router: APIRouter, service: Service) -> None:
     config = service.config
 
-    def require_operator() -> None:
-        if not (config.is_loopback or config.accepted_keys):
-            raise ApiError(403, "This route needs a server that has an --api-key, or that listens on loopback only.")
+    def require_operator(http: HttpRequest) -> None:
+        if not http.scope["caller"].is_operator:
+            remedy = "Send the server's admin key." if config.accepted_admin_key else "Start it with an --admin-key."
+            raise ApiError(403, f"This route is for the server's operator. {remedy}")
         require_engine(service)
+
+    def require_sleep_mode(http: HttpRequest) -> None:
+        require_operator(http)
+        if not config.enable_sleep_mode:
+            raise ApiError(403, "This server was started with --no-enable-sleep-mode.")
 
     @router.get("/health")
     async def health() -> Response:
         require_engine(service)
+        if service.sleep.wake_error:
+            raise ApiError(503, service.sleep.wake_error)
         if (seconds := service.engine.silent_seconds) > config.stall_timeout:
             raise ApiError(503, f"The engine has not finished a step for {seconds:.0f} s.")
         return Response()
@@ -49,10 +60,11 @@ def add_routes(router: APIRouter, service: Service) -> None:
         await health()
         if service.sleep.has_begun:
             return Response()
-        request = Request(id=uuid4().hex, prompt=[0], sampling=SamplingParams(max_tokens=1), priority=-(2**63))
+        request = Request(id=uuid4().hex, prompt=[0], sampling=SamplingParams(max_tokens=1), priority=_MOST_URGENT)
         try:
             async with service.sleep.kept_awake(is_probe=True):
-                with service.admission.hold(1), Generation(service, [request], TextRules(), time.monotonic()) as probe:
+                probe = Generation(service, [request], TextRules(), time.monotonic())
+                with service.admission.hold(1, _MOST_URGENT), probe:
                     await asyncio.wait_for(probe.collect(), config.stall_timeout)
         except (GenerationFailed, TimeoutError) as error:
             raise ApiError(503, str(error) or "The engine gave no token in time.") from error
@@ -73,15 +85,18 @@ def add_routes(router: APIRouter, service: Service) -> None:
 
     @router.post("/reset_prefix_cache")
     @router.post("/flush_cache")
-    async def reset_prefix_cache() -> Response:
-        require_operator()
-        service.engine.reset_prefix_cache()
+    async def reset_prefix_cache(http: HttpRequest) -> Response:
+        require_operator(http)
+        if left := await service.engine.reset_prefix_cache():
+            raise ApiError(503, f"These tiers may still hold pages: {', '.join(left)}. Ask again until that ends.")
         return Response()
 
     @router.post("/sleep")
-    async def sleep(level: Annotated[int, Query(ge=1, le=2)] = 1, mode: Literal["wait", "abort"] = "wait") -> Response:
+    async def sleep(
+        http: HttpRequest, level: Annotated[int, Query(ge=1, le=2)] = 1, mode: Literal["wait", "abort"] = "wait"
+    ) -> Response:
         """vLLM's two levels are one here: the weights always come back from their files, or from a daemon."""
-        require_operator()
+        require_sleep_mode(http)
         if mode == "abort":
             service.engine.fail_requests("The server was put to sleep.")
         try:
@@ -92,8 +107,8 @@ def add_routes(router: APIRouter, service: Service) -> None:
         return Response()
 
     @router.post("/wake_up")
-    async def wake_up() -> Response:
-        require_operator()
+    async def wake_up(http: HttpRequest) -> Response:
+        require_sleep_mode(http)
         async with service.sleep.kept_awake():
             require_engine(service)
         return Response()

@@ -1,19 +1,19 @@
 """From a request body to the engine's requests. Tokenizing is slow, so routes call this on a worker thread."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 from uuid import uuid4
 
 from spillgate.engine.api import Request, SamplingParams
 from spillgate.engine.errors import RequestError
-from spillgate.server.api.bodies import GenerationBody
-from spillgate.server.generation import TextRules
+from spillgate.server.api.bodies import ANY_OBJECT, GenerationBody
+from spillgate.server.config import ServerConfig
+from spillgate.server.generation import MAX_SCORES, TextRules
 from spillgate.server.grammar import writing
 from spillgate.server.grammar.writing import Grammar
 from spillgate.server.service import Service
-from spillgate.server.text.parser import ReplySyntax
 
-ANY_OBJECT = {"type": "object"}
 MAX_GRAMMAR_CHOICES = 256  # each takes a copy of the compiled grammar, between two steps
 
 _SAMPLING_FIELDS = (
@@ -25,8 +25,6 @@ _SAMPLING_FIELDS = (
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
-    "logit_bias",
-    "seed",
     "ignore_eos",
     "watermarking",
     "return_sampling_mask",
@@ -34,24 +32,18 @@ _SAMPLING_FIELDS = (
 _LONG_TEXT = 2**19  # characters
 
 
-def text_rules(body: GenerationBody, syntax: ReplySyntax | None = None) -> TextRules:
-    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+def text_rules(service: Service, body: GenerationBody) -> TextRules:
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop or service.info.stop_strings
     return TextRules(
         stop=tuple(stop for stop in stops if stop),
         include_stop_str_in_output=body.include_stop_str_in_output,
         skip_special_tokens=body.skip_special_tokens,
-        syntax=syntax,
     )
 
 
 def answer_grammar(body: GenerationBody) -> Grammar | None:
     """The one grammar that the body asks for, under any of its names."""
-    form, outputs = body.response_format, body.structured_outputs
-    schema = ANY_OBJECT if form and form.type == "json_object" else None
-    if form and form.type == "json_schema":
-        if form.json_schema is None:
-            raise RequestError("response_format", "response_format needs its json_schema")
-        schema = form.json_schema.definition
+    schema, outputs = body.response_format and body.response_format.enforced, body.structured_outputs
     offers: list[tuple[Callable[[str, Any], Grammar], str, Any]] = [
         (writing.from_schema, "response_format", schema),
         (writing.from_schema, "structured_outputs.json", outputs.json_schema),
@@ -76,7 +68,14 @@ def fit_to_grammar(body: GenerationBody, choices: int) -> None:
         raise RequestError("min_tokens", "min_tokens cannot be combined with structured output or a forced tool call")
     if choices > MAX_GRAMMAR_CHOICES:
         raise RequestError("n", f"With a grammar, the number of prompts times n may be at most {MAX_GRAMMAR_CHOICES}.")
-    body.ignore_eos = False
+    body.ignore_eos, body.min_tokens = False, 0
+
+
+def limit_prompt_scores(param: str, scores: int) -> None:
+    """They are cheap to compute, but the reply could fill the memory."""
+    if scores > MAX_SCORES:
+        message = f"A reply may hold {MAX_SCORES:,} logprobs of prompts, and this one would hold {scores:,}."
+        raise RequestError(param, f"{message} Lower {param}, or ask for fewer alternatives.")
 
 
 def engine_request(
@@ -93,19 +92,24 @@ def engine_request(
     """A request that the engine will accept. Each sampling field is the body's, else the model's, else neutral."""
     info = service.info
     asked = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    ceiling = info.max_tokens_limit or math.inf
     limit_param = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     try:
         if asked == 0 and not may_be_empty and prompt_logprobs is None:
             raise RequestError("max_tokens", f"{limit_param} must be at least 1")
         tokens = _encode(service, body, prompt) if isinstance(prompt, str) else prompt
         if keep := body.truncate_prompt_tokens:
-            room = info.max_model_len - (1 if asked is None else asked)
+            room = info.max_model_len - (1 if asked is None else int(min(asked, ceiling)))
             tokens = tokens[-(keep if keep > 0 else max(room, 1)) :]
 
         values: dict[str, Any] = {"max_tokens": default_max_tokens, **info.sampling_defaults}
         values |= {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
-        fitting = max(min(values["max_tokens"], info.max_model_len - len(tokens)), body.min_tokens, 1)
-        values["max_tokens"] = fitting if asked is None else asked
+        values["logit_bias"] = dict.fromkeys(info.suppressed_token_ids, -100.0) | (body.logit_bias or {})
+        values["seed"] = None if body.seed == -1 else body.seed  # which is llama.cpp's way to ask for none
+        fitting = max(min(values["max_tokens"], info.max_model_len - len(tokens)), body.min_tokens or 0, 1)
+        values["max_tokens"] = min(fitting if asked is None else asked, ceiling)
+        if body.min_tokens is None:
+            values["min_tokens"] = min(values.get("min_tokens", 0), values["max_tokens"])
         sampling = SamplingParams(
             **values, stop_token_ids=tuple(body.stop_token_ids), logprobs=logprobs, prompt_logprobs=prompt_logprobs
         )
@@ -120,10 +124,19 @@ def engine_request(
             pull=transfer.pull if transfer else None,
         )
         info.check(request)
+        _check_policy(service.config, request)
     except RequestError as error:
         error.param = {"prompt": prompt_param, "max_tokens": limit_param}.get(error.param, error.param)
         raise
     return request
+
+
+def _check_policy(config: ServerConfig, request: Request) -> None:
+    for param in "logprobs", "prompt_logprobs":
+        if 0 <= config.max_logprobs < (getattr(request.sampling, param) or 0):
+            raise RequestError(param, f"This server gives at most {config.max_logprobs} alternatives to a token.")
+    if request.priority and config.scheduling_policy == "fcfs":
+        raise RequestError("priority", "This server takes requests in their order of arrival, so priority must be 0.")
 
 
 def _encode(service: Service, body: GenerationBody, text: str) -> list[int]:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any, ClassVar, Protocol
 from uuid import uuid4
@@ -12,7 +13,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from spillgate.engine.api import DraftStats
-from spillgate.server.admission import Admission
 from spillgate.server.api.bodies import GenerationBody
 from spillgate.server.api.errors import as_api_error
 from spillgate.server.api.transfer import describe_hold
@@ -31,12 +31,12 @@ _STREAM_HEADERS = [
 class Admitted(Response):
     """Holds places in the queue from before `respond` is called until its response is sent."""
 
-    def __init__(self, admission: Admission, choices: int, respond: Callable[[], Awaitable[Response]]) -> None:
+    def __init__(self, places: AbstractContextManager[None], respond: Callable[[], Awaitable[Response]]) -> None:
         super().__init__()
-        self._admission, self._choices, self._respond = admission, choices, respond
+        self._places, self._respond = places, respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._admission.hold(self._choices):
+        with self._places:
             await (await self._respond())(scope, receive, send)
 
 
@@ -48,18 +48,20 @@ class GenerationResponse(Response):
         self._generation, self._write = generation, write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["usage"] = self._generation.usage
         async with self._generation.service.sleep.kept_awake():
             with self._generation:
-                watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
+                watcher = asyncio.create_task(self._cancel_on_disconnect(scope, receive))
                 try:
                     await self._generation.accepted()
                     await self._write(scope, send)
                 finally:
                     watcher.cancel()
 
-    async def _cancel_on_disconnect(self, receive: Receive) -> None:
+    async def _cancel_on_disconnect(self, scope: Scope, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
+        scope["has_left"] = self._generation.is_running
         self._generation.cancel()
 
 
@@ -76,11 +78,32 @@ def whole_response(generation: Generation, build: Callable[[list[Delta]], Json])
 
 
 def event_response(generation: Generation, events: AsyncIterator[bytes]) -> Response:
-    async def write(_: Scope, send: Send) -> None:
+    interval, last_sent = generation.service.config.sse_keep_alive_interval, 0.0
+
+    async def put(send: Send, data: bytes) -> None:
+        nonlocal last_sent
+        last_sent = time.monotonic()
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def keep_alive(send: Send) -> None:
+        """Proxies cut a connection that is silent, as one is while its request waits its turn."""
+        await asyncio.sleep(interval)
+        while interval:
+            if time.monotonic() >= last_sent + interval:
+                await put(send, b": keep-alive\n\n")
+            await asyncio.sleep(last_sent + interval - time.monotonic())
+
+    async def write(scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        async for data in events:
-            if data:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+        comments = asyncio.create_task(keep_alive(send))
+        try:
+            async for data in events:
+                if data:
+                    await put(send, data)
+        finally:
+            comments.cancel()
+        if generation.failure:
+            scope["refusal"] = as_api_error(generation.failure)
         await send({"type": "http.response.body", "body": b""})
 
     return GenerationResponse(generation, write)

@@ -12,7 +12,16 @@ from starlette.responses import Response
 
 from spillgate.server.api import chat
 from spillgate.server.api.blocks import Block, BlockFormat
-from spillgate.server.api.bodies import MAX_MESSAGES, MAX_TOOLS, Body, ChatBody, Function, List, Schema
+from spillgate.server.api.bodies import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Body,
+    ChatBody,
+    Function,
+    List,
+    ResponseFormat,
+    TranslatedBody,
+)
 from spillgate.server.api.errors import ApiError
 from spillgate.server.api.replies import Json
 from spillgate.server.generation import Generation
@@ -43,23 +52,14 @@ class Item(Body):
 
 class FunctionTool(Function):
     type: Literal["function"]
-    strict: bool | None = None
-
-
-class TextFormat(Body):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    definition: Schema = Field(default={}, alias="schema")
+    strict: bool | None = None  # unlike chat's, it is shown in the reply
 
 
 class TextOptions(Body):
-    format: TextFormat = TextFormat()
+    format: ResponseFormat | None = None
 
 
-class ReasoningOptions(Body):
-    effort: str | None = None
-
-
-class ResponsesBody(Body):
+class ResponsesBody(TranslatedBody):
     unsupported = {
         "background": [False],
         "conversation": [],
@@ -69,46 +69,29 @@ class ResponsesBody(Body):
         "truncation": ["disabled"],
     }
 
-    model: str | None = None
     input: Annotated[
         List[Item],
         Field(min_length=1, max_length=MAX_MESSAGES),
         BeforeValidator(lambda given: [{"content": given}] if isinstance(given, str) else given),
     ]
     instructions: str | None = None
-    stream: bool = False
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
-    temperature: float | None = None
-    top_p: float | None = None
     tools: Annotated[List[FunctionTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
     metadata: dict[str, str] = {}
 
-    top_k: int | None = None
-    seed: int | None = None
-    priority: int = 0
-    cache_salt: str | None = None
-    watermarking: bool = True
-    kv_transfer_params: dict[str, Any] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-
-    def as_chat(self) -> ChatBody:
-        same = {"model", "stream", "temperature", "top_p", "parallel_tool_calls"}
-        same |= {"top_k", "seed", "priority", "cache_salt", "watermarking", "chat_template_kwargs"}
-        same |= {"kv_transfer_params"}
+    def translated(self) -> Json:
         choice, form = self.tool_choice, self.text.format
-        translated = {
+        return {
             "messages": self._messages(),
             "max_tokens": self.max_output_tokens,
             "tools": [{"function": tool.model_dump()} for tool in self.tools],
             "tool_choice": choice if isinstance(choice, str) else {"function": {"name": choice.name}},
-            "response_format": {"type": form.type, "json_schema": {"schema": form.definition}},
-            "reasoning_effort": self.reasoning.effort,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "response_format": form if form and form.enforced is not None else None,
         }
-        return ChatBody.model_validate(self.model_dump(include=same) | translated)
 
     def _messages(self) -> list[Json]:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -120,17 +103,20 @@ class ResponsesBody(Body):
                 messages.append({"role": item.role, "content": text})
             else:  # an assistant's reasoning, text and calls are separate items here, and one turn in a chat
                 if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "content": "", "reasoning": "", "tool_calls": []})
+                    messages.append({"role": "assistant", "content": [], "reasoning": [], "tool_calls": []})
                 if item.type == "function_call":
                     function = {"name": item.name, "arguments": item.arguments}
                     messages[-1]["tool_calls"].append({"id": item.call_id, "function": function})
                 else:
-                    messages[-1]["reasoning" if item.type == "reasoning" else "content"] += text
+                    messages[-1]["reasoning" if item.type == "reasoning" else "content"].append(text)
+        for turn in messages:
+            if turn["role"] == "assistant":
+                turn |= {key: "".join(turn[key]) for key in ("content", "reasoning")}
         return messages
 
 
 async def respond(service: Service, body: ResponsesBody, translated: ChatBody) -> Response:
-    return _Format(await chat.prepare(service, translated), body, translated.model).response(stream=body.stream)
+    return _Format(await chat.prepare(service, translated), body, translated.model).response(stream=translated.stream)
 
 
 _EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}

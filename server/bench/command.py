@@ -10,14 +10,13 @@ from typing import Any, Literal
 import uvloop
 
 from spillgate.engine.config import setting
-from spillgate.engine.errors import StartupError
+from spillgate.engine.errors import StartupError, suggestion
 from spillgate.server import flags
 from spillgate.server.bench import plots
 from spillgate.server.bench.client import connect
 from spillgate.server.bench.report import Objective, print_table, summarize
 from spillgate.server.bench.runs import Run, run_workload
 from spillgate.server.bench.workloads import TASKS, WORKLOADS, Workload
-from spillgate.server.settings import suggestion
 
 _OVERRIDES = "concurrency", "request_rate", "requests", "prompt_tokens", "output_tokens", "turns", "follow_up_tokens"
 

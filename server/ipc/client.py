@@ -13,6 +13,7 @@ from spillgate.engine.errors import StartupError, WakeError
 from spillgate.server.ipc import messages
 from spillgate.server.ipc.process import EngineProcess
 
+RESET_SECONDS = 20
 SHUTDOWN_SECONDS = 30  # the engine is killed if its last step and the flush of its tiers (up to 25 s) take longer
 
 
@@ -31,6 +32,7 @@ class EngineClient:
         self._process = process
         self._listeners: dict[str, Listener] = {}
         self._due_since: float | None = None
+        self._resets = 0
         self._settled: asyncio.Queue[str | None] = asyncio.Queue()
         self._context = zmq.asyncio.Context()
         self._socket = messages.open_socket(self._context)
@@ -74,9 +76,18 @@ class EngineClient:
         self._listeners.update((request.id, listener) for request in requests)
         self._due_since = self._due_since or time.monotonic()
 
-    def reset_prefix_cache(self) -> None:
-        """Commands keep their order, so no request that is added after this finds an old page."""
+    async def reset_prefix_cache(self) -> list[str]:
+        """Returns the tiers that are not empty yet. Commands keep their order, so no later request hits old pages."""
         self._send(messages.ResetCache())
+        self._resets = ours = self._resets + 1
+        deadline = time.monotonic() + RESET_SECONDS
+        while True:
+            states = {
+                name: tier.reset if self.stats.resets >= ours else "running" for name, tier in self.stats.tiers.items()
+            }
+            if "running" not in states.values() or time.monotonic() > deadline or self.unavailable:
+                return [name for name, state in states.items() if state != "done"]
+            await asyncio.sleep(0.01)
 
     def release_hold(self, hold: RemoteHold | str) -> None:
         self._send(messages.Release(hold))

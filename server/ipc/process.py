@@ -46,7 +46,7 @@ class EngineProcess:
         settings = {field.name: everything[field.name] for field in dataclasses.fields(EngineConfig)}
         assert self._child.stdin
         with contextlib.suppress(BrokenPipeError):  # `exit_code` reports it
-            orders = [settings, config.tokenizer_name, [vars(each) for each in snapshots if each]]
+            orders = [settings, config.log_level, [vars(each) for each in snapshots if each]]
             self._child.stdin.write(json.dumps(orders, default=str).encode() + b"\n")
 
     def remove_socket_file(self) -> None:

@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -22,12 +21,14 @@ from spillgate.engine.garbage import calm_collector
 from spillgate.server import logs
 from spillgate.server.grammar.compiler import Compiler, GrammarError
 from spillgate.server.ipc import messages
+from spillgate.server.text.loading import load_tokenizer
 
 if TYPE_CHECKING:
     from spillgate.engine.core import Engine
 
 logger = logging.getLogger("spillgate.server.ipc.worker")
 
+_IDLE_MS = 500
 _last_words = threading.Lock()
 
 
@@ -43,10 +44,12 @@ def main(folder: str, address: str) -> None:
     from spillgate.engine.core import Engine  # takes seconds, so the watchdog starts first
 
     orders = tuple[EngineConfig, str, list[hub.Snapshot]]
-    config, tokenizer_name, snapshots = msgspec.convert(json.loads(settings), orders)
+    config, log_level, snapshots = msgspec.convert(json.loads(settings), orders)
+    logs.set_level(log_level)
     for snapshot in snapshots:
         hub.adopt(snapshot)
     try:
+        tokenizer = load_tokenizer(config.tokenizer_name, config)  # now, as its files may be replaced later
         engine = Engine(config)
     except StartupError as error:
         socket.send(messages.encode(messages.StartupFailed(str(error))))
@@ -54,10 +57,8 @@ def main(folder: str, address: str) -> None:
     else:
         engine.lost.add_done_callback(lambda lost: _give_up(lost.result()))  # even if the loop is idle, or stuck
         calm_collector()
-        for snapshot in snapshots:  # the frontend has fetched the tokenizer, so grammars need not wait for the hub
-            hub.adopt(replace(snapshot, fault="the server has started"))
         socket.send(messages.encode(messages.Ready(engine.info, engine.stats())))
-        compiler = Compiler(tokenizer_name, config, engine.info)
+        compiler = Compiler(tokenizer, engine.info)
         _Loop(engine, socket, compiler).run()
         compiler.close()
         engine.close()
@@ -70,7 +71,11 @@ class _Loop:
 
     def run(self) -> None:
         engine, socket, reported = self._engine, self._socket, b""
+        is_warm = False
         while True:
+            if not (is_warm or engine.busy or self._compiling or socket.poll(_IDLE_MS)):
+                self._compiler.warm_up()
+                is_warm = True
             wait_ms = 0 if engine.busy else 1 if self._compiling else None
             while socket.poll(wait_ms):
                 wait_ms, reported = 0, b""  # a command is always answered, which shows that the loop is alive

@@ -9,14 +9,14 @@ import tokenizers
 
 from spillgate.engine import hub
 from spillgate.engine.config import EngineConfig
-from spillgate.engine.errors import StartupError
+from spillgate.engine.errors import StartupError, suggestion
 from spillgate.server.config import ServerConfig
 from spillgate.server.text.template import ChatTemplate
 from spillgate.server.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+_FILES = ["tokenizer.json", *hub.TOKENIZER_SETTINGS, "chat_template.jinja"]
 _OLDER_VOCABULARIES = ["*.model", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt"]
 
 
@@ -28,7 +28,12 @@ def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | Non
     if source is None:
         logger.warning("%s has no chat template: only /v1/completions works. Pass one with --chat-template.", name)
         return tokenizer, None
-    return tokenizer, ChatTemplate(source, special_tokens | (config.default_chat_template_kwargs or {}))
+    defaults = config.default_chat_template_kwargs or {}
+    template = ChatTemplate(source, special_tokens | defaults)
+    if unread := next((key for key in defaults if key not in template.names), None):
+        hint = suggestion(unread, template.names)
+        raise StartupError(f"--default-chat-template-kwargs sets {unread}, which the chat template never reads{hint}")
+    return tokenizer, template
 
 
 def load_tokenizer(name: str, config: EngineConfig) -> Tokenizer:
@@ -38,21 +43,12 @@ def load_tokenizer(name: str, config: EngineConfig) -> Tokenizer:
 def _read_tokenizer(name: str, folder: Path, config: EngineConfig) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and its special tokens by name."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
-    settings = _read_settings(folder)
+    settings = hub.read_tokenizer_settings(folder)
     backend = _read_backend(folder / "tokenizer.json")
     has_own_code = config.trust_remote_code and "auto_map" in settings
     if backend and not has_own_code and _is_self_contained(backend, settings):
         return _from_backend(backend), _special_tokens(settings)
     return _from_transformers(name, folder, config)
-
-
-def _read_settings(folder: Path) -> dict[str, Any]:
-    def read(name: str) -> dict[str, Any]:
-        return hub.read_json(folder / name) if (folder / name).exists() else {}
-
-    settings = read("tokenizer_config.json")
-    is_old_layout = "added_tokens_decoder" not in settings
-    return settings | read("special_tokens_map.json") if is_old_layout else settings
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -65,6 +61,7 @@ def _read_backend(path: Path) -> tokenizers.Tokenizer | None:
     try:
         return tokenizers.Tokenizer.from_file(str(path)) if path.exists() else None
     except Exception as error:  # the library raises nothing more specific
+        hub.refuse_lfs_pointer(path)
         raise StartupError(f"cannot read {path}: {error}") from error
 
 
@@ -119,6 +116,7 @@ def _from_transformers(name: str, folder: Path, config: EngineConfig) -> tuple[T
         join=loaded.convert_tokens_to_string,
         added_tokens={token_id: token.content for token_id, token in loaded.added_tokens_decoder.items()},
         special_ids=frozenset(loaded.all_special_ids),
+        joins_added_tokens=False,
     )
     return tokenizer, special_tokens
 
@@ -130,7 +128,7 @@ def _holds_tokenizer(folder: Path) -> bool:
 def _own_template(folder: Path) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         return _read_text(path)
-    source = _read_settings(folder).get("chat_template")
+    source = hub.read_tokenizer_settings(folder).get("chat_template")
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}
     return source.get("default") if isinstance(source, dict) else source

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from spillgate.server.text.detokenizer import start_of_partial
 from spillgate.server.text.parameters import as_json, types_of
 from spillgate.server.text.reader import Kind, Reader, Reading
+from spillgate.server.text.stops import Thought, start_of_partial
 from spillgate.server.text.syntax import HARMONY, HARMONY_MARKERS, HARMONY_THINKING, CallSyntax, Thinking
 
 _NAME_CHARACTER = re.compile(r"[\w.:/-]")
@@ -49,6 +49,12 @@ class ReplySyntax:
             return HARMONY_MARKERS
         thinking = [self.thinking.opening, self.thinking.closing] if self.thinking else []
         return thinking + ([self.calls.opening, self.calls.closing, self.calls.name_ending] if self.calls else [])
+
+    def new_thought(self) -> Thought | None:
+        if self.thinking is None:
+            return None
+        closing = "<|message|>" if self.is_harmony else self.thinking.closing  # which ends the next message's header
+        return Thought("" if self.starts_thinking else self.thinking.opening, closing)
 
 
 class ReplyParser(Reader):

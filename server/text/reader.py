@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any, Literal, TypeVar
 
-from spillgate.server.text.detokenizer import start_of_partial
+from spillgate.server.text.stops import start_of_partial
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # yields whenever it needs more text

@@ -3,6 +3,7 @@
 import json
 import random
 import string
+from collections import OrderedDict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -94,19 +95,20 @@ def infer_syntax(config: ServerConfig, template: ChatTemplate | None) -> ModelSy
 def explain_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """For a template that knows no tools: the same conversation, with tools, calls and results as plain text."""
     turns: list[dict[str, Any]] = []
+    texts: list[list[str]] = []  # of each turn
     previous = None
     for message in messages:
         role, text = message["role"], message["content"]
         if role == "tool":
             role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
-        calls = [_written_call(call["function"]) for call in message.get("tool_calls", [])]
-        text = "\n".join(filter(None, [text, *calls]))
-        if previous == "tool" and role == "user":  # many templates insist that roles alternate
-            turns[-1]["content"] += f"\n{text}"
-        else:
+        if previous != "tool" or role != "user":  # many templates insist that roles alternate
             rest = {name: value for name, value in message.items() if name != "tool_calls"}  # or they may show twice
-            turns.append(rest | {"role": role, "content": text})
+            turns.append(rest | {"role": role})
+            texts.append([])
+        texts[-1] += filter(None, [text, *(_written_call(call["function"]) for call in message.get("tool_calls", []))])
         previous = message["role"]
+    for turn, lines in zip(turns, texts, strict=True):
+        turn["content"] = "\n".join(lines)
     if tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = _written_call({"name": "NAME", "arguments": {"PARAMETER": "VALUE"}})
@@ -120,22 +122,24 @@ def explain_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -
 def fit_to_harmony(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """gpt-oss's template shows only a first instruction and a turn's first call, and no text beside that call."""
     turns: list[dict[str, Any]] = []
-    waiting: list[dict[str, Any]] = []  # calls, each of which goes right before its result
+    waiting: OrderedDict[int, dict[str, Any]] = OrderedDict()  # calls, each of which goes right before its result
+    places: dict[str | None, int] = {}  # of those, by id
     thoughts: dict[str, str] = {}  # these go with the first
     for message in with_one_instruction(messages):
         if message["role"] == "tool" and waiting:
-            ids = [turn["tool_calls"][0].get("id") for turn in waiting]
-            call = waiting.pop(ids.index(answered) if (answered := message.get("tool_call_id")) in ids else 0)
+            call = waiting.pop(places.get(message.get("tool_call_id"), -1), None) or waiting.popitem(last=False)[1]
             turns.append(call | thoughts)
             thoughts = {}
         else:
-            turns, waiting = turns + waiting, []
+            turns += waiting.values()
+            waiting.clear()
         if calls := message.get("tool_calls"):
-            waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+            waiting.update(enumerate({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls))
+            places = {call.get("id"): place for place, call in reversed(list(enumerate(calls)))}
             thoughts = {"thinking": "\n".join(filter(None, [message.get("thinking"), message["content"]]))}
         else:
             turns.append(message)
-    return turns + waiting
+    return [*turns, *waiting.values()]
 
 
 def _written_call(function: dict[str, Any]) -> str:

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
+from itertools import groupby
 from typing import Any, NoReturn
 from uuid import uuid4
 
@@ -12,8 +14,20 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from spillgate.engine.errors import RequestError, StartupError
+from spillgate.server.text.escaping import SEAM
 
 _INSTRUCTING = "system", "developer"
+_PROBE = "a5f0c3"
+_USER = {"role": "user", "content": "Hello"}
+_CALL = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {}}}
+# For each role, the turns before and after one of its messages in a conversation that any template should take.
+_SETTINGS: dict[str, tuple[list[dict[str, Any]], list[dict[str, Any]]]] = {
+    "user": ([], []),
+    "system": ([], [_USER]),
+    "developer": ([], [_USER]),
+    "assistant": ([_USER], [_USER]),
+    "tool": ([_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], []),
+}
 
 
 class ChatTemplate:
@@ -32,7 +46,8 @@ class ChatTemplate:
                 f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}"
             ) from error
         self.source = source
-        self.takes_tools = any(name.name == "tools" for name in environment.parse(source).find_all(nodes.Name))
+        self.names = {name.name for name in environment.parse(source).find_all(nodes.Name)}  # that it mentions
+        self.takes_tools = "tools" in self.names
         self._variables = {"tools": None, "documents": None, **variables}
         self._knows_developer = "'developer'" in source or '"developer"' in source
 
@@ -46,6 +61,8 @@ class ChatTemplate:
     ) -> str:
         if not self._knows_developer:
             messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
+        if "user" in self._forms and "system" not in self._forms:  # it would drop the instructions, or refuse them
+            messages = _with_instructions_from_the_user(messages)
         context = {**self._variables, **variables, "add_generation_prompt": add_generation_prompt}
         if not continue_final_message:
             return self._render(messages, context)
@@ -60,12 +77,31 @@ class ChatTemplate:
 
     def _render(self, messages: list[dict[str, Any]], context: dict[str, Any]) -> str:
         try:
-            return self._template.render(context | {"messages": messages})
+            return self._template.render(context | {"messages": _in_forms(messages, self._forms)})
         except Exception as error:  # a template may raise anything at messages that it does not expect
             # Qwen3.5's and Gemma's take one instruction, and Gemma's one user turn at a time. Agents send several.
             if (joined := _with_users_joined(with_one_instruction(messages))) != messages:
                 return self._render(joined, context)
-            raise RequestError("messages", f"The chat template refused these messages: {error}") from error
+            cause = str(error).replace(SEAM, "")
+            raise RequestError("messages", f"The chat template refused these messages: {cause}") from error
+
+    @cached_property
+    def _forms(self) -> dict[str, type]:
+        """The roles whose text it shows, each with the form that it reads: a `str`, or only a `list` of parts."""
+        forms: dict[str, type] = {}
+        for role in _SETTINGS:
+            shown = (form for form in (str, list) if self._shows(role, dict.fromkeys(_SETTINGS, form) | forms))
+            if form := next(shown, None):
+                forms[role] = form
+        return forms
+
+    def _shows(self, role: str, forms: Mapping[str, type]) -> bool:
+        before, after = _SETTINGS[role]
+        messages = _in_forms([*before, {"role": role, "content": _PROBE, "tool_call_id": _CALL["id"]}, *after], forms)
+        try:
+            return _PROBE in self._template.render(self._variables | {"messages": messages})
+        except Exception:
+            return False
 
 
 def with_one_instruction(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -77,11 +113,22 @@ def with_one_instruction(messages: list[dict[str, Any]]) -> list[dict[str, Any]]
 
 def _with_users_joined(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     turns: list[dict[str, Any]] = []
-    for turn in messages:
-        if turns and turns[-1]["role"] == turn["role"] == "user":
-            turn = turn | {"content": f"{turns.pop()['content']}\n\n{turn['content']}"}
-        turns.append(turn)
+    for role, group in groupby(messages, lambda turn: turn["role"]):
+        run = list(group)
+        turns += [run[-1] | {"content": "\n\n".join(turn["content"] for turn in run)}] if role == "user" else run
     return turns
+
+
+def _with_instructions_from_the_user(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    first, *others = with_one_instruction(messages)
+    return _with_users_joined([first | {"role": "user"}, *others]) if first["role"] == "system" else messages
+
+
+def _in_forms(messages: list[dict[str, Any]], forms: Mapping[str, type]) -> list[dict[str, Any]]:
+    return [
+        turn | {"content": [{"type": "text", "text": turn["content"]}]} if forms.get(turn["role"]) is list else turn
+        for turn in messages
+    ]
 
 
 class _GenerationTag(ext.Extension):

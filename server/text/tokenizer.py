@@ -4,7 +4,11 @@ import functools
 import re
 from collections.abc import Callable
 
+from spillgate.server.text.escaping import SEAM
+
 _TAG = re.compile(r"</?(think|tool_call)>")
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100.
@@ -25,8 +29,10 @@ class Tokenizer:
         join: Callable[[list[str]], str],
         added_tokens: dict[int, str],
         special_ids: frozenset[int],
+        joins_added_tokens: bool = True,
     ) -> None:
-        self.encode = encode  # (text, add_special_tokens)
+        self._encode = encode  # (text, add_special_tokens)
+        self._verbatim = {} if joins_added_tokens else added_tokens
         self.special_ids = special_ids
         # Tokens that mark structure, by their text. Some, such as <think>, are not declared special.
         self.markers = {
@@ -35,18 +41,39 @@ class Tokenizer:
         self.piece_of, self._join, self._added_tokens = piece_of, join, added_tokens
         self._is_byte_level = self._joins(["a", "Ġb"], "a b")
         self._has_byte_pieces = self._joins(["a", "<0x62>"], "ab")
-        self.adds_leading_space = self._joins(["▁a", "▁b"], "a b")  # to the text it encodes, as SentencePiece does
+        self._adds_leading_space = self._joins(["▁a", "▁b"], "a b")  # to the text it encodes, as SentencePiece does
         self.token_bytes = functools.cache(self._token_bytes)  # filled as ids turn up: most never do
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """No token spans a seam."""
+        first, *others = text.split(SEAM)
+        tokens = self._encode(first, add_special_tokens)
+        end = len(tokens)
+        while others and add_special_tokens and end and tokens[end - 1] in self.special_ids:
+            end -= 1  # what the tokenizer adds at the end stays there
+        tokens[end:end] = [token for part in map(functools.cache(self.encode_within), others) for token in part]
+        return tokens
 
     def encode_within(self, text: str) -> list[int]:
         """The tokens for `text` in the middle of a longer one."""
-        anchor = "\n" * self.adds_leading_space  # takes the space that a text's start is given
-        return self.encode(anchor + text, False)[len(self.encode(anchor, False)) :]
+        if not self._adds_leading_space:
+            return self._encode(text, False)
+        return self._encode("\n" + text, False)[len(self._encode("\n", False)) :]  # the anchor takes that space
+
+    def control_tokens(self, template: str) -> set[str]:
+        """Those that give a conversation its structure. Many, such as DeepSeek's roles, are not declared special."""
+        tags = filter(_BRACKETED.fullmatch, self._added_tokens.values())
+        return self.markers.keys() | {tag for tag in tags if tag in template or _BARRED.fullmatch(tag)}
+
+    def opening_bytes(self, token: int) -> bytes:
+        """What `token` is at the start of a text, where a decoder takes back the space that encoding put there."""
+        within, piece = self.token_bytes(token), self.piece_of(token)
+        return self._join([piece]).encode() if self._adds_leading_space and piece and b" " in within else within
 
     def _token_bytes(self, token: int) -> bytes:
         """What `token` adds in the middle of a text. That may be part of a character."""
-        if token in self._added_tokens:
-            return self._added_tokens[token].encode()
+        if token in self._verbatim:
+            return self._verbatim[token].encode()
         piece = self.piece_of(token)
         if piece is None:  # embeddings are often padded beyond the vocabulary
             return b""

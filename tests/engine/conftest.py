@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from spillgate.engine import Engine, EngineConfig, backends
+from spillgate.engine import Engine, EngineConfig, backends, calibration
 from spillgate.engine.kv import tiers
 from tiny import save_tiny_model
 
@@ -25,6 +25,13 @@ def always_load(monkeypatch):
 def unchecked(monkeypatch):
     """For tests that start many engines: checking the kernels is nearly all of a tiny one's start."""
     monkeypatch.setattr(backends, "_checked", lambda kernels, device, shapes: kernels)
+
+
+@pytest.fixture
+def other_machine(monkeypatch):
+    """Once it is called, the keys' centers are rounded otherwise."""
+    mean_key = calibration._mean_key
+    return lambda: monkeypatch.setattr(calibration, "_mean_key", lambda *given: mean_key(*given) * 1.001)
 
 
 @pytest.fixture

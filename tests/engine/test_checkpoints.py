@@ -1,6 +1,7 @@
 """Published quantized layouts, against what their own libraries decode (see published/write.py)."""
 
 import json
+import shutil
 from copy import deepcopy
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from spillgate.engine.models.checkpoint import RandomCheckpoint, SafetensorsChec
 from spillgate.engine.models.schemes import read_scheme
 from spillgate.kernels import quantized
 from spillgate.kernels.quantized import Quantized
-from tiny import logprobs_of, random_prompt, run, save_tiny_model
+from tiny import logprobs_of, prompt_scores, random_prompt, run, save_tiny_model
 
 PUBLISHED = Path(__file__).parent / "published"
 CONFIGS = {name: each["quantization_config"] for name, each in hub.read_json(PUBLISHED / "layouts.json").items()}
@@ -41,16 +42,12 @@ def written(layout):
     return tensors, answer
 
 
-def scheme_of(config):
-    return read_scheme({"quantization_config": config})
-
-
 @pytest.fixture
 def stored(tmp_path):
     def stored(config, tensors):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.safetensors"
         save_file({f"{MODULE}.{kind}": each.contiguous() for kind, each in tensors.items() if each is not None}, path)
-        return SafetensorsCheckpoint([path], scheme_of(config))
+        return SafetensorsCheckpoint([path], read_scheme(config))
 
     return stored
 
@@ -67,7 +64,7 @@ def test_each_layout_decodes_as_in_its_own_library(layout, stored, caplog, monke
     tensors, answer = written(layout)
     assert answer.std() > 0.05
     checkpoint = stored(CONFIGS[layout], tensors)
-    dummy = RandomCheckpoint(0, torch.device("cpu"), scheme_of(CONFIGS[layout]))
+    dummy = RandomCheckpoint(0, torch.device("cpu"), read_scheme(CONFIGS[layout]))
     assert f"{MODULE}.weight" in checkpoint
     assert checkpoint.stored_bits(MODULE) == dummy.stored_bits(MODULE) == KEPT.get(layout, 8)
     assert_decodes(checkpoint, answer)
@@ -95,6 +92,7 @@ def other_spellings():
     deepseek = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 64]}
     yield "ct-float-ragged-block", deepseek, lambda t: {"weight_scale": None, "weight_scale_inv": t["weight_scale"]}
     yield "fp8-block-ue8m0", None, lambda t: {"weight_scale_inv": t["weight_scale_inv"].view(torch.uint8)}
+    yield "ct-float-tensor", {"quant_method": "modelopt", "quant_algo": "FP8"}, lambda t: unused
     yield "gptq-4-sym", None, lambda t: {"g_idx": None, "bias": torch.zeros(32)}
     yield "gptq-4-sym", CONFIGS["gptq-4-sym"] | {"desc_act": True}, lambda t: {}
     mixed = CONFIGS["gptq-v2-4-asym"] | {"group_size": 128, "dynamic": {r"+:.*\.up_": {"bits": 8, "group_size": 32}}}
@@ -262,3 +260,34 @@ def test_every_fp8_number_is_widened_exactly(stored):
     checkpoint = stored({"quant_method": "fp8"}, {"weight": numbers, "weight_scale": torch.ones(())})
     real = ~numbers.float().isnan()
     assert torch.equal(checkpoint.read_matrix(MODULE, (8, 32)).dequantize()[real], numbers.float()[real])
+
+
+@pytest.mark.parametrize(("layout", "label"), [("gptq-4-sym", "gptq_v2"), ("gptq-v2-8-sym", "gptq")])
+def test_symmetric_zeros_under_the_other_versions_label(layout, label, stored):
+    tensors, answer = written(layout)
+    mislabelled = stored(CONFIGS[layout] | {"checkpoint_format": label}, tensors)
+    assert_decodes(mislabelled, answer)
+    assert stored(CONFIGS[layout], tensors).label == "safetensors" != mislabelled.label
+
+
+def test_fp8_that_only_a_file_beside_the_config_declares(start, llama, tmp_path):
+    shutil.copytree(llama[0], folder := tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[f"{name}_scale"] = scale = tensors[name].abs().max() / 448
+        tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    for impl in "native", "transformers":
+        with pytest.raises(StartupError, match="stored quantized"):
+            start(folder, model_impl=impl)
+
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    with pytest.raises(StartupError, match="published quantized"):
+        start(folder, model_impl="transformers")
+    beside = prompt_scores(start(folder), random_prompt(0, 20))
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
+    with pytest.raises(StartupError, match="W4A8_AWQ are not supported"):
+        start(folder)
+    config = hub.read_json(folder / "config.json") | {"quantization_config": {"quant_method": "fp8"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert torch.equal(beside, prompt_scores(start(folder), random_prompt(0, 20)))

@@ -1,6 +1,7 @@
 """The engine as a library, on a tiny model."""
 
 import math
+import threading
 from dataclasses import replace
 from itertools import pairwise
 
@@ -221,3 +222,69 @@ def test_a_constraint_that_raises_fails_its_own_request(start, broken):
     engine.add(Request(id="held", prompt=[5]), type("Broken", (Counting,), {broken: None})(20, vocab_size=VOCAB))
     outputs = run(engine, Request(id="free", prompt=[5], sampling=GREEDY))
     assert [outputs[name, 0][-1].finish_reason for name in ("held", "free")] == ["error", "length"]
+
+
+class Stuck(Counting):
+    """Its mask after `at` tokens waits until the gate opens."""
+
+    def fill_mask(self, bits):
+        if len(self.history) - 1 == self.at:
+            self.waits.set()
+            assert self.gate.wait(60)
+        super().fill_mask(bits)
+
+
+@pytest.mark.parametrize("at", [0, 5])
+@pytest.mark.parametrize("drafts", [{"method": "none"}, {"method": "ngram", "num_speculative_tokens": 2}])
+def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(start, at, drafts):
+    engine, gate, waits = start(block_size=4, speculative_config=drafts), threading.Event(), threading.Event()
+    stuck = type("Stuck", (Stuck,), {"at": at, "gate": gate, "waits": waits})
+    sampling = replace(SAMPLED, prompt_logprobs=0)
+
+    def add(first_kind):
+        for name, kind in ("before", Counting), ("slow", first_kind), ("after", Counting):
+            engine.add(Request(id=name, prompt=[20, 21, 22, 20], sampling=sampling, n=2), kind(20, vocab_size=VOCAB))
+
+    add(Counting)
+    right = {choice: tokens_in(outputs) for choice, outputs in run(engine).items()}
+    add(stuck)
+    outputs = []
+    while sum(output.finish_reason is not None for output in outputs) < 4:
+        outputs += engine.step()
+    assert waits.is_set() and {output.request_id for output in outputs if output.finish_reason} == {"before", "after"}
+    gate.set()
+    outputs += [output for each in run(engine).values() for output in each]
+    for choice, tokens in right.items():
+        own = [output for output in outputs if (output.request_id, output.index) == choice]
+        assert tokens_in(own) == tokens and [bool(output.prefill) for output in own].count(True) == 1
+        assert len(own[0].prefill.logprobs or ()) == (0 if choice[1] else 3)
+    assert engine.stats().kv_usage == 0
+
+
+def test_a_lone_choice_rejoins_the_steps_once_its_masks_are_quick(start):
+    engine, gate = start(), threading.Event()
+    stuck = type("Stuck", (Stuck,), {"at": 2, "gate": gate, "waits": threading.Event()})
+    engine.add(Request(id="slow", prompt=[5], sampling=replace(SAMPLED, max_tokens=100)), stuck(20, vocab_size=VOCAB))
+    while not engine._slow:
+        engine.step()
+    gate.set()
+    while engine._slow:
+        engine.step()
+    assert tokens_in(run(engine)["slow", 0])
+
+
+def test_a_request_may_be_aborted_while_its_mask_is_made(start):
+    engine, gate = start(), threading.Event()
+    stuck = type("Stuck", (Stuck,), {"at": 2, "gate": gate, "waits": threading.Event()})
+    engine.add(Request(id="slow", prompt=[5], sampling=SAMPLED), stuck(20, vocab_size=VOCAB))
+    for _ in range(10):
+        engine.step()
+    engine.abort("slow")
+    assert run(engine) == {} and engine.stats().kv_usage == 0
+    gate.set()
+
+
+def test_unseeded_requests_differ_between_starts_unless_the_engine_has_a_seed(start):
+    unseeded = replace(SAMPLED, seed=None)
+    replies = [start(seed=seed).generate([[5]], unseeded) for seed in (None, None, 0, 0)]
+    assert replies[0] != replies[1] and replies[2] == replies[3]

@@ -206,8 +206,10 @@ def test_serving_and_waking_outlive_the_daemon(held, tmp_path, caplog):
     assert torch.equal(resident.memory, content)
 
     resident.leave()
-    os.utime(model / "model.safetensors")
-    with pytest.raises(StartupError, match="changed after loading began"):
+    content = bytearray((model / "model.safetensors").read_bytes())
+    content[-1] ^= 1
+    (model / "model.safetensors").write_bytes(content)
+    with pytest.raises(StartupError, match="now hold other weights"):
         resident.come_back()
 
 

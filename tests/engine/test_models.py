@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from spillgate.engine import SamplingParams, StartupError
+from spillgate.engine import EngineConfig, SamplingParams, StartupError
+from spillgate.engine.models.generation import GenerationDefaults, load_generation_defaults
 from tiny import logprobs_of, prompt_errors, random_prompt, save_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -107,6 +108,53 @@ def test_the_tokenizers_eos_ends_a_reply_too(start, folder):
     )
     assert start(folder).info.eos_token_ids == (2, 7)
     assert start(folder, override_generation_config={"eos_token_id": 3}).info.eos_token_ids == (3,)
+
+
+def test_the_tokenizers_eos_may_be_listed_only_in_tokenizer_json(start, folder, tmp_path_factory):
+    other = tmp_path_factory.mktemp("tokenizer")
+    (other / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "<|im_end|>"}}))
+    (other / "tokenizer.json").write_text(json.dumps({"added_tokens": [{"id": 7, "content": "<|im_end|>"}]}))
+    assert start(folder, tokenizer=str(other)).info.eos_token_ids == (2, 7)
+
+
+def generation_defaults(folder, **overrides):
+    return load_generation_defaults(folder, EngineConfig(model=str(folder), override_generation_config=overrides), 100)
+
+
+def test_other_generation_settings(folder):
+    settings = {"do_sample": False, "temperature": 0.6, "min_new_tokens": 40, "stop_strings": "END", "num_beams": 1}
+    edit(
+        folder / "generation_config.json", **settings, suppress_tokens=[3, 500], bad_words_ids=[[4]], max_new_tokens=50
+    )
+    sampling = {"temperature": 0, "min_tokens": 40, "max_tokens": 50}
+    assert generation_defaults(folder) == GenerationDefaults((2,), sampling, (3, 4), ("END",), None)
+    assert generation_defaults(folder, max_new_tokens=60).max_tokens_limit == 60
+    assert generation_defaults(folder, temperature=0.9).sampling["temperature"] == 0.9
+    assert generation_defaults(folder, do_sample=True).sampling["temperature"] == 0.6
+    (folder / "generation_config.json").unlink()
+    edit(folder / "config.json", do_sample=False, top_k=50, repetition_penalty=1.1)
+    assert generation_defaults(folder).sampling == {"repetition_penalty": 1.1}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ({"temprature": 1}, "did you mean temperature"),
+        ({"num_beams": 4}, "num_beams is not supported"),
+        ({"bad_words_ids": [[1, 2]]}, "words of one token"),
+        ({"do_sample": "false"}, "do_sample cannot be"),
+        ({"max_new_tokens": 0}, "max_new_tokens cannot be"),
+    ],
+)
+def test_a_generation_setting_that_would_be_ignored_is_refused(folder, overrides, cause):
+    with pytest.raises(StartupError, match=cause):
+        generation_defaults(folder, **overrides)
+
+
+def test_a_clone_without_its_large_files_is_named(start, folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(StartupError, match="git lfs pull"):
+        start(folder)
 
 
 def test_a_mistral_that_lists_its_kinds_of_layer_has_windows_in_only_those(start, folder):

@@ -1,8 +1,10 @@
 """Replicas that share their pages through a real Valkey or Redis, or a real Mooncake."""
 
 import logging
+import shutil
 import signal
 import socket
+import subprocess
 import threading
 import time
 from contextlib import closing
@@ -14,10 +16,12 @@ import pytest
 
 pytest.importorskip("valkey")
 
-from valkey import Valkey
+from valkey import Valkey, ValkeyError
 
-from neighbours import HOST, VALKEY, installed, mooncake, valkey
+from neighbours import HOST, VALKEY, free_port, installed, mooncake, valkey
 from spillgate.engine import Request, StartupError
+from spillgate.engine.kv.identity import Digests
+from spillgate.engine.kv.tiers import Tiers
 from spillgate.engine.remote import clients, shared
 from tiny import GREEDY, ask, greedy_tokens, random_prompt, run
 
@@ -240,3 +244,87 @@ def test_a_bad_url_is_refused_without_being_repeated(url):
     with pytest.raises(StartupError, match="--kv-store-url must be") as refusal:
         clients.open_client(url)
     assert "sesame" not in str(refusal.value) and not refusal.value.__context__
+
+
+@pytest.mark.parametrize("store", [valkey, pytest.param(mooncake, marks=needs_mooncake)])
+def test_unlike_machines_agree_on_the_centers(replica, other_machine, store):
+    with store() as (url, _), replica(url, kv_cache_dtype="fp8") as first:
+        reply, _ = ask(first, PROMPTS[0])
+        other_machine()
+        with replica(url, kv_cache_dtype="fp8") as second:
+            assert ask(second, PROMPTS[0]) == (reply, {"store": 64})
+
+
+def test_a_store_that_lost_the_centers_gets_them_again(replica, other_machine):
+    with valkey() as (url, _), Valkey.from_url(url) as store:
+        first = replica(url, kv_cache_dtype="fp8")
+        store.flushall()
+        ask(first, PROMPTS[0])
+        other_machine()
+        assert ask(replica(url, kv_cache_dtype="fp8"), PROMPTS[0])[1] == {"store": 64}
+
+
+def test_a_folder_without_centers_keeps_its_pages_in_a_fleet(replica, start, other_machine, tmp_path, caplog):
+    folder = {"kv_cache_dtype": "fp8", "kv_disk_dir": str(tmp_path), "kv_disk_size": 0.01}
+    with valkey() as (url, _):
+        replica(url, kv_cache_dtype="fp8")
+        other_machine()
+        with start(**folder) as alone:
+            run(alone)
+            ask(alone, PROMPTS[0])
+        next(tmp_path.rglob("centers-*")).unlink()
+        assert ask(replica(url, **folder), PROMPTS[0])[1] == {"disk": 64}
+        assert "shares no pages" in caplog.text
+
+
+def test_a_reset_stays_owed_until_the_store_has_carried_it_out(replica):
+    with valkey() as (url, _), Valkey.from_url(url) as store:
+        engine = replica(url)
+        ask(engine, PROMPTS[0])
+        store.execute_command("ACL", "SETUSER", "default", "-scan")
+        engine.reset_prefix_cache()
+        run(engine)
+        assert engine.stats().tiers["store"].reset == "failed"
+        assert ask(engine, PROMPTS[0])[1] == {} and store.keys()
+        store.execute_command("ACL", "SETUSER", "default", "+scan")
+        ask(engine, [5] * 3 + PROMPTS[0][:14])
+        assert engine.stats().tiers["store"].reset == "done"
+        assert ask(replica(url), PROMPTS[0])[1] == {}
+
+
+def test_a_reset_before_the_weights_are_hashed_is_carried_out_after(replica, start, monkeypatch):
+    with valkey() as (url, _), Valkey.from_url(url) as store:
+        ask(replica(url), PROMPTS[0])
+        gate, digest = threading.Event(), Digests.of
+        monkeypatch.setattr(Digests, "of", lambda *given: gate.wait(60) and digest(*given))
+        monkeypatch.setattr(Tiers, "drain", lambda *_: None)
+        engine = start(kv_store_url=url, kv_offloading_size=0.001)
+        engine.reset_prefix_cache()
+        assert engine.stats().tiers["store"].reset == "running"
+        gate.set()
+        run(engine)
+        assert engine.stats().tiers["store"].reset == "done" and not store.keys()
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs OpenSSL")
+def test_a_trusted_certificate_must_name_the_host(tmp_path):
+    certificate, key, port = tmp_path / "certificate", tmp_path / "key", free_port()
+    command = [
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "ec",
+        "-pkeyopt",
+        "ec_paramgen_curve:P-256",
+        "-nodes",
+        "-subj",
+        "/CN=localhost",
+    ]
+    names = ["-addext", "subjectAltName=DNS:localhost"]
+    subprocess.run([*command, *names, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    with valkey("--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"):
+        assert clients.open_client(f"valkeys://localhost:{port}?ssl_ca_certs={certificate}").find(["a"]) == [False]
+        for scheme in "valkeys", "rediss":
+            with pytest.raises(ValkeyError, match="mismatch"):
+                clients.open_client(f"{scheme}://{HOST}:{port}?ssl_ca_certs={certificate}").find(["a"])

@@ -1,5 +1,6 @@
 """An engine gives its memory back, and wakes to the same weights and its warm pages."""
 
+import os
 import shutil
 
 import pytest
@@ -73,12 +74,20 @@ def test_a_wake_that_fails_may_be_tried_again(start, monkeypatch):
     assert ask(engine, PROMPTS[0]) == before
 
 
-@pytest.mark.parametrize(("change", "cause"), [("replaced", "changed after loading began"), ("deleted", "cannot wake")])
-def test_it_never_wakes_to_other_weights(start, llama, tmp_path, change, cause):
+@pytest.mark.parametrize("change", ["copied", "edited", "deleted"])
+def test_it_wakes_only_to_the_same_weights_whatever_the_files_times(start, llama, tmp_path, change):
     engine = start(shutil.copytree(llama[0], tmp_path / "model"))
+    before, path = ask(engine, PROMPTS[0]), tmp_path / "model" / "model.safetensors"
     engine.sleep()
-    shutil.rmtree(tmp_path / "model")
-    if change == "replaced":
-        save_tiny_model(tmp_path / "model")
-    with pytest.raises(WakeError, match=cause):
+    content, about = bytearray(path.read_bytes()), path.stat()
+    path.unlink()
+    if change == "copied":
+        path.write_bytes(content)
+        assert ask(engine, PROMPTS[0]) == before
+        return
+    if change == "edited":
+        content[len(content) // 2 + 4097] ^= 1
+        path.write_bytes(content)
+        os.utime(path, ns=(about.st_atime_ns, about.st_mtime_ns))
+    with pytest.raises(WakeError, match="now hold other weights" if change == "edited" else "is missing"):
         engine.wake_up()

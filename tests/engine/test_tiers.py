@@ -3,6 +3,7 @@
 import errno
 import shutil
 import stat
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -205,3 +206,28 @@ def test_pages_stored_in_format_version_1_still_hit(with_disk, tmp_path):
     tokens, supplied = ask(engine, prompt, cache_salt="salt")
     assert supplied == {"disk": 32}
     assert tokens == ask(engine, prompt)[0]
+
+
+def test_a_hung_disk_is_reported_and_a_reset_is_unfinished_meanwhile(with_disk, monkeypatch, caplog):
+    engine, gate = with_disk(), threading.Event()
+    monkeypatch.setattr(disk, "HUNG_SECONDS", 0.01)
+    monkeypatch.setattr(page_files.PageFiles, "delete", lambda *_: gate.wait(60))
+    engine.reset_prefix_cache()
+    while engine.stats().tiers["disk"].up:
+        engine.step()
+    assert "has not answered" in caplog.text and engine.stats().tiers["disk"].reset == "running"
+    gate.set()
+    run(engine)
+    assert (engine.stats().tiers["disk"].up, engine.stats().tiers["disk"].reset) == (True, "done")
+
+
+@pytest.mark.parametrize("loss", ["none", "missing", "damaged"])
+def test_a_folder_keeps_the_centers_that_name_its_pages(with_disk, tmp_path, other_machine, loss):
+    """Without them, as an earlier release left it, it is still a hit on the machine that wrote it."""
+    stored(with_disk, kv_cache_dtype="fp8")
+    (centers,) = (tmp_path / "kv").rglob("centers-*")
+    if loss == "none":
+        other_machine()
+    else:
+        centers.unlink() if loss == "missing" else centers.write_bytes(b"\x7f" * centers.stat().st_size)
+    assert ask(with_disk(kv_cache_dtype="fp8"), PROMPTS[0])[1] == {"disk": 64}

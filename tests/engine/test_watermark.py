@@ -140,3 +140,10 @@ def test_bad_settings_name_their_cause_and_never_the_key(tmp_path, monkeypatch, 
 
 def test_no_repr_shows_the_key():
     assert str(KEY) not in repr((Watermark(key=KEY), EngineConfig(model="m", watermark_config={"key": KEY})))
+
+
+def test_choices_that_begin_alike_part_ways(start):
+    """The first token, which takes the seed's noise, can be one of only two."""
+    engine = start(watermark_config={"key": KEY, "context_width": 1, "deduplicate_contexts": "none"})
+    texts = [tuple(replies(engine, PROMPTS[:1], seed=seed, top_k=2)[0]) for seed in range(12)]
+    assert len({text[0] for text in texts}) <= 2 and len(set(texts)) == 12

@@ -181,4 +181,4 @@ def test_the_docs_list_exactly_the_metrics_that_exist(server):
     exported = {family.name + "_total" * (family.type == "counter") for family in families}
     exported = {name for name in exported if not name.startswith("process_")}
     page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
-    assert set(re.findall(r"`((?:vllm|spillgate):\w+)`", page)) == exported
+    assert set(re.findall(r"`((?:vllm:|spillgate:|http_)\w+)`", page)) == exported

@@ -3,7 +3,7 @@
 import pytest
 
 from spillgate.server.api.bodies import ChatBody, CompletionBody
-from spillgate.server.api.guards import MAX_BODY_BYTES
+from spillgate.server.api.uploads import MAX_BODY_BYTES
 
 JSON = {"Content-Type": "application/json"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}

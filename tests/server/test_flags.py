@@ -189,3 +189,30 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
 def test_every_flag_is_documented(config, page):
     documented = set(re.findall(r"--[a-z-]+", (Path(__file__).parents[2] / "docs" / page).read_text()))
     assert {setting.flag for setting in settings_of(config).values()} <= documented
+
+
+def test_nested_values_are_typed_only_as_json_would(from_file):
+    spelled = "0123456, no, 1_000, 12:30, 2024-01-01, 0x10, '5', 5, -1.5e3, True, false, null, ~"
+    config = from_file(f"model: m\ndefault-chat-template-kwargs:\n  a: [{spelled}]\n  <<: {{1: on, a: 0}}\n")
+    texts = ["0123456", "no", "1_000", "12:30", "2024-01-01", "0x10", "5"]
+    assert config.default_chat_template_kwargs == {"a": [*texts, 5, -1500, True, False, None, None], "1": "on"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("speculative-config:\n  method: ngram\n  method: none", "line 3: this key is set twice"),
+        ("""speculative-config: '{"a": {"b": 1, "b": 2}}'""", "b is set twice"),
+        ("speculative-config: &a {b: *a}", "holds itself"),
+        ("api-key: #hunter2", "--api-key has no value"),
+        ("api-key: []", "--api-key has no value"),
+        ("admin-key: #hunter2", "--admin-key has no value"),
+        ("kv-store-url: ['valkey://:hunter2@host']", "--kv-store-url must be text"),
+        ("admin-key: {hunter2: x}", "--admin-key must be text"),
+        ("structured-outputs-config: {disable_any_whitespace: true}", "disable_any_whitespace is not supported"),
+    ],
+)
+def test_what_would_be_lost_or_left_open_is_refused_and_no_secret_is_shown(from_file, content, message):
+    with pytest.raises(StartupError, match=message) as refusal:
+        from_file(content, "m")
+    assert "hunter2" not in str(refusal.value)

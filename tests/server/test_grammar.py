@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from scripted import INFO
-from serving import save_byte_fallback_tokenizer, save_byte_level_tokenizer
+from serving import CHATML, save_byte_fallback_tokenizer, save_byte_level_tokenizer
 from spillgate.engine.config import EngineConfig
 from spillgate.server.grammar import writing
 from spillgate.server.grammar.compiler import Compiler
@@ -116,8 +116,8 @@ def tools(request, tmp_path_factory):
         saved.add_special_tokens(["[TOOL_CALLS]", "[ARGS]"])
         saved.save(str(folder / "tokenizer.json"))
     config = EngineConfig(model=str(folder))
-    compiler = Compiler(config.model, config, INFO)
-    return load_tokenizer(config.model, config), lambda grammar: compiler.submit(grammar.text).result().copy()
+    compiler = Compiler(tokenizer := load_tokenizer(config.model, config), INFO)
+    return tokenizer, lambda grammar: compiler.submit(grammar.text).result().copy()
 
 
 def allowed(constraint):
@@ -164,7 +164,7 @@ def test_harmonys_answer_and_call_are_messages(tmp_path):
     saved, config = save_byte_fallback_tokenizer(tmp_path), EngineConfig(model=str(tmp_path))
     saved.add_special_tokens(HARMONY_MARKERS)
     saved.save(str(tmp_path / "tokenizer.json"))
-    tokenizer, compiler = load_tokenizer(config.model, config), Compiler(config.model, config, INFO)
+    compiler = Compiler(tokenizer := load_tokenizer(config.model, config), INFO)
     syntax = ReplySyntax(thinking=HARMONY_THINKING, calls=HARMONY, tools={"f": SCHEMA})
     grammar = writing.for_reply(writing.from_choices("", ["yes"]), syntax, tokenizer.markers)
     thought, answer = "<|channel|>analysis<|message|>no<|end|><|start|>assistant", "<|channel|>final<|message|>yes"
@@ -194,3 +194,67 @@ def test_drafts_can_be_refused_and_taken_back(tools, pattern):
     constraint.rollback(len(tokens) + 1)
     assert allowed(constraint) == at_first
     assert EOS in allowed(other)
+
+
+@pytest.mark.parametrize("calls", [HERMES, LLAMA, MISTRAL, MISTRAL_LIST], ids=lambda calls: calls.name)
+def test_beside_prose_whatever_reads_as_a_call_fits_its_schema(tools, calls):
+    tokenizer, compiled = tools
+    syntax = ReplySyntax(thinking=THINK_TAGS, calls=calls, tools={"f": SCHEMA})
+    grammar = writing.for_reply(None, syntax, tokenizer.markers, with_prose=True)
+    call = {
+        HERMES: '<tool_call>\n{"name": "f", "arguments": {"pet": "cat"}}\n</tool_call>',
+        LLAMA: '{"name": "f", "parameters": {"pet": "cat"}}',
+        MISTRAL: '[TOOL_CALLS]f[ARGS]{"pet": "cat"}',
+        MISTRAL_LIST: '[TOOL_CALLS][{"name": "f", "arguments": {"pet": "cat"}}]',
+    }[calls]
+
+    def allows(*pieces):
+        return all(map(compiled(grammar).accept, [*chain(*map(tokenizer.encode_within, pieces)), EOS]))
+
+    assert all(map(allows, ["", "one <cat> [a] {b}", call, f"<think>no</think>\n\n{call}", "<think>no</think>a dog"]))
+    wrong = call.replace("cat", "dog")
+    assert not (allows(wrong) or allows(wrong[0], wrong[1:]) or allows(f"<think>no</think>\n{wrong}"))
+    if calls.opening:
+        assert allows(f"Let me see.\n{call}") and not allows(f"Let me see.\n{wrong}")
+
+
+def test_a_token_after_a_slow_mask_is_taken_or_refused_as_usual(tools, monkeypatch):
+    monkeypatch.setattr("spillgate.server.grammar.compiler._SLOW_SECONDS", -1)
+    tokenizer, compiled = tools
+    constraint = compiled(writing.from_regex("", "the cat"))
+    for token in [*tokenizer.encode_within("the cat"), EOS]:
+        assert token in allowed(constraint) and not constraint.accept(tokenizer.encode_within("z")[0])
+        assert token in allowed(constraint) and constraint.accept(token)
+
+
+def test_only_a_strict_tool_brings_a_grammar(engine):
+    engine.use_template(CHATML)
+    strict = {"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}
+    prompt = engine.sent(tools=TOOLS).prompt
+    assert engine.grammar is None
+    assert engine.sent(tools=[strict, TOOLS[1]]).prompt == prompt
+    assert "#/$defs/pet" in engine.grammar
+
+
+def test_one_of_is_exact_or_refused(server):
+    def tagged(name):
+        return {
+            "type": "object",
+            "properties": {"a": {"const": name}},
+            "required": ["a"],
+            "additionalProperties": False,
+        }
+
+    apart = {"$defs": {name: tagged(name) for name in "xy"}, "oneOf": [{"$ref": f"#/$defs/{name}"} for name in "xy"]}
+    assert {json.loads(text)["a"] for text in texts(server, guided_json=apart)} == {"x", "y"}
+    untagged = {"x": tagged("x") | {"required": []}, "y": tagged("y") | {"required": []}}
+    overlapping = [{"oneOf": [{"enum": [1, 2]}, {"enum": [1, 3]}]}, apart | {"$defs": untagged}]
+    for schema in [*overlapping, apart | {"$defs": dict.fromkeys("xy", tagged("x"))}]:
+        assert "oneOf may overlap" in server.post(guided_json=schema).json()["error"]["message"]
+
+
+def test_a_limit_that_is_met_only_midway_is_the_requests_fault(server):
+    wide = {"type": "object", "properties": {f"field_{number}": {"type": "string"} for number in range(1000)}}
+    refusal = server.post(guided_json=wide | {"additionalProperties": False}, max_tokens=24)
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "guided_json")
+    assert "max is" in refusal.text

@@ -4,6 +4,7 @@ import errno
 import json
 import logging
 import os
+import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -104,21 +105,21 @@ def test_speculation_under_a_grammar_is_reported(model_folder, always):
         assert 0 < figures["num_accepted_draft_tokens"] == server.metric("vllm:spec_decode_num_accepted_tokens_total")
 
 
-@pytest.mark.parametrize(
-    ("host", "keys", "status"),
-    [("0.0.0.0", (), 403), ("0.0.0.0", ("k",), 200), ("::1", (), 200), ("localhost", (), 200)],
-)
-def test_admin_routes_need_loopback_or_a_key(engine, host, keys, status):
-    engine.config, resets = ServerConfig(model="m", host=host, api_key=keys), []
-    engine.reset_prefix_cache = lambda: resets.append(200)
-    assert engine.call("/reset_prefix_cache", None, headers={"X-Api-Key": "k"}).status_code == status
-    assert len(resets) == (status == 200)
+def test_a_reset_that_a_tier_did_not_finish_is_no_success(engine):
+    engine.tiers_left = ["store"]
+    reply = engine.call("/reset_prefix_cache", None)
+    assert reply.status_code == 503 and "store" in reply.text
 
 
-@pytest.mark.parametrize("route", ["/sleep", "/wake_up"])
-def test_strangers_cannot_put_a_server_to_sleep(engine, route):
-    engine.config = ServerConfig(model="m", host="0.0.0.0")
-    assert engine.call(route, None).status_code == 403
+def test_probes_fail_from_a_failed_wake_until_the_server_has_woken_by_itself(model_folder, tmp_path):
+    weights = shutil.copytree(model_folder, tmp_path / "model") / "model.safetensors"
+    probes = "/health", "/ready", "/health_generate"
+    with serve(weights.parent, "--max-model-len", 128) as server:
+        assert server.http.post("/sleep").status_code == 200
+        weights.rename(tmp_path / "aside")
+        assert [server.post().status_code, *statuses(server, *probes)] == [503] * 4
+        shutil.copy(tmp_path / "aside", tmp_path / "copy").rename(weights)
+        wait_until(lambda: statuses(server, *probes) == [200] * 3)
 
 
 def test_a_server_that_cannot_wake_says_why(engine):

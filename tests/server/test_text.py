@@ -2,16 +2,22 @@
 
 import json
 import random
+import re
+from itertools import pairwise
 
 import pytest
-from tokenizers import normalizers
+from tokenizers import AddedToken, decoders, normalizers
 from transformers import AutoTokenizer
 
-from serving import save_byte_fallback_tokenizer, save_byte_level_tokenizer
+from scripted import first, later
+from serving import parse_events, save_byte_fallback_tokenizer, save_byte_level_tokenizer
+from spillgate.engine.api import TokenLogprobs
 from spillgate.engine.errors import RequestError, StartupError
 from spillgate.server.config import ServerConfig
-from spillgate.server.text.detokenizer import Detokenizer, StopScanner, decode_pieces
+from spillgate.server.text.detokenizer import Detokenizer, decode_pieces
+from spillgate.server.text.escaping import Escaper
 from spillgate.server.text.loading import load_text_tools
+from spillgate.server.text.stops import StopScanner, Thought
 
 TEXTS = ["Hello world", " the cat\n\n  dog\t", "Grüße, 世界 🦊", "<|start|>a<|end|> b</s> c<think>d", "\0\x7f\xad"]
 CHAT = [
@@ -52,17 +58,86 @@ def save_with_baked_in_truncation(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-@pytest.mark.parametrize(
-    "save",
-    [
-        save_byte_level_tokenizer,
-        save_byte_fallback_tokenizer,
-        save_old_llama_tokenizer,
-        save_without_tokenizer_json,
-        save_with_a_token_only_in_the_config,
-        save_with_baked_in_truncation,
-    ],
-)
+def save_with_added_spaces(folder):
+    """Like Gemma's: no space is put before a text, and runs of them are added tokens."""
+    tokenizer = save_byte_fallback_tokenizer(folder)
+    tokenizer.pre_tokenizer, tokenizer.normalizer = None, normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_tokens(["▁▁", AddedToken("▁▁▁▁", normalized=False), "\n\n"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def save_with_metaspace_decoder(folder):
+    """Like T5's."""
+    tokenizer = save_byte_fallback_tokenizer(folder)
+    tokenizer.decoder = decoders.Metaspace()
+    tokenizer.add_tokens(["▁▁a▁"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+KINDS = [
+    save_byte_level_tokenizer,
+    save_byte_fallback_tokenizer,
+    save_old_llama_tokenizer,
+    save_without_tokenizer_json,
+    save_with_a_token_only_in_the_config,
+    save_with_baked_in_truncation,
+    save_with_added_spaces,
+    save_with_metaspace_decoder,
+]
+
+
+@pytest.mark.parametrize("save", KINDS)
+def test_streamed_text_stop_strings_and_offsets_equal_transformers(tmp_path, engine, save):
+    (folder := tmp_path / "other").mkdir()
+    save(folder)
+    (engine.tokenizer, engine.template), theirs = load(folder), AutoTokenizer.from_pretrained(folder)
+    rng = random.Random(0)
+    # Runs that spell whole characters: for bytes that spell none, decoders differ in how many U+FFFD they give.
+    runs = [[token] for token in range(len(theirs)) if "\ufffd" not in theirs.decode([token])]
+    runs += [[token] for token in theirs.added_tokens_decoder] * 10
+    runs += [theirs.encode(text, add_special_tokens=False) for text in ["🦊é", " the cat", "    a"]] * 30
+    for _ in range(25):
+        tokens, skip = [token for run in rng.choices(runs, k=6) for token in run], rng.random() < 0.5
+        script = [first(tokens[:1]), *(later([token]) for token in tokens[1:]), later([], finish_reason="length")]
+        whole = theirs.decode(tokens, skip_special_tokens=skip)
+        stop = whole[(at := rng.randrange(len(whole))) : at + rng.randint(1, 3)]
+        events = parse_events(engine.post(script, stream=True, stop=stop, skip_special_tokens=skip).text)
+        assert "".join(event["choices"][0]["delta"]["content"] for event in events) == whole.partition(stop)[0]
+
+        prompt = theirs.encode("one", add_special_tokens=False)
+        texts = [theirs.decode(prompt + tokens[:count])[3:] for count in range(len(tokens) + 1)]
+        script = [first(tokens, logprobs=[TokenLogprobs(0, 1, [], [])] * len(tokens), finish_reason="length")]
+        (choice,) = engine.post(script, prompt=prompt, logprobs=0, skip_special_tokens=False).json()["choices"]
+        assert choice["text"] == texts[-1]
+        for offset, text in zip(choice["logprobs"]["text_offset"], texts, strict=False):
+            assert offset == len(text) or "\ufffd" in text
+
+
+@pytest.mark.parametrize("save", KINDS)
+def test_escaped_text_has_no_control_token_and_reads_the_same(tmp_path, save):
+    save(tmp_path)
+    (ours, _), rng = load(tmp_path), random.Random(0)
+    controls = sorted(ours.control_tokens(""))
+    escape, words = Escaper(controls), [*controls, "<", "|", ">", " cat", "a", "\n"]
+    for _ in range(200):
+        text = "a" + "".join(rng.choices(words, k=6))
+        tokens = ours.encode(escape(text), False)
+        assert not set(tokens) & set(ours.markers.values())
+        assert ours.encode(escape(text), True) == ours.encode("", True) + tokens
+        if save is not save_with_metaspace_decoder:  # which cannot decode byte pieces
+            assert "".join(decode_pieces(ours, tokens, skip_special_tokens=True)) == text
+
+
+def test_roles_that_are_not_declared_special_are_control_tokens(tmp_path):
+    saved = save_byte_level_tokenizer(tmp_path)
+    saved.add_tokens(["<\uff5cUser\uff5c>", "[INST]", "<table>", "\n\n"])
+    saved.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, _ = load(tmp_path)
+    assert tokenizer.control_tokens("[INST]\n\n") - tokenizer.markers.keys() == {"<\uff5cUser\uff5c>", "[INST]"}
+
+
+@pytest.mark.parametrize("save", KINDS)
 def test_encoding_and_decoding_equal_transformers(tmp_path, save):
     save(tmp_path)
     (ours, _), theirs = load(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
@@ -133,8 +208,19 @@ def test_stop_strings_are_found_however_the_text_is_cut():
             if scanner.found:
                 break
             assert stop.startswith(seen[len(shown) :]), "only the start of a stop string is held back"
-        assert shown + scanner.flush() == "".join(pieces).partition(stop)[0]
+        assert shown + scanner.push("", may_stop=True, is_last=True) == "".join(pieces).partition(stop)[0]
         assert bool(scanner.found) == (stop in "".join(pieces))
+
+
+def test_a_thought_is_told_from_the_answer_however_the_text_is_cut():
+    rng = random.Random(0)
+    for _ in range(2000):
+        text = "".join(rng.choices(["<t>", "</t>", "<", "t", ">", " ", "\n", "a"], k=8))
+        cuts = [0, *sorted(rng.choices(range(len(text)), k=4)), len(text)]
+        thought = Thought(opening := rng.choice(["<t>", ""]), "</t>")
+        pairs = [*(thought.split(text[start:end]) for start, end in pairwise(cuts)), thought.split("", is_last=True)]
+        right = re.fullmatch(rf"(\s*{opening}(?:.*?</t>\s*|.*))?(.*)", text, re.DOTALL).groups("")
+        assert tuple(map("".join, zip(*pairs, strict=True))) == right
 
 
 TEMPLATES = {
@@ -210,3 +296,33 @@ def test_start_up_mistakes_are_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0"})[:-1])
     with pytest.raises(StartupError, match=r"cannot read .*tokenizer\.json"):
         load(tmp_path)
+
+
+PARTS = "{% for part in m.content %}{{ part.text }}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        PARTS,
+        "{{ m.content[0].text }}",
+        "{% if m.role == 'system' %}{{ m.content + '' }}{% else %}" + PARTS + "{% endif %}",
+        "{% if m.content is string %}{{ m.content }}{% else %}parts{% endif %}",
+    ],
+)
+def test_each_role_gets_its_text_in_the_form_that_the_template_reads(tmp_path, body):
+    save_byte_level_tokenizer(tmp_path, chat_template="{% for m in messages %}" + body + "|{% endfor %}")
+    assert render(load(tmp_path)[1], continuing=True) == "|".join(turn["content"] for turn in CHAT)
+
+
+@pytest.mark.parametrize("system", ["", "{{ raise_exception('No system role') }}"])
+def test_instructions_that_a_template_would_not_show_come_from_the_user(tmp_path, system):
+    source = "{% for m in messages %}{% if m.role == 'system' %}" + system + "{% else %}[{{ m.content }}]{% endif %}"
+    save_byte_level_tokenizer(tmp_path, chat_template=source + "{% endfor %}")
+    assert render(load(tmp_path)[1], CHAT[:2]) == "[Be <brief> & kind, é.\n\n Hi ]"
+
+
+def test_a_default_that_the_template_never_reads_is_refused(tmp_path):
+    save_byte_level_tokenizer(tmp_path, chat_template="{{ enable_thinking }}")
+    with pytest.raises(StartupError, match="never reads; did you mean enable_thinking"):
+        load(tmp_path, default_chat_template_kwargs={"enable_thinkng": False})

@@ -45,7 +45,7 @@ def later(tokens, *, index=0, **fields):
 
 
 class ScriptedEngine:
-    unavailable, stats, silent_seconds = None, EngineStats(), 0
+    unavailable, stats, silent_seconds, tiers_left = None, EngineStats(), 0, ()
 
     def __init__(self, folder):
         save_byte_level_tokenizer(folder)
@@ -110,6 +110,12 @@ class ScriptedEngine:
                 asyncio.get_running_loop().call_soon(
                     listener.on_output, dataclasses.replace(output, request_id=request.id)
                 )
+
+    async def reset_prefix_cache(self):
+        return self.tiers_left
+
+    async def sleep(self):
+        pass
 
     def abort(self, request_id, index=None):
         self.aborts.append(index)
