@@ -15,6 +15,7 @@ from tiny import GREEDY, ask, greedy_tokens, random_prompt, run
 
 pytestmark = pytest.mark.usefixtures("always_load")
 
+STORED = Path(__file__).with_name("stored")
 PAGE = 16 * 512 / 2**30  # in GiB
 PROMPTS = [random_prompt(seed, 67) for seed in range(6)]
 
@@ -197,11 +198,11 @@ def test_impossible_tiers_are_refused(start, settings, message):
         start(**settings)
 
 
-def test_pages_stored_in_format_version_1_still_hit(with_disk, tmp_path):
-    """The folder was written by the first release. Never regenerate it: a change that misses needs a migration."""
-    golden = Path(__file__).with_name("stored_v1")
+@pytest.mark.parametrize("golden", sorted(STORED.glob("*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_pages_that_a_release_stored_still_hit(with_disk, tmp_path, golden):
+    """A folder is named for the commit that wrote it. Never redo one: a change that misses needs a migration."""
     shutil.copytree(golden / "kv", tmp_path / "kv")
-    engine = with_disk(golden / "model", dtype="auto")
+    engine = with_disk(golden / "model", dtype="auto", num_gpu_blocks_override=16, kv_offloading_size=0.001)
     prompt = list(range(3, 36))
     tokens, supplied = ask(engine, prompt, cache_salt="salt")
     assert supplied == {"disk": 32}
