@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 FLASHINFER := .venv/.flashinfer
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/*)
 
-.PHONY: serve test bench-gpu lint format install clean
+.PHONY: serve test bench bench-gpu lint format install clean
 
 serve: $(INSTALLED)
 	$(BIN)/spillgate serve "$(MODEL)" $(ARGS)
@@ -18,7 +18,11 @@ test: $(INSTALLED) $(FLASHINFER)
 
 # Runs from the checkout on whichever Python has a CUDA torch, so nothing is built or downloaded.
 bench-gpu: build/typing/spillgate
-	PYTHONPATH=build/typing $(PYTHON) -P -m spillgate.engine.benchmark $(ARGS)
+	PYTHONPATH=build/typing $(PYTHON) tests/benchmarks/gpu_speed.py $(ARGS)
+
+# One of the scripts in tests/benchmarks, as in `make bench NAME=soak`.
+bench: $(INSTALLED)
+	PYTHONPATH=tests/support $(BIN)/python tests/benchmarks/$(NAME).py $(ARGS)
 
 lint: $(INSTALLED) build/typing/spillgate
 	$(BIN)/ruff check

@@ -7,7 +7,7 @@ from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import RequestError, StartupError, WakeError
 
 if TYPE_CHECKING:
-    from spillgate.engine.core import Engine
+    from spillgate.engine.engine import Engine
 
 __all__ = ["Engine", "EngineConfig", "Output", "Request", "RequestError", "SamplingParams", "StartupError", "WakeError"]
 
@@ -15,7 +15,7 @@ __all__ = ["Engine", "EngineConfig", "Output", "Request", "RequestError", "Sampl
 def __getattr__(name: str) -> Any:
     # Engine pulls in torch, which the HTTP frontend must not pay for.
     if name == "Engine":
-        from spillgate.engine.core import Engine
+        from spillgate.engine.engine import Engine
 
         return Engine
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -18,6 +18,16 @@ MAX_MASKED_TOP_K = 4096  # a sampling mask lists about top_k ids for every token
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would pick the same token
 
 
+@dataclass(frozen=True)
+class Source:
+    """Where a model's files, or only a tokenizer's, come from."""
+
+    name: str  # a Hugging Face id or a folder
+    revision: str | None = None
+    download_dir: str | None = None
+    has_weights: bool = True
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SamplingParams:
     """How to pick tokens and when to stop. The defaults are neutral; a model's own are in `EngineInfo`."""

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from spillgate.engine.api import Source
 from spillgate.engine.errors import StartupError
 
 T = TypeVar("T")
@@ -136,8 +137,13 @@ class EngineConfig:
         self._require("quantization", known, "int8, int4, or vLLM's name for the scheme that the checkpoint has")
 
     @property
-    def tokenizer_name(self) -> str:
-        return self.tokenizer or self.model
+    def source(self) -> Source:
+        return Source(self.model, self.revision, self.download_dir)
+
+    @property
+    def tokenizer_source(self) -> Source:
+        is_apart = self.tokenizer and self.tokenizer != self.model
+        return Source(str(self.tokenizer), None, self.download_dir, has_weights=False) if is_apart else self.source
 
     @property
     def has_tiers_below_host(self) -> bool:

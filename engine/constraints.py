@@ -14,7 +14,7 @@ Masks = NDArray[np.int32]
 _QUICK_TO_RECOVER = 4  # masks in a row
 
 
-class Guide:
+class GrammarState:
     """One choice's constraint. While that is slow, it works on a thread of its own, ahead of the choice's steps."""
 
     def __init__(self, source: Constraint, vocab_size: int) -> None:

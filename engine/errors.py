@@ -28,3 +28,7 @@ def suggestion(typo: str, known: Iterable[str]) -> str:
     """A clause that names the nearest of `known`, if any is near."""
     nearest = difflib.get_close_matches(typo, list(known), n=1, cutoff=0.7)
     return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def format_bytes(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.2f} MiB"

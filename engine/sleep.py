@@ -3,19 +3,18 @@
 import logging
 import time
 
-from spillgate.engine.devices.base import is_out_of_memory
+from spillgate.engine.devices.base import Sleepable, is_out_of_memory
 from spillgate.engine.errors import StartupError, WakeError
-from spillgate.engine.kv.cache import KVCache
-from spillgate.engine.kv.offload import FLUSH_SECONDS
-from spillgate.engine.residents import Resident
+from spillgate.engine.kv.manager import KVCacheManager
+from spillgate.engine.startup.offload import FLUSH_SECONDS
 
 logger = logging.getLogger(__name__)
 
 
 class Sleep:
-    def __init__(self, cache: KVCache, residents: list[Resident]) -> None:
+    def __init__(self, cache: KVCacheManager, sleepables: list[Sleepable]) -> None:
         self.is_sleeping = False
-        self._cache, self._residents = cache, residents
+        self._cache, self._sleepables = cache, sleepables
 
     def begin(self) -> None:
         """No sequence may be running, and no step in flight."""
@@ -31,8 +30,8 @@ class Sleep:
             return
         began = time.perf_counter()
         try:
-            for resident in self._residents:
-                resident.come_back()
+            for resident in self._sleepables:
+                resident.restore()
         except (StartupError, OSError, RuntimeError, MemoryError) as error:
             self._leave()  # half awake, it would keep memory that it cannot use
             cause = "the device has no room for its weights and KV pool" if is_out_of_memory(error) else error
@@ -42,5 +41,5 @@ class Sleep:
         logger.info("Awake after %.2f s.", time.perf_counter() - began)
 
     def _leave(self) -> None:
-        for resident in self._residents:
-            resident.leave()
+        for resident in self._sleepables:
+            resident.release()

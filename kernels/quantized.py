@@ -14,7 +14,7 @@ SHRINKS = tuple(1.02 - 0.02 * trial for trial in range(12))
 
 
 @dataclass(frozen=True)
-class Form:
+class QuantFormat:
     bits: int  # 4, with zero points, or 8, without
     group: int  # inputs that share a scale
     scale_dtype: torch.dtype = torch.float32  # or bfloat16, to which packing rounds the scales
@@ -27,7 +27,7 @@ class Form:
 
 
 # Not integers: each code is an E2M1 float, and each scale a power of two, as its exponent + 127. We never make these.
-MXFP4 = Form(4, 32, torch.uint8)
+MXFP4 = QuantFormat(4, 32, torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ class Quantized:
         return replace(parts[0], codes=codes, scales=scales, zeros=zeros, block_rows=block_rows)
 
     @property
-    def form(self) -> Form:
+    def form(self) -> QuantFormat:
         group = self.codes.shape[1] // self.scales.shape[1]
-        return Form(self.bits, group, is_float=self.is_float, block_rows=self.block_rows)
+        return QuantFormat(self.bits, group, is_float=self.is_float, block_rows=self.block_rows)
 
     def rows(self, rows: Tensor | slice) -> Self:
         edges = rows.indices(len(self.codes)) if isinstance(rows, slice) else None
@@ -82,7 +82,7 @@ class Quantized:
     def to(self, device: torch.device) -> Self:
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=self.zeros.to(device))
 
-    def restate(self, form: Form) -> Self:
+    def restate(self, form: QuantFormat) -> Self:
         """The same values, in a form with no fewer bits and a group that divides ours."""
         codes, zeros, parts = self.codes, self.zeros, self.form.group // form.group
         if self.bits < form.bits:
@@ -106,7 +106,7 @@ def _widen_fp8(codes: Tensor, scales: Tensor) -> Tensor:
     return weight.flatten(1)
 
 
-def quantize(weight: Tensor, form: Form) -> Quantized:
+def quantize(weight: Tensor, form: QuantFormat) -> Quantized:
     """8 bits round to the nearest. 4 bits try each of SHRINKS, refit its scale by least squares, and keep the best."""
     groups = weight.float().unflatten(1, (-1, form.group))
     if form.bits == 8:

@@ -13,16 +13,15 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from spillgate.server.activity import log_activity
-from spillgate.server.admission import Admission
 from spillgate.server.api.app import create_app
 from spillgate.server.api.errors import ApiError
 from spillgate.server.config import ServerConfig
 from spillgate.server.connections import Connections
 from spillgate.server.ipc.client import EngineClient
 from spillgate.server.ipc.process import EngineProcess
-from spillgate.server.service import Service
-from spillgate.server.summary import print_summary
+from spillgate.server.serving.admission import Admission
+from spillgate.server.serving.reports import log_activity, print_summary
+from spillgate.server.serving.service import Service
 from spillgate.server.text.loading import load_text_tools
 
 logger = logging.getLogger(__name__)

@@ -1,13 +1,16 @@
-"""What the runner asks of a device."""
+"""What the engine needs of a device, and of the memory that it gives back to sleep."""
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from spillgate.engine.errors import StartupError, format_bytes
 from spillgate.kernels.interface import Replay
 
 Wait = Callable[[], None]
@@ -106,3 +109,53 @@ class Device(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+class Sleepable(Protocol):
+    """Device memory that a sleeping engine gives back. Its addresses stay, so recorded steps outlive a sleep."""
+
+    def release(self) -> None:
+        """No step or copy may be in flight, and none may begin until `restore` has returned. It may be repeated."""
+
+    def restore(self) -> None:
+        """Raises if there is no room, and may then be called again."""
+
+
+@dataclass(frozen=True)
+class OwnMemory:
+    device: Device
+    memory: Tensor  # all of one `device.allocate`
+    refill: Callable[[], object] | None = None
+
+    def release(self) -> None:
+        self.device.vacate(self.memory)
+        self.device.available_memory()  # and what the allocator has cached
+
+    def restore(self) -> None:
+        if self.refill:  # a CPU grants any memory, and then kills the process that fills too much of it
+            require_room(self.device, len(self.memory))
+        self.device.reoccupy(self.memory)
+        if self.refill:
+            self.refill()
+        # This hands back what loading took besides. It also waits for the zeroing, which a copy could else overtake.
+        self.device.available_memory()
+
+
+def require_room(device: Device, needed: int) -> None:
+    if needed > (available := device.available_memory()):
+        raise StartupError(f"the weights need {format_bytes(needed)}, but only {format_bytes(available)} is available")
+
+
+def calm_collector() -> None:
+    """Call it once the engine has started."""
+    gc.freeze()  # a full collection of torch's objects would stall every stream
+    gc.set_threshold(50_000)  # a step's objects are in no cycle, and should be gone before a collection sees them
+
+
+def collect_frozen_too() -> None:
+    """A plain collection passes over whatever was there at a freeze, even if it was dead by then."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        gc.freeze()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spillgate.engine.devices import machine
 from spillgate.engine.devices.base import Device, Tuning, Wait, is_out_of_memory
-from spillgate.engine.devices.pins import Pins
+from spillgate.engine.devices.host_memory import Pins
 from spillgate.engine.errors import StartupError
 from spillgate.kernels.interface import Replay
 

@@ -1,8 +1,4 @@
-"""GPU memory whose addresses are reserved apart from what fills them, through the driver's virtual-memory calls.
-
-That is what lets a sleeping engine give memory back under its recorded graphs. It also lets one process hand weights
-to another as a file descriptor, which unlike a classic IPC handle maps read-only and outlives its exporter.
-"""
+"""GPU memory that keeps its address while it is given back or shared, through the driver's virtual-memory calls."""
 
 import sys
 from typing import Any
@@ -22,7 +18,11 @@ def is_supported(index: int) -> bool:
 
 
 class Span:
-    """A range of addresses. Its tensors keep it alive, and it is freed with the last of them."""
+    """A range of addresses, reserved apart from what fills them. It is freed with the last of its tensors.
+
+    That lets a sleeping engine give memory back under its recorded graphs. It also lets one process hand weights to
+    another as a file descriptor, which unlike a classic IPC handle maps read-only and outlives its exporter.
+    """
 
     def __init__(self, index: int, size: int) -> None:
         self._index = index

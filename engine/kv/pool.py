@@ -67,7 +67,7 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def hold(self, page: int) -> None:
+    def ref(self, page: int) -> None:
         self._idle.pop(page, None)
         self._holders[page] = self._holders.get(page, 0) + 1
 
@@ -82,7 +82,7 @@ class PagePool:
         if (page := self._page_of.get(key, -1)) in self._idle:
             self._renew(page)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def cache_page(self, page: int, key: bytes) -> None:
         """Make a held page findable. Nothing may write to it afterwards.
 
         Of two pages with one key, the new one replaces an idle one, and else stays private.

@@ -142,10 +142,10 @@ class SlabPool(PagePool):
         """With no `nearby`, pages are handed out in a row, as a lower tier gets them."""
         page = self._next_in_row() if nearby is None else self._next_nearby(nearby)
         self._evict(page)
-        self.hold(page)
+        self.ref(page)
         return page
 
-    def hold(self, page: int) -> None:
+    def ref(self, page: int) -> None:
         if page not in self._holders:
             slab = self.slab_of(page)
             if not self._held_in[slab]:
@@ -154,7 +154,7 @@ class SlabPool(PagePool):
                     self._add_gap(gap)
             self._held_in[slab] += 1
             del self._gaps[page]
-        super().hold(page)
+        super().ref(page)
 
     def evict_from(self, slab: int) -> int:
         """Returns the latest use of what was in it."""

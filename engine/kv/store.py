@@ -1,13 +1,53 @@
 """A tier below the device, and the policy that moves pages between it and the pool above. No bytes are seen here."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, NamedTuple, TypeVar
 
 from spillgate.engine.api import TierStats
 from spillgate.engine.kv.pool import PagePool
+
+T = TypeVar("T")
+
+_STUCK_AFTER = 30.0  # seconds; an idle engine then stops polling for it
+
+
+class Copies:
+    """Those that run in the background. Their books are kept on the engine's thread, so nothing else needs a lock."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
+        self._pending: dict[Future[Any], tuple[Callable[[Any], None], float, Callable[[], bool]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    @property
+    def expected(self) -> bool:
+        """Whether some copy is likely to end soon."""
+        return any(self.clock() - began < _STUCK_AFTER for _, began, _ in self._pending.values())
+
+    @property
+    def awaited(self) -> bool:
+        """Whether some copy is worth holding up a sleep or a stop for."""
+        return any(matters() for _, _, matters in self._pending.values())
+
+    def when_done(
+        self, copy: Future[T], confirm: Callable[[T], None], matters: Callable[[], bool] = lambda: True
+    ) -> None:
+        self._pending[copy] = confirm, self.clock(), matters
+
+    def poll(self) -> None:
+        for copy in [copy for copy in self._pending if copy.done()]:
+            self._pending.pop(copy)[0](copy.result())
+
+    def wait(self, seconds: float) -> None:
+        """Until a copy ends, or for so long."""
+        wait(self._pending, seconds, FIRST_COMPLETED) if self._pending else time.sleep(seconds)
 
 
 class Copied(NamedTuple):
@@ -61,7 +101,7 @@ class HostPages(NamedTuple):
         return [self.memory[page * self.page_bytes : (page + 1) * self.page_bytes] for page in pages]
 
 
-class Pace:
+class MovingAverage:
     """A running estimate of the seconds that one unit of work takes; None until some work has been timed."""
 
     def __init__(self) -> None:
@@ -79,18 +119,18 @@ class Pace:
         self._seconds *= factor
 
 
-class Link:
+class TierLink:
     """Writes the pages of a pool down to a store as they fill, and reads them back up."""
 
     BATCH_BYTES = 64 << 20
 
     def __init__(
-        self, above: PagePool, store: Store, stats: TierStats, below: "Sequence[Link]" = (), share: float = 0.5
+        self, above: PagePool, store: Store, stats: TierStats, below: "Sequence[TierLink]" = (), share: float = 0.5
     ) -> None:
         """Even if the store hangs, staging reads keep at most `share` of the pool above, and writes half of that."""
         self.above, self.store, self.stats = above, store, stats
         self.below = below  # the links from the store's own pool, in the order in which they are asked
-        self.pace = Pace()  # of reading a page
+        self.pace = MovingAverage()  # of reading a page
         self.pages_reading = self._pages_writing = 0
         # Keys only: a copy that has not begun holds no page, so evicting the page cancels it.
         self._queue: OrderedDict[bytes, None] = OrderedDict()
@@ -159,7 +199,7 @@ class Link:
     def read(self, keys: list[bytes], pages: list[int], done: Callable[[int], None]) -> None:
         """Fill `pages`, and tell `done` how many arrived. They are held meanwhile, even if their owner lets go."""
         for page in pages:
-            self.above.hold(page)
+            self.above.ref(page)
         self.pages_reading += len(pages)
 
         def confirm(copied: Copied) -> None:
@@ -178,3 +218,63 @@ class Link:
     def clear(self) -> None:
         self._queue.clear()
         self.store.clear()
+
+
+# Begins copying pages, given their numbers on the device and on the host.
+Move = Callable[[list[int], list[int]], Future[Copied]]
+
+
+class HostStore(Store):
+    """A second page pool, in ordinary memory."""
+
+    name = "host"
+
+    def __init__(self, pool: PagePool, page_bytes: int, copies: Copies, *, down: Move, up: Move) -> None:
+        self.pool, self.page_bytes = pool, page_bytes
+        self._copies, self._down, self._up = copies, down, up
+        self._clears = 0
+
+    def __contains__(self, key: bytes) -> bool:
+        return self.pool.find(key) is not None
+
+    def touch(self, key: bytes) -> None:
+        self.pool.touch(key)
+
+    def write(self, keys: list[bytes], pages: list[int], confirm: Confirm) -> None:
+        ours = [self.pool.allocate() for _ in keys[: self.pool.available]]
+        clears = self._clears
+
+        def cache_pages(copied: Copied) -> None:
+            if clears == self._clears:
+                for key, page in zip(keys[: copied.pages], ours, strict=False):
+                    self.pool.cache_page(page, key)
+            self._release(ours)
+            confirm(copied)
+
+        self._copies.when_done(self._down(pages[: len(ours)], ours), cache_pages)
+
+    def read(self, keys: list[bytes], pages: list[int], confirm: Confirm) -> None:
+        ours = self._hold(keys)
+
+        def release(copied: Copied) -> None:
+            self._release(ours[::-1])
+            confirm(copied)
+
+        self._copies.when_done(self._up(pages, ours), release)
+
+    def clear(self) -> None:
+        self._clears += 1
+        self.pool.forget_keys()
+
+    def add_to(self, stats: TierStats) -> None:
+        self.pool.add_to(stats, self.page_bytes)
+
+    def _hold(self, keys: list[bytes]) -> list[int]:
+        pages = self.pool.find_run(keys)
+        for page in pages:
+            self.pool.ref(page)
+        return pages
+
+    def _release(self, pages: list[int]) -> None:
+        for page in pages:
+            self.pool.release(page)

@@ -1,69 +1,104 @@
-"""The one decoder: an embedding, a stack of blocks that the spec chooses, and a head."""
+"""The one decoder: an embedding, a stack of the layers in the spec's table, and a head."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from spillgate.engine.errors import StartupError
-from spillgate.engine.kv.layout import CellLayout, IndexLayout, PageLayout, StateLayout, SummaryLayout
-from spillgate.engine.models.blocks import Attention, GatedMlp, Step, load_norm, load_rotary
-from spillgate.engine.models.experts import Experts, load_feed_forward
-from spillgate.engine.models.latent import LatentAttention
-from spillgate.engine.models.model import Model, Taps
-from spillgate.engine.models.recurrent import RecurrentMixer
-from spillgate.engine.models.sparse import SummarizedAttention, with_selection
+from spillgate.engine.models.cache_layout import (
+    PageLayout,
+    page_layouts,
+)
+from spillgate.engine.models.layers.dense import Attention, GatedMlp, load_norm, load_rotary
+from spillgate.engine.models.layers.embedding import embed, load_vocabulary
+from spillgate.engine.models.layers.mla import LatentAttention
+from spillgate.engine.models.layers.moe import Experts
+from spillgate.engine.models.layers.recurrent import RecurrentMixer
+from spillgate.engine.models.layers.sparse import SummarizedAttention, with_selection
+from spillgate.engine.models.model import AuxOutputs, ForwardBatch, Model
 from spillgate.engine.models.spec import ModelSpec
-from spillgate.engine.models.vocabulary import embed, load_vocabulary
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.formats import KVFormat
-from spillgate.kernels.interface import Norm
+from spillgate.kernels.types import Norm, Rotary
 
-Mixer = Attention | LatentAttention | RecurrentMixer
+_ATTENTIONS = {"attention": Attention, "sparse": SummarizedAttention, "mla": LatentAttention}
+
+Block = Callable[[ForwardBatch, Tensor], None]  # replaces its input with an update to the residual stream
+
+
+@dataclass(frozen=True)
+class AddNorm:
+    """Adds the last block's update, which is in `hidden`, to the residual stream, and leaves that one's norm there."""
+
+    norm: Norm
+    is_first: bool = False  # there is no update yet, but the embedding is scaled by adding more of it
+
+    def __call__(self, step: ForwardBatch, residual: Tensor, hidden: Tensor) -> None:
+        update = (residual if self.is_first else hidden) if self.norm.update_scale else None
+        step.kernels.add_rms_norm(hidden, residual, update, self.norm, step.batch.rows.live)
+
+
+class DecoderLayer:
+    def __init__(self, spec: ModelSpec, weights: Weights, name: str, rotary: Rotary, index: int) -> None:
+        layer, self._shard = spec.layer_table[index], spec.shard
+
+        def add_norm(part: str, is_first: bool = False) -> AddNorm:
+            scale = spec.embedding_scale - 1 if is_first else spec.residual_scale
+            return AddNorm(replace(load_norm(spec, weights, f"{name}.{part}_layernorm"), update_scale=scale), is_first)
+
+        self.attention: Block
+        if layer.mixer == "recurrent":
+            self.attention = RecurrentMixer(spec, weights, f"{name}.linear_attn", index)
+        else:
+            self.attention = _ATTENTIONS[layer.mixer](spec, weights, f"{name}.self_attn", rotary, index)
+        self.attention_norm = add_norm("input", is_first=index == 0)
+        self.mlp: Block
+        if layer.mlp == "moe" and spec.experts:
+            self.mlp = Experts(spec, spec.experts, weights, f"{name}.mlp", layer.number)
+        else:
+            self.mlp = GatedMlp(spec, weights, f"{name}.mlp", activation=spec.activations.get(layer.number))
+        self.mlp_norm = add_norm("pre_feedforward" if spec.output_norms else "post_attention")
+        self._after_attention, self._after_mlp = (
+            load_norm(spec, weights, f"{name}.post_{block}_layernorm") if spec.output_norms else None
+            for block in ("attention", "feedforward")
+        )
+
+    def __call__(self, step: ForwardBatch, residual: Tensor, hidden: Tensor, copies: list[Tensor]) -> None:
+        """`copies` get the residual stream that enters the layer, for a drafter."""
+        self.attention_norm(step, residual, hidden)
+        for out in copies:
+            step.copy(out, residual)
+        self._run(step, self.attention, self._after_attention, hidden)
+        self.mlp_norm(step, residual, hidden)
+        self._run(step, self.mlp, self._after_mlp, hidden)
+
+    def _run(self, step: ForwardBatch, block: Block, output_norm: Norm | None, hidden: Tensor) -> None:
+        with step.arena.frame():
+            block(step, hidden)
+        step.all_reduce(hidden, self._shard)
+        if output_norm:
+            step.kernels.add_rms_norm(hidden, hidden, None, output_norm, step.batch.rows.live)
 
 
 class Stack:
-    """A residual stream, and blocks that each read its norm and replace that with an update to add."""
-
     def __init__(self, spec: ModelSpec, weights: Weights, layers: list[str], final_norm: str) -> None:
-        rotary, self._sparsity, self._shard = load_rotary(spec, weights), spec.sparsity, spec.shard
-        attention = LatentAttention if spec.latent else SummarizedAttention if spec.sparsity else Attention
-        self.blocks: list[tuple[Norm, Mixer | GatedMlp | Experts]] = []
-        self._output_norms: list[Norm] = []  # of each block's update, in a model that has them
-        for layer, name in enumerate(layers):
-            mixer: Mixer
-            if spec.recurrence and layer in spec.recurrence.layers:
-                mixer = RecurrentMixer(spec, weights, f"{name}.linear_attn", layer)
-            else:
-                mixer = attention(spec, weights, f"{name}.self_attn", rotary, layer)
-            second = "pre_feedforward" if spec.output_norms else "post_attention"
-            self.blocks.append((load_norm(spec, weights, f"{name}.input_layernorm"), mixer))
-            mlp = load_feed_forward(spec, weights, name)
-            self.blocks.append((load_norm(spec, weights, f"{name}.{second}_layernorm"), mlp))
-            for block in ("attention", "feedforward") if spec.output_norms else ():
-                self._output_norms.append(load_norm(spec, weights, f"{name}.post_{block}_layernorm"))
+        rotary, self._sparsity = load_rotary(spec, weights), spec.sparsity
+        self.layers = [DecoderLayer(spec, weights, name, rotary, index) for index, name in enumerate(layers)]
         # The head is linear, so the scale of its logits can go into the norm before it.
-        self.final_norm = load_norm(spec, weights, final_norm, scale=spec.logit_scale)
-        self._embedding_scale, self._residual_scale = spec.embedding_scale, spec.residual_scale
+        norm = load_norm(spec, weights, final_norm, scale=spec.logit_scale)
+        self.final_norm = AddNorm(replace(norm, update_scale=spec.residual_scale))
 
-    def __call__(self, step: Step, residual: Tensor, hidden: Tensor, taps: Taps = ()) -> None:
+    def __call__(self, step: ForwardBatch, residual: Tensor, hidden: Tensor, aux: AuxOutputs = ()) -> None:
         """Leave the final, normed states in `hidden`."""
         step = with_selection(step, self._sparsity)
-        for index, (norm, block) in enumerate([*self.blocks, (self.final_norm, None)]):
-            # The first norm has no update to add, but scales the embedding by adding more of it.
-            update, scale = (hidden, self._residual_scale) if index else (residual, self._embedding_scale - 1)
-            scaled = replace(norm, update_scale=scale)
-            step.kernels.add_norm(hidden, residual, update if scale else None, scaled, step.batch.rows.live)
-            for layer, out in taps:
-                if index == 2 * layer:
-                    step.copy(out, residual)
-            if block:
-                with step.arena.frame():
-                    block(step, hidden)
-                step.add_up(hidden, self._shard)
-                if self._output_norms:
-                    step.kernels.add_norm(hidden, hidden, None, self._output_norms[index], step.batch.rows.live)
+        for index, layer in enumerate(self.layers):
+            layer(step, residual, hidden, [out for at, out in aux if at == index])
+        self.final_norm(step, residual, hidden)
+        for out in (out for at, out in aux if at == len(self.layers)):
+            step.copy(out, residual)
 
 
 class Decoder(Model):
@@ -80,36 +115,8 @@ class Decoder(Model):
     def cache_groups(self, page_size: int, format: KVFormat) -> list[PageLayout]:
         return page_layouts(self.spec, page_size, self.dtype, format)
 
-    def forward(self, step: Step, hidden: Tensor, taps: Taps = ()) -> None:
+    def forward(self, step: ForwardBatch, hidden: Tensor, aux: AuxOutputs = ()) -> None:
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""
         residual = step.arena.take(*hidden.shape, dtype=hidden.dtype)
         embed(step.kernels, step.arena, residual, self.embedding, step.slot_table, step.batch.rows)
-        self.stack(step, residual, hidden, taps)
-
-
-def page_layouts(spec: ModelSpec, page_size: int, dtype: torch.dtype, format: KVFormat) -> list[PageLayout]:
-    """The group of the rows that are attended to; then, for sparse attention, that of what selects them.
-
-    Windows and recurrent layers have groups of their own, in that order.
-    """
-    sparsity, latent = spec.sparsity, spec.latent
-    sizes = spec.layers, 1 if latent else spec.kv_heads, page_size, spec.head_size, dtype
-    if latent:
-        rows = CellLayout(*sizes, format, value_size=latent.rank)
-        if not (sparsity and sparsity.indexer):
-            return [rows]
-        return [rows, IndexLayout(len(spec.selections), 1, page_size, sparsity.indexer.size, dtype)]
-    if sparsity:
-        facts = ("selected", sparsity.selected), ("leading", sparsity.leading), ("recent", sparsity.recent)
-        rows = CellLayout(*sizes, format, value_size=spec.head_size, selection=facts)
-        return [rows, SummaryLayout(*sizes)]
-    groups = [PageLayout(len(each.layers), *sizes[1:], format, window=each.window) for each in spec.attention_groups]
-    if spec.recurrence:
-        layers, state = len(spec.recurrence.layers), spec.recurrence.sizes
-        conv = state.taps - 1, state.channels
-        groups.append(
-            StateLayout(
-                layers, state.heads, page_size, state.key_size, torch.float32, conv=conv, state_size=state.value_size
-            )
-        )
-    return groups
+        self.stack(step, residual, hidden, aux)

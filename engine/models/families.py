@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from spillgate.engine.models.naming import Rename, split
+from spillgate.engine.checkpoints.naming import Rename, split
 from spillgate.engine.models.parts import ExpertsSpec, MtpSpec, RecurrenceSpec, Sparsity, Window, require_one_of
-from spillgate.kernels.interface import Activation, Indexer, Latent, Recurrent, Rotary
+from spillgate.kernels.types import Activation, Indexer, MlaShape, Recurrent, Rotary
 
 Fields = dict[str, Any]
 
@@ -311,7 +311,7 @@ def _deepseek(config: Any) -> Fields:
     gain = 1 + 0.1 * stretch * (settings.get("mscale_all_dim") or 0)
     return _attention_bias(config) | {
         "experts": deepseek_experts(config),
-        "latent": Latent(config.num_attention_heads, *sizes, interleaved=getattr(config, "rope_interleave", True)),
+        "latent": MlaShape(config.num_attention_heads, *sizes, interleaved=getattr(config, "rope_interleave", True)),
         "query_rank": config.q_lora_rank,
         "stated_attention_scale": gain**2 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim),
     }

@@ -2,17 +2,70 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from spillgate.engine.kv.layout import PageLayout
-from spillgate.engine.models.blocks import Step
+from spillgate.engine.devices.arena import Arena
+from spillgate.engine.models.cache_layout import PageLayout
+from spillgate.engine.models.sharding import RankInfo
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.kernels.formats import KVFormat
-from spillgate.kernels.interface import Kernels, Matrix
+from spillgate.kernels.interface import Kernels
+from spillgate.kernels.slots import HEADER_WORDS
+from spillgate.kernels.types import (
+    Batch,
+    HotBuffers,
+    Matrix,
+    PagedIndex,
+    PagedKV,
+    PagedState,
+    Rows,
+    Selection,
+)
 
-Taps = Sequence[tuple[int, Tensor]]  # a layer, and where to copy the residual stream that enters it
+AuxOutputs = Sequence[tuple[int, Tensor]]  # a layer, and where to copy the residual stream that enters it
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """All that a forward pass may touch besides its weights. Tensors of indices have an entry for each row."""
+
+    kernels: Kernels
+    arena: Arena
+    batch: Batch
+    slot_table: Tensor
+    caches: list[list[PagedKV]]  # by the model's cache group, then by layer within it
+    drafts: Tensor  # a token that the host gives the row, or NO_TOKEN
+    order: Tensor  # 0, 1, 2, ...
+    past_first: Tensor  # the same plus 1, but 0 at a sequence's position 0
+    places: Rows  # the step's samples; a block of drafts gives its rows' true positions here
+    horizons: Batch | None = None  # how far each row may attend, if not to its own position
+    states: Sequence[PagedState] = ()  # by layer, among the recurrent ones
+    # Sparse attention has one of each of these for every layer that selects; hot buffers only with a host pool.
+    indexes: Sequence[PagedIndex] = ()
+    hot: Sequence[HotBuffers] = ()
+    selection: Selection | None = None  # the latest such layer's
+
+    @property
+    def context(self) -> int:
+        return self.slot_table.shape[1] - HEADER_WORDS
+
+    def copy(self, out: Tensor, x: Tensor) -> None:
+        self.kernels.gather(out, x, self.order[: len(out)], self.batch.rows.live)
+
+    def scratch(self, size: int) -> Tensor:
+        return self.arena.take(size, dtype=torch.uint8)
+
+    def scratch_for(self, x: Tensor, weight: Matrix) -> Tensor | None:
+        size = self.kernels.product_scratch(len(x), x.shape[1], weight, x.dtype)
+        return self.scratch(size) if size else None
+
+    def all_reduce(self, update: Tensor, shard: RankInfo) -> None:
+        """Each rank's block has given a part of it."""
+        if shard.size > 1:
+            self.kernels.call(shard.all_reduce, update, self.batch.rows.live)
 
 
 class Model(ABC):
@@ -29,7 +82,7 @@ class Model(ABC):
     def cache_groups(self, page_size: int, format: KVFormat) -> list[PageLayout]: ...
 
     @abstractmethod
-    def forward(self, step: Step, hidden: Tensor, taps: Taps = ()) -> None:
+    def forward(self, step: ForwardBatch, hidden: Tensor, aux: AuxOutputs = ()) -> None:
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""
 
     def project(self, kernels: Kernels, logits: Tensor, states: Tensor, live: Tensor) -> None:

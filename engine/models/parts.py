@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from typing import Literal, NamedTuple
 
+from spillgate.engine.checkpoints.naming import Rename
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.naming import Rename
-from spillgate.kernels.interface import Activation, Indexer, Recurrent, Rotary
+from spillgate.kernels.types import Activation, Indexer, Recurrent, Rotary
 
 
 class NotNativeError(StartupError):
@@ -99,3 +101,27 @@ class MtpSpec:
     embeds_first: bool = False  # whether the row at position 0 gets its embedding too
     normed_states: bool = True  # it reads and leaves states that have passed the final norm
     own_head: bool = False
+
+
+class Role(IntEnum):
+    """What a cache group holds. Groups are numbered in this order, and stored pages are named by their numbers."""
+
+    ATTENTION = auto()  # keys and values, or latents
+    INDEX = auto()  # what sparse attention selects those by
+    STATE = auto()  # of recurrent layers
+    DRAFT = auto()  # all that the drafter keeps
+
+
+class CacheSpec(NamedTuple):
+    """What a layer keeps between steps. Layers whose specs are equal share a cache group."""
+
+    role: Role
+    window: int = 0  # 0 is the whole context
+    heads: int = 0  # of its queries
+
+
+class LayerSpec(NamedTuple):
+    number: int
+    mixer: Literal["attention", "sparse", "mla", "recurrent"]
+    mlp: Literal["dense", "moe"]
+    caches: tuple[CacheSpec, ...]

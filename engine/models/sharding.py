@@ -1,53 +1,147 @@
-"""The spec of one rank's shard: a narrower model, each of whose blocks gives a part of a sum over the ranks."""
+"""A rank's share of a model. A spec's sizes say what is cut, so blocks need not know that there are ranks.
 
+All ranks have shares of one size, and so the same buffers, pages and kernels. Where the count of ranks does not divide
+a size, a share overlaps the one before it, and the product that sums over it ignores the overlap.
+"""
+
+import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, Self
 
-from spillgate.engine.models.shares import Shard, Share
-from spillgate.engine.models.spec import ModelSpec
-from spillgate.kernels.interface import Recurrent
+from torch import Tensor
+
+from spillgate.engine.checkpoints.naming import Renamed
+from spillgate.engine.checkpoints.unpacking import Mxfp4, Weight, rows_of
 from spillgate.kernels.quantized import RUN
 
 
-def sharded(spec: ModelSpec, shard: Shard) -> ModelSpec:
-    if shard.size == 1:
-        return spec
+class RankInfo:
+    """One rank's place among all. This base has nobody to talk to: it can lay a model out, but not run it."""
 
-    def inner(size: int) -> int:
-        return size and shard.cut(size, unit=1 if size % RUN else RUN)  # a quantized run stays whole
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self.machines: list[Sequence[int]] = [range(size)]  # the ranks on each
 
-    kv_heads, heads = _cut_heads(shard, spec.kv_heads, spec.heads)
-    windows = {
-        layer: replace(window, heads=window.heads and _cut_heads(shard, spec.kv_heads, window.heads)[1])
-        for layer, window in spec.windows.items()
-    }
-    experts, recurrence = spec.experts, spec.recurrence
-    return replace(
-        spec,
-        shard=shard,
-        heads=heads,
-        kv_heads=kv_heads,
-        windows=windows,
-        latent=spec.latent and replace(spec.latent, heads=heads),
-        intermediate_size=inner(spec.intermediate_size),
-        experts=experts and replace(experts, size=inner(experts.size), shared_size=inner(experts.shared_size)),
-        recurrence=recurrence and replace(recurrence, sizes=_cut_recurrent(shard, recurrence.sizes)),
+    def __str__(self) -> str:
+        return f"{self.rank} of {self.size}"
+
+    @property
+    def neighbours(self) -> Sequence[int]:
+        """The ranks on this one's machine."""
+        return next(machine for machine in self.machines if self.rank in machine)
+
+    def cut(self, whole: int, unit: int = 1) -> int:
+        if self.size == 1:
+            return whole
+        size = -(-whole // (unit * self.size)) * unit
+        return ShardedDim(size, whole, [min(rank * size, whole - size) for rank in range(self.size)], self.rank)
+
+    def least(self, ours: int) -> int:
+        """Of every rank's figure. For start-up."""
+        return ours
+
+    # The rest are parts of a step, and every rank calls them in the same order. Their tensors are contiguous.
+    def rows(self, x: Tensor, live: Tensor) -> int:
+        """How many of a buffer's rows to send."""
+        raise NotImplementedError
+
+    def all_reduce(self, x: Tensor, live: Tensor | None = None) -> None:
+        raise NotImplementedError
+
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
+        """out[r] = x, as rank r has it."""
+        raise NotImplementedError
+
+    def all_to_all(self, out: Tensor, x: Tensor) -> None:
+        """out[r] = x[this rank], as rank r has it."""
+        raise NotImplementedError
+
+    def broadcast(self, x: Tensor) -> None:
+        """x = x, as rank 0 has it."""
+        raise NotImplementedError
+
+
+WHOLE = RankInfo()
+
+
+class ShardedDim(int):
+    """A size that stands for a run of a larger one. A weight that is read with it in its shape is cut to that run.
+
+    `heads * head_size` is a share again. Any other arithmetic gives a plain number, which no stored tensor will fit.
+    """
+
+    whole: int
+    starts: list[int]  # of every rank's run
+    rank: int
+
+    def __new__(cls, size: int, whole: int, starts: list[int], rank: int) -> Self:
+        share = super().__new__(cls, size)
+        share.whole, share.starts, share.rank = whole, starts, rank
+        return share
+
+    def __mul__(self, width: Any) -> Any:
+        if not isinstance(width, int):
+            return NotImplemented
+        return ShardedDim(int(self) * width, self.whole * width, [start * width for start in self.starts], self.rank)
+
+    def __reduce__(self) -> Any:
+        return ShardedDim, (int(self), self.whole, self.starts, self.rank)
+
+    @property
+    def start(self) -> int:
+        return self.starts[self.rank]
+
+    def overlap(self, rank: int) -> int:
+        """How much of the beginning of a rank's run is in the run before it too."""
+        return max(0, self.starts[rank - 1] + self - self.starts[rank]) if rank else 0
+
+
+def adds_bias(inputs: int) -> bool:
+    """Of the ranks whose products are summed, only the first does."""
+    return not (isinstance(inputs, ShardedDim) and inputs.rank)
+
+
+class CutCheckpoint(Renamed):
+    """Files are mapped, so rows outside a share are never read from the disk."""
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return super().read(name, tuple(map(_whole, shape)))[tuple(map(_run, shape))]
+
+    def read_matrix(self, module: str, shape: tuple[int, int]) -> Weight:
+        outputs, inputs = shape
+        weight = rows_of(super().read_matrix(module, (_whole(outputs), _whole(inputs))), _run(outputs))
+        return _columns_of(weight, inputs) if isinstance(inputs, ShardedDim) else weight
+
+
+def _columns_of(weight: Weight, inputs: ShardedDim) -> Weight:
+    """With zeros in the overlap."""
+    columns, overlap = _run(inputs), inputs.overlap(inputs.rank)
+    if isinstance(weight, Mxfp4):  # only experts are, and those are cut between blocks
+        blocks = slice(columns.start // RUN, columns.stop // RUN)
+        return Mxfp4(_blank(weight.blocks[:, blocks], overlap // RUN), weight.scales[:, blocks])
+    if isinstance(weight, Tensor):
+        return _blank(weight[:, columns], overlap)
+    if (group := math.gcd(weight.form.group, columns.start, inputs, overlap)) % RUN:
+        return _blank(weight.dequantize()[:, columns], overlap)
+    weight, groups = (
+        weight.restate(replace(weight.form, group=group)),
+        slice(columns.start // group, columns.stop // group),
     )
+    scales = _blank(weight.scales[:, groups], overlap // group)
+    return replace(weight, codes=weight.codes[:, columns], scales=scales, zeros=weight.zeros[:, groups])
 
 
-def _cut_heads(shard: Shard, key_heads: int, heads: int) -> tuple[int, int]:
-    """With fewer heads of keys than ranks, each is replicated, and the heads that read it are shared out."""
-    group, copies = heads // key_heads, shard.size // key_heads
-    if copies < 2:
-        return shard.cut(key_heads), shard.cut(key_heads) * group
-    size, owners = -(-group // copies), [min(rank // copies, key_heads - 1) for rank in range(shard.size)]
-    starts = [owner * group + min((rank - owner * copies) * size, group - size) for rank, owner in enumerate(owners)]
-    return Share(1, key_heads, owners, shard.rank), Share(size, heads, starts, shard.rank)
+def _blank(x: Tensor, columns: int) -> Tensor:
+    if columns:
+        x = x.clone()
+        x[:, :columns] = 0
+    return x
 
 
-def _cut_recurrent(shard: Shard, sizes: Recurrent) -> Recurrent:
-    if sizes.delta:
-        key_heads, heads = _cut_heads(shard, sizes.key_heads, sizes.heads)
-    else:  # Mamba norms the heads of a group together
-        key_heads = shard.cut(sizes.key_heads)
-        heads = key_heads * (sizes.heads // sizes.key_heads)
-    return replace(sizes, key_heads=key_heads, heads=heads)
+def _whole(size: int) -> int:
+    return size.whole if isinstance(size, ShardedDim) else size
+
+
+def _run(size: int) -> slice:
+    return slice(size.start, size.start + size) if isinstance(size, ShardedDim) else slice(None)

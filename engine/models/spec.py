@@ -6,30 +6,33 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig
 
+from spillgate.engine.checkpoints.hub import read_json
+from spillgate.engine.checkpoints.naming import Rename
+from spillgate.engine.checkpoints.schemes import declared_quantization, read_scheme
 from spillgate.engine.errors import StartupError
-from spillgate.engine.hub import read_json
 from spillgate.engine.models.families import FAMILIES, head_size, rope
-from spillgate.engine.models.naming import Rename
 from spillgate.engine.models.parts import (
     AttentionGroup,
+    CacheSpec,
     ExpertsSpec,
+    LayerSpec,
     MtpSpec,
     RecurrenceSpec,
+    Role,
     Sparsity,
     Window,
     require_one_of,
 )
 from spillgate.engine.models.parts import NotNativeError as NotNativeError
-from spillgate.engine.models.schemes import declared_quantization, read_scheme
-from spillgate.engine.models.shares import WHOLE, Shard
-from spillgate.kernels.checks import AttentionKind
-from spillgate.kernels.interface import Activation, Latent
+from spillgate.engine.models.sharding import WHOLE, RankInfo
+from spillgate.kernels.shapes import AttentionKind
+from spillgate.kernels.types import Activation, MlaShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +68,7 @@ class ModelSpec:
     activations: Mapping[int, Activation] = field(default_factory=dict)  # of dense MLPs and shared experts
     recurrence: RecurrenceSpec | None = None
     experts: ExpertsSpec | None = None
-    latent: Latent | None = None  # `head_size` is then that of a key's rotated part
+    latent: MlaShape | None = None  # `head_size` is then that of a key's rotated part
     query_rank: int | None = None
     sparsity: Sparsity | None = None
     embedding_scale: float = 1.0
@@ -75,7 +78,7 @@ class ModelSpec:
     first_layer: int = 0  # an MTP layer is numbered on from its model's
     mtp: MtpSpec = field(default_factory=MtpSpec)
     renames: Sequence[Rename] = ()
-    shard: Shard = WHOLE  # with several ranks, counts of heads and inner sizes are its shares
+    shard: RankInfo = WHOLE  # with several ranks, counts of heads and inner sizes are its shares
 
     @property
     def window(self) -> int | None:
@@ -83,15 +86,22 @@ class ModelSpec:
         return max((group.window for group in self.attention_groups), default=0) or None
 
     @cached_property
+    def layer_table(self) -> list[LayerSpec]:
+        return [self._layer(number) for number in range(self.first_layer, self.first_layer + self.layers)]
+
+    @cached_property
+    def cache_groups(self) -> dict[CacheSpec, list[LayerSpec]]:
+        """The layers of each, in the groups' order."""
+        specs = sorted({cache for layer in self.layer_table for cache in layer.caches})
+        return {cache: [layer for layer in self.layer_table if cache in layer.caches] for cache in specs}
+
+    @cached_property
     def attention_groups(self) -> list[AttentionGroup]:
-        """In the order of their cache groups: full attention first."""
-        kinds: dict[tuple[int, int], list[int]] = {}
-        for layer in range(self.first_layer, self.first_layer + self.layers):
-            if not (self.recurrence and layer in self.recurrence.layers):
-                window = self.windows.get(layer)
-                kind = (window.size, window.heads or self.heads) if window else (0, self.heads)
-                kinds.setdefault(kind, []).append(layer)
-        return [AttentionGroup(*kind, self.attention_scale, tuple(kinds[kind])) for kind in sorted(kinds)]
+        return [
+            AttentionGroup(cache.window, cache.heads, self.attention_scale, tuple(layer.number for layer in layers))
+            for cache, layers in self.cache_groups.items()
+            if cache.role is Role.ATTENTION
+        ]
 
     @property
     def attention_kinds(self) -> list[AttentionKind]:
@@ -118,6 +128,16 @@ class ModelSpec:
     @property
     def attention_scale(self) -> float:
         return float(self.stated_attention_scale or self.head_size**-0.5)
+
+    def _layer(self, number: int) -> LayerSpec:
+        mlp: Literal["dense", "moe"] = "moe" if self.experts and number not in self.experts.dense_layers else "dense"
+        if self.recurrence and number in self.recurrence.layers:
+            return LayerSpec(number, "recurrent", mlp, (CacheSpec(Role.STATE),))
+        window = self.windows.get(number)
+        rows = CacheSpec(Role.ATTENTION, window.size if window else 0, (window and window.heads) or self.heads)
+        selects = self.sparsity and number not in self.sparsity.sharing_layers
+        caches = (rows, CacheSpec(Role.INDEX)) if selects else (rows,)
+        return LayerSpec(number, "mla" if self.latent else "sparse" if self.sparsity else "attention", mlp, caches)
 
 
 def load_spec(folder: Path) -> ModelSpec:

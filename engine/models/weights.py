@@ -9,17 +9,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from spillgate.engine.arena import Arena
+from spillgate.engine.checkpoints.checkpoint import Checkpoint
+from spillgate.engine.checkpoints.naming import Rename
+from spillgate.engine.checkpoints.unpacking import Mxfp4, Weight
+from spillgate.engine.devices.arena import Arena
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.checkpoint import Checkpoint
-from spillgate.engine.models.naming import Rename
-from spillgate.engine.models.shares import CutCheckpoint, adds_bias
-from spillgate.engine.models.unpacking import Mxfp4, Weight
-from spillgate.kernels.interface import Kernels, Matrix
-from spillgate.kernels.quantized import MXFP4, RUN, Form, Quantized
+from spillgate.engine.models.sharding import CutCheckpoint, adds_bias
+from spillgate.kernels.interface import Kernels
+from spillgate.kernels.quantized import MXFP4, RUN, QuantFormat, Quantized
+from spillgate.kernels.types import Matrix
 
 # For weights that we quantize. A group is halved until it divides their width.
-_FORMS = {4: Form(4, 32, torch.bfloat16), 8: Form(8, 128)}
+_FORMS = {4: QuantFormat(4, 32, torch.bfloat16), 8: QuantFormat(8, 128)}
 
 
 class UnlikeLayersError(Exception):
@@ -46,14 +47,14 @@ class Weights:
     ) -> None:
         self.dtype = dtype
         self.activation_dtype = kernels.activation_dtype(dtype)
-        self.forms: Counter[Form | None] = Counter()  # how many weights have each; None is unquantized
+        self.forms: Counter[QuantFormat | None] = Counter()  # how many weights have each; None is unquantized
         # The same for the keys of stored KV pages, which know FP8 weights by the form that they have on a CPU.
-        self.keyed_forms: Counter[Form] = Counter()
+        self.keyed_forms: Counter[QuantFormat] = Counter()
         self.too_narrow: list[str] = []  # modules that stay unquantized, as no group divides their width
         self._blob = blob
         self._kernels = kernels
         self._checkpoint, self._fill, self._bits, self._alike = CutCheckpoint(checkpoint), fill, bits, alike
-        self._published_forms: dict[tuple[str, int], Form | None] = {}
+        self._published_forms: dict[tuple[str, int], QuantFormat | None] = {}
 
     def follow(self, renames: Sequence[Rename]) -> None:
         """Say what the checkpoint calls the tensors that will be asked for."""
@@ -126,7 +127,7 @@ class Weights:
             stored.copy_(value)
         return stored
 
-    def _choose_form(self, modules: dict[str, int], inputs: int, least_bits: int) -> Form | None:
+    def _choose_form(self, modules: dict[str, int], inputs: int, least_bits: int) -> QuantFormat | None:
         """The coarsest form that loses nothing of any of the modules, but for what `bits` asks to give up."""
         stored = {name: self._checkpoint.stored_bits(name) or 16 for name in modules}
         bits = min(max(stored.values()), max(self._bits or 16, least_bits))
@@ -146,26 +147,26 @@ class Weights:
         # An embedding is read by rows, which FP8 has no kernel for.
         if len(floats) == len(published) and self._kernels.keeps_fp8 and not self._bits and least_bits < 8:
             group, block_rows = math.gcd(*(each.group for each in floats)), min(each.block_rows for each in floats)
-            return Form(8, group, is_float=True, block_rows=block_rows)
+            return QuantFormat(8, group, is_float=True, block_rows=block_rows)
         published = [None if each in floats else each for each in published]
         group = math.gcd(inputs, *((each or own).group for each in published))
-        return Form(bits, group, torch.float32 if any(published) else own.scale_dtype)
+        return QuantFormat(bits, group, torch.float32 if any(published) else own.scale_dtype)
 
-    def _published_form(self, module: str, bits: int, shape: tuple[int, int]) -> Form | None:
+    def _published_form(self, module: str, bits: int, shape: tuple[int, int]) -> QuantFormat | None:
         kind = re.sub(r"\.\d+", "", module) if self._alike else module, bits
         if kind not in self._published_forms:
             weight = self._checkpoint.read_matrix(module, shape)
             self._published_forms[kind] = None if isinstance(weight, Tensor) else weight.form
         return self._published_forms[kind]
 
-    def _take_stack(self, count: int, outputs: int, inputs: int, form: Form | None = None) -> Matrix:
+    def _take_stack(self, count: int, outputs: int, inputs: int, form: QuantFormat | None = None) -> Matrix:
         self.forms[form] += count * outputs * inputs
         if form:
             keyed = replace(_FORMS[8], group=math.gcd(inputs, _FORMS[8].group)) if form.is_float else form
             self.keyed_forms[keyed] += count * outputs * inputs
         return self._kernels.take_stack(self._blob.take, count, outputs, inputs, form or self.dtype)
 
-    def _pack(self, matrix: Matrix, parts: dict[str, Weight], form: Form | None) -> None:
+    def _pack(self, matrix: Matrix, parts: dict[str, Weight], form: QuantFormat | None) -> None:
         blocks = [weight for weight in parts.values() if isinstance(weight, Mxfp4)]
         others = {module: weight for module, weight in parts.items() if not isinstance(weight, Mxfp4)}
         if others if form == MXFP4 else blocks:
@@ -181,7 +182,7 @@ class Weights:
             ready = [self._in_form(module, weight, form, matrix.data.device) for module, weight in others.items()]
             self._kernels.pack_quantized(matrix, Quantized.concatenate(ready))
 
-    def _in_form(self, module: str, weight: Tensor | Quantized, form: Form, device: torch.device) -> Quantized:
+    def _in_form(self, module: str, weight: Tensor | Quantized, form: QuantFormat, device: torch.device) -> Quantized:
         if not isinstance(weight, Quantized) or weight.bits > form.bits or weight.is_float != form.is_float:
             if form.is_float:
                 raise UnlikeLayersError(module)

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from spillgate.engine.errors import StartupError
-from spillgate.engine.parallel.ranks import Ranks, dist
+from spillgate.engine.parallel.group import ParallelGroup, dist
 
 _COMPILING = timedelta(minutes=10)  # how long one GPU may wait for another's kernels
 _ABORT_SECONDS = 5
 
 
-def connect(store: Any, rank: int, size: int, device: torch.device, loopback: bool) -> Ranks:
+def connect(store: Any, rank: int, size: int, device: torch.device, loopback: bool) -> ParallelGroup:
     place = store, rank, size, loopback
-    return CpuRanks(*place) if device.type == "cpu" else GpuRanks(device, *place)
+    return GlooGroup(*place) if device.type == "cpu" else NcclGroup(device, *place)
 
 
-class CpuRanks(Ranks):
+class GlooGroup(ParallelGroup):
     """Every rank sends to every other, from the calling thread.
 
     gloo's own all-reduce takes several times as long for a step's few rows, and its order of summing depends on a
@@ -36,21 +36,21 @@ class CpuRanks(Ranks):
     def rows(self, x: Tensor, live: Tensor) -> int:
         return min(len(x), int(live))
 
-    def add_up(self, x: Tensor, live: Tensor | None = None) -> None:
+    def all_reduce(self, x: Tensor, live: Tensor | None = None) -> None:
         x = x if live is None else x[: self.rows(x, live)]
         parts = [x if rank == self.rank else torch.empty_like(x) for rank in range(self.size)]
         self._trade(parts, [x] * self.size)
         torch.add(reduce(Tensor.add_, parts[:-1]), parts[-1], out=x)
 
-    def collect(self, out: Tensor, x: Tensor) -> None:
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
         self._trade(out.unbind(), [x] * self.size)
         out[self.rank] = x
 
-    def exchange(self, out: Tensor, x: Tensor) -> None:
+    def all_to_all(self, out: Tensor, x: Tensor) -> None:
         self._trade(out.unbind(), x.unbind())
         out[self.rank] = x[self.rank]
 
-    def copy_first(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         with self._blaming():
             works = (
                 [self._steps.recv([x], 0, 0)] if self.rank else [self._steps.send([x], to, 0) for to in self._others]
@@ -66,7 +66,7 @@ class CpuRanks(Ranks):
                 work.wait()
 
 
-class GpuRanks(Ranks):
+class NcclGroup(ParallelGroup):
     """NCCL runs on the caller's stream, where a graph can capture it."""
 
     def __init__(self, device: torch.device, *arguments: Any) -> None:
@@ -81,7 +81,7 @@ class GpuRanks(Ranks):
 
         def greet() -> None:
             with torch.cuda.device_of(greetings):  # a new thread begins on GPU 0
-                self.exchange(*greetings)
+                self.all_to_all(*greetings)
 
         self._meet(greet)  # NCCL meets the others at its first collective, and cannot be aborted until it has
         self._abort = threading.Thread(target=self._steps.abort, daemon=True)  # it waits until no graph holds any of it
@@ -91,16 +91,16 @@ class GpuRanks(Ranks):
         """A recording cannot know the live count, and sends its padding too."""
         return len(x)
 
-    def add_up(self, x: Tensor, live: Tensor | None = None) -> None:
+    def all_reduce(self, x: Tensor, live: Tensor | None = None) -> None:
         _launch(self._steps.allreduce, dist.AllreduceOptions(), [_lent(x)])
 
-    def collect(self, out: Tensor, x: Tensor) -> None:
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
         _launch(self._steps._allgather_base, torch._C._distributed_c10d.AllgatherOptions(), _lent(out), _lent(x))
 
-    def exchange(self, out: Tensor, x: Tensor) -> None:
+    def all_to_all(self, out: Tensor, x: Tensor) -> None:
         _launch(self._steps.alltoall_base, dist.AllToAllOptions(), _lent(out), _lent(x), [], [])
 
-    def copy_first(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         _launch(self._steps.broadcast, dist.BroadcastOptions(), [_lent(x)])
 
     def close(self) -> None:

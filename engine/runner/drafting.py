@@ -9,15 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spillgate.engine.arena import Arena
+from spillgate.engine.batch import ScheduledBatch
+from spillgate.engine.devices.arena import Arena
 from spillgate.engine.devices.base import Device, Wait
-from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine.models.cache_layout import PageLayout
 from spillgate.engine.models.drafters.base import Drafter, SampleStep
 from spillgate.engine.models.drafters.dflash import BlockDrafter
-from spillgate.engine.plan import Plan
-from spillgate.engine.runner.binding import Binding
+from spillgate.engine.runner.attention_inputs import AttentionInputs
 from spillgate.engine.runner.graphs import GraphPool, Stage, buckets
-from spillgate.engine.runner.inputs import HostBatch, InputLayout, Inputs, Sample, filler_plan, size_classes
+from spillgate.engine.runner.inputs import HostBatch, InputLayout, Inputs, Sample, dummy_batch, size_classes
 from spillgate.engine.runner.stages import Stages
 from spillgate.kernels.interface import Kernels
 
@@ -27,14 +27,14 @@ _BLOCK_ROWS = 256  # each keeps a whole row of logits
 
 
 class DraftPass(NamedTuple):
-    """Run the drafter on `plan`, if there is one, then draft a token for each of `samples`."""
+    """Run the drafter on `scheduled`, if there is one, then draft a token for each of `samples`."""
 
-    plan: Plan
+    scheduled: ScheduledBatch
     samples: list[Sample]
     sampled: bool = True  # if not, `samples` only tells the drafter where its rows stand
 
 
-class PassOrders(NamedTuple):
+class PassInputs(NamedTuple):
     """All that the device is told of a pass."""
 
     batch: HostBatch
@@ -60,8 +60,8 @@ class DraftStages:
         self._states = static.take(capacity.tokens, drafter.state_size, dtype=target.hidden.dtype)
         self._picked = static.take(drafts, drafter.state_size, dtype=target.hidden.dtype)
         pools = {capacity.groups - 1: (layout, pool)}
-        self.binding = Binding(drafter.spec, self.inputs, target.slot_table, pools)
-        self.following = Binding(drafter.spec, target.inputs, target.slot_table, pools)
+        self.attention_inputs = AttentionInputs(drafter.spec, self.inputs, target.slot_table, pools)
+        self.following = AttentionInputs(drafter.spec, target.inputs, target.slot_table, pools)
         if capacity.replays:
             self.following.allow_replays(rebuilds_windows=False)
 
@@ -79,7 +79,7 @@ class DraftStages:
         self.drafter.ingest(self.following.step(kernels, arena, rows), features, self._states[:rows])
 
     def forward(self, kernels: Kernels, arena: Arena, rows: int) -> None:
-        self.drafter.forward(self.binding.step(kernels, arena, rows), self._picked[:rows], self._states[:rows])
+        self.drafter.forward(self.attention_inputs.step(kernels, arena, rows), self._picked[:rows], self._states[:rows])
 
     def sample(self, kernels: Kernels, arena: Arena, rows: int) -> None:
         (index, samples), slot_table = self.inputs.samples(rows), self._target.slot_table
@@ -124,11 +124,11 @@ class DraftRunner:
         if stages.drafter.follows_target:
             stages.following.record(graphs, stages.kernels, stages.ingest, target_batch, sizes[stages.ingest])
         batch = self._upload(self._encode(self._filler(1)))
-        stages.binding.record(graphs, stages.kernels, stages.forward, batch, sizes[stages.forward])
+        stages.attention_inputs.record(graphs, stages.kernels, stages.forward, batch, sizes[stages.forward])
         for rows in sizes[stages.sample]:
             graphs.record(stages.kernels, stages.sample, rows)
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """After the target's rehearsal, which leaves the slots filled."""
         most = min(self._stages.most_rows[self._stages.forward], self.capacity.sequences * self.capacity.context)
         for tokens in size_classes(most):
@@ -137,19 +137,19 @@ class DraftRunner:
             self._wait()
 
     def _filler(self, tokens: int) -> DraftPass:
-        plan = [replace(work, slot=0) for work in filler_plan(self.capacity, tokens)]
-        return DraftPass(plan, [Sample(0, 0, 0)] * len(plan))
+        scheduled = [replace(seq, slot=0) for seq in dummy_batch(self.capacity, tokens)]
+        return DraftPass(scheduled, [Sample(0, 0, 0)] * len(scheduled))
 
-    def _begin(self, passes: Iterable[PassOrders]) -> None:
+    def _begin(self, passes: Iterable[PassInputs]) -> None:
         self._drafts = []
         self._wait = self._device.submit(partial(self._run, passes))
 
-    def _run(self, passes: Iterable[PassOrders]) -> None:
+    def _run(self, passes: Iterable[PassInputs]) -> None:
         stages = self._stages
         for each in passes:
             batch = self._upload(each)
             if batch.tokens:
-                stages.binding.run(
+                stages.attention_inputs.run(
                     self._graphs, stages.kernels, stages.forward, batch, stages.most_rows[stages.forward]
                 )
             if count := each.drafts:
@@ -157,13 +157,13 @@ class DraftRunner:
                 drafts = self._device.allocate_staging(4 * count).view(torch.int32)
                 self._drafts.append(drafts.copy_(stages.tokens[:count], non_blocking=True))
 
-    def _encode(self, each: DraftPass) -> PassOrders:
+    def _encode(self, each: DraftPass) -> PassInputs:
         layout = self._stages.layout
-        staged = self._device.allocate_staging(4 * layout.words_for(each.plan)).view(torch.int32)
-        return PassOrders(
-            layout.encode(each.plan, staged.numpy(), each.samples), staged, each.sampled * len(each.samples)
+        staged = self._device.allocate_staging(4 * layout.words_for(each.scheduled)).view(torch.int32)
+        return PassInputs(
+            layout.encode(each.scheduled, staged.numpy(), each.samples), staged, each.sampled * len(each.samples)
         )
 
-    def _upload(self, each: PassOrders) -> HostBatch:
+    def _upload(self, each: PassInputs) -> HostBatch:
         self._stages.inputs.buffer[: len(each.inputs)].copy_(each.inputs, non_blocking=True)
         return each.batch

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import dlpack
 
-from spillgate.engine.arena import Arena, ArenaError
-from spillgate.engine.devices.base import Device, Tuning
-from spillgate.engine.garbage import collect_frozen_too
-from spillgate.kernels.interface import Kernels, Launch, Replay
+from spillgate.engine.devices.arena import Arena, ArenaError
+from spillgate.engine.devices.base import Device, Tuning, collect_frozen_too
+from spillgate.kernels.interface import Kernels, Replay
+from spillgate.kernels.types import Launch
 
 # Launches kernels for so many rows, taking its temporaries from the arena.
 Stage = Callable[[Kernels, Arena, int], None]

@@ -1,9 +1,10 @@
 """A plan as the kernels read it: one int32 buffer, so that a step needs one upload, always to the same addresses."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spillgate.engine.api import SamplingParams
-from spillgate.engine.arena import Arena
-from spillgate.engine.plan import Arrival, Plan, Work
-from spillgate.kernels.interface import Batch, Rows
+from spillgate.engine.batch import NewSeqData, ScheduledBatch, ScheduledSeq
+from spillgate.engine.devices.arena import Arena
 from spillgate.kernels.slots import HEADER, HEADER_WORDS, NO_TOKEN
+from spillgate.kernels.types import Batch, Rows
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,63 @@ class HostBatch:
         return int(self.row_starts[-1])
 
 
+class StepRows(NamedTuple):
+    """A batch, as a feature sees it when it fills its columns."""
+
+    scheduled: ScheduledBatch
+    ends: list[int]  # the row after each sequence's last
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Column:
+    """One int32 for each token, sequence or sample of a step. A feature adds its own to COLUMNS, and nothing else."""
+
+    name: str
+    per: Literal["tokens", "sequences", "samples"]
+    fill: Callable[[StepRows], Any]
+
+
+def _drafts(rows: StepRows) -> Any:
+    drafts = np.full(rows.tokens, NO_TOKEN)
+    for seq, end in zip(rows.scheduled, rows.ends, strict=True):
+        if seq.drafts:
+            drafts[end - len(seq.drafts) : end] = seq.drafts
+    return drafts
+
+
+def _state_targets(rows: StepRows) -> Any:
+    targets = np.full(rows.tokens, -1)
+    for seq, end in zip(rows.scheduled, rows.ends, strict=True):
+        for row, page in seq.targets:
+            targets[end - seq.length + row] = page
+    return targets
+
+
+COLUMNS = [
+    Column("drafts", "tokens", _drafts),
+    Column("sources", "sequences", lambda rows: [seq.source for seq in rows.scheduled]),
+    Column("targets", "tokens", _state_targets),
+    Column(
+        "sample_masked", "samples", lambda rows: [bool(s.grammar) for s in rows.scheduled for _ in range(s.samples)]
+    ),
+]
+REPLAY_COLUMNS = [
+    Column("replay_starts", "sequences", lambda rows: [seq.replayed.start for seq in rows.scheduled]),
+    Column("replay_stops", "sequences", lambda rows: [seq.replayed.stop for seq in rows.scheduled]),
+]
+
+
 class InputLayout:
     def __init__(self, capacity: Capacity) -> None:
         tokens, sequences, groups, page_size = capacity.tokens, capacity.sequences, capacity.groups, capacity.page_size
+        self._columns = COLUMNS + REPLAY_COLUMNS * capacity.replays
         sizes = {
             "live_tokens": 1,
             "live_samples": 1,
-            **dict.fromkeys(["slots", "positions", "sequences", "drafts", "past_first", "targets"], tokens),
-            **dict.fromkeys(["sources", "replay_starts", "replay_stops"], sequences),
-            **dict.fromkeys(["sample_rows", "sample_slots", "sample_positions", "sample_masked"], capacity.samples),
+            **dict.fromkeys(["slots", "positions", "sequences", "past_first"], tokens),
+            **dict.fromkeys(["sample_rows", "sample_slots", "sample_positions"], capacity.samples),
+            **{column.name: getattr(capacity, column.per) for column in self._columns},
             "row_starts": sequences + 1,
             **{f"page_starts_{group}": sequences + 1 for group in range(groups)},
             # Last, as it is by far the largest and only its used part is uploaded.
@@ -69,8 +118,8 @@ class InputLayout:
         self.fields = {name: slice(at, at + size) for (name, size), at in zip(sizes.items(), starts, strict=False)}
         self.words = self.fields["pages"].stop
 
-    def words_for(self, plan: Plan) -> int:
-        return int(self.fields["pages"].start) + sum(len(pages) for work in plan for pages in work.pages)
+    def words_for(self, scheduled: ScheduledBatch) -> int:
+        return int(self.fields["pages"].start) + sum(len(pages) for seq in scheduled for pages in seq.pages)
 
     def used(self, batch: HostBatch) -> list[slice]:
         """The parts of a buffer that hold all of an encoded plan."""
@@ -81,42 +130,34 @@ class InputLayout:
             slice(pages.start, batch.words),
         ]
 
-    def encode(self, plan: Plan, buffer: NDArray[np.int32], samples: list[Sample] | None = None) -> HostBatch:
-        """Write `plan` into a host buffer. Without `samples`, each work's last rows are sampled."""
+    def encode(
+        self, scheduled: ScheduledBatch, buffer: NDArray[np.int32], samples: list[Sample] | None = None
+    ) -> HostBatch:
+        """Write `scheduled` into a host buffer. Without `samples`, each work's last rows are sampled."""
 
         def put(name: str, values: Any) -> None:
             buffer[self.fields[name]][: len(values)] = values
 
-        runs = [(work.slot, work.start, work.length) for work in plan]
+        runs = [(seq.slot, seq.start, seq.length) for seq in scheduled]
         slots, starts, lengths = np.array(runs, np.int32).reshape(-1, 3).T
         row_starts = np.concatenate([[0], lengths]).cumsum(dtype=np.int32)
-        sequences = np.repeat(np.arange(len(plan)), lengths)
+        sequences = np.repeat(np.arange(len(scheduled)), lengths)
         order = np.arange(len(sequences))
         positions = order + (starts - row_starts[:-1])[sequences]
-        ends = list(zip(plan, row_starts[1:].tolist(), strict=True))
-        drafts, targets = np.full(len(order), NO_TOKEN), np.full(len(order), -1)
-        for work, end in ends:
-            if work.drafts:
-                drafts[end - len(work.drafts) : end] = work.drafts
-            for row, page in work.targets:
-                targets[end - work.length + row] = page
+        ends = row_starts[1:].tolist()
         put("live_tokens", [len(order)])
         put("slots", slots[sequences])
         put("positions", positions)
         put("sequences", sequences)
-        put("drafts", drafts)
         put("past_first", (order + 1) * (positions > 0))
         put("row_starts", row_starts)
-        put("sources", [work.source for work in plan])
-        put("targets", targets)
-        if self.capacity.replays:
-            put("replay_starts", [work.replayed.start for work in plan])
-            put("replay_stops", [work.replayed.stop for work in plan])
+        step = StepRows(scheduled, ends, len(order))
+        for column in self._columns:
+            put(column.name, column.fill(step))
 
         if samples is None:
-            rows = [row for work, end in ends for row in range(end - work.samples, end)]
+            rows = [row for seq, end in zip(scheduled, ends, strict=True) for row in range(end - seq.samples, end)]
             sampled = np.array([rows, slots[sequences[rows]], positions[rows]])
-            put("sample_masked", [work.guide is not None for work in plan for _ in range(work.samples)])
         else:
             sampled = np.array(samples).reshape(-1, 3).T
         put("live_samples", [sampled.shape[1]])
@@ -124,9 +165,9 @@ class InputLayout:
             put(name, values)
 
         groups = range(self.capacity.groups)
-        tables = [work.pages[group] for group in groups for work in plan]
+        tables = [seq.pages[group] for group in groups for seq in scheduled]
         table_starts = np.cumsum([0, *map(len, tables)], dtype=np.int32)
-        page_starts = [table_starts[group * len(plan) :][: len(plan) + 1] for group in groups]
+        page_starts = [table_starts[group * len(scheduled) :][: len(scheduled) + 1] for group in groups]
         for group in groups:
             put(f"page_starts_{group}", page_starts[group])
         put("pages", np.frombuffer(b"".join(tables), np.int32))
@@ -162,11 +203,11 @@ class Inputs:
         return self._fields[f"page_starts_{group}"]
 
 
-def encode_slot(arrival: Arrival) -> NDArray[np.int32]:
+def encode_slot(new: NewSeqData) -> NDArray[np.int32]:
     """The start of a sequence's row in the slot table."""
-    sampling = arrival.sampling
-    row = np.zeros(HEADER_WORDS + len(arrival.tokens), np.int32)
-    row[HEADER_WORDS:] = arrival.tokens
+    sampling = new.sampling
+    row = np.zeros(HEADER_WORDS + len(new.tokens), np.int32)
+    row[HEADER_WORDS:] = new.tokens
     header = row[:HEADER_WORDS].view(HEADER)[0]
     for name in "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty":
         header[name] = getattr(sampling, name)
@@ -174,35 +215,38 @@ def encode_slot(arrival: Arrival) -> NDArray[np.int32]:
         header[name] = -1 if getattr(sampling, name) is None else getattr(sampling, name)
     header["temperature"] = 0 if sampling.is_greedy else sampling.temperature
     header["top_k"] = sampling.top_k if 0 < sampling.top_k < 2**31 else 0
-    header["seed_high"], header["seed_low"] = divmod(arrival.seed % 2**64, 2**32)
-    header["prompt_length"] = arrival.prompt_length
+    header["seed_high"], header["seed_low"] = divmod(new.seed % 2**64, 2**32)
+    header["prompt_length"] = new.prompt_length
     header["bias_count"] = biases = len(sampling.logit_bias)
     header["bias_tokens"][:biases] = list(sampling.logit_bias)
     header["bias_values"][:biases] = list(sampling.logit_bias.values())
-    header["ban_before"] = arrival.prompt_length + sampling.min_tokens
-    header["ban_count"] = bans = len(arrival.stop_tokens)
-    header["ban_tokens"][:bans] = list(arrival.stop_tokens)
+    header["ban_before"] = new.prompt_length + sampling.min_tokens
+    header["ban_count"] = bans = len(new.stop_tokens)
+    header["ban_tokens"][:bans] = list(new.stop_tokens)
     header["reports_kept"] = sampling.return_sampling_mask
-    if (mark := arrival.watermark) and mark.status(sampling) == "watermarked":
-        keys, header["mark_share"] = mark.for_choice(arrival.seed)
+    if (mark := new.watermark) and mark.status(sampling) == "watermarked":
+        keys, header["mark_share"] = mark.for_choice(new.seed)
         header["mark_width"], header["mark_keys"] = mark.context_width, np.array(keys, "<u8").view("<u4")
-        header["mark_search_from"] = 0 if mark.deduplicate_contexts == "all" else arrival.prompt_length
+        header["mark_search_from"] = 0 if mark.deduplicate_contexts == "all" else new.prompt_length
         header["mark_history"] = 0 if mark.deduplicate_contexts == "none" else mark.deduplicate_contexts_max_history
     return row
 
 
-def filler_plan(capacity: Capacity, tokens: int) -> Plan:
+def dummy_batch(capacity: Capacity, tokens: int) -> ScheduledBatch:
     """For start-up: a step of `tokens` rows over as many sequences as can run, with every feature on, all in page 0."""
     count = min(tokens, capacity.sequences)
     sampling = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
-    plan = []
+    scheduled = []
     for slot in range(count):
         length = (tokens + slot) // count
         samples = min(length, (capacity.samples + slot) // count)
         pages = [array("i", [0]) * -(-length // capacity.page_size)] * capacity.groups
-        arrival = Arrival(array("i", [0]) * length, length, sampling, 0, frozenset())
-        plan.append(Work(slot, 0, length, pages, samples, 1, range(0 if slot else length - 1), 1, arrival))
-    return plan
+        new = NewSeqData(array("i", [0]) * length, length, sampling, 0, frozenset())
+        scored = range(0 if slot else length - 1)
+        scheduled.append(
+            ScheduledSeq(slot, 0, length, pages, samples, logprobs=1, scored=scored, prompt_logprobs=1, new=new)
+        )
+    return scheduled
 
 
 def size_classes(most: int) -> list[int]:

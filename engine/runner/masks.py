@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from spillgate.engine.api import Constraint
-from spillgate.engine.constraints import Guide, Masks
-from spillgate.engine.plan import Plan
+from spillgate.engine.batch import ScheduledBatch
+from spillgate.engine.constraints import GrammarState, Masks
 
 _LEAST_PATIENCE = 0.003  # seconds
 _BLOCKED = 20  # times the patience, on the wall's clock: a thread that only waits for a core is given so long
@@ -18,7 +18,7 @@ _NICENESS = 10  # a thread then gets a tenth of a core that steps want too
 
 
 class _Rows(NamedTuple):
-    guide: Guide
+    grammar: GrammarState
     drafts: tuple[int, ...]
     first: int
 
@@ -29,23 +29,28 @@ class Late(NamedTuple):
     quick_seconds: float
 
 
-class Masker:
+class MaskBuilder:
     """A constraint whose masks outlast half a step is left behind with the thread, and its rows allow nothing."""
 
     def __init__(self) -> None:
-        self.late: list[Late] = []  # whose choices must take their step again; the caller empties it
+        self._late: list[Late] = []
         self.step_seconds = deque([0.0], maxlen=8)  # of the last steps
         self._thread = _Thread()
 
-    def fill(self, plan: Plan, masks: Masks) -> None:
+    def take_late(self) -> list[Late]:
+        """Those left behind since the last call, whose choices must take their steps again."""
+        late, self._late = self._late, []
+        return late
+
+    def fill(self, scheduled: ScheduledBatch, masks: Masks) -> None:
         by_source: defaultdict[int, list[_Rows]] = defaultdict(list)
         row = 0
-        for work in plan:
-            if (guide := work.guide) and guide.ahead:
-                masks[row] = guide.ahead.result() if guide.ahead.done() else 0  # else the choice has left this step
-            elif guide:
-                by_source[id(guide.source)].append(_Rows(guide, work.drafts, row))
-            row += work.samples
+        for seq in scheduled:
+            if (grammar := seq.grammar) and grammar.ahead:
+                masks[row] = grammar.ahead.result() if grammar.ahead.done() else 0  # else the choice has left this step
+            elif grammar:
+                by_source[id(grammar.source)].append(_Rows(grammar, seq.drafts, row))
+            row += seq.samples
 
         requests, patience = list(by_source.values()), max(_LEAST_PATIENCE, min(self.step_seconds) / 2)
         while requests:
@@ -59,7 +64,7 @@ class Masker:
     def _leave_behind(self, rows: list[_Rows], masks: Masks, patience: float) -> None:
         thread, self._thread = self._thread, _Thread()
         thread.lower_priority()
-        self.late.append(Late(rows[0].guide.source, thread, patience / 4))
+        self._late.append(Late(rows[0].grammar.source, thread, patience / 4))
         for _, drafts, first in rows:
             masks[first : first + 1 + len(drafts)] = 0
 
@@ -90,7 +95,7 @@ class _Thread(ThreadPoolExecutor):
             for rows in requests:
                 if self._gave_up:
                     return
-                blocks = [each.guide.masks(each.drafts) for each in rows]
+                blocks = [each.grammar.masks(each.drafts) for each in rows]
                 note_time()
                 made.append(blocks)
 

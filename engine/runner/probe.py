@@ -8,16 +8,17 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from spillgate.engine.arena import Arena, endless_arena, measure
+from spillgate.engine.batch import ScheduledSeq
+from spillgate.engine.devices.arena import Arena, endless_arena, measure
 from spillgate.engine.devices.base import Device
-from spillgate.engine.kv.layout import PageLayout, StateLayout
+from spillgate.engine.models.cache_layout import PageLayout, StateLayout
 from spillgate.engine.models.model import Model
-from spillgate.engine.plan import Work
 from spillgate.engine.runner.graphs import record
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.stages import Stages
-from spillgate.kernels.interface import Kernels, Launch, PagedKV, Replay
+from spillgate.kernels.interface import Kernels, Replay
 from spillgate.kernels.tracing import trace
+from spillgate.kernels.types import Launch, PagedKV
 
 CHUNK = 128  # the most tokens in a step
 
@@ -41,7 +42,7 @@ class Probe:
     @property
     def caches(self) -> list[list[PagedKV]]:
         """By group, then by layer. The sequence fills the pages in their order."""
-        return list(self._stages.binding.caches.values())
+        return list(self._stages.attention_inputs.caches.values())
 
     def extend(self, tokens: Sequence[int]) -> Self:
         """By at most CHUNK tokens."""
@@ -69,17 +70,19 @@ class Probe:
             self._stages.forward(kernels, Arena(self._arena), 1)
             self._project(kernels, logits)
 
-        return record(self._device, self._kernels, step)
+        return (
+            record(self._device, self._kernels, step) if self._stages.model.recordable else partial(step, self._kernels)
+        )
 
     def _bind(self, start: int, tokens: Sequence[int], launch: Launch) -> None:
         stages, pages = self._stages, array("i", range(self._pages_for(start + len(tokens))))
         # The host gives a step its tokens in the way that it gives drafts.
-        work = Work(0, start, len(tokens), [pages] * len(self._pools), 0, None, range(0), None, None, None, (*tokens,))
-        work.source, work.targets = 0 if start else -1, ((len(tokens) - 1, 0),)
+        seq = ScheduledSeq(0, start, len(tokens), [pages] * len(self._pools), drafts=tuple(tokens))
+        seq.source, seq.targets = 0 if start else -1, ((len(tokens) - 1, 0),)
         staged = torch.zeros(stages.layout.words, dtype=torch.int32)
-        batch = stages.layout.encode([work], staged.numpy())
+        batch = stages.layout.encode([seq], staged.numpy())
         stages.inputs.buffer.copy_(staged)
-        stages.binding.prepare_attention(self._kernels, batch, len(tokens), launch)
+        stages.attention_inputs.prepare_attention(self._kernels, batch, len(tokens), launch)
 
     def _project(self, kernels: Kernels, logits: Tensor) -> None:
         stages = self._stages

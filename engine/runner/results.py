@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from spillgate.engine.api import TokenLogprobs
-from spillgate.engine.arena import Arena
-from spillgate.engine.plan import Outcome, Plan
+from spillgate.engine.batch import ScheduledBatch, SeqResult
+from spillgate.engine.devices.arena import Arena
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.kernels.slots import NO_TOKEN, SCORE, SCORE_WORDS
 
@@ -32,40 +32,40 @@ class Results:
             arena.take(capacity.tokens, SCORE_WORDS, dtype=torch.int32),
         )
 
-    def copy_to(self, host: "Results", plan: Plan) -> None:
-        """Start downloading the parts that `plan` asked for."""
+    def copy_to(self, host: "Results", scheduled: ScheduledBatch) -> None:
+        """Start downloading the parts that `scheduled` asked for."""
         host.tokens.copy_(self.tokens, non_blocking=True)
-        if any(work.logprobs is not None for work in plan):
+        if any(seq.logprobs is not None for seq in scheduled):
             host.scores.copy_(self.scores, non_blocking=True)
-        if any(work.reports_masks for work in plan):
-            starts = list(accumulate((work.samples for work in plan), initial=0))
-            asking = [index for index, work in enumerate(plan) if work.reports_masks]
+        if any(seq.reports_masks for seq in scheduled):
+            starts = list(accumulate((seq.samples for seq in scheduled), initial=0))
+            asking = [index for index, seq in enumerate(scheduled) if seq.reports_masks]
             rows = slice(starts[asking[0]], starts[asking[-1] + 1])
             host.masks[rows].copy_(self.masks[rows], non_blocking=True)
-        if any(work.scored for work in plan):
+        if any(seq.scored for seq in scheduled):
             host.prompt_scores.copy_(self.prompt_scores, non_blocking=True)
 
-    def decode(self, plan: Plan) -> list[Outcome]:
+    def decode(self, scheduled: ScheduledBatch) -> list[SeqResult]:
         all_tokens = self.tokens.tolist()
-        outcomes = []
+        seq_results = []
         sample = row = 0
-        for work in plan:
-            tokens = all_tokens[sample : sample + work.samples]
-            if work.drafts:  # verification: a row counts only if the draft that it followed is what the target sampled
-                del tokens[1 + sum(takewhile(bool, map(eq, tokens, work.drafts))) :]
-            logprobs = _read_scores(self.scores, sample, len(tokens), work.logprobs)
-            first_scored = row + work.scored.start - work.start
-            prompt_logprobs = _read_scores(self.prompt_scores, first_scored, len(work.scored), work.prompt_logprobs)
+        for seq in scheduled:
+            tokens = all_tokens[sample : sample + seq.samples]
+            if seq.drafts:  # verification: a row counts only if the draft that it followed is what the target sampled
+                del tokens[1 + sum(takewhile(bool, map(eq, tokens, seq.drafts))) :]
+            logprobs = _read_scores(self.scores, sample, len(tokens), seq.logprobs)
+            first_scored = row + seq.scored.start - seq.start
+            prompt_logprobs = _read_scores(self.prompt_scores, first_scored, len(seq.scored), seq.prompt_logprobs)
             error = (
                 "no token could be picked: the logits held a NaN, or every token was ruled out"
                 if NO_TOKEN in tokens
                 else None
             )
-            masks = _read_masks(self.masks, sample, len(tokens)) if work.reports_masks else None
-            outcomes.append(Outcome(tokens, logprobs, prompt_logprobs, error, masks))
-            sample += work.samples
-            row += work.length
-        return outcomes
+            masks = _read_masks(self.masks, sample, len(tokens)) if seq.reports_masks else None
+            seq_results.append(SeqResult(tokens, logprobs, prompt_logprobs, error, masks))
+            sample += seq.samples
+            row += seq.length
+        return seq_results
 
 
 def _read_masks(masks: Tensor, first: int, count: int) -> list[list[int]]:

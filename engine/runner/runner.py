@@ -13,16 +13,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spillgate.engine.arena import Arena, measure
+from spillgate.engine.batch import ScheduledBatch, SeqResult
+from spillgate.engine.devices.arena import Arena, measure
 from spillgate.engine.devices.base import Device, Wait
-from spillgate.engine.plan import Outcome, Plan
 from spillgate.engine.runner.drafting import DraftRunner, DraftStages
 from spillgate.engine.runner.graphs import GraphPool, buckets, frozen_garbage
-from spillgate.engine.runner.hot import Tally
-from spillgate.engine.runner.inputs import HostBatch, encode_slot, filler_plan, size_classes
-from spillgate.engine.runner.masks import Masker
+from spillgate.engine.runner.inputs import HostBatch, dummy_batch, encode_slot, size_classes
+from spillgate.engine.runner.masks import MaskBuilder
 from spillgate.engine.runner.results import Results
-from spillgate.engine.runner.stages import Stages
+from spillgate.engine.runner.stages import HiSparseCounters, Stages
 from spillgate.kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)
@@ -39,20 +38,20 @@ class Staging:
     results: Results
 
 
-class Orders(NamedTuple):
+class StepInputs(NamedTuple):
     """With its buffer of inputs, all that the device is told of a step."""
 
     batch: HostBatch
-    arrivals: list[tuple[int, NDArray[np.int32]]]  # a slot, and the start of its row in the slot table
+    new_seqs: list[tuple[int, NDArray[np.int32]]]  # a slot, and the start of its row in the slot table
     scored: list[tuple[int, int]]  # runs of rows that score a prompt
     masked: bool
     reports_masks: bool
 
 
 @dataclass
-class _Step:
-    plan: Plan
-    orders: Orders
+class _InFlight:
+    scheduled: ScheduledBatch
+    inputs: StepInputs
     staging: Staging
     waits: list[Wait] = field(default_factory=list)
     forwarded: bool = False  # set on the device's stream
@@ -64,8 +63,8 @@ class _Step:
 
 
 class Collected(NamedTuple):
-    plan: Plan
-    outcomes: list[Outcome]
+    scheduled: ScheduledBatch
+    seq_results: list[SeqResult]
     tokens: int
     prefilled: bool
     seconds: float  # since it was launched, or since the step before it ended
@@ -77,21 +76,23 @@ class Runner:
     ) -> None:
         self.replayed_steps = self.eager_steps = self.step_tokens = self.padding_tokens = 0
         self.graphs = GraphPool(device, arena)
-        self.masker = Masker()
+        self.mask_builder = MaskBuilder()
         self.drafter = DraftRunner(device, self.graphs, drafting) if drafting else None
         self._device, self._kernels, self._stages = device, kernels, stages
         self._staging = cycle([self._new_staging() for _ in range(MAX_STEPS_IN_FLIGHT)])
-        self._in_flight: deque[_Step] = deque()
+        self._in_flight: deque[_InFlight] = deque()
         self._busy_since = 0.0
-        self.tally = Tally(stages.hot, device.allocate_staging(stages.hot.counts.nbytes)) if stages.hot else None
+        self.tally = (
+            HiSparseCounters(stages.hot, device.allocate_staging(stages.hot.counts.nbytes)) if stages.hot else None
+        )
 
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
 
-    def launch(self, plan: Plan) -> None:
+    def launch(self, scheduled: ScheduledBatch) -> None:
         staging = self._next_staging()
-        self._begin(plan, self._encode(plan, staging), staging)
+        self._begin(scheduled, self._encode(scheduled, staging), staging)
 
     def _next_staging(self) -> Staging:
         assert len(self._in_flight) < MAX_STEPS_IN_FLIGHT, "a step in flight still owns the next staging buffers"
@@ -99,17 +100,17 @@ class Runner:
             self._busy_since = time.perf_counter()
         return next(self._staging)
 
-    def _encode(self, plan: Plan, staging: Staging) -> Orders:
-        batch, scored = self._stages.layout.encode(plan, staging.inputs.numpy()), []
-        for work, row in zip(plan, batch.row_starts.tolist(), strict=False):
-            if work.scored:
-                scored.append((row + work.scored.start - work.start, row + work.scored.stop - work.start))
-        arrivals = [(work.slot, encode_slot(work.arrival)) for work in plan if work.arrival]
-        masked, reports_masks = any(work.guide for work in plan), any(work.reports_masks for work in plan)
-        return Orders(batch, arrivals, scored, masked, reports_masks)
+    def _encode(self, scheduled: ScheduledBatch, staging: Staging) -> StepInputs:
+        batch, scored = self._stages.layout.encode(scheduled, staging.inputs.numpy()), []
+        for seq, row in zip(scheduled, batch.row_starts.tolist(), strict=False):
+            if seq.scored:
+                scored.append((row + seq.scored.start - seq.start, row + seq.scored.stop - seq.start))
+        new_seqs = [(seq.slot, encode_slot(seq.new)) for seq in scheduled if seq.new]
+        masked, reports_masks = any(seq.grammar for seq in scheduled), any(seq.reports_masks for seq in scheduled)
+        return StepInputs(batch, new_seqs, scored, masked, reports_masks)
 
-    def _begin(self, plan: Plan, orders: Orders, staging: Staging) -> None:
-        step = _Step(plan, orders, staging)
+    def _begin(self, scheduled: ScheduledBatch, inputs: StepInputs, staging: Staging) -> None:
+        step = _InFlight(scheduled, inputs, staging)
         step.waits.append(self._device.submit(partial(self._forward, step)))
         self._in_flight.append(step)
         self.resume()
@@ -119,10 +120,10 @@ class Runner:
         for step in self._in_flight:
             if step.sampling:
                 continue
-            if step.orders.masked and step.plan:
+            if step.inputs.masked and step.scheduled:
                 if step is not self._in_flight[0]:
                     return
-                self.masker.fill(step.plan, step.staging.results.masks.numpy())
+                self.mask_builder.fill(step.scheduled, step.staging.results.masks.numpy())
             step.sampling = True
             step.waits.append(self._device.submit(partial(self._sample, step)))
 
@@ -135,26 +136,26 @@ class Runner:
             logger.error(
                 "A step ran out of memory, which fails its requests. Lower --gpu-memory-utilization. %s", error
             )
-            outcomes = [Outcome([], [], [], "the device ran out of memory")] * len(step.plan)
+            seq_results = [SeqResult([], [], [], "the device ran out of memory")] * len(step.scheduled)
         else:
-            outcomes = step.staging.results.decode(step.plan)
+            seq_results = step.staging.results.decode(step.scheduled)
         if self.tally:
             self.tally.update()
         began, self._busy_since = self._busy_since, time.perf_counter()
-        self.masker.step_seconds.append(self._busy_since - began)
-        prefilled = any(work.length - len(work.drafts) >= _PREFILL_ROWS for work in step.plan)
-        return Collected(step.plan, outcomes, step.orders.batch.tokens, prefilled, self._busy_since - began)
+        self.mask_builder.step_seconds.append(self._busy_since - began)
+        prefilled = any(seq.length - len(seq.drafts) >= _PREFILL_ROWS for seq in step.scheduled)
+        return Collected(step.scheduled, seq_results, step.inputs.batch.tokens, prefilled, self._busy_since - began)
 
     def record(self) -> None:
-        """Record every bucket. Like `rehearse`, this is for start-up: it scribbles on slots and on page 0."""
+        """Record every bucket. Like `warm_up`, this is for start-up: it scribbles on slots and on page 0."""
         stages, tuning = self._stages, self._device.tuning
         staging = next(self._staging)
-        orders = self._encode(filler_plan(stages.capacity, 1), staging)
-        batch = orders.batch
+        inputs = self._encode(dummy_batch(stages.capacity, 1), staging)
+        batch = inputs.batch
 
         def record_all() -> None:
-            self._upload(orders, staging)
-            stages.binding.record(
+            self._upload(inputs, staging)
+            stages.attention_inputs.record(
                 self.graphs, self._kernels, stages.forward, batch, buckets(stages.capacity.tokens, tuning)
             )
             for rows in buckets(stages.capacity.samples, tuning):
@@ -165,53 +166,53 @@ class Runner:
         with frozen_garbage():
             self._device.submit(record_all)()
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Run steps of every size class up to the largest, so that all that a library compiles or allocates, it has."""
         capacity = self._stages.capacity
         most = min(capacity.tokens, capacity.sequences * capacity.context)
         for tokens in size_classes(most):
-            self.launch(filler_plan(capacity, tokens))
+            self.launch(dummy_batch(capacity, tokens))
             self._in_flight.pop().wait()
         if self.drafter:
-            self.drafter.rehearse()
+            self.drafter.warm_up()
         if self._stages.hot:
             self._stages.hot.counts.zero_()
         self.replayed_steps = self.eager_steps = self.step_tokens = self.padding_tokens = 0
         self.graphs.peak_borrowed = 0
 
-    def _forward(self, step: _Step) -> None:
-        stages, tokens = self._stages, step.orders.batch.tokens
-        self._upload(step.orders, step.staging)
+    def _forward(self, step: _InFlight) -> None:
+        stages, tokens = self._stages, step.inputs.batch.tokens
+        self._upload(step.inputs, step.staging)
         most = stages.capacity.tokens if stages.model.recordable else tokens  # only such a model can take padding
-        bucket = stages.binding.run(self.graphs, self._kernels, stages.forward, step.orders.batch, most)
+        bucket = stages.attention_inputs.run(self.graphs, self._kernels, stages.forward, step.inputs.batch, most)
         step.forwarded = True
         self.step_tokens += tokens
         self.padding_tokens += bucket - tokens if bucket else 0
         self.replayed_steps += bool(bucket)
         self.eager_steps += not bucket
 
-    def _sample(self, step: _Step) -> None:
+    def _sample(self, step: _InFlight) -> None:
         if not step.forwarded:  # the static inputs may still be another step's
             return
-        stages, orders, samples = self._stages, step.orders, step.orders.batch.samples
-        if orders.masked:
+        stages, inputs, samples = self._stages, step.inputs, step.inputs.batch.samples
+        if inputs.masked:
             stages.take_masks(step.staging.results.masks[:samples])
         if samples:
             self.graphs.run(self._kernels, stages.sample, samples)
-        for rows in orders.scored:
+        for rows in inputs.scored:
             self.graphs.borrow(partial(stages.score_prompt, self._kernels, rows=range(*rows)))
-        if orders.reports_masks:
+        if inputs.reports_masks:
             stages.gather_masks(samples)
-        stages.results.copy_to(step.staging.results, step.plan)
+        stages.results.copy_to(step.staging.results, step.scheduled)
         if self.tally:
             self.tally.download()
         if self.drafter:
-            self.drafter.follow(orders.batch)
+            self.drafter.follow(inputs.batch)
 
-    def _upload(self, orders: Orders, staging: Staging) -> None:
-        words = orders.batch.words
+    def _upload(self, inputs: StepInputs, staging: Staging) -> None:
+        words = inputs.batch.words
         self._stages.inputs.buffer[:words].copy_(staging.inputs[:words], non_blocking=True)
-        for slot, state in orders.arrivals:
+        for slot, state in inputs.new_seqs:
             staged = self._device.allocate_staging(state.nbytes).view(torch.int32)
             staged.numpy()[:] = state
             self._stages.slot_table[slot, : len(state)].copy_(staged, non_blocking=True)

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spillgate.engine.arena import Arena
-from spillgate.engine.models.vocabulary import SharedOut
+from spillgate.engine.devices.arena import Arena
+from spillgate.engine.models.layers.embedding import VocabParallelMatrix
 from spillgate.engine.runner.stages import MIN_SCORED_ROWS, Stages
-from spillgate.kernels.interface import Kernels, Rows
+from spillgate.kernels.interface import Kernels
 from spillgate.kernels.slots import SCORE_WORDS
+from spillgate.kernels.types import Rows
 
 _TRADED_ROWS = 16  # that a rank receives at a time
 
@@ -22,7 +23,7 @@ _TRADED_ROWS = 16  # that a rank receives at a time
 class ShardedStages(Stages):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        assert isinstance(self.model.head, SharedOut)
+        assert isinstance(self.model.head, VocabParallelMatrix)
         self._head, self._shard = self.model.head, self.model.spec.shard
         self._ours = slice(self._shard.rank, None, self._shard.size)
 
@@ -34,7 +35,7 @@ class ShardedStages(Stages):
         ints, masks = partial(arena.take, len(logits), dtype=torch.int32), self.results.masks[: len(logits)]
         tokens, scores, masked = ints(), ints(SCORE_WORDS), ints()
         kernels.call(self._pick_ours, (masked, self.inputs["sample_masked"][:rows]))
-        kernels.restrict(logits, masks, masked, ours.live)
+        kernels.apply_token_mask(logits, masks, masked, ours.live)
         kernels.sample(tokens, masks, logits, self.slot_table, ours, scratch)
         kernels.score(scores, logits, self.slot_table, ours, scratch)
         everyone = arena.take(rows, 1 + SCORE_WORDS, dtype=torch.int32)
@@ -45,14 +46,14 @@ class ShardedStages(Stages):
     def take_masks(self, masks: Tensor) -> None:
         """Only rank 0 has the grammars. Each rank keeps the masks of its own rows, in the buffer's first."""
         super().take_masks(masks)
-        self._shard.copy_first(masks := self.results.masks[: len(masks)])
+        self._shard.broadcast(masks := self.results.masks[: len(masks)])
         self._pick_ours((masks, masks.clone()))
 
     def gather_masks(self, rows: int) -> None:
         masks = self.results.masks[:rows]
         ours = masks[: len(masks[self._ours])].clone()
         masks.zero_()[self._ours] = ours
-        self._shard.add_up(masks)
+        self._shard.all_reduce(masks)
 
     def score_prompt(self, kernels: Kernels, arena: Arena, rows: range) -> None:
         tokens = self.inputs.batch(rows.stop).rows
@@ -86,7 +87,7 @@ class ShardedStages(Stages):
         for first in range(0, len(rounds), _TRADED_ROWS):
             by_rank = rounds[first : first + _TRADED_ROWS].transpose(0, 1)
             out, back = (buffer[: by_rank.numel()].view(by_rank.shape) for buffer in (sent, received))
-            self._shard.exchange(back, out.copy_(by_rank))
+            self._shard.all_to_all(back, out.copy_(by_rank))
             self._head.join(logits[first : first + by_rank.shape[1]], back)
 
     def _pick_rows(self, ours: Rows, rows: Rows) -> None:
@@ -103,6 +104,6 @@ class ShardedStages(Stages):
         columns = everyone.zero_().split([out.shape[1] for out, _ in pairs], 1)
         for (_, ours), part in zip(pairs, columns, strict=True):
             part[self._ours] = ours[: len(part[self._ours])]
-        self._shard.add_up(everyone, live)
+        self._shard.all_reduce(everyone, live)
         for (out, _), part in zip(pairs, columns, strict=True):
             out.copy_(part)

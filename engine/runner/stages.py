@@ -1,19 +1,45 @@
 """The device work of a step, as kernel launches on buffers that never move."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from spillgate.engine.arena import Arena
-from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine.devices.arena import Arena
+from spillgate.engine.models.cache_layout import PageLayout, group_of
 from spillgate.engine.models.model import Model
-from spillgate.engine.runner.binding import Binding
-from spillgate.engine.runner.hot import HotBooks
+from spillgate.engine.models.parts import Role
+from spillgate.engine.runner.attention_inputs import AttentionInputs
 from spillgate.engine.runner.inputs import Capacity, InputLayout, Inputs
 from spillgate.engine.runner.results import Results
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.slots import HEADER_WORDS
+from spillgate.kernels.types import HotBuffers
 
 MIN_SCORED_ROWS = 64  # the arena holds at least this many rows of logits, as each chunk reads the whole head
+
+
+class HotBufferState:
+    """What the kernels keep on the device of which rows are in the hot buffers."""
+
+    def __init__(self, capacity: Capacity, selections: int, static: Arena) -> None:
+        self.state = static.take(capacity.sequences, selections, 2, capacity.hot_rows, dtype=torch.int32)
+        self.counts = static.take(selections, 4, dtype=torch.int32)  # one spare, to align them
+        self.buffers = [HotBuffers(self.state[:, at], self.counts[at, :3]) for at in range(selections)]
+
+
+class HiSparseCounters:
+    """For each selection: the rows that were resident, hits and misses, as of the last step that was collected."""
+
+    def __init__(self, books: HotBufferState, staging: Tensor) -> None:
+        self.totals = np.zeros(books.counts.shape, np.int64)
+        self._counts, self._mirror = books.counts, staging.view(torch.int32).view(books.counts.shape).zero_()
+
+    def download(self) -> None:
+        self._mirror.copy_(self._counts, non_blocking=True)
+
+    def update(self) -> None:
+        """The device's counts wrap around, but not within a step. So a later step's download does no harm."""
+        self.totals += (self._mirror.numpy() - self.totals) % 2**32
 
 
 class Stages:
@@ -26,34 +52,35 @@ class Stages:
         static: Arena,
         groups: list[PageLayout],
         pools: list[Tensor],
-        taps: tuple[int, ...],
+        aux_layers: tuple[int, ...],
         host_pool: Tensor | None = None,
     ) -> None:
-        self.model, self.capacity, self.groups, self._taps = model, capacity, groups, taps
+        self.model, self.capacity, self.groups, self._aux_layers = model, capacity, groups, aux_layers
         self.layout = InputLayout(capacity)
         self.inputs = Inputs(self.layout, static)
         self.results = Results.take(static, capacity, model.spec.vocab_size)
         self.hidden, *self.features = (
             static.take(capacity.tokens, model.spec.hidden_size, dtype=model.activation_dtype)
-            for _ in range(1 + len(taps))
+            for _ in range(1 + len(aux_layers))
         )
         # One token more than the context: a request for no tokens still samples one.
         self.slot_table = static.take(capacity.sequences, HEADER_WORDS + capacity.context + 1, dtype=torch.int32)
-        self.binding = Binding(
+        self.attention_inputs = AttentionInputs(
             model.spec, self.inputs, self.slot_table, dict(enumerate(zip(groups, pools, strict=True)))
         )
         if capacity.replays:
-            self.binding.allow_replays(rebuilds_windows=True)
+            self.attention_inputs.allow_replays(rebuilds_windows=True)
         self.hot = None
         if host_pool is not None:
-            self.hot = HotBooks(capacity, len(model.spec.selections), static)
-            self.binding.reach_host(groups[0], host_pool, self.hot.buffers)
+            self.hot = HotBufferState(capacity, len(model.spec.selections), static)
+            paged = group_of(groups, Role.ATTENTION)
+            self.attention_inputs.reach_host(paged, groups[paged], host_pool, self.hot.buffers)
 
     def forward(self, kernels: Kernels, arena: Arena, rows: int) -> None:
-        step = self.binding.step(kernels, arena, rows)
+        step = self.attention_inputs.step(kernels, arena, rows)
         kernels.put_tokens(self.slot_table, step.drafts, step.batch.rows)
-        taps = [(layer, features[:rows]) for layer, features in zip(self._taps, self.features, strict=True)]
-        self.model.forward(step, self.hidden[:rows], taps)
+        aux_layers = [(layer, features[:rows]) for layer, features in zip(self._aux_layers, self.features, strict=True)]
+        self.model.forward(step, self.hidden[:rows], aux_layers)
 
     def sample(self, kernels: Kernels, arena: Arena, rows: int) -> None:
         index, samples = self.inputs.samples(rows)
@@ -61,7 +88,7 @@ class Stages:
         kernels.gather(states, self.hidden, index, samples.live)
         logits, scratch = self._logits(kernels, arena, states, samples.live)
         masks = self.results.masks[:rows]
-        kernels.restrict(logits, masks, self.inputs["sample_masked"][:rows], samples.live)
+        kernels.apply_token_mask(logits, masks, self.inputs["sample_masked"][:rows], samples.live)
         kernels.sample(self.results.tokens[:rows], masks, logits, self.slot_table, samples, scratch)
         kernels.score(self.results.scores[:rows], logits, self.slot_table, samples, scratch)
 

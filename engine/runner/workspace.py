@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillgate.engine.arena import Arena, endless_arena
-from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine.devices.arena import Arena, endless_arena
+from spillgate.engine.models.cache_layout import PageLayout, group_of
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.model import Model
+from spillgate.engine.models.parts import Role
 from spillgate.engine.runner.drafting import DraftStages
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.sharded import ShardedStages
@@ -41,22 +42,27 @@ class Workspace:
     model: Model
     kernels: Kernels
     drafter: tuple[Drafter, Kernels] | None
-    groups: list[PageLayout]  # the drafter's is last
+    groups: list[PageLayout]
     capacity: Capacity
 
     def build(
         self, static: Arena, pools: list[Tensor], host_pool: Tensor | None = None
     ) -> tuple[Stages, DraftStages | None]:
-        own = len(self.groups) - bool(self.drafter)
-        taps = self.drafter[0].taps if self.drafter else ()
+        own = sum(group.role is not Role.DRAFT for group in self.groups)
+        aux_layers = self.drafter[0].aux_layers if self.drafter else ()
         kind = ShardedStages if self.model.spec.shard.size > 1 else Stages
-        stages = kind(self.model, self.capacity, static, self.groups[:own], pools[:own], taps, host_pool)
-        return stages, DraftStages(*self.drafter, stages, static, self.groups[-1], pools[-1]) if self.drafter else None
+        stages = kind(self.model, self.capacity, static, self.groups[:own], pools[:own], aux_layers, host_pool)
+        if not self.drafter:
+            return stages, None
+        draft = group_of(self.groups, Role.DRAFT)
+        return stages, DraftStages(*self.drafter, stages, static, self.groups[draft], pools[draft])
 
     def trace(self) -> Largest:
         static, arena, capacity = endless_arena(), endless_arena(), self.capacity
         pools = [endless_arena().take(each.nbytes, dtype=torch.uint8) for each in self.groups]
-        stages, drafting = self.build(static, pools, pools[0] if capacity.hot_rows else None)
+        stages, drafting = self.build(
+            static, pools, pools[group_of(self.groups, Role.ATTENTION)] if capacity.hot_rows else None
+        )
         largest = [
             (self.kernels, partial(stages.forward, rows=capacity.tokens)),
             (self.kernels, partial(stages.sample, rows=capacity.samples)),

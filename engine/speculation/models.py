@@ -6,18 +6,18 @@ Below, a sequence has n tokens, and the target has yet to see the last. Drafts t
 from abc import abstractmethod
 from itertools import takewhile
 
-from spillgate.engine.kv.cache import KVCache
+from spillgate.engine.batch import ScheduledSeq
+from spillgate.engine.kv.manager import KVCacheManager
 from spillgate.engine.models.drafters.dflash import BlockDrafter
-from spillgate.engine.plan import Work
 from spillgate.engine.runner.drafting import DraftPass, DraftRunner
 from spillgate.engine.runner.inputs import Sample
-from spillgate.engine.sequence import Sequence
+from spillgate.engine.scheduler.sequence import Sequence
 from spillgate.engine.speculation.proposer import Job, Offer, Proposer
 from spillgate.kernels.slots import NO_TOKEN
 
 
 class ModelProposer(Proposer):
-    def __init__(self, longest: int, runner: DraftRunner, cache: KVCache) -> None:
+    def __init__(self, longest: int, runner: DraftRunner, cache: KVCacheManager) -> None:
         self.longest = longest
         self._runner, self._cache = runner, cache
         self._jobs: list[Job] = []
@@ -52,9 +52,9 @@ class ModelProposer(Proposer):
         longest = self._order[0].length if self._order else 0
         return [(at, [job for job in self._order if job.length > at]) for at in range(longest)]
 
-    def _work(self, job: Job, start: int, length: int = 1, put: tuple[int, ...] = ()) -> Work:
-        pages = self._cache.tables(job.sequence.lease, start + length)
-        return Work(job.sequence.slot, start, length, pages, 0, None, range(0), None, None, drafts=put)
+    def _work(self, job: Job, start: int, length: int = 1, put: tuple[int, ...] = ()) -> ScheduledSeq:
+        pages = self._cache.page_lists(job.sequence.seq_pages, start + length)
+        return ScheduledSeq(job.sequence.slot, start, length, pages, 0, None, range(0), None, None, drafts=put)
 
 
 def _sample(job: Job, row: int, at: int) -> Sample:
@@ -67,7 +67,7 @@ class DraftModelProposer(ModelProposer):
 
     def offer(self, sequence: Sequence, most: int) -> Offer:
         # Two rows are usual: the last token, and the last draft if it was accepted.
-        return Offer(list(range(most)), backlog=max(0, len(sequence.tokens) - sequence.lease.drafted - 2))
+        return Offer(list(range(most)), backlog=max(0, len(sequence.tokens) - sequence.seq_pages.drafted - 2))
 
     def start(self, jobs: list[Job]) -> int:
         super().start(jobs)
@@ -76,14 +76,14 @@ class DraftModelProposer(ModelProposer):
     def finish(self) -> list[list[int]]:
         drafts = super().finish()
         for sequence, end in self._reached.items() if self._runner.succeeded else ():
-            sequence.lease.drafted = end
+            sequence.seq_pages.drafted = end
         return drafts
 
     def _plan(self) -> list[DraftPass]:
         # The first pass has a step's worth of rows. Sequences that it cannot bring up to date draft nothing yet.
         room, ready, behind = self._runner.capacity.tokens, [], []
         for job in self._order:
-            lag = len(job.sequence.tokens) - job.sequence.lease.drafted
+            lag = len(job.sequence.tokens) - job.sequence.seq_pages.drafted
             if lag <= room:
                 ready.append(job)
                 room -= lag
@@ -94,15 +94,15 @@ class DraftModelProposer(ModelProposer):
 
         first, samples, row = [], [], -1
         for job in ready:
-            start = job.sequence.lease.drafted
+            start = job.sequence.seq_pages.drafted
             first.append(self._work(job, start, len(job.sequence.tokens) - start))
             row += first[-1].length
             samples.append(_sample(job, row, 0))
         if behind and room:
-            start = behind[0].sequence.lease.drafted
+            start = behind[0].sequence.seq_pages.drafted
             first.append(self._work(behind[0], start, room))
             self._reached[behind[0].sequence] = start + room
-        self._backlog = sum(max(0, work.length - 2) for work in first)
+        self._backlog = sum(max(0, seq.length - 2) for seq in first)
         return [DraftPass(first, samples)] + [
             DraftPass(
                 [self._work(job, len(job.sequence.tokens) + at - 1) for job in jobs],
@@ -129,7 +129,7 @@ class FeatureProposer(ModelProposer):
 class BlockProposer(ModelProposer):
     """DFlash and DSpark: one pass over the last token and a row of masks, then cheap samples from left to right."""
 
-    def __init__(self, longest: int, runner: DraftRunner, cache: KVCache, drafter: BlockDrafter) -> None:
+    def __init__(self, longest: int, runner: DraftRunner, cache: KVCacheManager, drafter: BlockDrafter) -> None:
         super().__init__(longest, runner, cache)
         self._drafter = drafter
 
@@ -137,7 +137,7 @@ class BlockProposer(ModelProposer):
         return min(length, 1)
 
     def _plan(self) -> list[DraftPass]:
-        drafter, block, places, first_rows = self._drafter, list[Work](), list[Sample](), {}
+        drafter, block, places, first_rows = self._drafter, list[ScheduledSeq](), list[Sample](), {}
         unsampled = 0 if drafter.samples_anchor else 1
         for job in self._order:
             anchor, size = len(job.sequence.tokens) - 1, job.length + unsampled

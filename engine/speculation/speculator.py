@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from spillgate.engine.api import DraftStats
-from spillgate.engine.kv.store import Pace
+from spillgate.engine.kv.store import MovingAverage
 from spillgate.engine.runner.runner import Collected
-from spillgate.engine.scheduler import Scheduler
-from spillgate.engine.sequence import Sequence
-from spillgate.engine.speculation.estimates import Acceptance, Bias, CostCurve
-from spillgate.engine.speculation.lengths import choose_lengths
+from spillgate.engine.scheduler.scheduler import Scheduler
+from spillgate.engine.scheduler.sequence import Sequence
+from spillgate.engine.speculation.estimates import Acceptance, Bias, CostCurve, choose_lengths
 from spillgate.engine.speculation.proposer import Job, Offer, Proposer
 
 logger = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ class Speculator:
         self._proposer, self._scheduler, self._adaptive = proposer, scheduler, adaptive
         self._streams: WeakKeyDictionary[Sequence, _Stream] = WeakKeyDictionary()
         self._acceptance = Acceptance(proposer.prior)
-        self._step_cost, self._pass_cost, self._backlog_pace = CostCurve(), CostCurve(), Pace()
+        self._step_cost, self._pass_cost, self._backlog_pace = CostCurve(), CostCurve(), MovingAverage()
         self._jobs: list[Job] = []
         self._began, self._backlog = 0.0, 0
         self._quiet_rounds = 0
@@ -51,12 +50,12 @@ class Speculator:
         self._step_cost.observe(step.tokens, step.seconds)
         self._acceptance.fade()
         rows, row = {}, 0
-        for work, outcome in zip(step.plan, step.outcomes, strict=True):
-            row += work.length
-            if outcome.tokens:
-                rows[work.slot] = row - work.samples + len(outcome.tokens) - 1
-            if work.drafts and not outcome.error:
-                self.stats.count(len(work.drafts), len(outcome.tokens) - 1)
+        for seq, result in zip(step.scheduled, step.seq_results, strict=True):
+            row += seq.length
+            if result.tokens:
+                rows[seq.slot] = row - seq.samples + len(result.tokens) - 1
+            if seq.drafts and not result.error:
+                self.stats.count(len(seq.drafts), len(result.tokens) - 1)
         self._judge()
 
         sequences = [sequence for sequence in self._scheduler.running if sequence.slot in rows]

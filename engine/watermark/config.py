@@ -1,23 +1,17 @@
 """--watermark-config, checked. No message here repeats what was given: a slip can put the key anywhere in it."""
 
 import re
-from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
+from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from spillgate.engine.api import SamplingParams
 from spillgate.engine.errors import StartupError
+from spillgate.engine.json_flags import Range, read_json_flag
 
 Status = Literal["watermarked", "skipped", "not_watermarked"]
 
-_CHOICES = {
-    "algorithm": ("gumbel", "dual_key_gumbel"),
-    "prf": ("philox",),
-    "deduplicate_contexts": ("single_turn", "all", "none"),
-}
-_RANGES = {"alpha": (0, 1), "context_width": (1, 32), "deduplicate_contexts_max_history": (1, 2**31 - 1)}
 _UNMARKED_SHARE = 0.25
 _KEY_NAMES = b"key_a", b"key_b"
 _KEY_TEXT = re.compile(r"\s*(?:([0-9]{1,20})|0[xX]([0-9a-fA-F]{1,16}))\s*")
@@ -26,12 +20,12 @@ _KEY_TEXT = re.compile(r"\s*(?:([0-9]{1,20})|0[xX]([0-9a-fA-F]{1,16}))\s*")
 @dataclass(frozen=True, kw_only=True)
 class Watermark:
     key: int = field(repr=False)
-    algorithm: str = "gumbel"
-    alpha: float = 0.1
-    context_width: int = 4
-    prf: str = "philox"
-    deduplicate_contexts: str = "single_turn"
-    deduplicate_contexts_max_history: int = 8192
+    algorithm: Literal["gumbel", "dual_key_gumbel"] = "gumbel"
+    alpha: Annotated[float, Range(0, 1)] = 0.1
+    context_width: Annotated[int, Range(1, 32)] = 4
+    prf: Literal["philox"] = "philox"
+    deduplicate_contexts: Literal["single_turn", "all", "none"] = "single_turn"
+    deduplicate_contexts_max_history: Annotated[int, Range(1, 2**31 - 1)] = 8192
     allow_target_only_watermarking: bool = False  # vLLM's; here every proposer is marked alike
     enforce: bool = False
 
@@ -67,27 +61,7 @@ def parse_watermark_config(given: dict[str, Any] | None) -> Watermark | None:
     if ("key" in given) == ("key_file" in given):
         raise _refusal("give either key or key_file")
     key = _as_key(given.pop("key") if "key" in given else _read(given.pop("key_file")))
-    kinds = {each.name: each.type for each in fields(Watermark)}
-    for name, value in given.items():
-        if name not in kinds:
-            nearest = get_close_matches(str(name), kinds, 1)
-            hint = f"did you mean {nearest[0]}?" if nearest else f"the known ones are {', '.join(kinds)} and key_file"
-            raise _refusal(f"one of its fields is unknown; {hint}")
-        _check(name, value, kinds[name])
-    return Watermark(key=key, **given)
-
-
-def _check(name: str, value: Any, kind: Any) -> None:
-    if kind is bool:
-        holds, wanted = isinstance(value, bool), "true or false"
-    elif kind is str:
-        holds, wanted = value in _CHOICES[name], f"one of {', '.join(_CHOICES[name])}"
-    else:
-        low, high = _RANGES[name]
-        holds = type(value) in (int, kind) and low <= value <= high
-        wanted = f"a {'whole ' * (kind is int)}number from {low} to {high}"
-    if not holds:
-        raise _refusal(f"{name} must be {wanted}")
+    return read_json_flag("--watermark-config", Watermark, given | {"key": key}, is_secret=True)
 
 
 def _read(path: Any) -> str:

@@ -6,26 +6,25 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from spillgate.kernels.checks import experts, layers, recurrent, sampling, sparse, variants
-from spillgate.kernels.checks.rig import AttentionKind, Recorder, Rig, Shapes, slot_header
+from spillgate.kernels.checks import layers, moe, recurrent, sampling, sparse, variants
+from spillgate.kernels.checks.rig import Recorder, Rig, slot_header
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.reference import ReferenceKernels
+from spillgate.kernels.shapes import Shapes
+
+# The largest error allowed, relative to an output's largest value: a few roundings in the coarsest type involved.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 __all__ = [
     "CHECKS",
     "SPARSE_CHECKS",
     "VARIANT_CHECKS",
-    "AttentionKind",
     "MismatchError",
     "Rig",
-    "Shapes",
     "check",
     "compare",
     "slot_header",
 ]
-
-# The largest error allowed, relative to an output's largest value: a few roundings in the coarsest type involved.
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
 def _checks_in(*modules: ModuleType) -> dict[str, Callable[[Rig], list[Tensor]]]:
@@ -33,7 +32,7 @@ def _checks_in(*modules: ModuleType) -> dict[str, Callable[[Rig], list[Tensor]]]
     return {name.removeprefix("check_"): case for name, case in cases if name.startswith("check_")}
 
 
-CHECKS = _checks_in(layers, experts, sampling)  # for every model
+CHECKS = _checks_in(layers, moe, sampling)  # for every model
 SPARSE_CHECKS = _checks_in(sparse)
 VARIANT_CHECKS = _checks_in(variants, recurrent)
 

@@ -12,22 +12,22 @@ import torch
 from torch import Tensor
 
 from spillgate.kernels.formats import PLAIN
-from spillgate.kernels.interface import Batch, Norm, PagedKV, Rotary
 from spillgate.kernels.reference import ReferenceKernels
 from spillgate.kernels.reference.encodings import mix
 from spillgate.kernels.reference.layers import read_pages
+from spillgate.kernels.types import Batch, Norm, PagedKV, Rotary
 
 Rotation = tuple[Tensor, Norm | None, Norm | None, Rotary | None]
 
 
 def watch_store(rotation: Rotation, kv: PagedKV, batch: Batch) -> Callable[[], list[Tensor]]:
-    """Call it before `rotate_and_store`. The result gives the rows that were to be left, and the others' error."""
+    """Call it before `rope_and_cache`. The result gives the rows that were to be left, and the others' error."""
     if not kv.format.quantized:
         return lambda: kv.planes
     qkv = rotation[0]
     keys, values = qkv.new_full((2, *kv.keys.shape[:3], qkv.shape[2]), torch.nan, dtype=torch.float32)
     exact = replace(kv, keys=keys, values=values, format=PLAIN, key_scales=None, value_scales=None)
-    ReferenceKernels().rotate_and_store(qkv.clone(), *rotation[1:], exact, batch)
+    ReferenceKernels().rope_and_cache(qkv.clone(), *rotation[1:], exact, batch)
     written = ~keys[..., 0].isnan()
     keys = mix(keys if kv.key_centers is None else keys - kv.key_centers[:, None])
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from spillgate.kernels.checks.rig import Rig
 from spillgate.kernels.formats import Cell
-from spillgate.kernels.interface import Batch, HotBuffers, PagedKV, Selection
 from spillgate.kernels.reference.encodings import encode
+from spillgate.kernels.types import Batch, HotBuffers, PagedKV, Selection
 
 
 def cache(rig: Rig, hot_rows: int = 0) -> PagedKV:

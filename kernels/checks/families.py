@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from spillgate.kernels.checks.rig import AttentionKind, Shapes
-from spillgate.kernels.interface import Activation, Indexer, Latent, Recurrent
+from spillgate.kernels.shapes import AttentionKind, Shapes
+from spillgate.kernels.types import Activation, Indexer, MlaShape, Recurrent
 
 
 def _shapes(inputs: int, kind: AttentionKind) -> Shapes:
@@ -56,6 +56,10 @@ _QWEN3_4B = replace(_shapes(2560, AttentionKind(heads=32, kv_heads=8, head_size=
 SPARSE_FAMILIES = {
     "Qwen3-4B": replace(_QWEN3_4B, selected=1024),
     "DeepSeek-V3.2": replace(
-        _QWEN3_4B, head_size=64, latent=Latent(128, 512, 128, 128, True), indexer=Indexer(64, 128, False), selected=2048
+        _QWEN3_4B,
+        head_size=64,
+        latent=MlaShape(128, 512, 128, 128, True),
+        indexer=Indexer(64, 128, False),
+        selected=2048,
     ),
 }

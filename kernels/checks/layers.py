@@ -7,7 +7,8 @@ from torch import Tensor
 
 from spillgate.kernels.checks.caches import Rotation, watch_store
 from spillgate.kernels.checks.rig import Rig, tables_of
-from spillgate.kernels.interface import Batch, Kernels, Launch, PagedKV
+from spillgate.kernels.interface import Kernels
+from spillgate.kernels.types import Batch, Launch, PagedKV
 
 
 def check_embed(rig: Rig) -> list[Tensor]:
@@ -40,10 +41,10 @@ def check_linear(rig: Rig) -> list[Tensor]:
     return [each[: rig.count] for each in outputs]
 
 
-def check_add_norm(rig: Rig) -> list[Tensor]:
+def check_add_rms_norm(rig: Rig) -> list[Tensor]:
     first, second, residual = (rig.buffer(rig.shapes.inputs) for _ in range(3))
-    rig.kernels.add_norm(first, residual, None, rig.norm(rig.shapes.inputs), rig.live)
-    rig.kernels.add_norm(second, residual, second, replace(rig.norm(rig.shapes.inputs), update_scale=0.3), rig.live)
+    rig.kernels.add_rms_norm(first, residual, None, rig.norm(rig.shapes.inputs), rig.live)
+    rig.kernels.add_rms_norm(second, residual, second, replace(rig.norm(rig.shapes.inputs), update_scale=0.3), rig.live)
     return [each[: rig.count] for each in (first, second, residual)]
 
 
@@ -60,10 +61,10 @@ def random_rotation(rig: Rig) -> Rotation:
     return rig.buffer(shapes.heads + 2 * shapes.kv_heads, size), q_norm, k_norm, rotary
 
 
-def check_rotate_and_store(rig: Rig) -> list[Tensor]:
+def check_rope_and_cache(rig: Rig) -> list[Tensor]:
     rotation, kv, batch = random_rotation(rig), rig.cache(), rig.batch(rig.shapes.runs)
     stored = watch_store(rotation, kv, batch)
-    rig.kernels.rotate_and_store(*rotation, kv, batch)
+    rig.kernels.rope_and_cache(*rotation, kv, batch)
     return [rotation[0][: rig.count, : rig.shapes.heads], *stored()]
 
 
@@ -100,7 +101,7 @@ def _replay_layer(rig: Rig) -> list[Tensor]:
     wanted = [tensor.clone() for tensor in changing]
 
     def step(kernels: Kernels) -> None:
-        kernels.rotate_and_store(*rotation, kv, batch)
+        kernels.rope_and_cache(*rotation, kv, batch)
         attend(kernels)
         kernels.linear(out, attended.flatten(1), weight, None, batch.rows.live)
 

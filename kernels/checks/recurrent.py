@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from spillgate.kernels.checks.rig import Rig
-from spillgate.kernels.interface import Norm, PagedState, Recurrence, Recurrent, Signals
+from spillgate.kernels.types import Norm, PagedState, Recurrence, Recurrent, Signals
 
 _LONG_RUN = 9, 83  # more rows than a back end scans at once
 

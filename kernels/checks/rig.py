@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -11,75 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spillgate.kernels.formats import PLAIN, KVFormat
-from spillgate.kernels.interface import (
-    Activation,
+from spillgate.kernels.interface import Kernels, Replay
+from spillgate.kernels.quantized import RUN, QuantFormat, Quantized
+from spillgate.kernels.reference.encodings import encode
+from spillgate.kernels.shapes import Runs, Shapes
+from spillgate.kernels.slots import HEADER, HEADER_WORDS
+from spillgate.kernels.types import (
     AttentionPlan,
     Batch,
-    Indexer,
-    Kernels,
-    Latent,
     Launch,
     Matrix,
     Norm,
     PagedKV,
-    Recurrent,
-    Replay,
     Rotary,
     Rows,
 )
-from spillgate.kernels.quantized import RUN, Form, Quantized
-from spillgate.kernels.reference.encodings import encode
-from spillgate.kernels.slots import HEADER, HEADER_WORDS
 
-Runs = tuple[tuple[int, int], ...]  # each sequence's first position and number of rows
 Recorder = Callable[[Kernels, Callable[[Kernels], None]], Replay]
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionKind:
-    heads: int
-    kv_heads: int
-    head_size: int
-    rotated: int  # of a head's channels
-    window: int = 0
-    sinks: bool = False
-    cap: float = 0.0
-    bounded: bool = False  # whether its cache has `seen_from` (with a window) or `stored_from` (without)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Shapes:
-    dtype: torch.dtype
-    inputs: int  # of a matrix; also the width of the residual stream
-    outputs: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocab_size: int
-    page_size: int
-    kv_format: KVFormat = PLAIN
-    qk_norm: bool = True
-    weight_bits: tuple[int, ...] = (16,)  # 16 stands for `dtype`, and any other for a quantized form
-    experts: int = 12
-    picks: int = 3  # of experts, by a row
-    latent: Latent | None = None
-    selected: int = 0  # positions that a row attends to, if attention is sparse
-    served_selection: int = 0  # the model's own number, where `selected` is cut to suit short contexts
-    indexer: Indexer | None = None  # what selects them; without one, summaries do
-    attentions: tuple[AttentionKind, ...] = ()  # those that are not plain attention of the sizes above
-    activations: tuple[Activation, ...] = ()  # other than SiLU
-    gates: bool = False  # whether the model has sigmoid gates
-    post_norms: bool = False  # or norms with float32 weights
-    expert_bias: bool = False
-    mxfp4: bool = False
-    recurrent: Recurrent | None = None
-    runs: Runs = ((0, 1), (150, 1), (60, 9), (0, 5))
-    padding: int = 3
-
-    @property
-    def head_sizes(self) -> list[int]:
-        return [self.head_size, *(kind.head_size for kind in self.attentions)]
 
 
 class Rig:
@@ -124,7 +72,7 @@ class Rig:
 
     def matrix(self, outputs: int, inputs: int, stacked: int = 0, bits: int = 16) -> Matrix:
         dtype = self.shapes.dtype
-        form = Form(bits, RUN, torch.bfloat16) if bits == 4 else Form(bits, math.gcd(inputs, 128))
+        form = QuantFormat(bits, RUN, torch.bfloat16) if bits == 4 else QuantFormat(bits, math.gcd(inputs, 128))
         take = partial(torch.empty, device=self.device)
         stack = self.kernels.take_stack(take, stacked or 1, outputs, inputs, dtype if bits == 16 else form)
         for index in range(stacked or 1):
@@ -134,7 +82,7 @@ class Rig:
                 self.kernels.pack_quantized(stack[index], self._quantized(outputs, inputs, form))
         return stack if stacked else stack[0]
 
-    def _quantized(self, outputs: int, inputs: int, form: Form) -> Quantized:
+    def _quantized(self, outputs: int, inputs: int, form: QuantFormat) -> Quantized:
         groups = outputs, inputs // form.group
         codes, zeros = (
             self.random.integers(2**form.bits, size=size, dtype=np.uint8) for size in ((outputs, inputs), groups)

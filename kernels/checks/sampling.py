@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from spillgate.kernels.checks.rig import Rig
-from spillgate.kernels.interface import Rows
 from spillgate.kernels.slots import NO_TOKEN, SCORE, SCORE_WORDS
+from spillgate.kernels.types import Rows
 
 
 def check_put_tokens(rig: Rig) -> list[Tensor]:
@@ -24,10 +24,10 @@ def check_spread(rig: Rig) -> list[Tensor]:
     return [added[: rig.count], placed[: rig.count].cpu().nan_to_num(torch.nan, neginf=-9)]
 
 
-def check_restrict(rig: Rig) -> list[Tensor]:
+def check_apply_token_mask(rig: Rig) -> list[Tensor]:
     logits, words = rig.buffer(rig.shapes.outputs), -(-rig.shapes.outputs // 32)
     masks = rig.ints(np.random.default_rng(1).integers(-(2**31), 2**31, (rig.size, words)))
-    rig.kernels.restrict(logits, masks, rig.ints([row % 3 for row in range(rig.size)]), rig.live)
+    rig.kernels.apply_token_mask(logits, masks, rig.ints([row % 3 for row in range(rig.size)]), rig.live)
     return [logits[: rig.count].cpu().nan_to_num(torch.nan, neginf=-9)]
 
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spillgate.kernels.checks.rig import Runs, Shapes
-from spillgate.kernels.interface import Kernels, Matrix
+from spillgate.kernels.interface import Kernels
 from spillgate.kernels.reference.layers import read_rows
+from spillgate.kernels.shapes import Runs, Shapes
 from spillgate.kernels.tracing import Call
+from spillgate.kernels.types import Matrix
 
 _STEPS: list[Runs] = [
     (*((9 * at, 1) for at in range(40)), (3000, 1)),  # a large batch, of which only one context is split

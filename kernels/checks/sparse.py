@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from spillgate.kernels.checks import cells
-from spillgate.kernels.checks.rig import Rig, Shapes
+from spillgate.kernels.checks.rig import Rig
 from spillgate.kernels.formats import PLAIN
-from spillgate.kernels.interface import Batch, Launch, PagedIndex, PagedKV, Selection
 from spillgate.kernels.reference import ReferenceKernels
 from spillgate.kernels.reference.encodings import summarize, unsummarize
 from spillgate.kernels.reference.layers import read_pages
+from spillgate.kernels.shapes import Shapes
+from spillgate.kernels.types import Batch, Launch, PagedIndex, PagedKV, Selection
 
 _FIRST = 1  # of the rows that are scored
 

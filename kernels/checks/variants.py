@@ -9,9 +9,10 @@ from torch import Tensor
 
 from spillgate.kernels.checks import layers
 from spillgate.kernels.checks.caches import watch_store
-from spillgate.kernels.checks.rig import AttentionKind, Rig, Shapes
-from spillgate.kernels.interface import Launch, Norm, Softmax
+from spillgate.kernels.checks.rig import Rig
 from spillgate.kernels.quantized import MXFP4
+from spillgate.kernels.shapes import AttentionKind, Shapes
+from spillgate.kernels.types import Launch, Norm, Softmax
 
 _LONGEST_WINDOW = 70  # the checks' contexts are short
 
@@ -47,7 +48,7 @@ def check_rotate_variants(model: Rig) -> list[Tensor]:
         if kind.bounded and not kind.window:
             kv = replace(kv, stored_from=rig.ints([start + length // 2 for start, length in rig.shapes.runs]))
         stored = watch_store(rotation, kv, batch)
-        rig.kernels.rotate_and_store(*rotation, kv, batch)
+        rig.kernels.rope_and_cache(*rotation, kv, batch)
         outputs += [qkv[: rig.count, : kind.heads], *stored()]
     return outputs
 
@@ -96,7 +97,7 @@ def check_gate(rig: Rig) -> list[Tensor]:
 
 def check_norm_in_place(rig: Rig) -> list[Tensor]:
     x = rig.buffer(rig.shapes.inputs)
-    rig.kernels.add_norm(x, x, None, Norm(rig.floats(rig.shapes.inputs, dtype=torch.float32), 1e-5), rig.live)
+    rig.kernels.add_rms_norm(x, x, None, Norm(rig.floats(rig.shapes.inputs, dtype=torch.float32), 1e-5), rig.live)
     return [x[: rig.count]]
 
 

@@ -1,6 +1,7 @@
 """The C++ kernels, for the best instruction set that this CPU has."""
 
 import importlib
+from abc import update_abstractmethods
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
@@ -10,31 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spillgate.kernels.checks import Shapes
-from spillgate.kernels.interface import (
-    Activation,
-    Batch,
-    HotBuffers,
-    Kernels,
-    Matrix,
-    Norm,
-    PagedIndex,
-    PagedKV,
-    PagedState,
-    Recurrence,
-    Replay,
-    Rotary,
-    Router,
-    Routes,
-    Rows,
-    Selection,
-    Signals,
-    Softmax,
-    UnavailableError,
-)
-from spillgate.kernels.quantized import Form, Quantized
+from spillgate.kernels.interface import Kernels, Replay, UnavailableError
+from spillgate.kernels.quantized import QuantFormat, Quantized
+from spillgate.kernels.shapes import Shapes
 from spillgate.kernels.slots import HEADER, SCORE
 from spillgate.kernels.tracing import Call, trace
+from spillgate.kernels.types import (
+    Matrix,
+)
 
 
 def instruction_sets() -> list[str]:
@@ -70,7 +54,7 @@ class CpuKernels(Kernels):
     def pack(self, matrix: Matrix, weight: Tensor) -> None:
         self._run("pack", matrix, weight.to(matrix.data.dtype).contiguous())
 
-    def quantize(self, weight: Tensor, form: Form) -> Quantized:
+    def quantize(self, weight: Tensor, form: QuantFormat) -> Quantized:
         scales = torch.empty(len(weight), weight.shape[1] // form.group)
         codes, zeros = (torch.empty(like.shape, dtype=torch.uint8) for like in (weight, scales))
         quantized = Quantized(form.bits, codes, scales, zeros)
@@ -93,171 +77,17 @@ class CpuKernels(Kernels):
 
         return replay
 
-    def embed(self, out: Tensor, table: Matrix, slot_table: Tensor, rows: Rows) -> None:
-        self._run("embed", out, table, slot_table, rows)
-
-    def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
-        self._run("gather", out, x, index, live)
-
-    def linear(
-        self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor, scratch: Tensor | None = None
-    ) -> None:
-        self._run("linear", out, x, weight, bias, live)
-
-    def grouped_linear(
-        self,
-        out: Tensor,
-        x: Tensor,
-        weights: Matrix,
-        starts: Tensor,
-        bias: Tensor | None = None,
-        scratch: Tensor | None = None,
-    ) -> None:
-        self._run("grouped_linear", out, x, weights, starts, bias)
-
-    def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
-        self._run("pick_experts", routes, logits, router, live)
-
-    def group_by_expert(self, routes: Routes, live: Tensor) -> None:
-        self._run("group_by_expert", routes, live)
-
-    def combine_experts(self, out: Tensor, x: Tensor, shared: Tensor | None, routes: Routes, live: Tensor) -> None:
-        self._run("combine_experts", out, x, shared, routes, live)
-
-    def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
-        self._run("add_norm", out, residual, update, norm, live)
-
-    def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor, activation: Activation | None = None) -> None:
-        self._run("gated_silu", out, gate_up, live, activation)
-
-    def gate(self, x: Tensor, gates: Tensor, live: Tensor) -> None:
-        self._run("gate", x, gates, live)
-
-    def convolve(
-        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, paged: PagedState, batch: Batch
-    ) -> None:
-        self._run("convolve", out, x, weight, bias, paged, batch)
-
-    def recur(
-        self, out: Tensor, signals: Signals, recurrence: Recurrence, paged: PagedState, batch: Batch, scratch: Tensor
-    ) -> None:
-        self._run("recur", out, signals, recurrence, paged, batch, scratch)
-
-    def gated_norm(self, x: Tensor, gates: Tensor, norm: Norm, gate_first: bool, live: Tensor) -> None:
-        self._run("gated_norm", x, gates, norm, gate_first, live)
-
-    def rotate_and_store(
-        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
-    ) -> None:
-        self._run("rotate_and_store", qkv, q_norm, k_norm, rotary, kv, batch)
-
-    def attend(
-        self,
-        out: Tensor,
-        queries: Tensor,
-        kv: PagedKV,
-        batch: Batch,
-        scale: float,
-        scratch: Tensor,
-        softmax: Softmax | None = None,
-    ) -> None:
-        self._run("attend", out, queries, kv, batch, scale, scratch, softmax)
-
-    def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor) -> None:
-        self._run("linear_heads", out, x, weights, live)
-
-    def store_latent(self, compressed: Tensor, norm: Norm, rotary: Rotary, kv: PagedKV, batch: Batch) -> None:
-        self._run("store_latent", compressed, norm, rotary, kv, batch)
-
-    def attend_latent(
-        self,
-        latents: Tensor,
-        queries: Tensor,
-        rotary: Rotary,
-        kv: PagedKV,
-        selection: Selection | None,
-        batch: Batch,
-        scale: float,
-        scratch: Tensor,
-    ) -> None:
-        self._run("attend_latent", latents, queries, rotary, kv, selection, batch, scale)
-
-    def store_index(
-        self, keys: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, index: PagedIndex, batch: Batch
-    ) -> None:
-        self._run("store_index", keys, norm, bias, rotary, index, batch)
-
-    def score_index(
-        self,
-        scores: Tensor,
-        queries: Tensor,
-        weights: Tensor,
-        rotary: Rotary,
-        index: PagedIndex,
-        batch: Batch,
-        first: int,
-    ) -> None:
-        self._run("score_index", scores, queries, weights, rotary, index, batch, first)
-
-    def store_summaries(self, index: PagedIndex, kv: PagedKV, batch: Batch) -> None:
-        self._run("store_summaries", index, kv, batch)
-
-    def score_summaries(
-        self,
-        scores: Tensor,
-        queries: Tensor,
-        mixed: bool,
-        index: PagedIndex,
-        batch: Batch,
-        scale: float,
-        first: int,
-        scratch: Tensor,
-    ) -> None:
-        self._run("score_summaries", scores, queries, mixed, index, batch, scale, first)
-
-    def select(
-        self, selection: Selection, scores: Tensor, leading: int, recent: int, batch: Batch, first: int, scratch: Tensor
-    ) -> None:
-        self._run("select", selection, scores, leading, recent, batch, first)
-
-    def resolve(self, selection: Selection, kv: PagedKV, hot: HotBuffers | None, batch: Batch, scratch: Tensor) -> None:
-        self._run("resolve", selection, kv, hot, batch, scratch)
-
-    def fetch(self, selection: Selection, kv: PagedKV, hot: HotBuffers, batch: Batch) -> None:
-        self._run("fetch", selection, kv, hot, batch)
-
-    def attend_selected(
-        self,
-        out: Tensor,
-        queries: Tensor,
-        kv: PagedKV,
-        selection: Selection,
-        batch: Batch,
-        scale: float,
-        scratch: Tensor,
-    ) -> None:
-        self._run("attend_selected", out, queries, kv, selection, batch, scale)
-
-    def put_tokens(self, slot_table: Tensor, tokens: Tensor, rows: Rows) -> None:
-        self._run("put_tokens", slot_table, tokens, rows)
-
-    def spread(self, out: Tensor, x: Tensor, extra: Tensor | None, columns: Tensor | None, live: Tensor) -> None:
-        self._run("spread", out, x, extra, columns, live)
-
-    def restrict(self, logits: Tensor, masks: Tensor, masked: Tensor, live: Tensor) -> None:
-        self._run("restrict", logits, masks, masked, live)
-
-    def sample(
-        self, tokens: Tensor, kept: Tensor | None, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor
-    ) -> None:
-        self._run("sample", tokens, kept, logits, slot_table, rows, scratch)
-
-    def score(self, scores: Tensor, logits: Tensor, slot_table: Tensor, rows: Rows, scratch: Tensor) -> None:
-        self._run("score", scores, logits, slot_table, rows, scratch)
-
     def _run(self, kernel: str, *args: Any) -> None:
         _Program(self._native, [Call(kernel, args)], self._threads)()
 
+
+def _forward_to_native(name: str) -> Callable[..., None]:
+    return lambda self, *args: self._run(name, *args)
+
+
+for _name in CpuKernels.__abstractmethods__:  # every kernel is the C++ function of its name
+    setattr(CpuKernels, _name, _forward_to_native(_name))
+update_abstractmethods(CpuKernels)  # type: ignore[type-abstract]
 
 # How many arguments those kernels have in C++ whose last, a scratch, serves only a GPU.
 _BEFORE_SCRATCH = {"linear": 5, "grouped_linear": 5, "attend_latent": 7, "score_summaries": 7}
@@ -279,4 +109,4 @@ class _Program:
 
 
 def load(device: torch.device, shapes: Shapes) -> Kernels:
-    return CpuKernels()
+    return CpuKernels()  # type: ignore[abstract]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from spillgate.kernels.cuda.encodings import read_rows
 from spillgate.kernels.cuda.fields import INF, INTERPRETED
-from spillgate.kernels.interface import Batch, PagedKV, Softmax
+from spillgate.kernels.types import Batch, PagedKV, Softmax
 
 _SHORTEST_PART = tl.constexpr(2)  # in blocks of keys; a shorter one would cost more to merge than it saves
 _FEW_ROWS = 32  # a step this small gets the lowest tile, which suits decodes

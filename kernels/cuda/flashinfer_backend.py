@@ -10,24 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from spillgate.kernels.checks import Shapes
-from spillgate.kernels.cuda import flashinfer_latent
+from spillgate.kernels.cuda import flashinfer_mla
 from spillgate.kernels.cuda.attention import Card
-from spillgate.kernels.cuda.flashinfer_latent import LatentPlanner
+from spillgate.kernels.cuda.flashinfer_mla import LatentPlanner
 from spillgate.kernels.cuda.flashinfer_plans import LONGEST_DECODE, Planner
 from spillgate.kernels.cuda.triton_backend import TritonKernels, describe_card
 from spillgate.kernels.formats import PLAIN, QUANTIZED
-from spillgate.kernels.interface import (
-    AttentionPlan,
-    Batch,
-    Kernels,
-    Launch,
-    PagedKV,
-    Rotary,
-    Selection,
-    Softmax,
-    UnavailableError,
-)
+from spillgate.kernels.interface import Kernels, UnavailableError
+from spillgate.kernels.shapes import Shapes
+from spillgate.kernels.types import AttentionPlan, Batch, Launch, PagedKV, Rotary, Selection, Softmax
 
 _HEAD_SIZES = (64, 128, 256)
 _FORMATS = PLAIN, QUANTIZED["fp8"]  # the others are our own layouts
@@ -117,7 +108,7 @@ class FlashInferKernels(TritonKernels):
 
 
 def load(device: torch.device, shapes: Shapes) -> Kernels:
-    if shapes.latent and not flashinfer_latent.covers(shapes):
+    if shapes.latent and not flashinfer_mla.covers(shapes):
         raise UnavailableError("latent attention of this kind runs on Triton's kernels")
     if shapes.dtype not in (torch.bfloat16, torch.float16):
         raise UnavailableError("FlashInfer takes only bfloat16 and float16")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.fast_paths import FastPaths
-from spillgate.kernels.interface import AttentionPlan, Launch, PagedKV
+from spillgate.kernels.types import AttentionPlan, Launch, PagedKV
 
 LONGEST_DECODE = 16  # rows of a run, drafts included
 _SHORTEST_PART = 128  # tokens of a context that is split

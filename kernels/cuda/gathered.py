@@ -10,8 +10,8 @@ import triton.language as tl
 from spillgate.kernels.cuda.attention import dot
 from spillgate.kernels.cuda.encodings import read_rows
 from spillgate.kernels.cuda.fields import INF
-from spillgate.kernels.cuda.latent import load_turned
-from spillgate.kernels.cuda.selection import distance, part_size
+from spillgate.kernels.cuda.mla import load_turned
+from spillgate.kernels.cuda.sparse import distance, part_size
 
 
 @triton.jit(do_not_specialize=["pool_pages"])

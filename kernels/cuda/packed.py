@@ -6,7 +6,7 @@ from torch import Tensor
 
 from spillgate.kernels.cuda.encodings import from_e4m3, to_small_float
 from spillgate.kernels.cuda.fields import INTERPRETED, TOKENS
-from spillgate.kernels.interface import Matrix
+from spillgate.kernels.types import Matrix
 
 BLOCK = 1024  # of a row's columns, for a program
 

@@ -11,7 +11,8 @@ from torch.nn.functional import ScalingType
 
 from spillgate.kernels.cuda import packed, products
 from spillgate.kernels.cuda.attention import Card
-from spillgate.kernels.interface import Kernels, Matrix, Replay
+from spillgate.kernels.interface import Kernels, Replay
+from spillgate.kernels.types import Matrix
 
 # Up to so many rows for each matrix, a product waits for memory, and rounding the rows would gain nothing.
 _FP8_ROWS = 64

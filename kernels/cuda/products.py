@@ -16,7 +16,7 @@ from torch import Tensor
 from spillgate.kernels.cuda import packed
 from spillgate.kernels.cuda.attention import Card, dot
 from spillgate.kernels.cuda.packed import read_weights
-from spillgate.kernels.interface import Matrix
+from spillgate.kernels.types import Matrix
 
 _SHORTEST_PART = 4  # of a sum that is split, in steps of the loop
 

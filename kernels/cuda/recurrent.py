@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spillgate.kernels.cuda.attention import dot
-from spillgate.kernels.interface import Batch, PagedState, Recurrence, Recurrent, Signals
+from spillgate.kernels.types import Batch, PagedState, Recurrence, Recurrent, Signals
 
 _LEVELS = tl.constexpr(6)
 _CHUNK = tl.constexpr(64)  # rows: 2 ** _LEVELS

@@ -54,7 +54,7 @@ def spread(out, x, extra, columns, live, WIDTH: tl.constexpr, SOURCE_WIDTH: tl.c
 
 
 @triton.jit
-def restrict(logits, masks, mask_stride, masked, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def apply_token_mask(logits, masks, mask_stride, masked, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     if (row < tl.load(live)) & (tl.load(masked + row) != 0):
         # Few programs a row, as most rows have no mask and each program of theirs is launched for nothing.
@@ -66,7 +66,7 @@ def restrict(logits, masks, mask_stride, masked, live, WIDTH: tl.constexpr, BLOC
 
 # The next two also compute padding rows. That is harmless, and waiting for the live count would delay every real row.
 @triton.jit
-def add_norm(out, residual, update, SCALE: tl.constexpr, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def add_rms_norm(out, residual, update, SCALE: tl.constexpr, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -109,7 +109,7 @@ def gated_silu(
 
 
 @triton.jit
-def rotate_and_store(
+def rope_and_cache(
     qkv, qkv_stride, q_gain, q_eps, k_gain, k_eps, frequencies, rotary_scale,
     keys, values, key_scales, value_scales, key_centers, page_stride, page_starts, pages, stored_from,
     live, positions, sequences,

@@ -19,7 +19,7 @@ from torch import Tensor
 from spillgate.kernels.cuda import fields
 from spillgate.kernels.cuda.fields import INF, NO_KEY, as_float, as_word, from_key, to_key
 from spillgate.kernels.cuda.noise import SOURCE_WORDS, find_source, gumbel, load_source, store_source
-from spillgate.kernels.interface import Rows
+from spillgate.kernels.types import Rows
 
 _GROUP = tl.constexpr(32)  # tokens: one cache line of keys, and one word of a mask
 _SWEEP = tl.constexpr(64)  # groups that `_pick` reads at once

@@ -8,8 +8,8 @@ from torch import Tensor
 from spillgate.kernels.cuda import fields
 from spillgate.kernels.cuda.fields import INF, NO_KEY, as_float, as_word, from_key, to_key
 from spillgate.kernels.cuda.sampling import SLICED, blocking, turns
-from spillgate.kernels.interface import Rows
 from spillgate.kernels.limits import MAX_LOGPROBS
+from spillgate.kernels.types import Rows
 
 _MOST = tl.constexpr(MAX_LOGPROBS)
 _TOP = tl.constexpr(triton.next_power_of_2(MAX_LOGPROBS))

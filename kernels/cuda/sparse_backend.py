@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from spillgate.kernels.cuda import latent, summaries
-from spillgate.kernels.cuda import selection as selecting
+from spillgate.kernels.cuda import mla, summaries
+from spillgate.kernels.cuda import sparse as selecting
 from spillgate.kernels.cuda.attention import LOG2_E, Card
 from spillgate.kernels.cuda.gathered import attend_gathered, merge_parts
-from spillgate.kernels.interface import Batch, HotBuffers, Kernels, Matrix, Norm, PagedIndex, PagedKV, Rotary, Selection
+from spillgate.kernels.interface import Kernels
+from spillgate.kernels.types import Batch, HotBuffers, Matrix, Norm, PagedIndex, PagedKV, Rotary, Selection
 
 _BLOCK = 1024  # of positions, or of a hot buffer's entries
 _HEIGHT = 16  # heads that a program attends for
@@ -40,7 +41,7 @@ class TritonSparse(Kernels):
 
     def store_latent(self, compressed: Tensor, norm: Norm, rotary: Rotary, kv: PagedKV, batch: Batch) -> None:
         rank, size = len(norm.weight), 2 * len(rotary.frequencies)
-        latent.store_latent[(len(compressed),)](
+        mla.store_latent[(len(compressed),)](
             compressed, norm.weight, float(norm.eps), rotary.frequencies, float(rotary.scale),
             kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), *_tables(kv, batch),
             rank, size, next_power_of_2(rank // 2), next_power_of_2(size // 2), kv.keys.shape[2],
@@ -77,7 +78,7 @@ class TritonSparse(Kernels):
         self, keys: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, index: PagedIndex, batch: Batch
     ) -> None:
         _, _, page_size, size = index.keys.shape
-        latent.store_index[(len(keys),)](
+        mla.store_index[(len(keys),)](
             keys, norm.weight, float(norm.eps), bias, rotary.frequencies, float(rotary.scale),
             index.keys, index.keys.stride(0), *_tables(index, batch),
             size, next_power_of_2(size), page_size, len(rotary.frequencies), rotary.interleaved,
@@ -95,7 +96,7 @@ class TritonSparse(Kernels):
         first: int,
     ) -> None:
         (rows, _, context), (_, heads, size) = scores.shape, queries.shape
-        latent.score_index[(rows, min(-(-context // 256), -(-4 * self._card.processors // rows)))](
+        mla.score_index[(rows, min(-(-context // 256), -(-4 * self._card.processors // rows)))](
             scores, context, queries, weights, rotary.frequencies, float(rotary.scale),
             index.keys, index.keys.stride(0), *_tables(index, batch), first,
             heads, size, _side(heads), _side(size), index.keys.shape[2], len(rotary.frequencies), rotary.interleaved,

@@ -6,7 +6,7 @@ import triton.language as tl
 from spillgate.kernels.cuda.attention import dot
 from spillgate.kernels.cuda.encodings import PLAIN, mix, read_rows
 from spillgate.kernels.cuda.fields import INF
-from spillgate.kernels.cuda.selection import part_size
+from spillgate.kernels.cuda.sparse import part_size
 
 
 @triton.jit

@@ -10,15 +10,15 @@ import torch
 import triton
 from torch import Tensor
 
-from spillgate.kernels.checks import Shapes
-from spillgate.kernels.cuda import attention, experts, gating, packed, recurrent, rowwise, sampling, scoring
+from spillgate.kernels.cuda import attention, gating, moe, packed, recurrent, rowwise, sampling, scoring
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.product_backend import TritonProducts
 from spillgate.kernels.cuda.sparse_backend import TritonSparse
-from spillgate.kernels.interface import (
+from spillgate.kernels.interface import Kernels, UnavailableError
+from spillgate.kernels.shapes import Shapes
+from spillgate.kernels.types import (
     Activation,
     Batch,
-    Kernels,
     Matrix,
     Norm,
     PagedKV,
@@ -31,7 +31,6 @@ from spillgate.kernels.interface import (
     Rows,
     Signals,
     Softmax,
-    UnavailableError,
 )
 
 _COLUMNS = 1024  # that a program copies or activates: 16 bytes for each of its threads
@@ -69,25 +68,25 @@ class TritonKernels(TritonProducts, TritonSparse):
 
     def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
         picks, size = routes.picks.shape[1], logits.shape[1] // router.groups
-        experts.pick_experts[(len(logits),)](
+        moe.pick_experts[(len(logits),)](
             routes.picks, routes.shares, logits, router.bias, float(router.scale), live,
             router.sigmoid, router.normalize, picks, router.open_groups, router.groups, size,
             *map(triton.next_power_of_2, (picks, router.groups, size)), num_warps=1,
         )  # fmt: skip
 
     def group_by_expert(self, routes: Routes, live: Tensor) -> None:
-        experts.group_by_expert[(len(routes.starts),)](
+        moe.group_by_expert[(len(routes.starts),)](
             routes.sources, routes.places, routes.starts, routes.picks, live, *routes.picks.shape, _COLUMNS
         )
 
     def combine_experts(self, out: Tensor, x: Tensor, shared: Tensor | None, routes: Routes, live: Tensor) -> None:
-        experts.combine_experts[_by_columns(out)](
+        moe.combine_experts[_by_columns(out)](
             out, x, shared, routes.places, routes.shares, live, routes.places.shape[1], out.shape[1], _COLUMNS
         )
 
-    def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
+    def add_rms_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
         block = triton.next_power_of_2(out.shape[1])
-        rowwise.add_norm[(len(out),)](
+        rowwise.add_rms_norm[(len(out),)](
             out, residual, update, float(norm.update_scale), *_parts(norm), out.shape[1], block,
             num_warps=min(16, max(1, block // 512)),
         )  # fmt: skip
@@ -123,13 +122,13 @@ class TritonKernels(TritonProducts, TritonSparse):
             num_warps=min(16, max(4, block // 512)),
         )  # fmt: skip
 
-    def rotate_and_store(
+    def rope_and_cache(
         self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
     ) -> None:
         (_, kv_heads, page_size, _), head_size = kv.keys.shape, qkv.shape[2]
         group = qkv.shape[1] // kv_heads - 2
         frequencies, scale = (rotary.frequencies, float(rotary.scale)) if rotary else ((), 1.0)
-        rowwise.rotate_and_store[(len(qkv), kv_heads)](
+        rowwise.rope_and_cache[(len(qkv), kv_heads)](
             qkv, qkv.stride(0), *_parts(q_norm), *_parts(k_norm), frequencies if len(frequencies) else None, scale,
             kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.key_centers, kv.keys.stride(0),
             kv.page_starts, kv.pages, kv.stored_from, batch.rows.live, batch.rows.positions, batch.sequences,
@@ -159,9 +158,9 @@ class TritonKernels(TritonProducts, TritonSparse):
     def spread(self, out: Tensor, x: Tensor, extra: Tensor | None, columns: Tensor | None, live: Tensor) -> None:
         rowwise.spread[_by_columns(out)](out, x, extra, columns, live, out.shape[1], x.shape[1], _COLUMNS)
 
-    def restrict(self, logits: Tensor, masks: Tensor, masked: Tensor, live: Tensor) -> None:
+    def apply_token_mask(self, logits: Tensor, masks: Tensor, masked: Tensor, live: Tensor) -> None:
         rows, blocks = _by_columns(logits)
-        rowwise.restrict[(rows, min(blocks, 32))](
+        rowwise.apply_token_mask[(rows, min(blocks, 32))](
             logits, masks, masks.stride(0), masked, live, logits.shape[1], _COLUMNS
         )
 

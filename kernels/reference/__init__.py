@@ -2,12 +2,12 @@
 
 import torch
 
-from spillgate.kernels.reference.experts import ReferenceExperts
-from spillgate.kernels.reference.latent import ReferenceLatent
 from spillgate.kernels.reference.layers import ReferenceLayers
+from spillgate.kernels.reference.mla import ReferenceLatent
+from spillgate.kernels.reference.moe import ReferenceExperts
 from spillgate.kernels.reference.recurrent import ReferenceRecurrent
 from spillgate.kernels.reference.sampling import ReferenceSampling
-from spillgate.kernels.reference.selection import ReferenceSelection
+from spillgate.kernels.reference.sparse import ReferenceSelection
 
 
 class ReferenceKernels(

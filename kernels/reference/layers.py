@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from spillgate.kernels.interface import Activation, Batch, Kernels, Matrix, Norm, PagedKV, Rotary, Rows, Softmax
+from spillgate.kernels.interface import Kernels
 from spillgate.kernels.quantized import Quantized
 from spillgate.kernels.reference.encodings import decode, decode_mxfp4, encode, mix
 from spillgate.kernels.slots import HEADER_WORDS
+from spillgate.kernels.types import Activation, Batch, Matrix, Norm, PagedKV, Rotary, Rows, Softmax
 
 
 class ReferenceLayers(Kernels):
@@ -25,7 +26,7 @@ class ReferenceLayers(Kernels):
         product = x[: int(live)].float() @ read_rows(weight, slice(None)).T
         out[: int(live)] = product if bias is None else product + bias
 
-    def add_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
+    def add_rms_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
         count = int(live)
         if update is not None:
             residual[:count] += update[:count].float() * norm.update_scale
@@ -40,7 +41,7 @@ class ReferenceLayers(Kernels):
     def gate(self, x: Tensor, gates: Tensor, live: Tensor) -> None:
         x[: int(live)].unflatten(1, (gates.shape[1], -1)).mul_(gates[: int(live), :, None].float().sigmoid())
 
-    def rotate_and_store(
+    def rope_and_cache(
         self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
     ) -> None:
         live = slice(int(batch.rows.live))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spillgate.kernels.interface import Batch, Kernels, Norm, PagedState, Recurrence, Signals
+from spillgate.kernels.interface import Kernels
+from spillgate.kernels.types import Batch, Norm, PagedState, Recurrence, Signals
 
 
 class ReferenceRecurrent(Kernels):

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spillgate.kernels.interface import Kernels, Rows
+from spillgate.kernels.interface import Kernels
 from spillgate.kernels.philox import as_uniform, keyed_bits
 from spillgate.kernels.slots import HEADER, HEADER_WORDS, NO_TOKEN, SCORE
+from spillgate.kernels.types import Rows
 
 
 class ReferenceSampling(Kernels):
@@ -23,7 +24,7 @@ class ReferenceSampling(Kernels):
         total = x[rows].float() if extra is None else x[rows].float() + extra[rows]
         out[rows] = total if columns is None else total[:, columns].masked_fill(columns < 0, -math.inf)
 
-    def restrict(self, logits: Tensor, masks: Tensor, masked: Tensor, live: Tensor) -> None:
+    def apply_token_mask(self, logits: Tensor, masks: Tensor, masked: Tensor, live: Tensor) -> None:
         rows, tokens = slice(int(live)), torch.arange(logits.shape[1], device=logits.device)
         allowed = (masks[rows, tokens // 32] >> (tokens % 32)) & 1
         logits[rows].masked_fill_((allowed == 0) & (masked[rows, None] != 0), -math.inf)

@@ -11,25 +11,16 @@ from fastapi import APIRouter, FastAPI, Header, Request
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from spillgate.server.admission import MAX_CHOICES
-from spillgate.server.api import (
-    chat_completions,
-    completions,
-    errors,
-    messages,
-    operations,
-    responses,
-    tokens,
-    transfer,
-    watermark,
-)
+from spillgate.server.api import admin, anthropic, chat_completions, completions, errors, responses, tokens, transfer
+from spillgate.server.api import tokens as watermark
 from spillgate.server.api.access import Access
 from spillgate.server.api.bodies import ChatBody, CompletionBody, GenerationBody, Int64
 from spillgate.server.api.errors import ApiError
 from spillgate.server.api.replies import Admitted, Json
 from spillgate.server.api.request_log import MAX_ID_LENGTH, RequestLog
 from spillgate.server.api.uploads import SPARE_VALUES, StrictJsonRoute, Uploads
-from spillgate.server.service import Service
+from spillgate.server.serving.admission import MAX_CHOICES
+from spillgate.server.serving.service import Service
 
 RequestId = Annotated[str | None, Header(alias="X-Request-Id", max_length=MAX_ID_LENGTH)]
 Priority = Annotated[Int64 | None, Header(alias="X-Vllm-Priority")]
@@ -40,7 +31,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.max_body_values, app.state.uploads = service.info.max_model_len + SPARE_VALUES, Uploads()
     app.router.route_class = StrictJsonRoute
     _add_routes(app.router, service)
-    operations.add_routes(app.router, service)
+    admin.add_routes(app.router, service)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.handle)
     if service.info.transfer_port is not None:
@@ -62,7 +53,7 @@ def _add_routes(router: APIRouter, service: Service) -> None:
         return name or names[0]
 
     def admit(choices: int, priority: int, respond: Callable[[], Awaitable[Response]]) -> Response:
-        operations.require_engine(service)
+        admin.require_engine(service)
         return Admitted(service.admission.hold(choices, priority), respond)
 
     def complete(body: GenerationBody, http: Request, request_id: str | None, priority: int | None) -> None:
@@ -113,12 +104,12 @@ def _add_routes(router: APIRouter, service: Service) -> None:
         return admit(1, translated.priority, lambda: responses.respond(service, body, translated))
 
     @router.post("/v1/messages")
-    async def message(body: messages.MessagesBody, http: Request, priority: Priority = None) -> Response:
+    async def message(body: anthropic.MessagesBody, http: Request, priority: Priority = None) -> Response:
         complete(translated := await asyncio.to_thread(body.as_chat), http, None, priority)
-        return admit(1, translated.priority, lambda: messages.respond(service, translated))
+        return admit(1, translated.priority, lambda: anthropic.respond(service, translated))
 
     @router.post("/v1/messages/count_tokens")
-    async def count_tokens(body: messages.MessagesBody) -> Response:
+    async def count_tokens(body: anthropic.MessagesBody) -> Response:
         return compute(body.model, lambda: {"input_tokens": len(tokens.of_chat(service, body.as_chat()))})
 
     @router.post("/tokenize")
@@ -135,7 +126,7 @@ def _add_routes(router: APIRouter, service: Service) -> None:
 
     @router.get("/v1/models")
     async def models() -> Json:
-        operations.require_engine(service)
+        admin.require_engine(service)
         return {"object": "list", "data": [describe(name) for name in names]}
 
     @router.get("/v1/models/{name:path}")

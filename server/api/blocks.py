@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from spillgate.server.api.errors import ApiError, as_api_error
 from spillgate.server.api.replies import Json, event_response, whole_response
-from spillgate.server.generation import Delta, Generation, GenerationFailed
+from spillgate.server.serving.generation import Delta, Generation, GenerationFailed
 from spillgate.server.text.parser import merged
 
 

@@ -20,7 +20,7 @@ from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 from spillgate.engine.api import RemoteHold
 from spillgate.engine.errors import RequestError
 from spillgate.kernels.limits import MAX_LOGPROBS
-from spillgate.server.admission import MAX_CHOICES
+from spillgate.server.serving.admission import MAX_CHOICES
 
 MAX_REPEATED_TOKENS = 2**22  # of prompts, repeated in each further choice
 MAX_MESSAGES = 2**14

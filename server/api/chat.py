@@ -10,10 +10,10 @@ import pydantic_core
 from spillgate.engine.errors import RequestError
 from spillgate.server.api.bodies import ChatBody, Message, Tool, ToolCall
 from spillgate.server.api.prepare import answer_grammar, engine_request, fit_to_grammar, limit_prompt_scores, text_rules
-from spillgate.server.generation import Generation
 from spillgate.server.grammar import writing
 from spillgate.server.grammar.writing import Grammar
-from spillgate.server.service import Service
+from spillgate.server.serving.generation import Generation
+from spillgate.server.serving.service import Service
 from spillgate.server.text.parser import ReplySyntax
 from spillgate.server.text.syntax import HARMONY, HERMES, explain_tools, fit_to_harmony
 

@@ -10,8 +10,8 @@ from spillgate.server.api import chat
 from spillgate.server.api.bodies import ChatBody, Tool
 from spillgate.server.api.logprobs import LogprobWriter
 from spillgate.server.api.replies import Json, openai_response
-from spillgate.server.generation import Delta, Generation
-from spillgate.server.service import Service
+from spillgate.server.serving.generation import Delta, Generation
+from spillgate.server.serving.service import Service
 from spillgate.server.text.parser import merged
 
 

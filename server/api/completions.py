@@ -11,14 +11,14 @@ from starlette.responses import Response
 
 from spillgate.engine.api import Request, TokenLogprobs
 from spillgate.engine.errors import RequestError
-from spillgate.server.admission import MAX_CHOICES
 from spillgate.server.api.bodies import MAX_REPEATED_TOKENS, CompletionBody
 from spillgate.server.api.logprobs import LogprobWriter
 from spillgate.server.api.prepare import answer_grammar, engine_request, fit_to_grammar, limit_prompt_scores, text_rules
 from spillgate.server.api.replies import Json, openai_response
-from spillgate.server.generation import Delta, Generation
-from spillgate.server.service import Service
-from spillgate.server.text.detokenizer import decode_pieces
+from spillgate.server.serving.admission import MAX_CHOICES
+from spillgate.server.serving.generation import Delta, Generation
+from spillgate.server.serving.service import Service
+from spillgate.server.text.tokenizer import decode_pieces
 
 DEFAULT_MAX_TOKENS = 16
 

@@ -14,8 +14,8 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from spillgate.engine.errors import RequestError, WakeError
-from spillgate.server.admission import NotAdmitted
-from spillgate.server.generation import EngineGone, GenerationFailed
+from spillgate.server.serving.admission import NotAdmitted
+from spillgate.server.serving.generation import EngineGone, GenerationFailed
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 500: "server_error", 503: "service_unavailable_error"}
 _ANTHROPIC_TYPES = {403: "permission_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}

@@ -9,10 +9,10 @@ from spillgate.engine.api import Request, SamplingParams
 from spillgate.engine.errors import RequestError
 from spillgate.server.api.bodies import ANY_OBJECT, GenerationBody
 from spillgate.server.config import ServerConfig
-from spillgate.server.generation import MAX_SCORES, TextRules
 from spillgate.server.grammar import writing
 from spillgate.server.grammar.writing import Grammar
-from spillgate.server.service import Service
+from spillgate.server.serving.generation import MAX_SCORES, TextRules
+from spillgate.server.serving.service import Service
 
 MAX_GRAMMAR_CHOICES = 256  # each takes a copy of the compiled grammar, between two steps
 

@@ -16,7 +16,7 @@ from spillgate.engine.api import DraftStats
 from spillgate.server.api.bodies import GenerationBody
 from spillgate.server.api.errors import as_api_error
 from spillgate.server.api.transfer import describe_hold
-from spillgate.server.generation import Delta, Generation, GenerationFailed, Usage
+from spillgate.server.serving.generation import Delta, Generation, GenerationFailed, Usage
 
 Json = dict[str, Any]
 

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spillgate.server.api.access import OPEN_PATHS
 from spillgate.server.logs import Throttle
-from spillgate.server.service import Service
+from spillgate.server.serving.service import Service
 
 logger = logging.getLogger(__name__)
 

@@ -24,8 +24,8 @@ from spillgate.server.api.bodies import (
 )
 from spillgate.server.api.errors import ApiError
 from spillgate.server.api.replies import Json
-from spillgate.server.generation import Generation
-from spillgate.server.service import Service
+from spillgate.server.serving.generation import Generation
+from spillgate.server.serving.service import Service
 
 
 class Text(Body):

@@ -1,15 +1,17 @@
-"""/tokenize and /detokenize. Routes call these on a worker thread."""
+"""/tokenize, /detokenize and /v1/watermark/detect. Routes call these on a worker thread."""
 
 from typing import Annotated
 
 from pydantic import ConfigDict, Field, StrictInt
 
 from spillgate.engine.errors import RequestError
-from spillgate.server.api import chat
+from spillgate.engine.watermark.detection import Detection, detect
+from spillgate.server.api import chat, tokens
 from spillgate.server.api.bodies import Body, ChatBody, List
+from spillgate.server.api.errors import ApiError
 from spillgate.server.api.replies import Json
-from spillgate.server.service import Service
-from spillgate.server.text.detokenizer import decode_pieces
+from spillgate.server.serving.service import Service
+from spillgate.server.text.tokenizer import decode_pieces
 
 MAX_TEXT_LENGTH = 2**22  # characters. Tokenizing takes a hundred times a text's size in memory
 
@@ -53,3 +55,21 @@ def encode(service: Service, param: str, text: str, add_special_tokens: bool) ->
     if len(text) > MAX_TEXT_LENGTH:
         raise RequestError(param, f"At most {MAX_TEXT_LENGTH:,} characters can be tokenized at once.")
     return service.tokenizer.encode(text, add_special_tokens)
+
+
+class DetectBody(Body):
+    """Generated text without its prompt, in one of the two forms."""
+
+    model: str | None = None
+    text: str | None = None
+    token_ids: List[Annotated[StrictInt, Field(ge=0, lt=2**31)]] | None = None
+
+
+def respond(service: Service, body: DetectBody) -> Detection:
+    if service.watermark is None:
+        raise ApiError(404, "This server has no watermark. Start it with --watermark-config.")
+    if body.text is not None and body.token_ids is None:
+        return detect(service.watermark, tokens.encode(service, "text", body.text, add_special_tokens=False))
+    if body.token_ids is not None and body.text is None:
+        return detect(service.watermark, body.token_ids)
+    raise RequestError("text", "Give either text or token_ids.")

@@ -8,8 +8,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spillgate.engine.errors import RequestError
 from spillgate.server.api.bodies import TransferParams
-from spillgate.server.generation import Generation
 from spillgate.server.ipc.client import EngineClient
+from spillgate.server.serving.generation import Generation
 
 
 def describe_hold(generation: Generation, scope: Scope) -> dict[str, Any]:

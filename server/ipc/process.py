@@ -12,7 +12,7 @@ import tempfile
 import threading
 from concurrent.futures import Future
 
-from spillgate.engine import hub
+from spillgate.engine.checkpoints import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.server.config import ServerConfig
 
@@ -24,7 +24,7 @@ class EngineProcess:
 
     def __init__(self, config: ServerConfig) -> None:
         # Settled here for both processes, or the tokenizer and the weights could come from two commits.
-        snapshots = [hub.resolve(name, config) for name in (config.model, config.tokenizer_name)]
+        snapshots = [hub.resolve(source) for source in (config.source, config.tokenizer_source)]
         fits = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_DIR_BYTES
         self._folder = tempfile.mkdtemp(prefix="spillgate-", dir=None if fits else "/tmp")  # only this user may enter
         self.address = f"ipc://{self._folder}/engine"

@@ -13,18 +13,17 @@ from typing import TYPE_CHECKING
 import msgspec
 import zmq
 
-from spillgate.engine import hub
 from spillgate.engine.api import Constraint, Output, Request
+from spillgate.engine.checkpoints import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import RankLostError, StartupError, WakeError
-from spillgate.engine.garbage import calm_collector
 from spillgate.server import logs
 from spillgate.server.grammar.compiler import Compiler, GrammarError
 from spillgate.server.ipc import messages
 from spillgate.server.text.loading import load_tokenizer
 
 if TYPE_CHECKING:
-    from spillgate.engine.core import Engine
+    from spillgate.engine.engine import Engine
 
 logger = logging.getLogger("spillgate.server.ipc.worker")
 
@@ -41,7 +40,9 @@ def main(folder: str, address: str) -> None:
     socket = messages.open_socket(zmq.Context())
     socket.connect(address)
 
-    from spillgate.engine.core import Engine  # takes seconds, so the watchdog starts first
+    # These take seconds, so the watchdog starts first.
+    from spillgate.engine.devices.base import calm_collector
+    from spillgate.engine.engine import Engine
 
     orders = tuple[EngineConfig, str, list[hub.Snapshot]]
     config, log_level, snapshots = msgspec.convert(json.loads(settings), orders)
@@ -49,7 +50,7 @@ def main(folder: str, address: str) -> None:
     for snapshot in snapshots:
         hub.adopt(snapshot)
     try:
-        tokenizer = load_tokenizer(config.tokenizer_name, config)  # now, as its files may be replaced later
+        tokenizer = load_tokenizer(config)  # now, as its files may be replaced later
         engine = Engine(config)
     except StartupError as error:
         socket.send(messages.encode(messages.StartupFailed(str(error))))

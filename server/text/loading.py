@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from spillgate.engine import hub
+from spillgate.engine.checkpoints import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError, suggestion
 from spillgate.server.config import ServerConfig
@@ -21,9 +21,8 @@ _OLDER_VOCABULARIES = ["*.model", "*.tiktoken", "tekken.json", "vocab.json", "vo
 
 
 def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | None]:
-    name = config.tokenizer_name
-    folder = hub.fetch(name, _FILES, config)
-    tokenizer, special_tokens = _read_tokenizer(name, folder, config)
+    name, folder = config.tokenizer_source.name, hub.fetch(config.tokenizer_source, _FILES)
+    tokenizer, special_tokens = _read_tokenizer(folder, config)
     source = _given_template(config.chat_template) if config.chat_template else _own_template(folder)
     if source is None:
         logger.warning("%s has no chat template: only /v1/completions works. Pass one with --chat-template.", name)
@@ -36,11 +35,11 @@ def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | Non
     return tokenizer, template
 
 
-def load_tokenizer(name: str, config: EngineConfig) -> Tokenizer:
-    return _read_tokenizer(name, hub.fetch(name, _FILES, config), config)[0]
+def load_tokenizer(config: EngineConfig) -> Tokenizer:
+    return _read_tokenizer(hub.fetch(config.tokenizer_source, _FILES), config)[0]
 
 
-def _read_tokenizer(name: str, folder: Path, config: EngineConfig) -> tuple[Tokenizer, dict[str, str]]:
+def _read_tokenizer(folder: Path, config: EngineConfig) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and its special tokens by name."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
     settings = hub.read_tokenizer_settings(folder)
@@ -48,7 +47,7 @@ def _read_tokenizer(name: str, folder: Path, config: EngineConfig) -> tuple[Toke
     has_own_code = config.trust_remote_code and "auto_map" in settings
     if backend and not has_own_code and _is_self_contained(backend, settings):
         return _from_backend(backend), _special_tokens(settings)
-    return _from_transformers(name, folder, config)
+    return _from_transformers(folder, config)
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -91,12 +90,13 @@ def _from_backend(backend: tokenizers.Tokenizer) -> Tokenizer:
     )
 
 
-def _from_transformers(name: str, folder: Path, config: EngineConfig) -> tuple[Tokenizer, dict[str, str]]:
+def _from_transformers(folder: Path, config: EngineConfig) -> tuple[Tokenizer, dict[str, str]]:
     from transformers import AutoTokenizer
 
+    name = config.tokenizer_source.name
     # Only a tokenizer's class knows the names of its files, so transformers fetches them, at our commit.
     source: dict[str, Any] = {"pretrained_model_name_or_path": folder}
-    if (snapshot := hub.resolve(name, config)) and not snapshot.fault:
+    if (snapshot := hub.resolve(config.tokenizer_source)) and not snapshot.fault:
         source = {"pretrained_model_name_or_path": name, "revision": snapshot.commit, "cache_dir": snapshot.cache}
     loaded: Any = None
     try:

@@ -14,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from spillgate.engine.errors import RequestError, StartupError
-from spillgate.server.text.escaping import SEAM
+from spillgate.server.text.tokenizer import SEAM
 
 _INSTRUCTING = "system", "developer"
 _PROBE = "a5f0c3"

@@ -1,10 +1,14 @@
-"""Text to token ids, and each id back to the bytes that it stands for."""
+"""Text to token ids, and a growing run of ids back to text that never has to be taken back."""
 
+import codecs
 import functools
 import re
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from typing import Any
 
-from spillgate.server.text.escaping import SEAM
+SEAM = secrets.token_hex(6)  # plain ASCII, which JSON and Python's repr both leave alone
 
 _TAG = re.compile(r"</?(think|tool_call)>")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
@@ -16,6 +20,36 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+
+class Escaper:
+    """Keeps the control tokens that a message spells out from becoming real ones, which would forge turns.
+
+    Each gets a seam after its first character. The template passes that through, and the tokenizer cuts there.
+    """
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        starts = [f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _by_first(t for t in tokens if t[1:])]
+        self._first_characters = re.compile("|".join(starts) or "(?!)")
+
+    def __call__(self, value: Any) -> Any:
+        """A JSON value, with all of its strings escaped."""
+        if isinstance(value, str):
+            return self._first_characters.sub(rf"\g<0>{SEAM}", value)
+        if isinstance(value, dict):
+            return {self(key): self(each) for key, each in value.items()}
+        return [self(each) for each in value] if isinstance(value, list) else value
+
+
+def _any_of(words: list[str]) -> str:
+    """A pattern in the shape of a trie, since a flat one would try each of a thousand tokens at every "<"."""
+    if "" in words or len(words) == 1:
+        return re.escape(min(words))
+    return "(?:" + "|".join(re.escape(first) + _any_of(rests) for first, rests in _by_first(words)) + ")"
+
+
+def _by_first(words: Iterable[str]) -> list[tuple[str, list[str]]]:
+    return [(first, [word[1:] for word in run]) for first, run in groupby(sorted(set(words)), lambda word: word[0])]
 
 
 class Tokenizer:
@@ -88,3 +122,36 @@ class Tokenizer:
             return self._join(pieces) == text
         except KeyError:  # a decoder written in Python may know only its own alphabet
             return False
+
+
+class Detokenizer:
+    """Holds back the bytes of an unfinished character. Bytes that can form none become U+FFFD."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, starts_text: bool = False, shown: Iterable[str] = ()
+    ) -> None:
+        """`shown` are special tokens that are never skipped."""
+        self._token_bytes = tokenizer.token_bytes
+        self._next_bytes = tokenizer.opening_bytes if starts_text else tokenizer.token_bytes
+        self._hidden = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if exceptions := self._hidden.intersection(map(tokenizer.markers.get, shown)):
+            self._hidden -= exceptions
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+
+    def push(self, token: int) -> str:
+        if token in self._hidden or not self._token_bytes(token):
+            return ""
+        piece, self._next_bytes = self._next_bytes(token), self._token_bytes
+        return self._decode(piece)
+
+    def flush(self) -> str:
+        return self._decode(b"", True)
+
+
+def decode_pieces(tokenizer: Tokenizer, tokens: Sequence[int], *, skip_special_tokens: bool) -> list[str]:
+    """What each token adds to a text that starts with them."""
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=skip_special_tokens, starts_text=True)
+    pieces = [detokenizer.push(token) for token in tokens]
+    if pieces:
+        pieces[-1] += detokenizer.flush()
+    return pieces

@@ -4,17 +4,17 @@ import re
 import pytest
 import torch
 
-from spillgate.engine import benchmark
+import gpu_speed
 from spillgate.engine.models.spec import load_spec
 
 
 def test_it_reports_each_case_of_each_model_beside_its_bounds(monkeypatch, capsys):
     tiny = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 300, "head_dim": 16}
     tiny |= {"num_attention_heads": 8, "num_key_value_heads": 2, "moe_intermediate_size": 32}
-    monkeypatch.setattr(benchmark, "MODELS", {name: model | tiny for name, model in benchmark.MODELS.items()})
-    assert benchmark.main(["--device", "cpu", "--shrink", "128", "--steps", "4"]) == 0
+    monkeypatch.setattr(gpu_speed, "MODELS", {name: model | tiny for name, model in gpu_speed.MODELS.items()})
+    assert gpu_speed.main(["--device", "cpu", "--shrink", "128", "--steps", "4"]) == 0
     report = capsys.readouterr().out
-    assert re.findall(r"^(\S+) on cpu", report, re.MULTILINE) == list(benchmark.MODELS)
+    assert re.findall(r"^(\S+) on cpu", report, re.MULTILINE) == list(gpu_speed.MODELS)
     rows = re.findall(r"^(\w.*?) +[\d.]+ +[\d.]+ +[\d.]+ +\d+%( +[\d.]+x)?$", report, re.MULTILINE)
     decodes = ["decode 1 x 8", "decode 32 x 8", "decode 256 x 8", "decode 32 x 8 beside 781"]
     assert [case for case, _ in rows] == [*decodes, "prompt of 64", "prompt of 200 on 256"] * 4
@@ -32,12 +32,12 @@ def test_it_reports_each_case_of_each_model_beside_its_bounds(monkeypatch, capsy
     ],
 )
 def test_the_bounds_count_the_published_parameters(tmp_path, model, bits, runs, gigabytes, teraflops):
-    (tmp_path / "config.json").write_text(json.dumps(benchmark.MODELS[model]))
-    bound = benchmark.Limits(1e9, 1e12, 2e12).bound(load_spec(tmp_path), bits, runs)
+    (tmp_path / "config.json").write_text(json.dumps(gpu_speed.MODELS[model]))
+    bound = gpu_speed.Limits(1e9, 1e12, 2e12).bound(load_spec(tmp_path), bits, runs)
     assert bound == pytest.approx((gigabytes, teraflops), 0.01)
 
 
 def test_it_says_so_when_there_is_no_gpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert benchmark.main([]) == 1
+    assert gpu_speed.main([]) == 1
     assert "--gpus" in capsys.readouterr().err

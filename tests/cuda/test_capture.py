@@ -12,13 +12,14 @@ from triton.runtime.interpreter import InterpretedFunction
 
 import paper_flashinfer
 from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError
-from spillgate.engine.arena import Arena, ArenaError
+from spillgate.engine.devices.arena import Arena, ArenaError
 from spillgate.engine.runner.inputs import Inputs
 from spillgate.engine.runner.stages import Stages
-from spillgate.engine.sequence import Sequence
-from spillgate.kernels.checks import CHECKS, Rig, Shapes
+from spillgate.engine.scheduler.sequence import Sequence
+from spillgate.kernels.checks import CHECKS, Rig
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.triton_backend import TritonKernels
+from spillgate.kernels.shapes import Shapes
 from strict import GpuRuleError, StrictDevice, tensors_in
 from tiny import greedy_tokens, random_prompt, save_tiny_model
 
@@ -33,12 +34,12 @@ def start(qwen, monkeypatch):
     """Starts an engine on a strict device. Interpreting is slow, so a test pays only for the start-up that it needs."""
     engines = []
 
-    def start(model=qwen[0], checks=(), rehearse=False, separate_memory=None, prepare=lambda device: None, **settings):
+    def start(model=qwen[0], checks=(), warm_up=False, separate_memory=None, prepare=lambda device: None, **settings):
         device = StrictDevice(monkeypatch, separate_memory=not checks if separate_memory is None else separate_memory)
-        device.tuning = replace(device.tuning, reserve=int(rehearse))
+        device.tuning = replace(device.tuning, reserve=int(warm_up))
         prepare(device)
-        monkeypatch.setattr("spillgate.engine.core.open_device", lambda _: device)
-        monkeypatch.setattr("spillgate.engine.backends.CHECKS", checks)
+        monkeypatch.setattr("spillgate.engine.engine.open_device", lambda _: device)
+        monkeypatch.setattr("spillgate.engine.startup.backends.CHECKS", checks)
         monkeypatch.setattr(TritonKernels, "specializes", False)  # its checks take memory that this device cannot see
         limits = {"max_num_seqs": 2, "max_num_batched_tokens": 6, "num_gpu_blocks_override": 16, "block_size": 4}
         defaults = {"attention_backend": "triton", "dtype": "float32", **limits}
@@ -59,7 +60,7 @@ def test_the_engine_gives_the_reference_tokens_after_rehearsing_and_recording(st
     with Engine(EngineConfig(model=str(qwen[0]), attention_backend="reference", dtype="float32")) as reference:
         sampled = reference.generate([random_prompt(2, 3)], sampling)
 
-    engine, device = start(rehearse=True)
+    engine, device = start(warm_up=True)
     replays = device.replays
     assert engine.generate(PROMPTS, GREEDY) == expected(qwen)
     assert engine.generate([random_prompt(2, 3)], sampling) == sampled
@@ -86,7 +87,7 @@ def test_flashinfer_serves_the_real_runner_after_the_trial_one(start, qwen, monk
         monkeypatch.setattr(flashinfer_backend, "LONGEST_DECODE", 1)
 
     engine, _ = start(
-        rehearse=True, separate_memory=False, prepare=prepare, attention_backend="flashinfer", dtype="float16"
+        warm_up=True, separate_memory=False, prepare=prepare, attention_backend="flashinfer", dtype="float16"
     )
     plans = modules[0].plans
     plans.clear()
@@ -114,7 +115,7 @@ def test_drafters_keep_the_rules_too(start, drafters, monkeypatch, name):
 @pytest.mark.parametrize("family", ["llama", "glm_moe_dsa"])
 def test_a_context_larger_than_the_pool_keeps_the_rules_too(start, tmp_path, family, monkeypatch):
     monkeypatch.setattr("spillgate.kernels.checks.sparse.needed", lambda _: [])
-    monkeypatch.setattr("spillgate.engine.calibration.CHUNK", 4)
+    monkeypatch.setattr("spillgate.engine.startup.calibration.CHUNK", 4)
     indexed = {"indexer_types": ["full", "shared"], "index_topk": 3, "first_k_dense_replace": 2}
     save_tiny_model(tmp_path, family, **indexed if family != "llama" else {"num_hidden_layers": 1})
     settings = {"sparse_attention_tokens": 3 if family == "llama" else None, "max_model_len": 24, "block_size": 2}

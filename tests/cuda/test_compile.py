@@ -24,9 +24,9 @@ FORMAT_TARGETS = [("Qwen3-4B", "nvfp4", 90), ("Qwen3-4B", "mxfp8", 80), ("SmolLM
 SPARSE_TARGETS = [("DeepSeek-V3.2", "auto", 90), ("DeepSeek-V3", "nvfp4", 86), ("Qwen3-4B", "fp8", 80)]
 FAMILY_TARGETS = {("Qwen3-Next-80B", 90): "_scan", ("gpt-oss-20b", 86): "_multiply"}
 PRODUCT_TARGETS = [("bfloat16", 90), ("float16", 120)]
-KERNELS = {"embed", "gather", "add_norm", "gated_silu", "rotate_and_store", "_attend", "_merge"}
-KERNELS |= {"restrict", "_survey", "_pick", "_summarize", "_report"}
-ROTATING = {"rotate_and_store", "store_latent", "attend_gathered", "store_index", "score_index"}
+KERNELS = {"embed", "gather", "add_rms_norm", "gated_silu", "rope_and_cache", "_attend", "_merge"}
+KERNELS |= {"apply_token_mask", "_survey", "_pick", "_summarize", "_report"}
+ROTATING = {"rope_and_cache", "store_latent", "attend_gathered", "store_index", "score_index"}
 
 
 def dry_gpu(*arguments):
@@ -62,7 +62,7 @@ def test_every_kernel_fits(compiled, target):
 @pytest.mark.parametrize("target", FORMAT_TARGETS, ids=lambda target: "-".join(map(str, target)))
 def test_every_encoding_fits(compiled, target):
     kernels = compiled[target].result()
-    assert [kernel["kernel"] for kernel in kernels] == ["rotate_and_store", "_attend", "_attend"]
+    assert [kernel["kernel"] for kernel in kernels] == ["rope_and_cache", "_attend", "_attend"]
     assert_within_limits(kernels)
 
 

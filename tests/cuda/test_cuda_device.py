@@ -7,11 +7,12 @@ from unittest import mock
 import pytest
 import torch
 
-from spillgate.engine import EngineConfig, StartupError, backends, sizing
-from spillgate.engine.devices import machine, open_device, pins
+from spillgate.engine import EngineConfig, StartupError
+from spillgate.engine.devices import host_memory, machine, open_device
 from spillgate.engine.devices.cuda import CudaDevice, tune_for
-from spillgate.kernels.checks import Shapes
+from spillgate.engine.startup import backends, sizing
 from spillgate.kernels.interface import UnavailableError
+from spillgate.kernels.shapes import Shapes
 
 
 @pytest.fixture
@@ -106,7 +107,7 @@ def test_replicas_share_the_hosts_memory_by_its_gpus_even_if_each_sees_one(tmp_p
 
 @pytest.mark.parametrize("limit", [99, 1])
 def test_the_host_pool_is_pinned_as_copies_need_it_and_none_spans_two_pieces(cuda, monkeypatch, limit):
-    monkeypatch.setattr(pins, "PIECE", 100)
+    monkeypatch.setattr(host_memory, "PIECE", 100)
     monkeypatch.setattr(torch, "zeros", lambda *size, device=None: torch.full(size, 0))
     host, on_device, pinned, copies = torch.full((950,), 0).byte(), torch.arange(240).byte().view(4, 60), {}, []
     runtime, copy = cuda.cudart.return_value, torch.Tensor.copy_

@@ -8,17 +8,19 @@ import pytest
 import torch
 
 import paper_flashinfer
-from spillgate.kernels.checks import AttentionKind, Rig, Shapes, check, serving
+from spillgate.kernels.checks import Rig, check, serving
 from spillgate.kernels.checks.rig import tables_of
 from spillgate.kernels.formats import QUANTIZED
-from spillgate.kernels.interface import Latent, Launch, UnavailableError
+from spillgate.kernels.interface import UnavailableError
+from spillgate.kernels.shapes import AttentionKind, Shapes
+from spillgate.kernels.types import Launch, MlaShape
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
 SHAPES = Shapes(
     dtype=torch.bfloat16, inputs=64, outputs=64, heads=4, kv_heads=1, head_size=64, vocab_size=99, page_size=16
 )
-LATENT = replace(SHAPES, heads=1, latent=Latent(4, 512, 32, 32, False))
+LATENT = replace(SHAPES, heads=1, latent=MlaShape(4, 512, 32, 32, False))
 CPU = torch.device("cpu")
 
 

@@ -14,7 +14,7 @@ import torch
 import paper_flashinfer
 from spillgate.kernels.checks.rig import tables_of
 from spillgate.kernels.fast_paths import FastPaths
-from spillgate.kernels.interface import AttentionPlan, Launch, PagedKV
+from spillgate.kernels.types import AttentionPlan, Launch, PagedKV
 
 pytestmark = [pytest.mark.usefixtures("interpreted"), pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")]
 

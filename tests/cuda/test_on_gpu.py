@@ -9,8 +9,9 @@ from backends import open_backend
 from heads import METHODS
 from on_gpu import TOLERANCES, started
 from spillgate.engine import Request, SamplingParams
-from spillgate.engine.backends import run_check
-from spillgate.kernels.checks import CHECKS, Shapes
+from spillgate.engine.startup.backends import run_check
+from spillgate.kernels.checks import CHECKS
+from spillgate.kernels.shapes import Shapes
 from tiny import FAMILIES, greedy_tokens, logprobs_of, random_prompt, save_tiny_model
 
 pytestmark = pytest.mark.gpu

@@ -14,26 +14,26 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import InterpretedFunction
 
-from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError, benchmark
-from spillgate.engine.backends import check_products
+import gpu_speed
+from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError
 from spillgate.engine.devices import open_device
-from spillgate.engine.devices.imagined import imagine
-from spillgate.engine.planning import Planner
+from spillgate.engine.startup.backends import check_products
+from spillgate.engine.startup.capacity import Planner, meta_device
 from spillgate.kernels.checks import compare, serving
 from spillgate.kernels.cuda import packed, product_backend, products
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.triton_backend import TritonKernels, describe_card
-from spillgate.kernels.quantized import Form, Quantized
+from spillgate.kernels.quantized import QuantFormat, Quantized
 from spillgate.kernels.tracing import Call
 from tiny import greedy_tokens, random_prompt, save_tiny_model
 
 INPUTS, OUTPUTS = 1024, 256
 FORMS = {
-    "awq": (Form(4, 128), torch.float16),
-    "int4": (Form(4, 32, torch.bfloat16), torch.bfloat16),
-    "int8": (Form(8, 128), torch.bfloat16),
-    "fp8-blocks": (Form(8, 128, is_float=True, block_rows=128), torch.bfloat16),
-    "fp8-rows": (Form(8, INPUTS, is_float=True), torch.float16),
+    "awq": (QuantFormat(4, 128), torch.float16),
+    "int4": (QuantFormat(4, 32, torch.bfloat16), torch.bfloat16),
+    "int8": (QuantFormat(8, 128), torch.bfloat16),
+    "fp8-blocks": (QuantFormat(8, 128, is_float=True, block_rows=128), torch.bfloat16),
+    "fp8-rows": (QuantFormat(8, INPUTS, is_float=True), torch.float16),
     "plain": (torch.bfloat16, torch.bfloat16),
 }
 
@@ -44,7 +44,7 @@ def product(kernels, name, rows, experts=0, device="cpu", out_dtype=None, bias=T
     torch.manual_seed(0)
     stack = kernels.take_stack(take, experts or 1, OUTPUTS, INPUTS, form)
     for matrix in (stack[expert] for expert in range(experts or 1)):
-        if not isinstance(form, Form):
+        if not isinstance(form, QuantFormat):
             kernels.pack(matrix, torch.randn(OUTPUTS, INPUTS) / 8)
             continue
         scales = (torch.rand(OUTPUTS // form.block_rows, INPUTS // form.group) + 0.1) / 2**form.bits
@@ -194,10 +194,10 @@ def test_an_fp8_checkpoint_runs_as_published_and_finds_the_pages_that_int8_wrote
 
 
 @pytest.mark.usefixtures("interpreted")
-@pytest.mark.parametrize("model", benchmark.MODELS)
+@pytest.mark.parametrize("model", gpu_speed.MODELS)
 def test_every_product_of_a_real_model_has_about_a_program_for_each_processor(model, tmp_path, monkeypatch):
-    (tmp_path / "config.json").write_text(json.dumps(benchmark.MODELS[model]))
-    planner = Planner(EngineConfig(model=str(tmp_path)), imagine("cuda", 80 << 30), 64 << 30)
+    (tmp_path / "config.json").write_text(json.dumps(gpu_speed.MODELS[model]))
+    planner = Planner(EngineConfig(model=str(tmp_path)), meta_device("cuda", 80 << 30), 64 << 30)
     ((kernels, calls),) = planner._budget("auto").largest.calls.items()
     launches = []
 

@@ -7,14 +7,16 @@ import pytest
 import torch
 
 from backends import open_backend
-from spillgate.engine.backends import run_check
-from spillgate.kernels.checks import Rig, Shapes, slot_header
+from spillgate.engine.startup.backends import run_check
+from spillgate.kernels.checks import Rig, slot_header
 from spillgate.kernels.formats import QUANTIZED
-from spillgate.kernels.interface import PagedKV, Rotary, Rows, UnavailableError
+from spillgate.kernels.interface import UnavailableError
 from spillgate.kernels.philox import as_uniform, keyed_bits
 from spillgate.kernels.reference import ReferenceKernels
 from spillgate.kernels.reference.sampling import gumbel_noise
+from spillgate.kernels.shapes import Shapes
 from spillgate.kernels.slots import SCORE, SCORE_WORDS
+from spillgate.kernels.types import PagedKV, Rotary, Rows
 
 pytest.importorskip("triton")
 
@@ -66,7 +68,7 @@ def test_attention_reaches_far_pages_and_ignores_what_follows_a_context(backend)
     pool[4] = torch.nan
     kv, batch = PagedKV(pool[:, 0], pool[:, 1], rig.ints([0, 1, 0]), rig.ints([4])), rig.batch(shapes.runs)
     qkv, got, wanted = rig.buffer(5, 32), rig.buffer(3, 32), rig.buffer(3, 32)
-    kernels.rotate_and_store(qkv, None, None, Rotary(rig.floats(16, dtype=torch.float32), 1), kv, batch)
+    kernels.rope_and_cache(qkv, None, None, Rotary(rig.floats(16, dtype=torch.float32), 1), kv, batch)
     assert torch.equal(kv.values[4, 0, :3], qkv[:, 4])
     for each, out in (kernels, got), (ReferenceKernels(), wanted):
         each.attend(out, qkv[:, :3], kv, batch, 0.2, rig.scratch(kernels.attention_scratch(3, 3, 32)))

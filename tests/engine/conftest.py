@@ -2,8 +2,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from spillgate.engine import Engine, EngineConfig, backends, calibration
+from spillgate.engine import Engine, EngineConfig
 from spillgate.engine.kv import tiers
+from spillgate.engine.startup import backends, calibration
 from tiny import save_tiny_model
 
 

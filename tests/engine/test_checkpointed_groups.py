@@ -11,10 +11,9 @@ from questions import converse, only_at_request_ends
 from replays import exact_and_replayed, window_mask
 from simulation import VOCAB, Layers, Simulation
 from spillgate.engine import Request, SamplingParams, StartupError
-from spillgate.engine.kv.group import Group
-from spillgate.engine.kv.replay import ReplayedGroup
-from spillgate.engine.kv.state import StateGroup
-from spillgate.engine.kv.window import WindowGroup
+from spillgate.engine.kv.groups.full import Group
+from spillgate.engine.kv.groups.recurrent import StateGroup
+from spillgate.engine.kv.groups.window import RecomputedWindowGroup, WindowGroup
 from tiny import random_prompt, run, save_tiny_model, tokens_in
 
 WINDOWED = [Layers(Group), Layers(WindowGroup, page_bytes=5, window=10, ahead=8)]
@@ -141,7 +140,7 @@ def test_chats_that_drop_their_replies_keep_only_their_histories(pages, host_pag
 
 
 def test_replay_keeps_no_window_in_any_tier():
-    sim = Simulation(groups=[Layers(Group), Layers(ReplayedGroup, 5, window=10)], below=LowerTiers(200))
+    sim = Simulation(groups=[Layers(Group), Layers(RecomputedWindowGroup, 5, window=10)], below=LowerTiers(200))
     ask(sim, prompt(0, 80) + [1] * 20)
     assert ask(sim, prompt(0, 80) + [2] * 20)[0] == {"device": 80 - 12}
     assert not sim.pools[1].keys_by_age() and not sim.below.host_memory[1]

@@ -10,10 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError, hub
-from spillgate.engine.models import tensor_files, unpacking
-from spillgate.engine.models.checkpoint import RandomCheckpoint, SafetensorsCheckpoint, open_checkpoint
-from spillgate.engine.models.schemes import read_scheme
+from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError
+from spillgate.engine.checkpoints import hub, tensor_files, unpacking
+from spillgate.engine.checkpoints.checkpoint import RandomCheckpoint, SafetensorsCheckpoint
+from spillgate.engine.checkpoints.schemes import read_scheme
+from spillgate.engine.startup.loading import open_checkpoint
 from spillgate.kernels import quantized
 from spillgate.kernels.quantized import Quantized
 from tiny import logprobs_of, prompt_scores, random_prompt, run, save_tiny_model

@@ -105,9 +105,9 @@ def test_waiting_choices_hold_one_copy_of_their_prompt(start):
     engine = start()
     engine.add(Request(id="", prompt=random_prompt(0, 65), n=100))
     engine.step()
-    leases = [sequence.lease for sequence in engine._scheduler.waiting]
+    leases = [sequence.seq_pages for sequence in engine._scheduler.waiting]
     assert len(leases) == 99
-    assert len({(id(lease.tokens), id(lease.keys(16))) for lease in leases}) == 1
+    assert len({(id(seq_pages.tokens), id(seq_pages.keys(16))) for seq_pages in leases}) == 1
 
 
 def test_an_abort_frees_its_pages_within_a_step_and_disturbs_nobody(start, llama):
@@ -265,10 +265,10 @@ def test_a_lone_choice_rejoins_the_steps_once_its_masks_are_quick(start):
     engine, gate = start(), threading.Event()
     stuck = type("Stuck", (Stuck,), {"at": 2, "gate": gate, "waits": threading.Event()})
     engine.add(Request(id="slow", prompt=[5], sampling=replace(SAMPLED, max_tokens=100)), stuck(20, vocab_size=VOCAB))
-    while not engine._slow:
+    while not engine._slow_grammars.sequences:
         engine.step()
     gate.set()
-    while engine._slow:
+    while engine._slow_grammars.sequences:
         engine.step()
     assert tokens_in(run(engine)["slow", 0])
 

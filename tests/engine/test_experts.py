@@ -11,16 +11,15 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 
 from backends import BACKENDS, open_backend
 from spillgate.engine import StartupError
-from spillgate.engine.arena import Arena
-from spillgate.engine.models.blocks import GatedMlp, Step
-from spillgate.engine.models.checkpoint import RandomCheckpoint, SafetensorsCheckpoint
-from spillgate.engine.models.experts import Experts, load_feed_forward
+from spillgate.engine.checkpoints.checkpoint import SafetensorsCheckpoint
+from spillgate.engine.devices.arena import Arena
 from spillgate.engine.models.families import deepseek_experts
+from spillgate.engine.models.layers.moe import Experts
+from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.spec import load_spec
 from spillgate.engine.models.weights import Weights
-from spillgate.kernels.checks import Shapes
-from spillgate.kernels.interface import Router, Routes
-from spillgate.kernels.reference import ReferenceKernels
+from spillgate.kernels.shapes import Shapes
+from spillgate.kernels.types import Router, Routes
 from tiny import FAMILIES, SHAPE
 
 SHAPES = Shapes(
@@ -56,19 +55,20 @@ def test_deepseeks_block_equals_transformers(llama, tmp_path, backend, routing):
 
     kernels, device = open_backend(backend, SHAPES)
     memory, spec = Arena(device.allocate(2**22)), replace(load_spec(llama[0]), experts=deepseek_experts(config))
-    ours = load_feed_forward(spec, Weights(memory, kernels, torch.float32, SafetensorsCheckpoint([path])), LAYER)
+    ours = Experts(
+        spec, spec.experts, Weights(memory, kernels, torch.float32, SafetensorsCheckpoint([path])), f"{LAYER}.mlp", 3
+    )
     rows = SimpleNamespace(live=torch.tensor([len(x)], dtype=torch.int32, device=device.torch_device))
     padded = torch.cat([x, torch.full((3, 64), torch.nan)]).to(device.torch_device)
-    ours(Step(kernels, memory, SimpleNamespace(rows=rows), *[None] * 6), padded)
+    ours(ForwardBatch(kernels, memory, SimpleNamespace(rows=rows), *[None] * 6), padded)
     torch.testing.assert_close(padded[: len(x)].cpu(), theirs(x), atol=1e-5, rtol=1e-5)
 
 
 def test_the_first_layers_are_dense_and_one_past_the_last_is_not(llama):
     experts = deepseek_experts(DeepseekV3Config(**DEEPSEEK | ROUTINGS["groups"], first_k_dense_replace=1))
-    spec, checkpoint = replace(load_spec(llama[0]), experts=experts), RandomCheckpoint(0, torch.device("cpu"))
-    weights = Weights(Arena(torch.empty(2**22, dtype=torch.uint8)), ReferenceKernels(), torch.float32, checkpoint)
-    blocks = [load_feed_forward(spec, weights, f"model.layers.{layer}") for layer in range(spec.layers + 1)]
-    assert list(map(type, blocks)) == [GatedMlp, Experts, Experts]
+    spec = replace(load_spec(llama[0]), experts=experts)
+    mtp = replace(spec, first_layer=spec.layers, layers=1)
+    assert [layer.mlp for layer in spec.layer_table + mtp.layer_table] == ["dense", "moe", "moe"]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -1,4 +1,4 @@
-"""Architectures that our decoder lacks, on transformers' modules. tests/support/survey.py tries all of them."""
+"""Architectures that our decoder lacks, on transformers' modules. tests/benchmarks/survey.py tries all of them."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from spillgate.engine import Engine, EngineConfig, Request, SamplingParams, StartupError
-from spillgate.engine.target import describe_target
+from spillgate.engine.startup.model import describe_target
 from survey import largest_error, save_tiny
 from tiny import greedy_tokens, random_prompt, run, save_tiny_model, tokens_in
 

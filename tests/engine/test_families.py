@@ -12,11 +12,10 @@ import published
 from layouts import WIDE, as_mxfp4, config_in, mtp_inputs, qwen_with_mtp, step_with_mtp, tensors_in, write
 from pressure import FAMILIES_WITH_GROUPS, PRESSED, assert_right_under_pressure, interrupting
 from spillgate.engine import EngineConfig, SamplingParams, StartupError
-from spillgate.engine.devices.imagined import imagine
 from spillgate.engine.models.families import FAMILIES
 from spillgate.engine.models.spec import NotNativeError, load_spec
-from spillgate.engine.planning import Planner
-from spillgate.engine.sequence import Sequence
+from spillgate.engine.scheduler.sequence import Sequence
+from spillgate.engine.startup.capacity import Planner, meta_device
 from tiny import prompt_errors, prompt_scores, random_prompt, rounding_error, save_tiny_model, tokens_in
 
 PROMPT = random_prompt(0, 70)
@@ -269,7 +268,7 @@ def test_pairs_that_cannot_work_are_refused(start, saved, family, layers):
 
 
 def planner(folder, device="cpu", **settings):
-    return Planner(EngineConfig(model=str(folder), **settings), imagine(device, 2**40), host_memory=0)
+    return Planner(EngineConfig(model=str(folder), **settings), meta_device(device, 2**40), host_memory=0)
 
 
 def test_gemma_refuses_float16_where_activations_would_have_it(saved):

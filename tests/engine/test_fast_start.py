@@ -16,12 +16,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError, backends, handover, loading
-from spillgate.engine.backends import choose_backend, model_shapes
+from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError
 from spillgate.engine.devices import open_device
 from spillgate.engine.models.weights import Weights
-from spillgate.engine.preloading import preload
-from spillgate.engine.target import describe_target, load_target
+from spillgate.engine.startup import backends, loading, weight_cache
+from spillgate.engine.startup.backends import choose_backend, model_shapes
+from spillgate.engine.startup.model import describe_target, load_target
+from spillgate.engine.startup.preload import preload
 from tiny import random_prompt, save_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
@@ -31,7 +32,7 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "kv_offloading_size": 
 DAEMON = """
 import json, logging, sys
 from spillgate.engine import EngineConfig
-from spillgate.engine.preloading import preload
+from spillgate.engine.startup.preload import preload
 logging.basicConfig(level=logging.INFO, stream=sys.stdout)
 preload(EngineConfig(**json.loads(sys.argv[1])))
 """
@@ -162,10 +163,10 @@ def test_a_killed_daemons_socket_is_passed_over_and_then_removed(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as killed:
         killed.bind("killed.sock")
-    with pytest.raises(handover.NotHeldError, match="no `spillgate preload` listens"):
-        handover.find({}, str(tmp_path))
+    with pytest.raises(weight_cache.NotHeldError, match="no `spillgate preload` listens"):
+        weight_cache.find({}, str(tmp_path))
     with ExitStack() as resources:
-        listener = handover.Listener(str(tmp_path), resources)
+        listener = weight_cache.Listener(str(tmp_path), resources)
         listener.open()
         assert list(tmp_path.iterdir()) == [listener.address]
     assert not any(tmp_path.iterdir())
@@ -192,25 +193,25 @@ def test_serving_and_waking_outlive_the_daemon(held, tmp_path, caplog):
         engine = Engine(EngineConfig(**settings, load_format="ipc_cache"))
         resident = load_weights(settings).resident
         mapping, content = mapping_of(resident.memory), resident.memory.clone()
-        resident.leave()
+        resident.release()
         assert not resident.memory.any()
-        resident.come_back()
+        resident.restore()
         assert mapping_of(resident.memory) == mapping
     assert "from disk" not in caplog.text
     with engine:
         assert engine.generate(PROMPTS, GREEDY) == replies(settings)
 
-    resident.leave()
-    resident.come_back()
+    resident.release()
+    resident.restore()
     assert "from disk, as no `spillgate preload` listens" in caplog.text
     assert torch.equal(resident.memory, content)
 
-    resident.leave()
+    resident.release()
     content = bytearray((model / "model.safetensors").read_bytes())
     content[-1] ^= 1
     (model / "model.safetensors").write_bytes(content)
     with pytest.raises(StartupError, match="now hold other weights"):
-        resident.come_back()
+        resident.restore()
 
 
 def test_each_rank_maps_its_own_shard(held, tmp_path, caplog, capfd):
@@ -226,19 +227,19 @@ def test_each_rank_maps_its_own_shard(held, tmp_path, caplog, capfd):
 
 
 def test_a_daemon_that_hangs_costs_only_a_wait(tmp_path, monkeypatch):
-    monkeypatch.setattr(handover, "_PATIENCE", 0.05)
+    monkeypatch.setattr(weight_cache, "_PATIENCE", 0.05)
     monkeypatch.chdir(tmp_path)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as hung:
         hung.bind("hung.sock")
         hung.listen()
-        with pytest.raises(handover.NotHeldError, match=r"hung.sock gave no usable answer \(timed out\)"):
-            handover.find({}, str(tmp_path))
+        with pytest.raises(weight_cache.NotHeldError, match=r"hung.sock gave no usable answer \(timed out\)"):
+            weight_cache.find({}, str(tmp_path))
 
 
 def test_a_folder_that_others_can_write_to_is_not_trusted(held, tmp_path):
     tmp_path.chmod(0o777)
-    with pytest.raises(handover.NotHeldError, match="other users can write"):
-        handover.find({}, str(tmp_path))
+    with pytest.raises(weight_cache.NotHeldError, match="other users can write"):
+        weight_cache.find({}, str(tmp_path))
     with pytest.raises(StartupError, match="other users can write"):
         preload(EngineConfig(**held | {"weight_cache_socket_dir": str(tmp_path)}))
 
@@ -264,11 +265,11 @@ def test_on_a_gpu(tmp_path, caplog):
         assert allowed - device.allowed_memory(1) >= loaded.nbytes  # but it counts against the share
 
         content = loaded.resident.memory.cpu()
-        loaded.resident.leave()
-        loaded.resident.come_back()
+        loaded.resident.release()
+        loaded.resident.restore()
         assert torch.equal(loaded.resident.memory.cpu(), content)
     with engine:
         assert engine.generate(PROMPTS, GREEDY) == expected
-    loaded.resident.leave()
-    loaded.resident.come_back()
+    loaded.resident.release()
+    loaded.resident.restore()
     assert torch.equal(loaded.resident.memory.cpu(), content)

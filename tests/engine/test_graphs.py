@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from spillgate.engine.arena import ArenaError
 from spillgate.engine.devices import open_device
+from spillgate.engine.devices.arena import ArenaError
 from spillgate.engine.runner.graphs import GraphPool, buckets, frozen_garbage
 from spillgate.kernels.reference import ReferenceKernels
 from spillgate.kernels.tracing import RecordingError

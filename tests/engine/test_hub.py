@@ -6,8 +6,9 @@ import pytest
 from huggingface_hub import constants
 
 from mirror import NAME, run_mirror
-from spillgate.engine import EngineConfig, StartupError, hub
-from spillgate.engine.loading import fetch_description
+from spillgate.engine import EngineConfig, StartupError
+from spillgate.engine.checkpoints import hub
+from spillgate.engine.startup.loading import fetch_description
 
 SHARDS = ["model-1.safetensors", "model-2.safetensors"]
 
@@ -53,7 +54,7 @@ def new_process(tmp_path, monkeypatch):
 
 def versions(config):
     described = hub.read_json(fetch_description(config) / "config.json")["version"]
-    return [described, *(path.read_text().split()[0] for path in hub.fetch_weights(config))]
+    return [described, *(path.read_text().split()[0] for path in hub.fetch_weights(config.source))]
 
 
 def test_the_index_names_the_shards_and_they_come_side_by_side(mirror, publish, new_process):
@@ -66,7 +67,7 @@ def test_the_index_names_the_shards_and_they_come_side_by_side(mirror, publish, 
 
 def test_an_index_that_was_left_over_is_passed_by(publish, new_process):
     publish("a", weights=["model.safetensors"])
-    assert [path.read_text() for path in hub.fetch_weights(new_process())] == ["a model.safetensors"]
+    assert [path.read_text() for path in hub.fetch_weights(new_process().source)] == ["a model.safetensors"]
 
 
 def test_a_commit_in_the_middle_of_a_start_is_not_mixed_in(publish, new_process):

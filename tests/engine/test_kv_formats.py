@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from spillgate.engine import Request, SamplingParams, StartupError, calibration
-from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine import Request, SamplingParams, StartupError
+from spillgate.engine.models.cache_layout import PageLayout
+from spillgate.engine.startup import calibration
 from spillgate.kernels.formats import QUANTIZED, Encoding
 from spillgate.kernels.reference.encodings import decode, encode, mix
 from tiny import logprobs_of, random_prompt, run, save_tiny_model

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from spillgate.engine import EngineConfig, SamplingParams, StartupError
-from spillgate.engine.models.generation import GenerationDefaults, load_generation_defaults
+from spillgate.engine import SamplingParams, StartupError
+from spillgate.engine.api import Source
+from spillgate.engine.checkpoints.generation import GenerationDefaults, load_generation_defaults
 from tiny import logprobs_of, prompt_errors, random_prompt, save_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -118,7 +119,7 @@ def test_the_tokenizers_eos_may_be_listed_only_in_tokenizer_json(start, folder, 
 
 
 def generation_defaults(folder, **overrides):
-    return load_generation_defaults(folder, EngineConfig(model=str(folder), override_generation_config=overrides), 100)
+    return load_generation_defaults(folder, Source(str(folder)), 100, overrides)
 
 
 def test_other_generation_settings(folder):

@@ -6,13 +6,14 @@ from itertools import count
 
 import pytest
 
+import scheduler_speed
 from simulation import Simulation
-from spillgate.engine import scheduler_benchmark, sizing
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Tuning
 from spillgate.engine.errors import StartupError
-from spillgate.engine.pacing import FixedPacer, TimedPacer
-from spillgate.engine.scheduler import Streams
+from spillgate.engine.scheduler.pacing import FixedPacer, TimedPacer
+from spillgate.engine.scheduler.scheduler import Streams
+from spillgate.engine.startup import sizing
 
 
 @dataclass
@@ -152,9 +153,9 @@ def test_scheduling_takes_no_more_lines_a_sequence_for_ten_times_the_batch_or_th
             next(lines)
             return trace
 
-        monkeypatch.setattr(scheduler_benchmark, "calm_collector", lambda: sys.settrace(trace))  # once it is warm
+        monkeypatch.setattr(scheduler_speed, "calm_collector", lambda: sys.settrace(trace))  # once it is warm
         try:
-            scheduler_benchmark.step_seconds(running, waiting, steps=32)
+            scheduler_speed.step_seconds(running, waiting, steps=32)
         finally:
             sys.settrace(before)
         return next(lines) / running

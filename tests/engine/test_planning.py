@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spillgate.engine import EngineConfig, SamplingParams, StartupError, benchmark
+import gpu_speed
+from spillgate.engine import EngineConfig, SamplingParams, StartupError
 from spillgate.engine.devices import machine
-from spillgate.engine.devices.imagined import imagine
-from spillgate.engine.planning import Planner
+from spillgate.engine.startup.capacity import Planner, meta_device
 from tiny import random_prompt, save_tiny_model
 
 MIB, GIB = 2**20, 2**30
@@ -21,7 +21,7 @@ SMALL |= {"speculative_config": {"method": "none"}, "gpu_memory_utilization": No
 
 def plan_for(model, context=None, **settings):
     config = EngineConfig(model=str(model), **SMALL | settings)
-    return Planner(config, imagine("cpu", MEMORY), host_memory=0).plan(context)
+    return Planner(config, meta_device("cpu", MEMORY), host_memory=0).plan(context)
 
 
 @pytest.fixture
@@ -144,9 +144,9 @@ def test_a_format_that_the_engine_refuses_is_a_row_with_its_words(llama, start):
 @pytest.fixture
 def command(tmp_path, capsys):
     """Runs `spillgate plan` on two layers of Qwen3-4B's config.json, and nothing else of it."""
-    (tmp_path / "config.json").write_text(json.dumps(benchmark.QWEN3_4B | {"num_hidden_layers": 2}))
+    (tmp_path / "config.json").write_text(json.dumps(gpu_speed.QWEN3_4B | {"num_hidden_layers": 2}))
 
-    planning = pytest.importorskip("spillgate.server.planning")
+    planning = pytest.importorskip("spillgate.server.cli.plan")
 
     def command(flags):
         return planning.main([str(tmp_path), *flags.split()]), capsys.readouterr().out
@@ -199,9 +199,9 @@ def test_an_absent_gpu_needs_a_size(command):
 
 
 def test_every_flag_of_its_own_is_documented():
-    planning = pytest.importorskip("spillgate.server.planning")
+    planning = pytest.importorskip("spillgate.server.cli.plan")
+    from spillgate.server.cli.flags import settings_of
     from spillgate.server.config import ServerConfig
-    from spillgate.server.settings import settings_of
 
     page = (Path(__file__).parents[2] / "docs/planning.md").read_text()
     own = settings_of(planning.PlanConfig).keys() - settings_of(ServerConfig).keys()
@@ -211,7 +211,7 @@ def test_every_flag_of_its_own_is_documented():
 @pytest.mark.gpu
 def test_on_a_gpu_only_graphs_and_libraries_are_missing_from_a_plan(llama, start):
     settings = SMALL | {"device": "cuda", "dtype": "bfloat16", "num_gpu_blocks_override": 64}
-    plan = Planner(EngineConfig(model=str(llama[0]), **settings), imagine("cuda", None), GIB).plan(None)
+    plan = Planner(EngineConfig(model=str(llama[0]), **settings), meta_device("cuda", None), GIB).plan(None)
     memory = dict(start(**settings).info.memory)
     del memory["graphs"], memory["libraries"]
     assert plan.formats[0].memory == memory

@@ -10,15 +10,15 @@ import torch
 
 from backends import BACKENDS, NATIVE, open_backend
 from spillgate.engine import Request, SamplingParams, StartupError
-from spillgate.engine.arena import Arena
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device
-from spillgate.engine.loading import expects_quantized, load
+from spillgate.engine.devices.arena import Arena
 from spillgate.engine.models.weights import Weights
-from spillgate.kernels.checks import Shapes
-from spillgate.kernels.interface import Rows
-from spillgate.kernels.quantized import Form, Quantized, quantize
+from spillgate.engine.startup.loading import expects_quantized, load
+from spillgate.kernels.quantized import QuantFormat, Quantized, quantize
+from spillgate.kernels.shapes import Shapes
 from spillgate.kernels.slots import HEADER_WORDS
+from spillgate.kernels.types import Rows
 from tiny import logprobs_of, random_prompt, run, save_tiny_model
 
 SHAPES = Shapes(
@@ -88,10 +88,10 @@ def seeded():
 @pytest.mark.parametrize(
     ("forms", "kept"),
     [
-        ([(4, 128)], Form(4, 128)),
-        ([(4, 96), (4, WIDTH)], Form(4, 96)),
-        ([(8, WIDTH)], Form(8, WIDTH)),
-        ([(4, 64), (8, 96)], Form(8, 32)),
+        ([(4, 128)], QuantFormat(4, 128)),
+        ([(4, 96), (4, WIDTH)], QuantFormat(4, 96)),
+        ([(8, WIDTH)], QuantFormat(8, WIDTH)),
+        ([(4, 64), (8, 96)], QuantFormat(8, 32)),
     ],
     ids=str,
 )
@@ -120,14 +120,14 @@ def test_a_later_layer_may_have_a_finer_group(llama):
     def build(weights):
         return [weights.matrix({name: 21}, WIDTH) for name in parts]
 
-    config, device = EngineConfig(model=""), open_device("cpu")
-    loaded = load(build, llama[0], config, device, bench.kernels, torch.float32, lambda *_: checkpoint)
+    config, device = EngineConfig(model=str(llama[0])), open_device("cpu")
+    loaded = load(build, llama[0], config, device, bench.kernels, torch.float32, convert=lambda _: checkpoint)
     for matrix, part in zip(loaded.model, parts.values(), strict=True):
         bench.matrix = matrix
         assert torch.equal(bench.unpacked(), part.dequantize())
 
 
-@pytest.mark.parametrize("form", [Form(4, 32), Form(4, 96), Form(8, 128)], ids=str)
+@pytest.mark.parametrize("form", [QuantFormat(4, 32), QuantFormat(4, 96), QuantFormat(8, 128)], ids=str)
 @pytest.mark.parametrize("backend", NATIVE)
 def test_the_native_quantizer_agrees_with_torchs(backend, form):
     weight = torch.randn(64, WIDTH).pow(3).bfloat16()
@@ -160,7 +160,7 @@ def round_weights(model, bits):
     for name, weight in model.named_parameters():
         if weight.ndim > 1 and not name.endswith(("gate.weight", "router.weight")):
             wide = bits == 8 or "embed_tokens" in name or "lm_head" in name
-            form = Form(8, math.gcd(weight.shape[-1], 128)) if wide else Form(4, 32)
+            form = QuantFormat(8, math.gcd(weight.shape[-1], 128)) if wide else QuantFormat(4, 32)
             rounded = quantize(weight.flatten(0, -2), form)
             rounded = rounded if wide else replace(rounded, scales=rounded.scales.bfloat16().float())
             weight.copy_(rounded.dequantize().view_as(weight))

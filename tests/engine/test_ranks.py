@@ -27,17 +27,18 @@ from layouts import WIDE, as_mxfp4, write
 from ranks import PRESSED, assert_alike, workload
 from serving import has_exited, wait_until
 from spillgate.engine import EngineConfig, SamplingParams, StartupError, WakeError
-from spillgate.engine.devices.imagined import imagine
+from spillgate.engine.devices.base import OwnMemory
 from spillgate.engine.errors import RankLostError
-from spillgate.engine.models.sharding import sharded
-from spillgate.engine.models.shares import CutCheckpoint, Shard
+from spillgate.engine.models.sharded_spec import sharded
+from spillgate.engine.models.sharding import CutCheckpoint, RankInfo
 from spillgate.engine.models.spec import load_spec
-from spillgate.engine.parallel import collectives, follower, launch, pulse, ranks
-from spillgate.engine.parallel.collectives import GpuRanks
-from spillgate.engine.planning import Planner
-from spillgate.engine.residents import OwnMemory
+from spillgate.engine.parallel import collectives, heartbeat
+from spillgate.engine.parallel import group as ranks
+from spillgate.engine.parallel.collectives import NcclGroup
 from spillgate.engine.runner.runner import Runner
-from spillgate.kernels.quantized import Form, quantize
+from spillgate.engine.startup import follower, launch
+from spillgate.engine.startup.capacity import Planner, meta_device
+from spillgate.kernels.quantized import QuantFormat, quantize
 from tiny import random_prompt, save_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
@@ -58,7 +59,7 @@ def followers(monkeypatch):
 
     monkeypatch.setattr(launch, "_child", child)
     monkeypatch.setattr(follower, "calm_collector", lambda: None)
-    monkeypatch.setattr(pulse, "BEAT", timedelta(seconds=0.05))
+    monkeypatch.setattr(heartbeat, "BEAT", timedelta(seconds=0.05))
     yield futures
     torch.set_num_threads(threads)
 
@@ -130,7 +131,7 @@ def test_the_gpus_collectives_with_gloo_in_the_place_of_nccl(start, drafters, mo
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(os, "environ", dict(os.environ))  # it sets NCCL's
     monkeypatch.setattr(ranks.dist, "ProcessGroupNCCL", gloo, raising=False)
-    monkeypatch.setattr(launch, "connect", lambda *place, loopback: GpuRanks(place[-1], *place[:-1], loopback))
+    monkeypatch.setattr(launch, "connect", lambda *place, loopback: NcclGroup(place[-1], *place[:-1], loopback))
     compare(start, **drafters.settings("draft_model"))
 
 
@@ -149,11 +150,11 @@ def test_mxfp4_experts_and_quantized_kv(start, tmp_path):
 @pytest.mark.parametrize(("group", "unit"), [(128, 32), (96, 32), (32, 48)])
 @pytest.mark.parametrize("size", [2, 5])
 def test_the_shares_of_published_codes_add_up_to_the_whole(group, unit, size):
-    whole = quantize(torch.randn(6, 384), Form(4, group))
+    whole = quantize(torch.randn(6, 384), QuantFormat(4, group))
     checkpoint = CutCheckpoint(type("One", (), {"read_matrix": lambda *_: whole, "__contains__": lambda *_: True})())
     total = torch.zeros(6, 384)
     for rank in range(size):
-        inputs = Shard(rank, size).cut(384, unit)
+        inputs = RankInfo(rank, size).cut(384, unit)
         part = checkpoint.read_matrix("module", (6, inputs))
         assert not isinstance(part, torch.Tensor) or unit % 32, "codes are kept unless a run is cut"
         total[:, inputs.start :][:, :inputs] += part if isinstance(part, torch.Tensor) else part.dequantize()
@@ -165,7 +166,7 @@ def test_every_head_is_counted_once_and_meets_its_own_keys(llama):
     for kv_heads, group, size in product(range(1, 10), range(1, 8), range(2, 10)):
         counted = []
         for rank in range(size):
-            cut = sharded(replace(spec, kv_heads=kv_heads, heads=kv_heads * group), Shard(rank, size))
+            cut = sharded(replace(spec, kv_heads=kv_heads, heads=kv_heads * group), RankInfo(rank, size))
             for head in range(cut.heads.overlap(rank), cut.heads):
                 counted.append(cut.heads.start + head)
                 assert counted[-1] // group == cut.kv_heads.start + head // (cut.heads // cut.kv_heads)
@@ -217,17 +218,17 @@ def test_on_several_machines_the_lower_tiers_are_refused_for_cut_heads(start, tm
 
 
 def test_all_ranks_sleep_and_a_rank_that_cannot_wake_is_named(start, monkeypatch):
-    engine, prompts, come_back = start(tensor_parallel_size=2, **PRESSED), [random_prompt(0, 40)], OwnMemory.come_back
+    engine, prompts, restore = start(tensor_parallel_size=2, **PRESSED), [random_prompt(0, 40)], OwnMemory.restore
     right = engine.generate(prompts, GREEDY)
     engine.sleep()
 
     def no_room(memory):
         if on_rank_1():
             raise MemoryError
-        come_back(memory)
+        restore(memory)
 
     with monkeypatch.context() as patch:
-        patch.setattr(OwnMemory, "come_back", no_room)
+        patch.setattr(OwnMemory, "restore", no_room)
         with pytest.raises(WakeError, match="on rank 1, the device has no room"):
             engine.wake_up()
     assert engine.generate(prompts, GREEDY) == right
@@ -282,14 +283,14 @@ def test_a_rank_that_never_comes_is_named(start, monkeypatch):
 
 
 def test_nobody_waits_for_a_rank_that_fails_as_they_connect(start, monkeypatch):
-    gloo = ranks.Ranks._gloo
+    gloo = ranks.ParallelGroup._gloo
 
     def failing(self, name, timeout):
         if (self.rank, name) == (1, "steps"):
             raise OSError("no more sockets")
         return gloo(self, name, timeout)
 
-    monkeypatch.setattr(ranks.Ranks, "_gloo", failing)
+    monkeypatch.setattr(ranks.ParallelGroup, "_gloo", failing)
     with pytest.raises(StartupError, match="rank 1 failed: OSError: no more sockets"):
         start(tensor_parallel_size=2)
 
@@ -307,7 +308,7 @@ def test_a_stopped_rank_does_not_outlive_rank_0(tmp_path):
     lead = (
         "import subprocess as s, sys; rank = s.Popen(sys.argv[1:], stdin=s.PIPE, bufsize=0); rank.stdin.write(b'\\n')"
     )
-    command = [sys.executable, "-P", "-m", "spillgate.engine.parallel", folder, "1"]
+    command = [sys.executable, "-P", "-m", "spillgate.engine.worker", folder, "1"]
     with psutil.Popen([sys.executable, "-c", f"{lead}; sys.stdin.read()", *command], stdin=subprocess.PIPE) as first:
         (rank,) = wait_until(first.children)
         wait_until(lambda: rank.num_threads() > 1)
@@ -327,7 +328,7 @@ def test_each_rank_holds_its_part_of_the_weights_and_of_the_logits(start, tmp_pa
 
     def planned(size):
         config = EngineConfig(model=str(tmp_path), tensor_parallel_size=size, **settings)
-        return Planner(config, imagine("cpu", 2**32, size), 0).plan(None).formats[0].memory
+        return Planner(config, meta_device("cpu", 2**32, size), 0).plan(None).formats[0].memory
 
     one, four = planned(1), planned(4)
     assert four["weights"] < 0.26 * one["weights"] and four["arena"] < 0.33 * one["arena"]

@@ -4,19 +4,18 @@ import pytest
 
 from lower_tiers import LowerTiers
 from simulation import VOCAB, Layers, Simulation
-from spillgate.engine.budget import most
-from spillgate.engine.kv.group import Group
-from spillgate.engine.kv.paging import host_pages_for
-from spillgate.engine.kv.replay import ReplayedGroup
-from spillgate.engine.kv.state import StateGroup
-from spillgate.engine.kv.window import WindowGroup
-from spillgate.engine.pacing import FixedPacer
+from spillgate.engine.kv.groups.full import Group
+from spillgate.engine.kv.groups.hisparse import host_pages_for
+from spillgate.engine.kv.groups.recurrent import StateGroup
+from spillgate.engine.kv.groups.window import RecomputedWindowGroup, WindowGroup
+from spillgate.engine.scheduler.pacing import FixedPacer
+from spillgate.engine.startup.memory import most
 
 BOUNDED_MODELS = [
     [Group, WindowGroup],
     [WindowGroup],
     [Group, WindowGroup, WindowGroup, Group],
-    [Group, ReplayedGroup],
+    [Group, RecomputedWindowGroup],
     [Group, StateGroup],
     [Group, WindowGroup, StateGroup],
 ]

@@ -20,9 +20,10 @@ from valkey import Valkey, ValkeyError
 
 from neighbours import HOST, VALKEY, free_port, installed, mooncake, valkey
 from spillgate.engine import Request, StartupError
-from spillgate.engine.kv.identity import Digests
 from spillgate.engine.kv.tiers import Tiers
-from spillgate.engine.remote import clients, shared
+from spillgate.engine.offload import store as shared
+from spillgate.engine.offload import store_clients
+from spillgate.engine.offload.format import Digests
 from tiny import GREEDY, ask, greedy_tokens, random_prompt, run
 
 pytestmark = [
@@ -97,7 +98,7 @@ def test_a_slow_store_is_a_miss_until_it_answers_again(replica, monkeypatch, cap
         process.send_signal(signal.SIGSTOP)
         with monkeypatch.context() as hasty:
             hasty.setattr(shared, "_LOOKUP_SECONDS", 0.05)
-            hasty.setattr("spillgate.engine.kv.copies._STUCK_AFTER", 0)  # or `run` would wait for the stuck call
+            hasty.setattr("spillgate.engine.kv.store._STUCK_AFTER", 0)  # or `run` would wait for the stuck call
             assert [ask(second, prompt) for prompt in PROMPTS[:2]] == [(reply, {}) for reply in replies[:2]]
         assert not second.stats().tiers["store"].up
         second.sleep()
@@ -112,7 +113,7 @@ class Gate:
     """Stands before a client's `find`, which waits while it is shut."""
 
     def __init__(self, engine):
-        client, self.open, self.calls = engine._lobby.shared._client, threading.Event(), []
+        client, self.open, self.calls = engine._connector.shared._client, threading.Event(), []
         find = client.find
         client.find = lambda names: self.calls.append(len(names)) or (self.open.wait(60) and find(names))
 
@@ -125,11 +126,11 @@ def test_prompts_that_wait_share_a_round_trip_and_a_long_queue_is_no_outage(repl
             engine.add(Request(id=str(number), prompt=prompt, sampling=GREEDY))
             while not gate.calls:
                 time.sleep(0.001)
-        assert not engine.step() and len(engine._lobby.guests) == 5
+        assert not engine.step() and len(engine._connector.waiting_for_remote) == 5
         engine._tiers.copies.clock = lambda: time.monotonic() + 61
-        engine._lobby.shared._asked_at += 61  # they have waited too long, but the call in hand is young
+        engine._connector.shared._asked_at += 61  # they have waited too long, but the call in hand is young
         engine.step()
-        assert not engine._lobby.guests and engine.stats().tiers["store"].up
+        assert not engine._connector.waiting_for_remote and engine.stats().tiers["store"].up
         gate.open.set()
         run(engine)
         assert gate.calls == [4, 2 + 4 * 4]
@@ -144,20 +145,20 @@ def test_no_request_waits_for_an_answer_that_cannot_pay(replica, monkeypatch):
         def waits(prompt):
             engine.add(Request(id="", prompt=prompt, sampling=GREEDY))
             engine.step()
-            waiting = bool(engine._lobby.guests)
+            waiting = bool(engine._connector.waiting_for_remote)
             engine.abort("")
             return waiting
 
         assert (waits(PROMPTS[0]), waits(PROMPTS[1])) == (False, True), "only the second lacks pages"
         monkeypatch.setattr(shared, "_NEGLIGIBLE", 0)
-        engine._lobby.shared._lookup_times.extend([30] * 3)
+        engine._connector.shared._lookup_times.extend([30] * 3)
         assert not waits(PROMPTS[2]), "computing is quicker than this store has been"
         gate.open.set()
 
 
 def test_pages_stored_in_format_version_1_still_hit(replica):
     """Never change these names: replicas of two releases share a store. Another format takes another version."""
-    golden = Path(__file__).with_name("stored_v1")
+    golden = Path(__file__).parent / "stored/cc616cf/dense"
     files = {path.name: path.read_bytes() for path in (golden / "kv/spillgate-kv-v1").iterdir()}
     identity = "0bb82171f4980d3612bae5a42d5f19f7c1a620957acc3d3eeac3f93e3cc058f6"
     keys = [
@@ -183,7 +184,7 @@ def test_pages_stored_in_format_version_1_still_hit(replica):
 
 @needs_mooncake
 def test_mooncake_takes_a_page_as_large_as_a_recurrent_state():
-    with mooncake("128MB") as (url, _), closing(clients.open_client(url)) as client:
+    with mooncake("128MB") as (url, _), closing(store_clients.open_client(url)) as client:
         client.put(["state"], [page := bytes(50 << 20)])
         assert client.get(["state"]) == [page]
 
@@ -242,7 +243,7 @@ def test_a_password_is_used_and_never_shown(replica, caplog):
 )
 def test_a_bad_url_is_refused_without_being_repeated(url):
     with pytest.raises(StartupError, match="--kv-store-url must be") as refusal:
-        clients.open_client(url)
+        store_clients.open_client(url)
     assert "sesame" not in str(refusal.value) and not refusal.value.__context__
 
 
@@ -324,7 +325,9 @@ def test_a_trusted_certificate_must_name_the_host(tmp_path):
     names = ["-addext", "subjectAltName=DNS:localhost"]
     subprocess.run([*command, *names, "-out", certificate, "-keyout", key], check=True, capture_output=True)
     with valkey("--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"):
-        assert clients.open_client(f"valkeys://localhost:{port}?ssl_ca_certs={certificate}").find(["a"]) == [False]
+        assert store_clients.open_client(f"valkeys://localhost:{port}?ssl_ca_certs={certificate}").find(["a"]) == [
+            False
+        ]
         for scheme in "valkeys", "rediss":
             with pytest.raises(ValkeyError, match="mismatch"):
-                clients.open_client(f"{scheme}://{HOST}:{port}?ssl_ca_certs={certificate}").find(["a"])
+                store_clients.open_client(f"{scheme}://{HOST}:{port}?ssl_ca_certs={certificate}").find(["a"])

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from spillgate.engine import Request, SamplingParams, StartupError
 from spillgate.engine.devices.cpu import CpuDevice
-from spillgate.engine.sequence import Sequence
+from spillgate.engine.scheduler.sequence import Sequence
 from tiny import random_prompt, run, save_tiny_model, tokens_in
 
 SAMPLED = SamplingParams(max_tokens=24, seed=1, logprobs=0, ignore_eos=True)
@@ -132,7 +132,7 @@ def test_summaries_select_better_than_a_recent_window(start, tmp_path, monkeypat
         return torch.tensor([score.logprob for score in outputs["", 0][0].prefill.logprobs])
 
     dense, selected = scores(), scores(sparse_attention_tokens=64)
-    monkeypatch.setattr("spillgate.engine.models.sparse._RECENT_SHARE", 3 / 4)
+    monkeypatch.setattr("spillgate.engine.models.layers.sparse._RECENT_SHARE", 3 / 4)
     assert (selected - dense).abs().mean() < (scores(sparse_attention_tokens=64) - dense).abs().mean() / 4
 
 
@@ -192,9 +192,9 @@ def test_deepseeks_mtp_layer_drafts_what_its_modules_would(start, tmp_path, fami
     ("family", "settings", "message"),
     [
         ("llama", {"hisparse_config": {"device_buffer_size": 7}}, "at least 8, not 7"),
-        ("llama", {"hisparse_config": {"device_buffer_size": "9"}}, "a whole number of at least 8, not '9'"),
+        ("llama", {"hisparse_config": {"device_buffer_size": "nine"}}, "a whole number, not 'nine'"),
         ("llama", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "at least 24, not 16"),
-        ("llama", {"hisparse_config": {"top_k": 7}}, "no key 'top_k'"),
+        ("llama", {"hisparse_config": {"top_k": 7}}, "top_k is unknown"),
         ("llama", {"sparse_attention_tokens": None}, "is dense; add --sparse-attention-tokens"),
         ("llama", {"sparse_attention_tokens": 0}, "--sparse-attention-tokens must be positive"),
         ("llama", {"num_gpu_blocks_override": 6}, "it needs 7 pages"),

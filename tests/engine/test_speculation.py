@@ -13,10 +13,9 @@ import pytest
 from heads import HEADS_BY_NAME, METHODS, VOCAB
 from spillgate.engine import Request, SamplingParams, StartupError
 from spillgate.engine.runner import results
-from spillgate.engine.sequence import Sequence
-from spillgate.engine.speculation.estimates import Acceptance, Bias, CostCurve
-from spillgate.engine.speculation.lengths import choose_lengths
-from spillgate.engine.speculation.ngram import NgramIndex
+from spillgate.engine.scheduler.sequence import Sequence
+from spillgate.engine.speculation.estimates import Acceptance, Bias, CostCurve, choose_lengths
+from spillgate.engine.speculation.proposer import NgramIndex
 from tiny import greedy_tokens, logprobs_of, run, save_tiny_model, tokens_in
 
 GREEDY = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True)
@@ -201,8 +200,8 @@ def test_a_drafter_that_does_not_fit_is_refused(start, drafters, tmp_path, name,
         ({"method": "eagle3"}, "needs a model"),
         ({"method": "mtp"}, "needs a checkpoint with MTP layers"),
         ({"method": "ngram", "num_speculative_token": 3}, "did you mean num_speculative_tokens"),
-        ({"method": "ngram", "num_speculative_tokens": "3"}, "cannot be '3'"),
-        ({"method": "ngram", "num_speculative_tokens": 0}, "between 1 and 32"),
+        ({"method": "ngram", "num_speculative_tokens": "three"}, "must be a whole number"),
+        ({"method": "ngram", "num_speculative_tokens": 0}, "from 1 to 32"),
         ({"model": "any", "quantization": "int3"}, "quantization must be int8, int4 or none"),
         ({"method": "ngram", "rejection_sample_method": "synthetic"}, "rejection_sample_method"),
     ],

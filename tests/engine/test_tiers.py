@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from spillgate.engine import Request, SamplingParams, StartupError
-from spillgate.engine.kv import disk, page_files
+from spillgate.engine.offload import disk, format
 from tiny import GREEDY, ask, greedy_tokens, random_prompt, run
 
 pytestmark = pytest.mark.usefixtures("always_load")
@@ -77,7 +77,7 @@ def test_closing_also_writes_what_a_small_host_pool_dropped_on_the_way(with_disk
 
 
 def test_the_disk_keeps_the_most_recently_used_within_its_size_across_restarts(with_disk, tmp_path):
-    size = 8 * page_files.size_on_disk(8192) / 2**30
+    size = 8 * format.size_on_disk(8192) / 2**30
     stored(with_disk, [PROMPTS[0], PROMPTS[1], PROMPTS[0]], kv_disk_size=size)
     stored(with_disk, [PROMPTS[2]], kv_disk_size=size)
     assert len(pages_in(tmp_path)) == 8
@@ -155,7 +155,7 @@ def test_a_failing_disk_turns_itself_off_with_one_warning(with_disk, llama, tmp_
     for prompt in PROMPTS[:3]:
         ask(engine, prompt)
     if fault == "full":
-        monkeypatch.setattr(page_files.PageFiles, "replace", no_space)
+        monkeypatch.setattr(format.PageFiles, "replace", no_space)
     else:
         shutil.rmtree(tmp_path / "kv")
     assert [ask(engine, prompt)[0] for prompt in PROMPTS] == [greedy_tokens(llama[1], prompt, 6) for prompt in PROMPTS]
@@ -212,7 +212,7 @@ def test_pages_that_a_release_stored_still_hit(with_disk, tmp_path, golden):
 def test_a_hung_disk_is_reported_and_a_reset_is_unfinished_meanwhile(with_disk, monkeypatch, caplog):
     engine, gate = with_disk(), threading.Event()
     monkeypatch.setattr(disk, "HUNG_SECONDS", 0.01)
-    monkeypatch.setattr(page_files.PageFiles, "delete", lambda *_: gate.wait(60))
+    monkeypatch.setattr(format.PageFiles, "delete", lambda *_: gate.wait(60))
     engine.reset_prefix_cache()
     while engine.stats().tiers["disk"].up:
         engine.step()

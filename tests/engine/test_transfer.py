@@ -18,8 +18,9 @@ import pytest
 from neighbours import HOST, SECRET, VALKEY, Relay, valkey
 from spillgate.engine import Request, RequestError, StartupError
 from spillgate.engine.api import RemoteHold, TransferStats
-from spillgate.engine.remote import shared, wire
-from spillgate.engine.remote.config import SECRET_VARIABLE, parse_transfer_config
+from spillgate.engine.offload import store
+from spillgate.engine.offload.peer import wire
+from spillgate.engine.offload.peer.config import SECRET_VARIABLE, parse_transfer_config
 from tiny import FAMILIES, GREEDY, ask, greedy_tokens, random_prompt, run, save_tiny_model, tokens_in
 
 pytestmark = pytest.mark.usefixtures("always_load", "unchecked")
@@ -69,8 +70,15 @@ class Pair:
         """Both sides' totals, once they hold nothing at all."""
         self.run(lambda: not any(engine.busy for engine in self.engines))
         for engine in self.engines:
-            holds, pulls = engine._lobby.transfer[:2]
-            tables = holds._holds, holds._requests, pulls._pulls, pulls._requests, *pulls.offers, engine._lobby.guests
+            holds, pulls = engine._connector.transfer[:2]
+            tables = (
+                holds._holds,
+                holds._requests,
+                pulls._pulls,
+                pulls._requests,
+                *pulls.offers,
+                engine._connector.waiting_for_remote,
+            )
             assert not any(tables) and not holds._wanted and not engine.stats().kv_usage
             assert all(pool.available == pool.size for pool in holds._pools)
         return [engine.stats().transfer for engine in self.engines]
@@ -157,7 +165,7 @@ def test_of_states_only_the_last_is_held_and_it_counts_against_the_room(pair, tm
     for length in 20, 60, 100:
         ask(both.prefiller, PROMPT[:length])
     both.prefill()
-    holds, sampling = both.prefiller._lobby.transfer.holds, replace(GREEDY, max_tokens=1)
+    holds, sampling = both.prefiller._connector.transfer.holds, replace(GREEDY, max_tokens=1)
     for seed in range(1, 31):
         both.prefiller.add(Request(id=str(seed), prompt=random_prompt(seed, 20), sampling=sampling, hold=str(seed)))
     both.run(lambda: len(holds) > 1 and all(hold.ready.is_set() for hold in holds._holds.values()))
@@ -214,7 +222,7 @@ def test_a_silent_peer_is_waited_for_once_by_all_who_pull_from_it(pair, monkeypa
     both.decoder.add(Request(id="long", prompt=[5], sampling=replace(GREEDY, max_tokens=500)))
     for hold in holds:
         both.decoder.add(Request(id=hold.name, prompt=prompts[hold.name], sampling=GREEDY, pull=hold))
-    both.run(lambda: not both.decoder._lobby.guests)
+    both.run(lambda: not both.decoder._connector.waiting_for_remote)
     both.relay.alter = after(0.5, lambda data: silent_calls.append(1) or (resumed.wait() and None))
     with monkeypatch.context() as hasty:
         hasty.setattr(wire, "TIMEOUT", 0.2)
@@ -231,7 +239,7 @@ def test_the_wire_is_version_1(pair):
     """A caller as docs/scaling.md describes it. During a rolling upgrade, two releases are each other's peers."""
     both = pair()
     hold = both.prefill(PROMPT[:17])
-    both.run(lambda: both.prefiller._lobby.owes_peers)
+    both.run(lambda: both.prefiller._connector.owes_peers)
 
     def call(**message):
         with socket.create_connection((HOST, hold.port)) as connection, connection.makefile("rb") as theirs:
@@ -285,7 +293,7 @@ def test_an_address_that_was_not_listed_is_never_called(pair, right, caplog):
 
 def test_a_listed_name_stands_for_its_addresses(pair):
     both = pair()
-    both.decoder._lobby.transfer.pulls._peers._listed = (("localhost", both.relay.port),)
+    both.decoder._connector.transfer.pulls._peers._listed = (("localhost", both.relay.port),)
     both.decode(both.prefill())
     assert both.pulled() == 128
 
@@ -301,12 +309,12 @@ def test_a_lease_runs_out_unless_its_request_is_waiting(pair, right):
 def test_a_waiting_request_renews_its_lease(pair, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, perf_counter=time.perf_counter)
     for module in "holds", "pulls":
-        monkeypatch.setattr(f"spillgate.engine.remote.{module}.time", clock)
+        monkeypatch.setattr(f"spillgate.engine.offload.peer.{module}.time", clock)
     both = pair(theirs={"max_num_seqs": 1})
     both.decoder.add(Request(id="long", prompt=[5], sampling=replace(GREEDY, max_tokens=500)))
     both.decoder.add(Request(id="waits", prompt=PROMPT, sampling=GREEDY, pull=both.prefill()))
-    (hold,) = both.prefiller._lobby.transfer.holds._holds.values()
-    both.run(lambda: any(both.decoder._lobby.transfer.pulls.offers))
+    (hold,) = both.prefiller._connector.transfer.holds._holds.values()
+    both.run(lambda: any(both.decoder._connector.transfer.pulls.offers))
     for clock.now in 400, 800, 1200:
         both.run(lambda: hold.expires == clock.now + 600)
     both.decoder.abort("long")
@@ -358,7 +366,7 @@ def test_vllms_config_is_taken(monkeypatch):
     monkeypatch.setenv(SECRET_VARIABLE, SECRET)
     given = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "peers": ["prefill", "[::1]:7"]}
     config = parse_transfer_config(given | {"kv_connector_extra_config": {"kv_lease_duration": 5}})
-    assert (config.peers, config.kv_lease_duration, config.checksum) == ((("prefill", 5600), ("::1", 7)), 5, True)
+    assert (config.addresses, config.kv_lease_duration, config.checksum) == ((("prefill", 5600), ("::1", 7)), 5, True)
     assert SECRET not in repr(config)
     quoted = parse_transfer_config({"kv_port": "21001", "kv_lease_duration": "2.5", "checksum": "false"})
     assert (quoted.kv_port, quoted.kv_lease_duration, quoted.checksum) == (21001, 2.5, False)
@@ -373,9 +381,9 @@ def test_vllms_config_is_taken(monkeypatch):
         ({"peers": "host"}, "peers must be a list"),
         ({"peers": ["http://host:8000"]}, "a peer is HOST or HOST:PORT"),
         ({"peers": ["host:port"]}, "a peer is HOST or HOST:PORT"),
-        ({"kv_port": "port"}, "kv_port must be a number"),
+        ({"kv_port": "port"}, "kv_port must be a whole number"),
         ({"kv_lease_duration": 0}, "kv_lease_duration must be"),
-        ({"kv_load_failure_policy": "retry"}, "recompute or fail"),
+        ({"kv_load_failure_policy": "retry"}, "one of recompute, fail"),
         ({"kv_connector": "LMCacheConnectorV1"}, "--kv-store-url"),
     ],
 )
@@ -405,7 +413,7 @@ COMBINATIONS = {
 @pytest.mark.skipif(not VALKEY, reason="needs Valkey or Redis")
 @pytest.mark.parametrize(("name", "settings"), COMBINATIONS.values(), ids=COMBINATIONS)
 def test_a_pull_a_sleep_and_a_store_with_other_features(pair, start, request, tmp_path, monkeypatch, name, settings):
-    monkeypatch.setattr(shared, "_LOOKUP_SECONDS", 60)
+    monkeypatch.setattr(store, "_LOOKUP_SECONDS", 60)
     if name in FAMILIES:
         save_tiny_model(tmp_path, name)
         settings = {"model": tmp_path} | settings

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from backends import BACKENDS, NATIVE, open_backend
-from spillgate.engine.backends import run_check
-from spillgate.kernels.checks import CHECKS, MismatchError, Shapes
+from spillgate.engine.startup.backends import run_check
+from spillgate.kernels.checks import CHECKS, MismatchError
 from spillgate.kernels.formats import QUANTIZED
+from spillgate.kernels.shapes import Shapes
 
 USUAL = Shapes(
     dtype=torch.bfloat16, inputs=128, outputs=256, heads=4, kv_heads=2, head_size=64, vocab_size=1024, page_size=16
@@ -84,7 +85,7 @@ FORMAT_SHAPES = {
     ("format", "shapes"),
     [(name, key) for name in QUANTIZED for key in FORMAT_SHAPES if (name, key) != ("mxfp8", "narrow")],
 )
-@pytest.mark.parametrize("name", ["rotate_and_store", "attend"])
+@pytest.mark.parametrize("name", ["rope_and_cache", "attend"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_each_kv_format(backend, name, format, shapes):
     holds(backend, name, replace(FORMAT_SHAPES[shapes], kv_format=QUANTIZED[format]))

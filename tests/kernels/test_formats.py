@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from backends import BACKENDS, NATIVE, open_backend
-from spillgate.engine.backends import run_check
-from spillgate.kernels.checks import MismatchError, Rig, Shapes
+from spillgate.engine.startup.backends import run_check
+from spillgate.kernels.checks import MismatchError, Rig
 from spillgate.kernels.formats import QUANTIZED
-from spillgate.kernels.interface import Rotary
 from spillgate.kernels.reference import encodings, layers
+from spillgate.kernels.shapes import Shapes
+from spillgate.kernels.types import Rotary
 
 SHAPES = Shapes(
     dtype=torch.float32, inputs=16, outputs=16, heads=1, kv_heads=1, head_size=32, vocab_size=9, page_size=16
@@ -25,7 +26,7 @@ def store_values(backend, name, values):
     rig = Rig(kernels, shapes, torch.float32, device.torch_device, None)
     kv, batch, qkv, out = rig.cache(), rig.batch(shapes.runs), rig.buffer(3, 32), rig.buffer(1, 32)
     qkv[:, 2] = values
-    kernels.rotate_and_store(qkv, None, None, Rotary(rig.floats(16), 1), kv, batch)
+    kernels.rope_and_cache(qkv, None, None, Rotary(rig.floats(16), 1), kv, batch)
     kernels.attend(out, qkv[:, :1], kv, batch, 1, rig.scratch(kernels.attention_scratch(*out.shape)))
     pages = kv.pages[: len(values)]
     return kv.values[pages, 0, 0].cpu(), kv.value_scales[pages, 0, 0].cpu(), out[:, 0].cpu()
@@ -84,7 +85,7 @@ def check_store_with(monkeypatch, name, encode):
     """Hold the C++ kernel to a reference that encodes in another way."""
     shapes = replace(SHAPES, kv_format=QUANTIZED[name])
     monkeypatch.setattr(layers, "encode", encode)
-    run_check("rotate_and_store", *open_backend(NATIVE[0], shapes), shapes)
+    run_check("rope_and_cache", *open_backend(NATIVE[0], shapes), shapes)
 
 
 @pytest.mark.parametrize("name", QUANTIZED)

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from backends import BACKENDS, NATIVE, open_backend
-from spillgate.kernels.checks import Shapes, slot_header
-from spillgate.kernels.interface import Rows
+from spillgate.kernels.checks import slot_header
 from spillgate.kernels.philox import as_uniform, keyed_bits
 from spillgate.kernels.reference.sampling import gumbel_noise
+from spillgate.kernels.shapes import Shapes
 from spillgate.kernels.slots import HEADER_WORDS, NO_TOKEN
+from spillgate.kernels.types import Rows
 
 SHAPES = Shapes(
     dtype=torch.bfloat16, inputs=64, outputs=64, heads=1, kv_heads=1, head_size=64, vocab_size=8, page_size=16

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from backends import BACKENDS, NATIVE, open_backend
-from spillgate.engine.backends import run_check
-from spillgate.kernels.checks import SPARSE_CHECKS, MismatchError, Rig, Shapes, cells
+from spillgate.engine.startup.backends import run_check
+from spillgate.kernels.checks import SPARSE_CHECKS, MismatchError, Rig, cells
 from spillgate.kernels.checks.sparse import needed
 from spillgate.kernels.formats import QUANTIZED
-from spillgate.kernels.interface import Indexer, Latent
-from spillgate.kernels.reference.selection import read_rows
+from spillgate.kernels.reference.sparse import read_rows
+from spillgate.kernels.shapes import Shapes
+from spillgate.kernels.types import Indexer, MlaShape
 
 BACKENDS = [each for each in BACKENDS if "flashinfer" not in str(each)]
 SUMMARIES = Shapes(
@@ -34,11 +35,11 @@ INDEXED = replace(
     head_size=6,
     page_size=2,
     selected=11,
-    latent=Latent(3, 26, 10, 12, interleaved=True),
+    latent=MlaShape(3, 26, 10, 12, interleaved=True),
     indexer=Indexer(5, 14, interleaved=False),
     runs=((70, 1), (9, 4), (41, 3)),
 )
-WIDE = replace(INDEXED, dtype=torch.float16, head_size=32, latent=Latent(36, 96, 16, 16, False), runs=((70, 2),))
+WIDE = replace(INDEXED, dtype=torch.float16, head_size=32, latent=MlaShape(36, 96, 16, 16, False), runs=((70, 2),))
 SHAPES = {
     "summaries": SUMMARIES,
     "summaries-k8v4": replace(
@@ -125,7 +126,7 @@ def test_resolving_follows_a_plain_lru(backend, seed):
 @pytest.mark.parametrize("name", ["attend_latent", "attend_selected", "score_summaries", "select"])
 @pytest.mark.parametrize("backend", [each for each in BACKENDS if not str(each).startswith("cpu-")])
 def test_a_long_context_is_split_while_a_short_one_beside_it_is_not(backend, name):
-    latent = Latent(20, 32, 16, 16, True) if name == "attend_latent" else None
+    latent = MlaShape(20, 32, 16, 16, True) if name == "attend_latent" else None
     sizes = {"inputs": 16, "outputs": 16, "heads": 4, "kv_heads": 2, "head_size": 16, "vocab_size": 9, "page_size": 16}
     runs = ((3, 1), (3300 if name == "select" else 700, 1))
     shapes = Shapes(dtype=torch.float16, **sizes, latent=latent, selected=0 if latent else 300, runs=runs, padding=1)

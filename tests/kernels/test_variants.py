@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from backends import BACKENDS, NATIVE, ON_GPU, open_backend
-from spillgate.engine.backends import run_check
-from spillgate.kernels.checks import VARIANT_CHECKS, AttentionKind, MismatchError, Rig, Shapes, variants
+from spillgate.engine.startup.backends import run_check
+from spillgate.kernels.checks import VARIANT_CHECKS, MismatchError, Rig, variants
 from spillgate.kernels.checks.families import FAMILIES
 from spillgate.kernels.formats import QUANTIZED
-from spillgate.kernels.interface import Activation, PagedState, Recurrence, Recurrent, Signals, Softmax
 from spillgate.kernels.quantized import MXFP4
+from spillgate.kernels.shapes import AttentionKind, Shapes
+from spillgate.kernels.types import Activation, PagedState, Recurrence, Recurrent, Signals, Softmax
 
 PLAIN = Shapes(
     dtype=torch.bfloat16, inputs=128, outputs=64, heads=2, kv_heads=1, head_size=64, vocab_size=1, page_size=16
@@ -130,8 +131,8 @@ def test_on_a_cpu_no_bit_of_an_mxfp4_product_depends_on_the_batch(backend):
         ("attend_variants", "attend", "option"),
         ("activations", "gated_silu", "option"),
         ("expert_bias", "grouped_linear", "option"),
-        ("rotate_variants", "rotate_and_store", "all"),
-        ("norm_in_place", "add_norm", "all"),
+        ("rotate_variants", "rope_and_cache", "all"),
+        ("norm_in_place", "add_rms_norm", "all"),
         ("mxfp4", "grouped_linear", "all"),
         *((name, name, "all") for name in ("gate", "convolve", "recur", "gated_norm")),
     ],

@@ -12,11 +12,11 @@ import pytest
 
 from serving import run_spillgate
 from spillgate.engine.errors import StartupError
-from spillgate.server.bench import command
-from spillgate.server.bench.client import LoadClient, Trace
-from spillgate.server.bench.report import Objective, summarize
-from spillgate.server.bench.runs import Run
-from spillgate.server.bench.workloads import WORKLOADS, Conversation
+from spillgate.server.cli.bench import command
+from spillgate.server.cli.bench.client import LoadClient, Trace
+from spillgate.server.cli.bench.report import Objective, summarize
+from spillgate.server.cli.bench.runs import Run
+from spillgate.server.cli.bench.workloads import WORKLOADS, Conversation
 
 TOKEN = {"choices": [{"delta": {"content": "a"}}]}
 FINISH = {"choices": [{"delta": {}, "finish_reason": "length"}]}

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from spillgate.engine.errors import StartupError
-from spillgate.server.bench import command, quality
+from spillgate.server.cli.bench import command, quality
 from tiny import logprobs_of
 
 TEXT = "".join(f"{number} squared is {number**2}. " for number in range(30))

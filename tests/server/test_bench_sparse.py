@@ -3,7 +3,7 @@ import json
 import pytest
 
 from spillgate.engine.errors import StartupError
-from spillgate.server.bench import command
+from spillgate.server.cli.bench import command
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def bench(model_folder):
 
 
 def test_sparse_attention_fits_more_requests_in_no_more_memory(bench, capsys, monkeypatch):
-    monkeypatch.setattr("spillgate.server.bench.sparse._BURST", 3)
+    monkeypatch.setattr("spillgate.server.cli.bench.sparse._BURST", 3)
     assert bench("--sparse-attention-tokens", 16, "--device-buffer-size", 64) == 0
     dense, sparse = json.loads(capsys.readouterr().out)
     assert sparse["device_bytes"] <= dense["device_bytes"]

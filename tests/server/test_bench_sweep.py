@@ -3,14 +3,13 @@ import json
 import pytest
 
 from serving import run_spillgate
-from spillgate.server import flags
-from spillgate.server.bench.client import Trace
-from spillgate.server.bench.comparisons import COMPARISONS
-from spillgate.server.bench.grid import MEASURES, Cell, Grid, winner
-from spillgate.server.bench.plots import Canvas
-from spillgate.server.bench.report import Objective, summarize
-from spillgate.server.bench.runs import Run
-from spillgate.server.bench.workloads import WORKLOADS
+from spillgate.server.cli import flags
+from spillgate.server.cli.bench.client import Trace
+from spillgate.server.cli.bench.grid import COMPARISONS, MEASURES, Cell, Grid, winner
+from spillgate.server.cli.bench.plots import Canvas
+from spillgate.server.cli.bench.report import Objective, summarize
+from spillgate.server.cli.bench.runs import Run
+from spillgate.server.cli.bench.workloads import WORKLOADS
 from spillgate.server.config import ServerConfig
 
 

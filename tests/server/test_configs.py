@@ -12,8 +12,8 @@ import pytest
 import yaml
 
 from serving import wait_until
-from spillgate.engine.remote.config import parse_transfer_config
-from spillgate.server import flags
+from spillgate.engine.offload.peer.config import parse_transfer_config
+from spillgate.server.cli import flags
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.client import SHUTDOWN_SECONDS
 

@@ -1,6 +1,6 @@
 from spillgate.kernels.checks import CHECKS, SPARSE_CHECKS, VARIANT_CHECKS
 from spillgate.kernels.cpu.backend import CpuKernels
-from spillgate.server import doctor
+from spillgate.server.cli import doctor
 
 
 def test_a_broken_kernel_stands_out_and_sets_the_exit_code(capsys, monkeypatch):

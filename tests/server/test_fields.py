@@ -8,7 +8,7 @@ import pytest
 from scripted import first, later
 from serving import CHATML
 from spillgate.engine.api import TokenLogprobs
-from spillgate.server import generation
+from spillgate.server.serving import generation
 
 HI = [{"role": "user", "content": "Hi"}]
 ROUTES = {

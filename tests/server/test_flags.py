@@ -7,13 +7,13 @@ import pytest
 
 from spillgate.engine.config import setting
 from spillgate.engine.errors import StartupError
-from spillgate.server import flags
-from spillgate.server.bench.command import BenchConfig
-from spillgate.server.bench.sweep import SweepConfig
+from spillgate.server.cli import flags
+from spillgate.server.cli.bench.command import BenchConfig
+from spillgate.server.cli.bench.sweep import SweepConfig
+from spillgate.server.cli.chat import ChatConfig
+from spillgate.server.cli.flags import settings_of
+from spillgate.server.cli.vllm_flags import VLLM_FLAGS
 from spillgate.server.config import ServerConfig
-from spillgate.server.settings import settings_of
-from spillgate.server.terminal import ChatConfig
-from spillgate.server.vllm_flags import VLLM_FLAGS
 
 
 def parse(*argv, config=ServerConfig):

@@ -116,7 +116,7 @@ def tools(request, tmp_path_factory):
         saved.add_special_tokens(["[TOOL_CALLS]", "[ARGS]"])
         saved.save(str(folder / "tokenizer.json"))
     config = EngineConfig(model=str(folder))
-    compiler = Compiler(tokenizer := load_tokenizer(config.model, config), INFO)
+    compiler = Compiler(tokenizer := load_tokenizer(config), INFO)
     return tokenizer, lambda grammar: compiler.submit(grammar.text).result().copy()
 
 
@@ -164,7 +164,7 @@ def test_harmonys_answer_and_call_are_messages(tmp_path):
     saved, config = save_byte_fallback_tokenizer(tmp_path), EngineConfig(model=str(tmp_path))
     saved.add_special_tokens(HARMONY_MARKERS)
     saved.save(str(tmp_path / "tokenizer.json"))
-    compiler = Compiler(tokenizer := load_tokenizer(config.model, config), INFO)
+    compiler = Compiler(tokenizer := load_tokenizer(config), INFO)
     syntax = ReplySyntax(thinking=HARMONY_THINKING, calls=HARMONY, tools={"f": SCHEMA})
     grammar = writing.for_reply(writing.from_choices("", ["yes"]), syntax, tokenizer.markers)
     thought, answer = "<|channel|>analysis<|message|>no<|end|><|start|>assistant", "<|channel|>final<|message|>yes"

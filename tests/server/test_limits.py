@@ -13,10 +13,10 @@ import pytest
 from scripted import first
 from serving import wait_until
 from spillgate.server import connections, logs
-from spillgate.server.admission import MAX_CHOICES, Admission, NotAdmitted
 from spillgate.server.api import uploads
 from spillgate.server.api.errors import ApiError
 from spillgate.server.frontend import _HttpServer
+from spillgate.server.serving.admission import MAX_CHOICES, Admission, NotAdmitted
 
 GET = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
 

@@ -17,9 +17,10 @@ from neighbours import HOST, SECRET, free_port
 from serving import parse_events, run_spillgate, serve, wait_until
 from spillgate.engine.api import DraftStats, EngineStats, TierStats
 from spillgate.engine.errors import WakeError
-from spillgate.server import launch, logs
-from spillgate.server.activity import Reading, describe
+from spillgate.server import logs
+from spillgate.server.cli import serve as launch
 from spillgate.server.config import ServerConfig
+from spillgate.server.serving.reports import Reading, describe
 
 ENDLESS = {"prompt": "Hello", "max_tokens": 32000, "ignore_eos": True}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from scripted import first, later
-from spillgate.server import generation
+from spillgate.server.serving import generation
 
 ASKING = {"return_sampling_mask": True, "return_token_ids": True, "temperature": 1, "top_k": 3, "seed": 2}
 

@@ -1,4 +1,4 @@
-"""Two real servers, with a real store and the real vllm-router. tests/support/fleet.py has the long versions."""
+"""Two real servers, with a real store and the real vllm-router. tests/benchmarks/fleet.py has the long versions."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack

@@ -5,7 +5,7 @@ import dataclasses
 from scripted import INFO, first, later
 from serving import parse_events
 from spillgate.engine.api import DraftStats, TokenLogprobs
-from spillgate.server.generation import MAX_UNREAD_DELTAS
+from spillgate.server.serving.generation import MAX_UNREAD_DELTAS
 
 
 def test_tokens_after_a_stop_string_are_not_counted(engine):

@@ -14,10 +14,9 @@ from serving import parse_events, save_byte_fallback_tokenizer, save_byte_level_
 from spillgate.engine.api import TokenLogprobs
 from spillgate.engine.errors import RequestError, StartupError
 from spillgate.server.config import ServerConfig
-from spillgate.server.text.detokenizer import Detokenizer, decode_pieces
-from spillgate.server.text.escaping import Escaper
 from spillgate.server.text.loading import load_text_tools
 from spillgate.server.text.stops import StopScanner, Thought
+from spillgate.server.text.tokenizer import Detokenizer, Escaper, decode_pieces
 
 TEXTS = ["Hello world", " the cat\n\n  dog\t", "Grüße, 世界 🦊", "<|start|>a<|end|> b</s> c<think>d", "\0\x7f\xad"]
 CHAT = [

@@ -10,7 +10,8 @@ import pytest
 
 from serving import serve
 from spillgate.engine.errors import StartupError
-from spillgate.server import launch, watermark
+from spillgate.server.cli import serve as serve_command
+from spillgate.server.cli import watermark
 
 KEY = 12345678901234567890
 CONFIG = json.dumps({"key": KEY})
@@ -96,7 +97,7 @@ def test_bad_bodies(engine, body):
 )
 @pytest.mark.parametrize(
     "command",
-    [lambda words: launch.main(["model", *words]), lambda words: watermark.main(["detect", *words])],
+    [lambda words: serve_command.main(["model", *words]), lambda words: watermark.main(["detect", *words])],
     ids=["serve", "detect"],
 )
 def test_a_mistyped_flag_is_not_echoed(command, words):
@@ -109,7 +110,7 @@ def test_a_mistyped_flag_is_not_echoed(command, words):
 def test_nor_is_a_mistyped_config_file(tmp_path, value):
     (tmp_path / "serve.yaml").write_text(f"watermark-config: {value}\n")
     with pytest.raises(StartupError) as refusal:
-        launch.main(["model", "--config", str(tmp_path / "serve.yaml")])
+        serve_command.main(["model", "--config", str(tmp_path / "serve.yaml")])
     assert str(KEY) not in str(refusal.value)
 
 

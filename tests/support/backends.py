@@ -2,8 +2,8 @@
 
 import pytest
 
-from spillgate.engine.backends import load_backend
 from spillgate.engine.devices import open_device
+from spillgate.engine.startup.backends import load_backend
 from spillgate.kernels.cpu.backend import CpuKernels, instruction_sets
 from spillgate.kernels.interface import UnavailableError
 

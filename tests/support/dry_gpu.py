@@ -24,16 +24,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from spillgate.engine.arena import endless_arena
-from spillgate.engine.kv.layout import PageLayout
+from spillgate.engine.devices.arena import endless_arena
+from spillgate.engine.models.cache_layout import PageLayout
 from spillgate.kernels.checks import SPARSE_CHECKS, VARIANT_CHECKS, Rig, sparse
 from spillgate.kernels.checks import variants as variant_checks
 from spillgate.kernels.checks.families import FAMILIES, SPARSE_FAMILIES
 from spillgate.kernels.cuda import triton_backend
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.formats import FORMATS
-from spillgate.kernels.interface import Batch, Matrix, Norm, Rotary, Router, Routes, Rows
-from spillgate.kernels.quantized import Form
+from spillgate.kernels.quantized import QuantFormat
+from spillgate.kernels.types import Batch, Matrix, Norm, Rotary, Router, Routes, Rows
 
 # Width, MLP width, heads, KV heads, head size, vocabulary, and whether queries and keys are normed.
 MODELS = {
@@ -44,7 +44,7 @@ MODELS = {
 }
 SPARSE_MODELS = SPARSE_FAMILIES | {"DeepSeek-V3": replace(SPARSE_FAMILIES["DeepSeek-V3.2"], selected=0)}
 PROCESSORS = 132
-FP8 = Form(8, 128, is_float=True, block_rows=128)
+FP8 = QuantFormat(8, 128, is_float=True, block_rows=128)
 
 
 def pretend(capability, on_variant):
@@ -86,14 +86,14 @@ def launch_everything(model, dtype, capability, format="auto"):
         rotary = Rotary(arena.take(head_size // 2, dtype=torch.float32), 1.0)
         kernels.embed(x, Matrix(floats(vocab, width), vocab), slot_table, rows)
         kernels.gather(x, x, ints(count), rows.live)
-        kernels.add_norm(x, x, x, Norm(floats(width), 1e-6), rows.live)
-        kernels.add_norm(x, x, None, Norm(floats(width), 1e-6), rows.live)
+        kernels.add_rms_norm(x, x, x, Norm(floats(width), 1e-6), rows.live)
+        kernels.add_rms_norm(x, x, None, Norm(floats(width), 1e-6), rows.live)
         kernels.gated_silu(floats(count, mlp), floats(count, 2 * mlp), rows.live)
-        kernels.rotate_and_store(qkv, head_norm, head_norm, rotary, kv, batch)
+        kernels.rope_and_cache(qkv, head_norm, head_norm, rotary, kv, batch)
         kernels.attend(attended, qkv[:, :heads], kv, batch, 0.1, scratch(kernels.attention_scratch(*attended.shape)))
         kernels.put_tokens(slot_table, ints(count), rows)
         kernels.spread(logits, floats(count, 32000), floats(count, 32000), ints(vocab), rows.live)
-        kernels.restrict(logits, ints(count, vocab // 32), ints(count), rows.live)
+        kernels.apply_token_mask(logits, ints(count, vocab // 32), ints(count), rows.live)
         kept = ints(count, vocab // 32)
         kernels.sample(ints(count), kept, logits, slot_table, rows, scratch(kernels.sampling_scratch(count, vocab)))
         kernels.score(ints(count, 42), logits, slot_table, rows, scratch(kernels.sampling_scratch(count, vocab)))
@@ -130,7 +130,7 @@ def compile_format(model, format, capability):
     variants = {}
     pretend(int(capability), variants.__setitem__)
     launch_everything(model, torch.bfloat16, int(capability), format)
-    builds = [build for name, build in variants.items() if name.split()[0] in ("rotate_and_store", "_attend")]
+    builds = [build for name, build in variants.items() if name.split()[0] in ("rope_and_cache", "_attend")]
     return [{"sm": int(capability)} | resources(build()) for build in builds]
 
 
@@ -155,10 +155,10 @@ def compile_products(dtype, capability):
         kernels.pick_experts(routes, logits, Router(True, logits[0], 8, 4, True, 2.5), rows.live)
         kernels.group_by_expert(routes, rows.live)
         kernels.combine_experts(x, copies, x, routes, rows.live)
-        for form in dtype, Form(4, 32, torch.bfloat16), Form(8, 128), *[FP8] * kernels.keeps_fp8:
+        for form in dtype, QuantFormat(4, 32, torch.bfloat16), QuantFormat(8, 128), *[FP8] * kernels.keeps_fp8:
             stack, out = kernels.take_stack(arena.take, 128, 1536, 2048, form), arena.take(8 * count, 1536, dtype=dtype)
             kernels.grouped_linear(out, copies, stack, routes.starts, None, scratch(copies, stack))
-    awq = kernels.take_stack(arena.take, 1, 4096, 2048, Form(4, 128))[0]
+    awq = kernels.take_stack(arena.take, 1, 4096, 2048, QuantFormat(4, 128))[0]
     kernels.embed(x, awq, ints(256, 35000), rows)
     for count in 1, 32, 64, 512, 2048:
         out = arena.take(count, awq.outputs, dtype=dtype)
@@ -186,8 +186,10 @@ def compile_family(model, capability):
 
 
 def list_variants(folder, speculative_config="null", settings="{}"):
-    from spillgate.engine import Engine, EngineConfig, Request, SamplingParams, backends, core
+    from spillgate.engine import Engine, EngineConfig, Request, SamplingParams
+    from spillgate.engine import engine as core
     from spillgate.engine.devices.cpu import CpuDevice
+    from spillgate.engine.startup import backends
 
     seen = set()
     pretend(90, lambda name, _: seen.add(name))

@@ -6,10 +6,8 @@ from functools import partial
 
 from slab_memory import slabs_and_memory
 from spillgate.engine.api import TierStats
-from spillgate.engine.kv.copies import Copies
-from spillgate.engine.kv.host import HostStore
 from spillgate.engine.kv.pool import PagePool
-from spillgate.engine.kv.store import Copied, Link, Store
+from spillgate.engine.kv.store import Copied, Copies, HostStore, Store, TierLink
 from spillgate.engine.kv.tiers import Tiers
 
 
@@ -41,8 +39,10 @@ class LowerTiers:
                 down=lambda ours, theirs, a=on_device, b=on_host: self.start(a, ours, b, theirs),
                 up=lambda ours, theirs, a=on_device, b=on_host: self.before_loading() or self.start(b, theirs, a, ours),
             )
-            below = [Link(host.pool, SimulatedDisk(self, on_host), disk_stats, share=share)] if self.has_disk else []
-            links.append(Link(pool, host, host_stats, below))
+            below = (
+                [TierLink(host.pool, SimulatedDisk(self, on_host), disk_stats, share=share)] if self.has_disk else []
+            )
+            links.append(TierLink(pool, host, host_stats, below))
         return Tiers(links, self.copies)
 
     def start(self, source, source_pages, target, target_pages, hangs=0.0, seconds=0.0):

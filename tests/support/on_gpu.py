@@ -7,8 +7,8 @@ import torch
 
 from backends import open_backend
 from spillgate.engine import Engine, EngineConfig
-from spillgate.engine.backends import model_shapes
 from spillgate.engine.models.spec import load_spec
+from spillgate.engine.startup.backends import model_shapes
 
 # How far a log-probability may be from transformers' in float32.
 TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25}

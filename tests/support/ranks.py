@@ -94,7 +94,7 @@ def on_two_machines(folder, cases, seconds, env=lambda machine: {}):
 
 def main(folder, seconds):
     from spillgate.engine import Engine
-    from spillgate.engine.parallel.follower import follow
+    from spillgate.engine.startup.follower import follow
 
     faulthandler.dump_traceback_later(seconds - 10, exit=True)  # shows where a rank is stuck
     for name, settings in json.loads((folder / "cases.json").read_text()).items():

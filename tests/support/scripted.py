@@ -12,7 +12,7 @@ from serving import Server, save_byte_level_tokenizer
 from spillgate.engine.api import EngineInfo, EngineStats, Output, Prefill
 from spillgate.server.api.app import create_app
 from spillgate.server.config import ServerConfig
-from spillgate.server.service import Service
+from spillgate.server.serving.service import Service
 from spillgate.server.text.loading import load_text_tools
 
 INFO = EngineInfo(

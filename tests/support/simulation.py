@@ -13,16 +13,16 @@ from typing import NamedTuple
 from lower_tiers import LowerTiers
 from slab_memory import slabs_and_memory
 from spillgate.engine.api import Request, SamplingParams, TokenLogprobs
-from spillgate.engine.kv.cache import KVCache
-from spillgate.engine.kv.group import Group
-from spillgate.engine.kv.lease import Lease
-from spillgate.engine.kv.paging import DISK_SHARE, PagingGroup
+from spillgate.engine.batch import SeqResult
+from spillgate.engine.kv.groups.full import Group
+from spillgate.engine.kv.groups.hisparse import DISK_SHARE, HiSparseGroup
+from spillgate.engine.kv.groups.recurrent import StateGroup
+from spillgate.engine.kv.manager import KVCacheManager
+from spillgate.engine.kv.page_table import SeqPages
 from spillgate.engine.kv.pool import PagePool
-from spillgate.engine.kv.state import StateGroup
-from spillgate.engine.pacing import FixedPacer
-from spillgate.engine.plan import Outcome
-from spillgate.engine.scheduler import Scheduler, StepLimits
-from spillgate.engine.sequence import Sequence
+from spillgate.engine.scheduler.pacing import FixedPacer
+from spillgate.engine.scheduler.scheduler import Scheduler, StepLimits
+from spillgate.engine.scheduler.sequence import Sequence
 
 VOCAB, EOS = 6, 0
 
@@ -85,10 +85,10 @@ class Simulation:
         tiers = self.below.build(self.pools, self.memory, DISK_SHARE if paging else 0.5, page_bytes)
         groups = [each.build(pool, page_size) for each, pool in zip(self.layers, self.pools, strict=True)]
         if paging:
-            groups[0] = PagingGroup(tiers.links[0], page_size, **paging)
+            groups[0] = HiSparseGroup(tiers.links[0], page_size, **paging)
             self.below.before_loading = self._run_all_in_flight
         self.paging, self._results = paging, deque()
-        self.cache = KVCache(page_size, groups, tiers, slabs)
+        self.cache = KVCacheManager(page_size, groups, tiers, slabs)
         self.limits = StepLimits(sequences, tokens, min(tokens, 3 * sequences))
         self.scheduler = Scheduler(self.cache, self.limits, pacer or FixedPacer(tokens))
         self.drafting = None  # a source of random guesses
@@ -105,8 +105,8 @@ class Simulation:
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos, prompt_logprobs=0 if score else None)
         request = Request(id=str(order), prompt=list(prompt), sampling=sampling, priority=priority)
         seed = self.seeds[request.id] = 2 * order + salt
-        lease = Lease(array("i", prompt), bytes([salt]), priority)
-        sequence = Sequence(request, 0, order=order, seed=seed, lease=lease, eos_tokens=(EOS,))
+        seq_pages = SeqPages(array("i", prompt), bytes([salt]), priority)
+        sequence = Sequence(request, 0, order=order, seed=seed, seq_pages=seq_pages, eos_tokens=(EOS,))
         self.sequences[request.id] = sequence
         self.scheduler.add(sequence)
         return sequence
@@ -120,7 +120,12 @@ class Simulation:
         """Guess the streams' next tokens, mostly rightly."""
         for sequence in self.scheduler.running:
             count = min(rng.randint(0, 6), sequence.tokens_left - 1)
-            if sequence.is_streaming and sequence.gap == 1 and count > 0 and self.scheduler.reserve(sequence, count):
+            if (
+                sequence.is_streaming
+                and sequence.num_remaining == 1
+                and count > 0
+                and self.scheduler.reserve(sequence, count)
+            ):
                 seed, text = self.seeds[sequence.request.id], list(sequence.tokens)
                 for _ in range(count):
                     text.append(next_token(states(text, salt_of(seed))[-1], seed) if rng.random() < 0.8 else 1)
@@ -128,7 +133,7 @@ class Simulation:
 
     def launch(self):
         depth = 1 if any(work.drafts for plan in self.in_flight for work in plan) else 2
-        if len(self.in_flight) < depth and (plan := self.scheduler.plan()):
+        if len(self.in_flight) < depth and (plan := self.scheduler.schedule()):
             assert 0 < sum(work.length for work in plan) <= self.limits.tokens
             self._check_exclusive(plan)
             self.in_flight.append(plan)
@@ -141,7 +146,7 @@ class Simulation:
         if self.in_flight:
             plan = self.in_flight.popleft()
             outcomes = self._results.popleft() if self._results else [self._run(work) for work in plan]
-            for output in self.scheduler.complete(outcomes, seconds=0.01):
+            for output in self.scheduler.update(outcomes, seconds=0.01):
                 assert output.request_id not in self.aborted
                 self.outputs[output.request_id].append(output)
             if self.drafting and not self.in_flight:
@@ -168,8 +173,8 @@ class Simulation:
         self._results += ([self._run(work) for work in plan] for plan in list(self.in_flight)[len(self._results) :])
 
     def _run(self, work):
-        if work.arrival:
-            self.slots[work.slot] = list(work.arrival.tokens), work.arrival.seed
+        if work.new:
+            self.slots[work.slot] = list(work.new.tokens), work.new.seed
         tokens, seed = self.slots[work.slot]
         end = work.start + work.length
         if work.drafts:
@@ -184,7 +189,7 @@ class Simulation:
         sampled = [next_token(state, seed) for state in context[end - work.samples :]]
         accepted = next((at for at, token in enumerate(work.drafts) if token != sampled[at]), len(work.drafts))
         tokens[end - len(work.drafts) : end + bool(sampled)] = sampled
-        return Outcome(sampled[: accepted + 1], [], [TokenLogprobs(0, position, [], []) for position in work.scored])
+        return SeqResult(sampled[: accepted + 1], [], [TokenLogprobs(0, position, [], []) for position in work.scored])
 
     def _attend(self, work, layers, memory, pages, context):
         size, end = self.cache.page_size, len(context)

@@ -2,7 +2,7 @@
 
 from collections import UserDict
 
-from spillgate.engine.kv.division import SlabDivision
+from spillgate.engine.startup.memory import SlabDivision
 
 
 class SlabMemory(UserDict):

@@ -7,15 +7,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillgate.engine.arena import Arena
+from spillgate.engine.devices.arena import Arena
 from spillgate.engine.errors import StartupError
-from spillgate.engine.kv.layout import CellLayout, PageLayout
-from spillgate.engine.models.blocks import Step
-from spillgate.engine.models.decoder import Decoder, page_layouts
+from spillgate.engine.models.cache_layout import CellLayout, PageLayout, page_layouts
+from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.layers.embedding import VocabParallelMatrix, embed, load_vocabulary, project
+from spillgate.engine.models.model import ForwardBatch
+from spillgate.engine.models.parts import Role
 from spillgate.engine.models.spec import ModelSpec
-from spillgate.engine.models.vocabulary import SharedOut, embed, load_vocabulary, project
 from spillgate.engine.models.weights import Weights
-from spillgate.kernels.interface import Kernels, Matrix, Norm, Rows
+from spillgate.kernels.interface import Kernels
+from spillgate.kernels.types import Matrix, Norm, Rows
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,14 @@ class SampleStep:
     slot_table: Tensor
 
     def product(self, x: Tensor, matrix: Matrix) -> Tensor:
-        size = matrix.tokens.whole if isinstance(matrix, SharedOut) else matrix.outputs
+        size = matrix.tokens.whole if isinstance(matrix, VocabParallelMatrix) else matrix.outputs
         out = self.arena.take(len(x), size, dtype=x.dtype)
         project(self.kernels, self.arena, out, x, matrix, self.rows.live)
         return out
 
     def normed(self, x: Tensor, norm: Norm) -> Tensor:
         out = self.arena.take(*x.shape, dtype=x.dtype)
-        self.kernels.add_norm(out, x, None, norm, self.rows.live)
+        self.kernels.add_rms_norm(out, x, None, norm, self.rows.live)
         return out
 
 
@@ -44,19 +46,20 @@ class Drafter(ABC):
 
     spec: ModelSpec
     state_size: int
-    taps: tuple[int, ...] = ()  # the target's layers whose input it reads; one past the last is its output
+    aux_layers: tuple[int, ...] = ()  # the target's layers whose input it reads; one past the last is its output
     follows_target = True  # whether `ingest` runs on every step of the target
 
     def cache_group(self, like: PageLayout) -> PageLayout:
         """Its keys are not centered: their rounding can cost a draft, but never changes a reply."""
         rows, *index = page_layouts(self.spec, like.page_size, like.dtype, like.format)
+        rows = replace(rows, role=Role.DRAFT)
         return replace(rows, index=index[0]) if isinstance(rows, CellLayout) and index else rows
 
-    def ingest(self, step: Step, features: list[Tensor], states: Tensor) -> None:  # noqa: B027
+    def ingest(self, step: ForwardBatch, features: list[Tensor], states: Tensor) -> None:  # noqa: B027
         """Extend the cache by a step that the target has sampled. `features` has each tap, or else its output."""
 
     @abstractmethod
-    def forward(self, step: Step, previous: Tensor, states: Tensor) -> None:
+    def forward(self, step: ForwardBatch, previous: Tensor, states: Tensor) -> None:
         """One pass of drafting. Row i of `previous` is the state that the last pass sampled its i-th draft from."""
 
     @abstractmethod
@@ -73,7 +76,7 @@ class DraftModel(Drafter):
         self.spec, self.state_size = spec, spec.hidden_size
         self._decoder = Decoder(spec, weights)
 
-    def forward(self, step: Step, previous: Tensor, states: Tensor) -> None:
+    def forward(self, step: ForwardBatch, previous: Tensor, states: Tensor) -> None:
         self._decoder.forward(step, states)
 
     def logits(self, step: SampleStep, states: Tensor) -> Tensor:
@@ -113,20 +116,20 @@ def _columns(vocab_size: int, offsets: Tensor) -> Tensor:
     return torch.full((vocab_size,), -1).index_put((targets,), own)
 
 
-def normed(step: Step, x: Tensor, norm: Norm) -> Tensor:
+def normed(step: ForwardBatch, x: Tensor, norm: Norm) -> Tensor:
     out = step.arena.take(*x.shape, dtype=x.dtype)
-    step.kernels.add_norm(out, x, None, norm, step.batch.rows.live)
+    step.kernels.add_rms_norm(out, x, None, norm, step.batch.rows.live)
     return out
 
 
-def next_embeddings(step: Step, table: Matrix, like: Tensor) -> Tensor:
+def next_embeddings(step: ForwardBatch, table: Matrix, like: Tensor) -> Tensor:
     """Each row's embedding of the token after its own."""
     out = step.arena.take(*like.shape, dtype=like.dtype)
     embed(step.kernels, step.arena, out, table, step.slot_table[:, 1:], step.batch.rows)
     return out
 
 
-def joined(step: Step, *parts: Tensor) -> Tensor:
+def joined(step: ForwardBatch, *parts: Tensor) -> Tensor:
     """Side by side."""
     out = step.arena.take(len(parts[0]), len(parts), parts[0].shape[1], dtype=parts[0].dtype)
     for at, part in enumerate(parts):

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from spillgate.engine.models.blocks import Attention, Linear, Step, load_norm
 from spillgate.engine.models.decoder import Decoder, Stack
 from spillgate.engine.models.drafters.base import Drafter, SampleStep, Vocabulary, joined, normed
+from spillgate.engine.models.layers.dense import Attention, Linear, load_norm
+from spillgate.engine.models.layers.embedding import embed, project
+from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.spec import ModelSpec
-from spillgate.engine.models.vocabulary import embed, project
 from spillgate.engine.models.weights import Weights
 
 
@@ -17,14 +18,14 @@ class BlockDrafter(Drafter):
     """Its state for a row is that row's logits, so that the head is read once for the whole block."""
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, target: Decoder, taps: tuple[int, ...], options: dict[str, Any]
+        self, spec: ModelSpec, weights: Weights, target: Decoder, aux_layers: tuple[int, ...], options: dict[str, Any]
     ) -> None:
-        self.spec, self.taps = spec, taps
+        self.spec, self.aux_layers = spec, aux_layers
         self.state_size = options.get("draft_vocab_size") or target.spec.vocab_size
         self.mask_token: int = options["mask_token_id"]
         self.causal = bool(options.get("causal") or options.get("is_causal"))
         self.samples_anchor = bool(options["sample_from_anchor"])  # then each row predicts the token after its own
-        self._fc = Linear(weights, {"fc": spec.hidden_size}, len(taps) * target.spec.hidden_size, bias=False)
+        self._fc = Linear(weights, {"fc": spec.hidden_size}, len(aux_layers) * target.spec.hidden_size, bias=False)
         self._context_norm = load_norm(spec, weights, "hidden_norm")
         self._stack = Stack(spec, weights, [f"layers.{layer}" for layer in range(spec.layers)], "norm")
         self._vocabulary = Vocabulary(weights, target, spec, self.state_size, ("embed_tokens", "lm_head"))
@@ -37,14 +38,14 @@ class BlockDrafter(Drafter):
             )
             self._rank = rank
 
-    def ingest(self, step: Step, features: list[Tensor], states: Tensor) -> None:
+    def ingest(self, step: ForwardBatch, features: list[Tensor], states: Tensor) -> None:
         context = normed(step, self._fc(step, joined(step, *features)), self._context_norm)
-        for _, block in self._stack.blocks:
-            if isinstance(block, Attention):
+        for layer in self._stack.layers:
+            if isinstance(layer.attention, Attention):
                 with step.arena.frame():
-                    block.store(step, context)
+                    layer.attention.store(step, context)
 
-    def forward(self, step: Step, previous: Tensor, states: Tensor) -> None:
+    def forward(self, step: ForwardBatch, previous: Tensor, states: Tensor) -> None:
         step = replace(step, batch=replace(step.batch, rows=step.places), horizons=step.batch)
         kernels, rows = step.kernels, step.batch.rows
         residual, hidden = (step.arena.take(len(states), self.spec.hidden_size, dtype=states.dtype) for _ in range(2))

@@ -5,28 +5,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spillgate.engine.models.blocks import Attention, GatedMlp, Linear, Step, load_norm, load_rotary
 from spillgate.engine.models.decoder import Decoder, Stack
 from spillgate.engine.models.drafters.base import Drafter, SampleStep, Vocabulary, joined, next_embeddings, normed
+from spillgate.engine.models.layers.dense import Attention, GatedMlp, Linear, load_norm, load_rotary
+from spillgate.engine.models.layers.embedding import load_vocabulary
+from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.spec import ModelSpec
-from spillgate.engine.models.vocabulary import load_vocabulary
 from spillgate.engine.models.weights import Weights
 
 
 class Eagle3(Drafter):
     def __init__(
-        self, spec: ModelSpec, weights: Weights, target: Decoder, taps: tuple[int, ...], options: dict[str, Any]
+        self, spec: ModelSpec, weights: Weights, target: Decoder, aux_layers: tuple[int, ...], options: dict[str, Any]
     ) -> None:
-        self.spec, self.state_size, self.taps = spec, spec.hidden_size, taps
+        self.spec, self.state_size, self.aux_layers = spec, spec.hidden_size, aux_layers
         width, tapped = spec.hidden_size, target.spec.hidden_size
         self._normed_residual, self._normed_output = options.get("norm_before_residual"), options.get("norm_output")
         self._input_norm = (
-            load_norm(spec, weights, "input_norm", len(taps) * tapped) if options.get("norm_before_fc") else None
+            load_norm(spec, weights, "input_norm", len(aux_layers) * tapped) if options.get("norm_before_fc") else None
         )
-        self._tap_norms = [
-            load_norm(spec, weights, f"fc_norm.{at}", tapped) for at in range(len(taps)) if options.get("fc_norm")
+        self._aux_norms = [
+            load_norm(spec, weights, f"fc_norm.{at}", tapped) for at in range(len(aux_layers)) if options.get("fc_norm")
         ]
-        self._fc = Linear(weights, {"fc": width}, len(taps) * tapped, bias=False)
+        self._fc = Linear(weights, {"fc": width}, len(aux_layers) * tapped, bias=False)
 
         layer = "layers.0" if weights.has("layers.0.hidden_norm.weight") else "midlayer"
         self._token_norm = load_norm(spec, weights, f"{layer}.input_layernorm")
@@ -40,16 +41,16 @@ class Eagle3(Drafter):
         size = options.get("draft_vocab_size") or target.spec.vocab_size
         self._vocabulary = Vocabulary(weights, target, spec, size, ("embed_tokens", "lm_head"))
 
-    def ingest(self, step: Step, features: list[Tensor], states: Tensor) -> None:
+    def ingest(self, step: ForwardBatch, features: list[Tensor], states: Tensor) -> None:
         fused = step.arena.take(*states.shape, dtype=states.dtype)
         with step.arena.frame():
-            if self._tap_norms:
-                features = [normed(step, *each) for each in zip(features, self._tap_norms, strict=True)]
+            if self._aux_norms:
+                features = [normed(step, *each) for each in zip(features, self._aux_norms, strict=True)]
             wide = joined(step, *features)
             self._fc(step, normed(step, wide, self._input_norm) if self._input_norm else wide, out=fused)
         self.forward(step, fused, states)
 
-    def forward(self, step: Step, previous: Tensor, states: Tensor) -> None:
+    def forward(self, step: ForwardBatch, previous: Tensor, states: Tensor) -> None:
         kernels, live = step.kernels, step.batch.rows.live
         update = normed(step, previous, self._state_norm)
         residual = step.arena.take(*states.shape, dtype=states.dtype) if self._normed_output else states
@@ -57,11 +58,11 @@ class Eagle3(Drafter):
         with step.arena.frame():
             token = normed(step, next_embeddings(step, self._vocabulary.embedding, states), self._token_norm)
             self._attention(step, joined(step, token, update), out=update)
-        step.add_up(update, self.spec.shard)
-        kernels.add_norm(update, residual, update, self._mlp_norm, live)
+        step.all_reduce(update, self.spec.shard)
+        kernels.add_rms_norm(update, residual, update, self._mlp_norm, live)
         self._mlp(step, update)
-        step.add_up(update, self.spec.shard)
-        kernels.add_norm(states if self._normed_output else update, residual, update, self._final_norm, live)
+        step.all_reduce(update, self.spec.shard)
+        kernels.add_rms_norm(states if self._normed_output else update, residual, update, self._final_norm, live)
 
     def logits(self, step: SampleStep, states: Tensor) -> Tensor:
         final = states if self._normed_output else step.normed(states, self._final_norm)
@@ -73,7 +74,7 @@ class Mtp(Drafter):
 
     def __init__(self, spec: ModelSpec, weights: Weights, target: Decoder) -> None:
         self.spec, self.state_size = spec, spec.hidden_size
-        self.taps = () if spec.mtp.normed_states else (target.spec.layers,)
+        self.aux_layers = () if spec.mtp.normed_states else (target.spec.layers,)
         name = f"model.layers.{target.spec.layers}"
         weights.follow([*spec.mtp.renames, *spec.renames])
         self._token_norm = load_norm(spec, weights, f"{name}.enorm")
@@ -87,10 +88,10 @@ class Mtp(Drafter):
             head = f"{name}.shared_head.head"
             self._head = load_vocabulary(weights, spec.shard, head, spec.vocab_size, spec.hidden_size)
 
-    def ingest(self, step: Step, features: list[Tensor], states: Tensor) -> None:
+    def ingest(self, step: ForwardBatch, features: list[Tensor], states: Tensor) -> None:
         self.forward(step, features[0], states)
 
-    def forward(self, step: Step, previous: Tensor, states: Tensor) -> None:
+    def forward(self, step: ForwardBatch, previous: Tensor, states: Tensor) -> None:
         other = step.arena.take(*states.shape, dtype=states.dtype)
         residual, final = (other, states) if self.spec.mtp.normed_states else (states, other)
         with step.arena.frame():
@@ -100,16 +101,16 @@ class Mtp(Drafter):
 
     def logits(self, step: SampleStep, states: Tensor) -> Tensor:
         return step.product(
-            states if self.spec.mtp.normed_states else step.normed(states, self._stack.final_norm), self._head
+            states if self.spec.mtp.normed_states else step.normed(states, self._stack.final_norm.norm), self._head
         )
 
-    def _embed(self, step: Step, like: Tensor) -> Tensor:
+    def _embed(self, step: ForwardBatch, like: Tensor) -> Tensor:
         live, tokens = step.batch.rows.live, next_embeddings(step, self._embedding, like)
         if self.spec.mtp.embeds_first:
             return normed(step, tokens, self._token_norm)
         # The row at position 0 gets no embedding: it gathers a row of zeros that stands before the others.
         embedded = step.arena.take(1 + len(like), like.shape[1], dtype=like.dtype)
         step.copy(embedded[:1], self._zeros)
-        step.kernels.add_norm(embedded[1:], tokens, None, self._token_norm, live)
+        step.kernels.add_rms_norm(embedded[1:], tokens, None, self._token_norm, live)
         step.kernels.gather(tokens, embedded, step.past_first, live)
         return tokens

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from spillgate.engine.checkpoints.hub import read_json
 from spillgate.engine.errors import StartupError
-from spillgate.engine.hub import read_json
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.drafters.base import Drafter, DraftModel
 from spillgate.engine.models.drafters.dflash import BlockDrafter
 from spillgate.engine.models.drafters.eagle import Eagle3, Mtp
-from spillgate.engine.models.sharding import sharded
+from spillgate.engine.models.sharded_spec import sharded
 from spillgate.engine.models.spec import ModelSpec, load_spec, spec_of
 from spillgate.engine.models.weights import Weights
 
@@ -72,17 +72,19 @@ def read_drafter(folder: Path, method: str | None, target: ModelSpec) -> Drafter
     spec = _fitting(spec_of(family, theta | layers, folder), target, "vocab_size")
     if (width := options.get("target_hidden_size") or spec.hidden_size) != target.hidden_size:
         raise StartupError(f"the drafter reads states of width {width}, but the model's are {target.hidden_size} wide")
-    taps = _taps(found, options, target)
+    aux_layers = _aux_layers(found, options, target)
     if found == "eagle3":
         if spec.layers != 1:
             raise StartupError(f"an EAGLE-3 head of {spec.layers} layers is not supported")
-        return DrafterRecipe(found, spec, partial(Eagle3, spec, taps=taps, options=options), usual_length=5)
+        return DrafterRecipe(found, spec, partial(Eagle3, spec, aux_layers=aux_layers, options=options), usual_length=5)
 
     if options.get("mask_token_id") not in range(target.vocab_size):
         raise StartupError(f"the drafter's mask_token_id, {options.get('mask_token_id')}, is not in the vocabulary")
     options.setdefault("sample_from_anchor", found == "dspark")
     longest = options.get("block_size", 16) - (not options["sample_from_anchor"])
-    return DrafterRecipe(found, spec, partial(BlockDrafter, spec, taps=taps, options=options), longest, longest)
+    return DrafterRecipe(
+        found, spec, partial(BlockDrafter, spec, aux_layers=aux_layers, options=options), longest, longest
+    )
 
 
 def _recognize(options: dict[str, Any]) -> str:
@@ -94,15 +96,17 @@ def _recognize(options: dict[str, Any]) -> str:
     return "eagle3" if "eagle3" in names or "draft_vocab_size" in options else "draft_model"
 
 
-def _taps(method: str, options: dict[str, Any], target: ModelSpec) -> tuple[int, ...]:
+def _aux_layers(method: str, options: dict[str, Any], target: ModelSpec) -> tuple[int, ...]:
     """As the layers whose input is read. `target_layer_ids` names the layers whose output is."""
-    taps = options.get("eagle_aux_hidden_state_layer_ids") or options.get("aux_hidden_state_layer_ids")
-    taps = taps or [layer + 1 for layer in options.get("target_layer_ids") or ()]
-    if not taps and method == "eagle3":
-        taps = [2, target.layers // 2, target.layers - 3]
-    if not taps or not all(0 <= layer <= target.layers for layer in taps):
-        raise StartupError(f"the drafter reads the inputs of layers {taps}, but the model has {target.layers} layers")
-    return tuple(taps)
+    aux_layers = options.get("eagle_aux_hidden_state_layer_ids") or options.get("aux_hidden_state_layer_ids")
+    aux_layers = aux_layers or [layer + 1 for layer in options.get("target_layer_ids") or ()]
+    if not aux_layers and method == "eagle3":
+        aux_layers = [2, target.layers // 2, target.layers - 3]
+    if not aux_layers or not all(0 <= layer <= target.layers for layer in aux_layers):
+        raise StartupError(
+            f"the drafter reads the inputs of layers {aux_layers}, but the model has {target.layers} layers"
+        )
+    return tuple(aux_layers)
 
 
 def _fitting(spec: ModelSpec, target: ModelSpec, *names: str) -> ModelSpec:

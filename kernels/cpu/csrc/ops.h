@@ -182,13 +182,13 @@ Op pick_experts(Routes routes, Floats logits, Router router, IntList live);
 Op group_by_expert(Routes routes, IntList live);
 Op combine_experts(Floats out, Floats x, std::optional<Floats> shared, Routes routes, IntList live);
 Op gather(Floats out, Floats x, IntList index, IntList live);
-Op add_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm, IntList live);
+Op add_rms_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm, IntList live);
 Op gated_silu(Floats out, Floats gate_up, IntList live, std::optional<Activation> activation);
 Op gate(Floats x, Floats gates, IntList live);
 Op convolve(Floats out, Floats x, Floats weight, std::optional<FloatList> bias, PagedState paged, Batch batch);
 Op recur(Heads out, Signals signals, Recurrence recurrence, PagedState paged, Batch batch, Unused);
 Op gated_norm(Heads x, Floats gates, Norm norm, bool gate_first, IntList live);
-Op rotate_and_store(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Rotary> rotary,
+Op rope_and_cache(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Rotary> rotary,
                     PagedKV kv, Batch batch);
 Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused, std::optional<Softmax> softmax);
 Op linear_heads(Heads out, Heads x, Tensor<void, 4> weights, IntList live);

@@ -41,7 +41,7 @@ Op restrict_logits(Floats logits, Table masks, IntList masked, IntList live) {
   });
 }
 
-Op add_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm, IntList live) {
+Op add_rms_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm, IntList live) {
   const long size = norm.weight.shape[0];
   for (const Floats& each : {residual, update.value_or(out), out})
     REQUIRE(each.shape[0] == out.shape[0] && each.shape[1] == size);
@@ -84,7 +84,7 @@ Op gate(Floats x, Floats gates, IntList live) {
   });
 }
 
-Op rotate_and_store(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Rotary> rotary,
+Op rope_and_cache(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Rotary> rotary,
                     PagedKV kv, Batch batch) {
   const long size = qkv.shape[2], kv_heads = kv.keys.shape[1], q_heads = qkv.shape[1] - 2 * kv_heads;
   REQUIRE(q_heads > 0 && (!rotary || rotary->frequencies.shape[0] * 2 <= size));

@@ -1,0 +1,108 @@
+"""The blocks ask for every family's tensors by one set of names. This finds them in a checkpoint that has others."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from spillgate.engine.checkpoints.checkpoint import Checkpoint
+from spillgate.engine.checkpoints.unpacking import Weight, rows_of
+
+
+@dataclass(frozen=True)
+class Rename:
+    """Replaces whole words of a name. ^ is its start, and * an expert: if `theirs` has none, it stacks them all."""
+
+    ours: str
+    theirs: str
+    runs: tuple[int, ...] = (1,)  # the stored rows are runs of these lengths, over and over,
+    run: int = 0  # and these runs are ours
+    transposed: bool = False  # unless it is quantized
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return re.compile(rf"\b{self.ours.replace('.', '[.]').replace('*', '([0-9]+)')}\b")
+
+
+def split(theirs: str, ours: dict[str, int], transposed: bool = False) -> list[Rename]:
+    """One stored module holds several of ours, which take turns with so many rows each."""
+    return [Rename(name, theirs, tuple(ours.values()), run, transposed) for run, name in enumerate(ours)]
+
+
+@dataclass(frozen=True)
+class _Place:
+    name: str
+    expert: int | None = None
+    cut: Rename = Rename("", "")
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[0] // self.cut.runs[self.cut.run] * sum(self.cut.runs), *shape[1:]
+
+    def rows(self, stored: int) -> Tensor | slice:
+        runs, run = self.cut.runs, self.cut.run
+        if len(runs) == 1:
+            return slice(None)
+        ours = slice(sum(runs[:run]), sum(runs[: run + 1]))
+        return ours if stored == sum(runs) else torch.arange(stored).view(-1, sum(runs))[:, ours].flatten()
+
+
+class Renamed:
+    """Renames apply in their order, and each is left out if the tensor cannot be found with it.
+
+    So one list serves all the layouts that a family is published in: quantizers, for one, tend to unstack experts.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.renames: Sequence[Rename] = ()
+        self._checkpoint = checkpoint
+        self._latest: tuple[tuple[str, int | None], Weight] | None = None  # its parts are asked for one after another
+
+    def __contains__(self, name: str) -> bool:
+        return self._find(name).name in self._checkpoint
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        place = self._find(name)
+        stored = place.stored_shape(shape)
+        return self._checkpoint.read(place.name, stored, place.expert)[place.rows(stored[0])]
+
+    def read_indices(self, name: str, size: int) -> Tensor:
+        return self._checkpoint.read_indices(self._find(name).name, size)
+
+    def stored_bits(self, module: str) -> int | None:
+        return self._checkpoint.stored_bits(self._find(f"{module}.weight").module)
+
+    def read_matrix(self, module: str, shape: tuple[int, int]) -> Weight:
+        place = self._find(f"{module}.weight")
+        (outputs, inputs), key = place.stored_shape(shape), (place.name, place.expert)
+        if self._latest and self._latest[0] == key:
+            whole = self._latest[1]
+        elif place.cut.transposed and not self._checkpoint.stored_bits(place.module):
+            whole = self._checkpoint.read(place.name, (inputs, outputs), place.expert).T.contiguous()
+        else:
+            whole = self._checkpoint.read_matrix(place.module, (outputs, inputs), place.expert)
+        self._latest = (key, whole) if outputs != shape[0] else None
+        return rows_of(whole, place.rows(outputs))
+
+    def _find(self, name: str) -> _Place:
+        """If it is nowhere, the likeliest place."""
+        places = list(self._places(_Place(name), 0))
+        return next((place for place in places if place.name in self._checkpoint), places[0])
+
+    def _places(self, place: _Place, first: int) -> Iterator[_Place]:
+        for index, rename in enumerate(self.renames[first:], first):
+            if match := rename.pattern.search(place.name):
+                number = match[1] if "*" in rename.ours else ""
+                moved = replace(place, name=rename.pattern.sub(rename.theirs.replace("*", number), place.name, 1))
+                if number and "*" not in rename.theirs:
+                    moved = replace(moved, expert=int(number))
+                if len(rename.runs) > 1 or rename.transposed:
+                    moved = replace(moved, cut=rename)
+                yield from self._places(moved, index + 1)
+        yield place

@@ -1,0 +1,260 @@
+"""The engine: a scheduler and a runner, stepped by whoever owns the loop."""
+
+import os
+import random
+from array import array
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack, closing
+from copy import deepcopy
+from hashlib import sha256
+from itertools import count
+from typing import Self
+
+from spillgate.engine.api import (
+    Constraint,
+    DraftStats,
+    EngineStats,
+    HiSparseStats,
+    Output,
+    RemoteHold,
+    Request,
+    SamplingParams,
+    TransferStats,
+)
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.constraints import GrammarState
+from spillgate.engine.devices import open_device
+from spillgate.engine.errors import RequestError
+from spillgate.engine.kv.page_table import SeqPages
+from spillgate.engine.runner.runner import MAX_STEPS_IN_FLIGHT, Collected
+from spillgate.engine.scheduler.sequence import Sequence
+from spillgate.engine.scheduler.slow_grammars import SlowGrammars
+from spillgate.engine.sleep import Sleep
+from spillgate.engine.startup.build import start
+from spillgate.engine.startup.launch import lead
+from spillgate.engine.startup.ranks import SingleRank
+from spillgate.engine.watermark.config import parse_watermark_config
+
+_COPY_WAIT = 0.005  # seconds; the caller gets its turn back to take in new requests
+
+
+class Engine:
+    """Loads the model at once, or raises StartupError. Use it from one thread."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._watermark = parse_watermark_config(config.watermark_config)
+        with ExitStack() as resources:
+            if config.tensor_parallel_size > 1:
+                team: SingleRank = lead(config, resources)
+            else:
+                team = SingleRank(config, resources.enter_context(closing(open_device(config.device))), resources)
+            parts = start(team)
+            self._resources = resources.pop_all()
+        self.info, self._scheduler, self._runner = parts.info, parts.scheduler, parts.runner
+        self._speculator, self._hisparse = parts.speculator, parts.hisparse
+        self._tiers, self._connector = self._scheduler.cache.tiers, parts.connector
+        self._sleep = Sleep(self._scheduler.cache, parts.sleepables)
+        self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
+        self._slow_grammars = SlowGrammars(self._scheduler, self._requests)
+        self._order, self._resets = count(), 0
+        self.lost = team.lost  # a future, which says why if one of several ranks ends
+        self._seeds = random.Random(config.seed)
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything to do."""
+        is_moving_pages = self._tiers.copies.expected or (self._connector and self._connector.busy)
+        return bool(self._requests or self._runner.steps_in_flight or is_moving_pages)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._sleep.is_sleeping
+
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        """Queue a request, or raise RequestError. Each choice gets its own copy of `constraint`.
+
+        A sleeping engine is woken first.
+        """
+        self.info.check(request)
+        if request.id in self._requests:
+            raise RequestError("id", f"a request with the id {request.id!r} is still unfinished")
+        self.wake_up()
+        seed = self._seeds.getrandbits(64) if request.sampling.seed is None else request.sampling.seed
+        # With the prefix cache off, a salt that nobody else has still lets the request's own choices share.
+        salt = (request.cache_salt or "").encode(errors="surrogatepass")
+        salt = salt if self._config.enable_prefix_caching else os.urandom(16)
+        prompt = SeqPages(array("i", request.prompt), salt, request.priority)
+        choices = {
+            index: Sequence(
+                request,
+                index,
+                order=next(self._order),
+                seed=_choice_seed(seed, index),
+                seq_pages=prompt.fork(),
+                eos_tokens=self.info.eos_token_ids,
+                grammar=GrammarState(constraint, self.info.vocab_size) if constraint else None,
+                watermark=self._watermark,
+            )
+            for index in range(request.n)
+        }
+        self._requests[request.id] = choices  # only now, so that a constraint that raises leaves nothing behind
+        if self._connector:
+            reusable = prompt.keys(self.info.block_size)[: (len(request.prompt) - 1) // self.info.block_size]
+            self._connector.add(request, reusable, self._scheduler.cache)
+        else:
+            self._enqueue(request.id)
+
+    def abort(self, request_id: str, index: int | None = None) -> None:
+        """Drop one choice of a request, or all. Nothing more is heard of them. Finished ones are ignored."""
+        choices = self._requests.get(request_id, {})
+        for each in list(choices) if index is None else choices.keys() & {index}:
+            if request_id not in self._waiting_for_remote:
+                self._scheduler.finish(choices[each])
+            self._forget(request_id, each, completed=index is not None)
+        self._tiers.poll()
+
+    def step(self) -> list[Output]:
+        """Launch the next step, then wait for the one before it and return what that produced."""
+        scheduler, runner = self._scheduler, self._runner
+        depth = self._before_step()
+        while runner.steps_in_flight < depth and (batch := scheduler.schedule()):
+            runner.launch(batch)
+        failures = self._failed_transfers()  # scheduling may be what learns of them
+        if not runner.steps_in_flight:
+            self._tiers.copies.wait(_COPY_WAIT)
+            return failures
+        step = runner.collect()
+        self._slow_grammars.poll(runner.mask_builder.take_late())
+        outputs = scheduler.update(step.seq_results, step.seconds)
+        runner.resume()
+        self._after_step(step, outputs)
+        return failures + outputs
+
+    def generate(self, prompts: Iterable[list[int]], sampling: SamplingParams | None = None) -> list[list[int]]:
+        """Run prompts to their ends on an idle engine, and return the tokens generated for each."""
+        if self._requests:
+            raise RuntimeError("generate would swallow the outputs of unfinished requests")
+        sampling = sampling or SamplingParams(**self.info.sampling_defaults)  # type: ignore[arg-type]
+        replies: dict[str, list[int]] = {}
+        try:
+            for number, prompt in enumerate(prompts):
+                replies[str(number)] = []
+                self.add(Request(id=str(number), prompt=prompt, sampling=sampling))
+            while self.busy:
+                for output in self.step():
+                    if output.error:
+                        raise RuntimeError(output.error)
+                    replies[output.request_id] += output.token_ids
+        finally:
+            for request_id in replies:
+                self.abort(request_id)
+        return list(replies.values())
+
+    def reset_prefix_cache(self) -> None:
+        """Empty every tier. Running requests go on. The lower tiers take a while, and their stats tell how it went."""
+        self._resets += 1
+        self._scheduler.cache.clear()
+
+    def release(self, hold: RemoteHold | str) -> None:
+        """End a hold that no request will use: a peer's, or by its name one of ours."""
+        if self._connector:
+            self._connector.release(hold)
+
+    def sleep(self) -> None:
+        """Give back the memory of the weights, the arena and the KV pool. No request may be unfinished."""
+        if self._requests:
+            raise RuntimeError("an engine cannot sleep while requests are unfinished")
+        while self._runner.steps_in_flight:  # for requests that were aborted, or that stopped a step ago
+            self.step()
+        self._sleep.begin()
+
+    def wake_up(self) -> None:
+        """Raises WakeError, and then sleeps on."""
+        self._sleep.end()
+
+    def stats(self) -> EngineStats:
+        scheduler, runner = self._scheduler, self._runner
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + sum(len(self._requests[each]) for each in self._waiting_for_remote),
+            is_sleeping=self.is_sleeping,
+            kv_usage=scheduler.cache.usage,
+            prefix_query_tokens=scheduler.prefix_query_tokens,
+            prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            preemptions=scheduler.preemptions,
+            resets=self._resets,
+            replayed_steps=runner.replayed_steps,
+            eager_steps=runner.eager_steps,
+            step_tokens=runner.step_tokens,
+            padding_tokens=runner.padding_tokens,
+            peak_borrowed_bytes=runner.graphs.peak_borrowed,
+            tiers=scheduler.cache.stats(),
+            speculation=deepcopy(self._speculator.stats) if self._speculator else DraftStats(),
+            hisparse=self._hisparse.stats() if self._hisparse else HiSparseStats(),
+            transfer=self._connector.stats() if self._connector else TransferStats(),
+        )
+
+    def close(self) -> None:
+        """Write pending pages to the lower tiers, then let go of threads and locks."""
+        if self._connector:
+            for request_id in self._requests:
+                self._connector.finish(request_id, completed=False)
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _waiting_for_remote(self) -> Collection[str]:
+        return self._connector.waiting_for_remote if self._connector else ()
+
+    def _enqueue(self, request_id: str) -> None:
+        for sequence in self._requests[request_id].values():
+            self._scheduler.add(sequence)
+
+    def _before_step(self) -> int:
+        """Take in what has become ready: remote pages, slow masks and drafts. Returns how many steps may overlap."""
+        if self._connector:
+            self._tiers.poll()
+            self._connector.poll()
+            for request_id in self._connector.take_ready():
+                self._enqueue(request_id)
+        self._slow_grammars.poll(self._runner.mask_builder.take_late())
+        if self._speculator:
+            self._speculator.before_step()
+        return 1 if self._speculator and self._speculator.needs_results else MAX_STEPS_IN_FLIGHT
+
+    def _after_step(self, step: Collected, outputs: list[Output]) -> None:
+        if step.prefilled:
+            self._tiers.compute_pace.observe(step.seconds, step.tokens)
+        if self._speculator:
+            self._speculator.after_step(step, last_in_flight=not self._runner.steps_in_flight)
+        for output in outputs:
+            if output.prefill and self._connector:
+                self._connector.on_output(output)
+            if output.finish_reason:
+                self._forget(output.request_id, output.index, completed=not output.error)
+        self._tiers.poll()
+
+    def _failed_transfers(self) -> list[Output]:
+        outputs = []
+        for request_id, cause in self._connector.failures() if self._connector else ():
+            outputs += [choice.failure(cause) for choice in self._requests[request_id].values()]
+            self.abort(request_id)
+        return outputs
+
+    def _forget(self, request_id: str, index: int, completed: bool) -> None:
+        del self._requests[request_id][index]
+        if not self._requests[request_id]:
+            del self._requests[request_id]
+            if self._connector:
+                self._connector.finish(request_id, completed)
+
+
+def _choice_seed(seed: int, index: int) -> int:
+    """Choice 0 keeps the request's seed. The others are hashed, so that they repeat no nearby seed's answer."""
+    return int.from_bytes(sha256(f"{seed}:{index}".encode()).digest()[:8]) if index else seed

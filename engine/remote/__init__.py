@@ -1,1 +1,0 @@
-"""Pages on other machines: in a store that replicas share, or held by the peer that prefilled them."""

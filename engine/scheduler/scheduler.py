@@ -1,0 +1,253 @@
+"""Decides what each step computes. Plain integers: no tensor comes near it.
+
+A sequence has tokens that it needs and tokens that are planned, and each step spends one budget on the gaps. Plans
+run ahead of results, so two rules guard memory: a sequence's slot and pages are released only when no step in
+flight has it, and preemption waits until no step is in flight at all.
+"""
+
+from bisect import bisect_left, insort
+from collections import deque
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple, Protocol
+
+from spillgate.engine.api import Output
+from spillgate.engine.batch import ScheduledBatch, SeqResult
+from spillgate.engine.kv.manager import Admission, KVCacheManager
+from spillgate.engine.scheduler.sequence import Sequence
+
+_sort_key = attrgetter("sort_key")
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    sequences: int
+    tokens: int  # at least `sequences`, so that every stream advances at every step
+    samples: int  # rows that may yield a token: one for each sequence, and the rest for drafts
+
+
+class Streams(NamedTuple):
+    """The part of a step that is not prompts."""
+
+    rows: int  # one each, and their drafts
+    context: int  # the tokens that they attend to, summed
+
+
+class Pacer(Protocol):
+    """Says how much of the prompts a step may take on while clients wait for its tokens."""
+
+    def budget(self, streams: Streams, prompts: list[range]) -> int:
+        """A token count, at least 1. It is spent on the positions of `prompts` in order, and then on new prompts."""
+
+    def observe(self, streams: Streams, chunks: list[range], seconds: float) -> None:
+        """Hear how long a step took that computed these positions of prompts."""
+
+
+class _InFlight(NamedTuple):
+    sequences: list[Sequence]
+    batch: ScheduledBatch
+    streams: Streams
+    chunks: list[range]
+
+
+class Scheduler:
+    def __init__(self, cache: KVCacheManager, limits: StepLimits, pacer: Pacer) -> None:
+        self.waiting: list[Sequence] = []  # both lists are most urgent first
+        self.running: list[Sequence] = []
+        self.preemptions = self.prefix_query_tokens = self.prefix_hit_tokens = 0
+        self.cache = cache
+        self._limits, self._pacer = limits, pacer
+        self._free_slots = list(reversed(range(limits.sequences)))
+        self._loading: list[Sequence] = []  # running, but with no gap until their pages have come
+        self._in_flight: deque[_InFlight] = deque()
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_sort_key)
+
+    def finish(self, sequence: Sequence) -> None:
+        """Drop a sequence, at its end or before."""
+        sequence.done = True
+        _remove(self.waiting if sequence.slot < 0 else self.running, sequence)
+        if sequence.slot >= 0 and not sequence.steps_in_flight:
+            self._free_slot(sequence)
+
+    def schedule(self) -> ScheduledBatch:
+        """The next step. It is empty if there is nothing to do until a step or a copy ends."""
+        self.cache.tiers.poll()
+        self._loading = [sequence for sequence in self._loading if not self._begin(sequence)]
+        for sequence in [sequence for sequence in self._loading if sequence.seq_pages.lost]:
+            self._requeue(sequence)
+        if self.cache.is_saving() or not (self._grow() and self._admit()):
+            return []
+        chosen, prefilling = self._split()
+        spare = self.draft_rows()
+        for sequence in chosen:
+            if sequence.drafts:
+                sequence.drafts = sequence.drafts[:spare]
+                spare -= len(sequence.drafts)
+        streams, chunks = _streams(chosen, drafts=self.draft_rows() - spare), []
+        budget = self._prefill_budget(streams, prefilling) if prefilling else 0
+        batch = [sequence.advance(1, self.cache) for sequence in chosen]
+        for sequence in prefilling:
+            if length := min(sequence.num_remaining, budget, sequence.seq_pages.room - sequence.num_scheduled):
+                chosen.append(sequence)
+                chunks.append(range(sequence.num_scheduled, sequence.num_scheduled + length))
+                batch.append(sequence.advance(length, self.cache))
+                budget -= length
+        if batch:
+            self._in_flight.append(_InFlight(chosen, batch, streams, chunks))
+        return batch
+
+    def update(self, results: list[SeqResult], seconds: float) -> list[Output]:
+        """Take in the result of the oldest step in flight, and how long it took."""
+        sequences, batch, streams, chunks = self._in_flight.popleft()
+        self._pacer.observe(streams, chunks, seconds)
+        outputs, page_size = [], self.cache.page_size
+        for sequence, scheduled, result in zip(sequences, batch, results, strict=True):
+            if not sequence.done:
+                output = sequence.failure(result.error) if result.error else sequence.append_result(scheduled, result)
+                ends = output is not None and output.finish_reason is not None
+                if (
+                    ends or scheduled.drafts or scheduled.start % page_size + scheduled.length >= page_size
+                ) and not result.error:
+                    self.cache.cache_pages(
+                        sequence.seq_pages, min(scheduled.start + scheduled.length, len(sequence.tokens) - 1)
+                    )
+                if output is not None:
+                    outputs.append(output)
+                if ends:
+                    self.finish(sequence)
+            sequence.steps_in_flight -= 1
+            if sequence.done and not sequence.steps_in_flight:
+                self._free_slot(sequence)
+        return outputs
+
+    def draft_rows(self) -> int:
+        """How many drafts a step has room for. Every running sequence keeps a row, so no prompt starves."""
+        return self._limits.samples - len(self.running)
+
+    def reserve(self, sequence: Sequence, drafts: int) -> bool:
+        """Get pages for drafts, if that leaves one for every other sequence."""
+        tokens = len(sequence.tokens) + drafts
+        return (
+            self.cache.grow(sequence.seq_pages, tokens, headroom=len(self.running) - 1)
+            and tokens <= sequence.seq_pages.room
+        )
+
+    def upcoming_tokens(self) -> int:
+        """About how many tokens the next step has without drafts."""
+        decoding, prefilling = self._split()
+        wanted = sum(sequence.num_remaining for sequence in prefilling)
+        return len(decoding) + (wanted and min(wanted, self._prefill_budget(_streams(decoding), prefilling)))
+
+    def _split(self) -> tuple[list[Sequence], list[Sequence]]:
+        """The running sequences that lack one token's KV, and those that lack more."""
+        decoding, prefilling = [], []
+        for sequence in self.running:
+            if sequence.num_remaining == 1:
+                decoding.append(sequence)
+            elif sequence.num_remaining > 1:
+                prefilling.append(sequence)
+        return decoding, prefilling
+
+    def _prefill_budget(self, streams: Streams, prefilling: list[Sequence]) -> int:
+        room = self._limits.tokens - streams.rows
+        if not any(sequence.num_remaining == 1 and sequence.is_streaming for sequence in self.running):
+            return room
+        return min(
+            room, self._pacer.budget(streams, [range(each.num_scheduled, each.num_needed) for each in prefilling])
+        )
+
+    def _grow(self) -> bool:
+        """Give running sequences the pages that they need next. False if that must wait for what is in flight."""
+        for sequence in self.running:  # victims leave from the far end, so the walk stays valid
+            seq_pages, needed = sequence.seq_pages, sequence.num_needed
+            while needed > seq_pages.room and sequence.slot >= 0 and not self.cache.grow(seq_pages, needed):
+                if not self._preempt_last():
+                    return False
+        return True
+
+    def _admit(self) -> bool:
+        """Seat as many waiting sequences as this step has tokens for. False as in `_grow`."""
+        if not self.waiting or not (self._free_slots or self._outranks_last(self.waiting[0])):
+            return True
+        decoding, prefilling = self._split()
+        budget = self._prefill_budget(_streams(decoding), prefilling)
+        ahead = 0  # the gaps of the prompts that are more urgent than the one in hand
+        at, awaiting = 0, None
+        while at < min(len(self.waiting), self._limits.sequences):  # a whole queue may be waiting for the same pages
+            sequence = self.waiting[at]
+            if sequence.request is awaiting:  # its other choices want the same pages
+                at += 1
+                continue
+            while prefilling and prefilling[0].sort_key < sequence.sort_key:
+                ahead += prefilling.pop(0).num_remaining
+            if ahead and ahead >= budget:
+                break
+            admission = self._assign_slot(sequence)
+            if admission is Admission.GRANTED:
+                ahead += self.waiting.pop(at).num_remaining
+            elif admission is Admission.PAGES_COMING:
+                awaiting = sequence.request
+            elif not self._preempting_helps(sequence):
+                break  # nobody overtakes, or a long prompt could wait for ever
+            elif not self._preempt_last():
+                return False
+        return True
+
+    def _outranks_last(self, sequence: Sequence) -> bool:
+        return bool(self.running) and sequence.request.priority < self.running[-1].request.priority
+
+    def _preempting_helps(self, sequence: Sequence) -> bool:
+        """Whether it would fit if all that are less urgent left."""
+        if not self._outranks_last(sequence):
+            return False
+        staying = [other.seq_pages for other in self.running if other.request.priority <= sequence.request.priority]
+        return self.cache.fits_beside(sequence.seq_pages, sequence.reusable, staying)
+
+    def _assign_slot(self, sequence: Sequence) -> Admission:
+        if not self._free_slots:
+            return Admission.NO_ROOM
+        # With a page of headroom for each runner, letting one in does not at once push another out.
+        admission = self.cache.admit(sequence.seq_pages, sequence.reusable, headroom=len(self.running))
+        if admission is Admission.GRANTED:
+            sequence.assign_slot(self._free_slots.pop())
+            insort(self.running, sequence, key=_sort_key)
+            if not self._begin(sequence):
+                self._loading.append(sequence)
+        return admission
+
+    def _begin(self, sequence: Sequence) -> bool:
+        cached = self.cache.finish_load(sequence.seq_pages)
+        if cached is not None and sequence.begin(cached):
+            self.prefix_query_tokens += len(sequence.tokens)
+            self.prefix_hit_tokens += sequence.num_scheduled
+        return cached is not None
+
+    def _preempt_last(self) -> bool:
+        """Send the least urgent sequence back to the queue. It resumes by an ordinary cache hit."""
+        if self._in_flight or self.cache.tiers.holding_device_pages:  # either may be about to free pages
+            return False
+        self._requeue(self.running[-1])
+        self.preemptions += 1
+        return not self.cache.begin_saving()
+
+    def _requeue(self, sequence: Sequence) -> None:
+        _remove(self.running, sequence)
+        self._free_slot(sequence)
+        self.add(sequence)
+
+    def _free_slot(self, sequence: Sequence) -> None:
+        if sequence in self._loading:
+            self._loading.remove(sequence)
+        self.cache.release(sequence.seq_pages)
+        self._free_slots.append(sequence.slot)
+        sequence.slot = -1
+
+
+def _streams(decoding: list[Sequence], drafts: int = 0) -> Streams:
+    return Streams(len(decoding) + drafts, sum([sequence.num_scheduled for sequence in decoding]))
+
+
+def _remove(ranked: list[Sequence], sequence: Sequence) -> None:
+    del ranked[bisect_left(ranked, sequence.sort_key, key=_sort_key)]

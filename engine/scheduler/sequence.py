@@ -1,0 +1,211 @@
+"""One choice of one request: its tokens, how far they are computed, and when it stops."""
+
+import time
+from array import array
+from copy import copy
+from dataclasses import replace
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+from spillgate.engine.api import DraftStats, Output, Prefill, Request, TokenLogprobs
+from spillgate.engine.batch import NewSeqData, ScheduledSeq, SeqResult
+from spillgate.engine.kv.manager import KVCacheManager
+from spillgate.engine.kv.page_table import SeqPages
+from spillgate.engine.watermark.config import Watermark
+
+if TYPE_CHECKING:
+    from spillgate.engine.constraints import GrammarState
+
+
+_NOTHING = range(0)
+
+
+class Sequence:
+    """Its methods run for every stream at every step, so they do the rare things only where those are asked for."""
+
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        *,
+        order: int,
+        seed: int,
+        seq_pages: SeqPages,
+        eos_tokens: tuple[int, ...],
+        grammar: "GrammarState | None" = None,
+        watermark: Watermark | None = None,
+    ) -> None:
+        sampling = request.sampling
+        self.request, self.index = request, index
+        self.sort_key = (request.priority, order)  # lower is more urgent
+        self.seq_pages = seq_pages
+        self.slot = -1
+        self.num_scheduled = 0  # tokens whose KV is computed, or will be by a step in flight
+        self.num_needed = len(request.prompt)  # tokens that must have KV before the next one can be sampled
+        self.num_remaining = self.num_needed  # the difference, kept because the scheduler reads it most
+        self.drafts: tuple[int, ...] = ()  # for the next step
+        self.steps_in_flight = 0
+        self.done = False
+        self._seed, self._watermark = seed, watermark
+        self.grammar = grammar
+        self._is_held = False  # until a slow constraint has made its next mask
+        self._stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else eos_tokens)
+        self._prompt_length = len(request.prompt)
+        self._length = self._prompt_length  # with the tokens that steps in flight will have sampled
+        self._limit = self._prompt_length + sampling.max_tokens
+        self._end = max(self._prompt_length, self._limit - 1)  # the last token is never fed back
+        self._prompt_scores: list[TokenLogprobs] | None = None if sampling.prompt_logprobs is None or index else []
+        self._arriving = False
+        self._tables: list[array[int]] = []  # steps share them until one ends in another page
+        self._last_page = -1
+        self._draft_stats: DraftStats | None = None
+        self._first_admission: Prefill | None = None
+
+    @property
+    def tokens(self) -> "array[int]":
+        return self.seq_pages.tokens
+
+    @property
+    def tokens_left(self) -> int:
+        return self._end + 1 - len(self.tokens)
+
+    @property
+    def is_streaming(self) -> bool:
+        return self._length > self._prompt_length
+
+    @property
+    def reusable(self) -> int:
+        """How many leading tokens may come from the cache: those whose logits nobody wants."""
+        return self._unscored.start if self._unscored else len(self.tokens) - 1
+
+    @property
+    def _unscored(self) -> range:
+        return _NOTHING if self._prompt_scores is None else range(len(self._prompt_scores), self._prompt_length - 1)
+
+    def assign_slot(self, slot: int) -> None:
+        """Take `slot`. There is no gap to fill until `begin` says how much the cache had."""
+        self.slot, self.drafts, self._arriving = slot, (), True
+        self._move(self.num_needed, self._length)
+
+    def begin(self, cached: dict[str, int]) -> bool:
+        """Start after the tokens that each tier supplied. Returns whether this is the first start."""
+        self._move(sum(cached.values()), self._length)
+        first = self._first_admission is None
+        if first:
+            self._first_admission = Prefill(
+                scheduled_at=time.monotonic(), cached_tokens=self.num_scheduled, cached_by_tier=cached
+            )
+        return first
+
+    def propose(self, drafts: list[int], longest: int) -> None:
+        """Have the next step verify `drafts`. No step may be in flight, now or beside that one."""
+        drafts = list(takewhile(lambda token: token not in self._stop_tokens, drafts))
+        self.drafts = tuple(self.grammar.allowed_prefix(drafts) if self.grammar else drafts)
+        self._draft_stats = self._draft_stats or DraftStats(accepted_per_position=[0] * longest)
+
+    def advance(self, length: int, cache: KVCacheManager) -> ScheduledSeq:
+        """Plan the next `length` tokens, and drafts after them."""
+        sampling, start, drafts = self.request.sampling, self.num_scheduled, self.drafts
+        new, scored = None, _NOTHING
+        if self._arriving:
+            new = NewSeqData(
+                self.tokens[:], self._prompt_length, sampling, self._seed, self._stop_tokens, self._watermark
+            )
+            self._arriving = False
+        if self._prompt_scores is not None:
+            scored = range(max(start, self._unscored.start), min(start + length, self._unscored.stop))
+        samples = 1 if length == self.num_remaining else 0
+        if drafts:
+            length, samples, self.drafts = length + len(drafts), samples + len(drafts), ()
+        if self.grammar and samples:
+            self._is_held = self.grammar.ahead is not None
+        self._move(end := start + length, self._length + samples)
+        self.steps_in_flight += 1
+        if (last_page := (end - 1) // cache.page_size) != self._last_page or new or self.seq_pages.moved:
+            self._tables, self._last_page, self.seq_pages.moved = (
+                cache.page_lists(self.seq_pages, end),
+                last_page,
+                False,
+            )
+        scheduled = ScheduledSeq(
+            self.slot,
+            start,
+            length,
+            self._tables,
+            samples,
+            sampling.logprobs,
+            scored,
+            sampling.prompt_logprobs,
+            new,
+            self.grammar if samples else None,
+            drafts,
+            sampling.return_sampling_mask,
+        )
+        if cache.is_bounded:
+            cache.describe_step(self.seq_pages, scheduled)
+        return scheduled
+
+    def append_result(self, scheduled: ScheduledSeq, result: SeqResult) -> Output | None:
+        """Take in a step's result, and say what the client should hear of it."""
+        tokens, seq_pages, request = result.tokens, self.seq_pages, self.request
+        if scheduled.drafts and self._draft_stats:
+            self._draft_stats.count(len(scheduled.drafts), len(tokens) - 1)
+            rejected = scheduled.samples - len(tokens)  # their rows are simply written over
+            self._move(self.num_scheduled - rejected, self._length - rejected)
+        if self._prompt_scores is not None:
+            self._prompt_scores += result.prompt_logprobs
+        if not tokens:
+            return None
+
+        before = len(seq_pages.tokens)
+        left = self._limit - before
+        kept = tokens if len(tokens) <= left else tokens[:left]
+        output = Output(request.id, self.index, kept)
+        for token in kept:
+            seq_pages.append(token)
+            if token in self._stop_tokens:
+                output.token_ids = kept = kept[: len(seq_pages.tokens) - before]
+                output.finish_reason = "stop"
+                break
+            if self.grammar and not self.grammar.accept(token):
+                return self.failure("the grammar refused a token that it had allowed")
+        if seq_pages.drafted >= before:
+            seq_pages.drafted = min(seq_pages.drafted, len(seq_pages.tokens) - 1)
+
+        if before == self._prompt_length and self._first_admission:
+            output.prefill = replace(self._first_admission, logprobs=self._prompt_scores)
+        if request.sampling.logprobs is not None:
+            output.logprobs = result.logprobs[: len(kept)]
+        if result.sampling_masks:
+            output.sampling_masks = result.sampling_masks[: len(kept)]
+        if output.finish_reason or len(kept) == left:
+            output.finish_reason = output.finish_reason or "length"
+            output.speculation = self._draft_stats
+        return output
+
+    def successor(self) -> "Sequence":
+        """The same choice, as if preempted, for when its steps in flight are void."""
+        again, seq_pages = copy(self), self.seq_pages
+        again.seq_pages = SeqPages(seq_pages.tokens[:], seq_pages.salt, seq_pages.priority, seq_pages.extra_keys)
+        again.slot, again.steps_in_flight = -1, 0
+        again._move(0, len(seq_pages.tokens))
+        return again
+
+    def hold(self) -> None:
+        self._is_held, self.num_remaining = True, 0
+
+    def resume_if_masked(self) -> None:
+        if self._is_held and not self.steps_in_flight and self.grammar:
+            self._is_held = self.grammar.ahead is not None and not self.grammar.ahead.done()
+            self._move(self.num_scheduled, self._length)
+
+    def failure(self, message: str) -> Output:
+        fault = self.grammar.fault if self.grammar else None
+        return Output(
+            self.request.id, self.index, [], finish_reason="error", error=fault or message, by_constraint=bool(fault)
+        )
+
+    def _move(self, num_scheduled: int, length: int) -> None:
+        self.num_scheduled, self._length = num_scheduled, length
+        self.num_needed = length if length < self._end else self._end
+        self.num_remaining = 0 if self._is_held else self.num_needed - num_scheduled

@@ -1,0 +1,195 @@
+"""Where the memory goes besides the weights: buffers, the arena, and each cache group's share of each tier."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from spillgate.engine.errors import StartupError, format_bytes
+from spillgate.engine.kv.groups.bounded import BoundedGroup
+from spillgate.engine.kv.groups.full import AnyGroup, Group
+from spillgate.engine.kv.groups.recurrent import StateGroup
+from spillgate.engine.kv.groups.window import RecomputedWindowGroup, WindowGroup
+from spillgate.engine.kv.pool import PagePool
+from spillgate.engine.kv.slabs import Slabs, choose_slab_bytes, pages_in
+from spillgate.engine.models.cache_layout import PageLayout, StateLayout, group_of
+from spillgate.engine.models.drafters.base import Drafter
+from spillgate.engine.models.model import Model
+from spillgate.engine.models.parts import Role
+from spillgate.engine.models.sharding import RankInfo, ShardedDim
+from spillgate.engine.offload.host import Pieces
+from spillgate.engine.runner.inputs import Capacity
+from spillgate.engine.runner.workspace import Workspace
+from spillgate.engine.startup import sizing
+from spillgate.engine.startup.resolve import ResolvedConfig
+from spillgate.kernels.formats import KVFormat
+from spillgate.kernels.interface import Kernels
+
+_AHEAD_SHARE = 1 / 8  # of the pool: the most that a prompt holds beyond a window, for its next steps
+
+
+class Division:
+    """Into fixed parts, for groups whose needs keep step."""
+
+    slabs: Slabs | None = None
+
+    def __init__(self, page_bytes: list[int], pages: list[int]) -> None:
+        self.page_bytes = page_bytes
+        self.pools: Sequence[PagePool] = [PagePool(count) for count in pages]
+        self._parts = [count * each for count, each in zip(pages, page_bytes, strict=True)]
+        self.nbytes = sum(self._parts)
+
+    def holds(self, pages: list[int]) -> bool:
+        return all(count <= pool.size for count, pool in zip(pages, self.pools, strict=True))
+
+    def views(self, memory: Tensor) -> list[Tensor]:
+        """Each group's pages in the block, as rows of bytes."""
+        return [part.view(-1, each) for part, each in zip(memory.split(self._parts), self.page_bytes, strict=True)]
+
+
+class SlabDivision(Division):
+    slabs: Slabs
+
+    def __init__(self, page_bytes: list[int], pages: int, at_least: bool = False) -> None:
+        """Of the memory of so many `pages` of every group, or else of enough to be sure of `holds` for them."""
+        self.page_bytes, nbytes = page_bytes, pages * sum(page_bytes)
+        size = choose_slab_bytes(nbytes, page_bytes)
+        self._per_slab = [pages_in(size, each) for each in page_bytes]
+        count = self._slabs_for([pages] * len(page_bytes)) if at_least else max(1, nbytes // size)
+        self.slabs = Slabs(count, size, page_bytes)
+        self.pools, self.nbytes = self.slabs.pools, count * size
+
+    def holds(self, pages: list[int]) -> bool:
+        return self._slabs_for(pages) <= self.slabs.count
+
+    def views(self, memory: Tensor) -> list[Tensor]:
+        return [memory[: len(memory) // each * each].view(-1, each) for each in self.page_bytes]
+
+    def _slabs_for(self, pages: list[int]) -> int:
+        """A run of pages may begin anywhere in a slab, as a window does."""
+        return sum((n + 2 * each - 2) // each for n, each in zip(pages, self._per_slab, strict=True) if n)
+
+
+class MemoryPlan:
+    """The memory that a model needs besides its weights, with one KV format."""
+
+    def __init__(
+        self,
+        resolved: ResolvedConfig,
+        model: Model,
+        kernels: Kernels,
+        drafting: tuple[Drafter, Kernels] | None,
+        layouts: list[PageLayout],
+        format: KVFormat,
+        host_memory: int,
+    ) -> None:
+        """`layouts` are the model's own, and `host_memory` is what is available now."""
+        config, limits, hisparse = resolved.config, resolved.limits, resolved.hisparse
+        self._resolved, self._drafter = resolved, drafting[0] if drafting else None
+        self._own, self.layouts = layouts, list(layouts)
+        if self._drafter:  # it keeps all its pages, even if it has a window
+            self.layouts.append(self._drafter.cache_group(PageLayout(0, 0, config.block_size, 0, model.dtype, format)))
+        self.main = group_of(self.layouts, Role.ATTENTION)  # whose pages the settings and the summary speak of
+        self._page_bytes = [layout.nbytes for layout in self.layouts]
+        self._bounded = not all(layout.grows for layout in layouts)
+        self.growing_bytes = sum(self._page_bytes) - sum(layout.nbytes for layout in layouts if not layout.grows)
+
+        least = resolved.shard.least  # all ranks must come to the same sizes
+        self.pieces = [_pieces(layout, resolved.shard) for layout in self.layouts]
+        if config.has_tiers_below_host and not least(all(each.whole for each in self.pieces)):
+            raise StartupError(
+                "--kv-disk-dir, --kv-store-url and --kv-transfer-config need whole pages on one machine, and this "
+                "model's KV heads are cut between the ranks of several"
+            )
+        self.host_page_bytes = [each.parts * size for each, size in zip(self.pieces, self._page_bytes, strict=True)]
+        page_bytes = sum(self.host_page_bytes)
+        self._host_bytes = least(sizing.host_bytes(config, resolved.device.tuning, host_memory, page_bytes))
+        self._host_pages = self._host_bytes // page_bytes
+        bound = least(sizing.buffered_context(config, resolved.device, resolved.context, self.growing_bytes))
+        capacity = Capacity(
+            *(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(self.layouts)),
+            replays=config.swa_bounded_replay,
+        )
+        if hisparse:
+            hisparse.check_host(resolved.context, page_bytes, self._host_bytes)
+            capacity = replace(capacity, context=resolved.context, hot_rows=hisparse.hot_rows)
+        self.workspace = Workspace(model, kernels, drafting, self.layouts, capacity)
+        self.largest = largest = self.workspace.trace()
+        self.memory = {"buffers": largest.buffers, "arena": largest.arena}
+        self.loose_bytes = model.loose_bytes * limits.tokens + largest.loose
+        self.memory |= {"activations": self.loose_bytes} if self.loose_bytes else {}
+
+    def divide_host(self) -> Division | None:
+        return self._divide(self.host_page_bytes, self._host_pages) if self._host_pages else None
+
+    def count_pages(self, allowed: int, available: int, set_aside: int) -> int:
+        """The device's KV memory, as so many pages of every group."""
+        config, device = self._resolved.config, self._resolved.device
+        pages = sizing.share_out(config, device, sum(self._page_bytes), self._host_bytes, allowed, available, set_aside)
+        return self._resolved.shard.least(pages)
+
+    def divide_device(self, pages: int) -> Division:
+        resolved = self._resolved
+        if hisparse := resolved.hisparse:
+            on_host = self._host_pages * sum(self._page_bytes)
+            return Division(self._page_bytes, hisparse.split(pages, self.layouts, resolved.context, on_host))
+        return self._divide(self._page_bytes, pages, at_least=bool(resolved.config.num_gpu_blocks_override))
+
+    def groups(self, division: Division) -> list[AnyGroup]:
+        groups = [self._group(*each, division) for each in zip(self._own, division.pools, strict=False)]
+        if drafter := self._drafter:
+            at, page_size = group_of(self.layouts, Role.DRAFT), self._resolved.config.block_size
+            groups.append(Group(division.pools[at], self._page_bytes[at], page_size, lags=not drafter.follows_target))
+        return groups
+
+    def longest_context(self, division: Division, groups: list[AnyGroup]) -> int:
+        """That the device's pools hold."""
+        if self._resolved.hisparse:
+            index = groups[group_of(self.layouts, Role.INDEX)]
+            return index.pool.size * index.page_size
+        wanted = groups[self.main].pages_for(self._resolved.context)
+        pages = most(wanted, lambda n: division.holds([group.pages_to_prefill(n) for group in groups]))
+        if not pages:
+            raise StartupError(
+                f"a KV pool of {format_bytes(division.nbytes)} has no room for one sequence; enlarge it with "
+                "--gpu-memory-utilization or --kv-cache-memory-bytes"
+            )
+        return pages * groups[self.main].page_size
+
+    def _divide(self, page_bytes: list[int], pages: int, at_least: bool = False) -> Division:
+        if self._bounded:
+            return SlabDivision(page_bytes, pages, at_least)
+        return Division(page_bytes, [pages] * len(self.layouts))
+
+    def _group(self, layout: PageLayout, pool: PagePool, division: Division) -> AnyGroup:
+        sizes = pool, layout.nbytes, layout.page_size
+        if layout.grows:
+            return Group(*sizes)
+        if isinstance(layout, StateLayout):
+            return StateGroup(*sizes)
+        two_steps = 2 * -(-self._resolved.limits.tokens // layout.page_size) + 1
+        affordable = int(_AHEAD_SHARE * division.nbytes) // sum(each.nbytes for each in self._own if each.window)
+        ahead = max(2, min(two_steps, affordable))
+        if self._resolved.config.swa_bounded_replay:  # all windows are rebuilt from the same token on
+            return RecomputedWindowGroup(*sizes, max(each.window for each in self._own), ahead)
+        return WindowGroup(*sizes, layout.window, ahead)
+
+
+def bounded_bytes(groups: list[AnyGroup], context: int) -> int:
+    """What a decoding sequence holds of windows and recurrent states."""
+    bounded = [group for group in groups if isinstance(group, BoundedGroup)]
+    return sum(group.pages_to_decode(group.pages_for(context)) * group.page_bytes for group in bounded)
+
+
+def most(limit: int, fits: Callable[[int], bool]) -> int:
+    """The greatest count up to `limit` that fits, or 0."""
+    return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
+
+
+def _pieces(layout: PageLayout, shard: RankInfo) -> Pieces:
+    firsts = layout.heads.starts if isinstance(layout.heads, ShardedDim) else [0] * shard.size  # of each rank's heads
+    here, ours = [firsts[rank] for rank in shard.neighbours], firsts[shard.rank]
+    count = max(len({firsts[rank] for rank in machine}) for machine in shard.machines)
+    writer = shard.neighbours[here.index(ours)]
+    return Pieces(count, sorted(set(here)).index(ours), writer == shard.rank, set(here) == set(firsts))

@@ -1,0 +1,89 @@
+"""The model that is served, as opposed to its drafter: our decoder, or else transformers' modules."""
+
+import logging
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import torch
+
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.devices.base import Device
+from spillgate.engine.errors import StartupError
+from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.hf.spec import HFSpec
+from spillgate.engine.models.layers.sparse import sparsified
+from spillgate.engine.models.model import Model
+from spillgate.engine.models.spec import ModelSpec, NotNativeError, load_spec
+from spillgate.engine.models.weights import Weights
+from spillgate.engine.startup.loading import Loaded, load
+from spillgate.kernels.interface import Kernels
+
+if TYPE_CHECKING:
+    from spillgate.engine.models.hf.model import HFModel
+
+logger = logging.getLogger(__name__)
+
+# `hf`'s other modules are imported late: transformers' modelling code takes seconds, which ours need not wait for.
+
+
+def describe_target(folder: Path, config: EngineConfig) -> ModelSpec:
+    if config.model_impl == "transformers":
+        return _describe_hf(folder, config, "--model-impl asks for them")
+    try:
+        spec = load_spec(folder)
+    except NotNativeError as error:
+        if config.model_impl == "native":
+            raise
+        lack = f"on Spillgate's own, {str(error).partition(';')[0]}"
+        try:
+            return _describe_hf(folder, config, lack)
+        except StartupError as refusal:
+            raise StartupError(f"{refusal}; and {lack}") from refusal
+    logger.info("%s runs on Spillgate's own modules", spec.architecture)
+    return sparsified(spec, config.sparse_attention_tokens)
+
+
+def build_target(spec: ModelSpec, weights: Weights) -> Model:
+    if not isinstance(spec, HFSpec):
+        return Decoder(spec, weights)
+
+    from spillgate.engine.models.hf.model import HFModel
+
+    return HFModel(spec, weights)
+
+
+def load_target(
+    spec: ModelSpec,
+    folder: Path,
+    config: EngineConfig,
+    device: Device,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    to_share: bool = False,
+) -> Loaded[Model]:
+    loading = partial(load, partial(build_target, spec), folder, config, device, kernels, dtype, to_share=to_share)
+    if not isinstance(spec, HFSpec):
+        return loading()
+
+    from spillgate.engine.models.hf.checkpoint import converted
+    from spillgate.engine.startup.hf_check import check_model
+
+    loaded = loading(convert=partial(converted, spec))
+    check_model(cast("HFModel", loaded.model), kernels, device, config.block_size)
+    return loaded
+
+
+def _describe_hf(folder: Path, config: EngineConfig, reason: str) -> ModelSpec:
+    from spillgate.engine.models.hf.inspection import inspect_model
+
+    spec = inspect_model(folder)
+    asked = {
+        "--sparse-attention-tokens": config.sparse_attention_tokens,
+        "--hisparse-config": config.hisparse_config is not None,
+        "--tensor-parallel-size": config.tensor_parallel_size > 1,
+    }
+    if feature := next((name for name, wanted in asked.items() if wanted), None):
+        raise StartupError(f"{spec.architecture} cannot have {feature} on transformers' modules")
+    logger.info("%s runs on transformers' modules, without recorded steps: %s", spec.architecture, reason)
+    return spec

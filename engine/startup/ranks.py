@@ -1,0 +1,164 @@
+"""What start-up does on one rank, and on each of several. Afterwards the others do as rank 0 tells them."""
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields, replace
+from weakref import WeakSet
+
+from torch import Tensor
+
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.devices.base import Device, Sleepable, is_out_of_memory
+from spillgate.engine.errors import RankLostError, StartupError
+from spillgate.engine.models.sharding import WHOLE
+from spillgate.engine.offload.host import HostCopier, Pieces
+from spillgate.engine.parallel.group import ParallelGroup
+from spillgate.engine.parallel.runner import RankHostCopier, RankRunner
+from spillgate.engine.runner.drafting import DraftStages
+from spillgate.engine.runner.runner import Runner
+from spillgate.engine.runner.stages import Stages
+from spillgate.engine.startup.offload import Offload
+from spillgate.kernels.interface import Kernels
+
+# These name a machine's own folders or hold secrets, so ranks compare only whether they are set.
+_LOCAL = "model", "tokenizer", "download_dir", "weight_cache_socket_dir", "kv_disk_dir", "kv_store_url"
+_LOCAL_JSON = "kv_transfer_config", "watermark_config"
+
+
+class SingleRank:
+    """This base is one rank alone."""
+
+    def __init__(self, config: EngineConfig, device: Device, resources: ExitStack) -> None:
+        self.config, self.device, self.shard = config, device, WHOLE
+        self.lost: Future[str] = Future()  # why the engine cannot go on
+        self._resources = resources
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        yield
+
+    def agree(self, facts: dict[str, object]) -> None:
+        """Refuse to go on unless every rank has the same."""
+
+    def gather(self, ours: str) -> list[str]:
+        """Every rank's."""
+        return [ours]
+
+    def open_offload(self) -> Offload:
+        return Offload(
+            self.config,
+            HostCopier(self.device, self._resources, self.config.hisparse_config is not None),
+            self._resources,
+        )
+
+    def build_runner(
+        self, kernels: Kernels, stages: Stages, drafting: DraftStages | None, arena: Tensor, pieces: Pieces
+    ) -> Runner:
+        """`pieces` are those of the first group's host pages."""
+        return Runner(self.device, kernels, stages, drafting, arena)
+
+    def begin(self, runner: Runner, sleepables: list[Sleepable]) -> list[Sleepable]:
+        """Start-up is over. Returns what a sleep has to let go of."""
+        return sleepables
+
+
+class MultiRank(SingleRank):
+    def __init__(self, config: EngineConfig, device: Device, ranks: ParallelGroup, resources: ExitStack) -> None:
+        super().__init__(config, device, resources)
+        self.ranks = self.shard = ranks
+        self.lost = ranks.lost
+        self._copier = RankHostCopier(ranks, device, resources, config.hisparse_config is not None)
+        self._runners: WeakSet[RankRunner] = WeakSet()
+        self._leading = False
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        settings = {each.name: getattr(self.config, each.name) for each in fields(EngineConfig)}
+        settings |= {name: settings[name] is not None and "set" for name in (*_LOCAL, *_LOCAL_JSON)}
+        settings["device"] = self.device.torch_device.type
+        try:
+            with self.ranks.all_or_none():
+                self.agree({f"--{name.replace('_', '-')}": value for name, value in settings.items()})
+                yield
+        except RankLostError as error:
+            raise StartupError(str(error)) from error
+
+    def agree(self, facts: dict[str, object]) -> None:
+        first, *others = self.ranks.compare_notes(json.loads(json.dumps(facts, default=str)))
+        for rank, theirs in enumerate(others, 1):
+            if name := next((name for name in first if theirs.get(name) != first[name]), None):
+                raise StartupError(f"{name} is {first[name]} on rank 0, but {theirs.get(name)} on rank {rank}")
+
+    def gather(self, ours: str) -> list[str]:
+        return self.ranks.compare_notes(ours)
+
+    def open_offload(self) -> Offload:
+        config = self.config
+        if self.ranks.rank:  # the tiers below the host are rank 0's business
+            config = replace(config, kv_disk_dir=None, kv_disk_size=None, kv_store_url=None, kv_transfer_config=None)
+        return Offload(config, self._copier, self._resources)
+
+    def build_runner(
+        self, kernels: Kernels, stages: Stages, drafting: DraftStages | None, arena: Tensor, pieces: Pieces
+    ) -> Runner:
+        self._runners.add(runner := RankRunner(self.ranks, pieces.parts, self.device, kernels, stages, drafting, arena))
+        return runner
+
+    def begin(self, runner: Runner, sleepables: list[Sleepable]) -> list[Sleepable]:
+        assert isinstance(runner, RankRunner)
+        self._runner, self._sleepables = runner, sleepables
+        self.ranks.compare_notes("ready")
+        if not self.ranks.rank:
+            self._leading = True
+            runner.lead()
+            self._copier.lead(lambda: runner.steps_in_flight)
+        return [self]
+
+    def obey(self) -> None:
+        while True:
+            match self.ranks.receive():
+                case ["step", *orders]:
+                    self._runner.follow(*orders)
+                case ["draft", passes]:
+                    self._runner.follow_drafter(passes)
+                case ["move", in_flight, *move]:
+                    self._runner.settle(in_flight)  # the steps that rank 0 has seen end may still be running here
+                    self._copier.move(*move)
+                case ["leave"]:
+                    self.release()
+                case ["come back"]:
+                    with suppress(StartupError):  # rank 0 reports it
+                        self.restore()
+                case _:
+                    return
+
+    def release(self) -> None:
+        self._tell("leave")
+        self._runner.settle()
+        for resident in self._sleepables:
+            resident.release()
+
+    def restore(self) -> None:
+        self._tell("come back")
+        fault = ""
+        try:
+            for resident in self._sleepables:
+                resident.restore()
+        except (StartupError, OSError, RuntimeError, MemoryError) as error:
+            fault = "the device has no room for its weights and KV pool" if is_out_of_memory(error) else str(error)
+        for rank, theirs in enumerate(self.ranks.compare_notes(fault)):
+            if theirs:
+                raise StartupError(f"on rank {rank}, {theirs}")
+
+    def close(self) -> None:
+        with suppress(RankLostError):
+            self._tell("stop")
+            self.ranks.flush()
+        for runner in self._runners:
+            runner.retire()
+
+    def _tell(self, order: str) -> None:
+        if self._leading:
+            self.ranks.send([order])

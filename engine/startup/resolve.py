@@ -1,0 +1,83 @@
+"""Settles what the user left open and refuses what cannot work, before any weights are fetched. Then loads them."""
+
+import hashlib
+from dataclasses import replace
+from typing import NamedTuple
+
+from spillgate.engine.config import EngineConfig
+from spillgate.engine.devices.base import Device
+from spillgate.engine.errors import StartupError
+from spillgate.engine.models.drafters.base import Drafter
+from spillgate.engine.models.model import Model
+from spillgate.engine.models.sharded_spec import sharded
+from spillgate.engine.models.sharding import WHOLE, RankInfo
+from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.startup.backends import choose_backend, model_shapes
+from spillgate.engine.startup.hisparse import HiSparse
+from spillgate.engine.startup.loading import Loaded, expects_quantized, fetch_description
+from spillgate.engine.startup.model import describe_target, load_target
+from spillgate.engine.startup.sizing import (
+    choose_dtype,
+    choose_limits,
+    wanted_context,
+)
+from spillgate.engine.startup.speculation import SpeculationSetup
+from spillgate.kernels.interface import Kernels
+from spillgate.kernels.shapes import Shapes
+
+
+class ResolvedConfig:
+    """All that is settled, or refused, before any weights are downloaded."""
+
+    def __init__(self, config: EngineConfig, device: Device, shard: RankInfo = WHOLE) -> None:
+        self.config, self.device, self.shard = config, device, shard
+        self.folder = folder = fetch_description(config)
+        self.spec = spec = sharded(describe_target(folder, config), shard)
+        self.speculation = SpeculationSetup(config, device, folder, spec)
+        self.context = wanted_context(config, spec)
+        self.limits = choose_limits(config, device.tuning, self.speculation.longest)
+        self.hisparse = None
+        if config.hisparse_config is not None:
+            self.hisparse = HiSparse(config, spec, self.speculation.longest, self.limits.tokens)
+        self.dtype = choose_dtype(config, spec, device.tuning)
+        self.quantized = expects_quantized(folder, config)
+        if config.swa_bounded_replay and (fault := _unfit_for_replay(spec)):
+            raise StartupError(
+                f"--swa-bounded-replay needs full attention and sliding windows, and {spec.architecture} has {fault}"
+            )
+
+    def shapes(self) -> Shapes:
+        """Those that a back end is chosen and checked for."""
+        config, spec = self.config, self.spec
+        shapes = model_shapes(spec, self.dtype, config.block_size, config.kv_cache_dtype)
+        if config.swa_bounded_replay:
+            shapes = replace(shapes, attentions=tuple(replace(kind, bounded=True) for kind in spec.attention_kinds))
+        return replace(shapes, weight_bits=(16, 8, 4)) if self.quantized else shapes
+
+    def describe(self) -> dict[str, object]:
+        """What ranks must have in common besides their settings, or they would take different steps."""
+        description = hashlib.sha256((self.folder / "config.json").read_bytes()).hexdigest()[:12]
+        return {"the hash of config.json": description, "the dtype": self.dtype, "the largest step": self.limits}
+
+
+def _unfit_for_replay(spec: ModelSpec) -> str | None:
+    if spec.recurrence:
+        return "recurrent layers"
+    if not spec.window:
+        return "no sliding window"
+    return "no full attention" if all(group.window for group in spec.attention_groups) else None
+
+
+class Models(NamedTuple):
+    kernels: Kernels
+    failed_backends: tuple[str, ...]
+    target: Loaded[Model]
+    drafter: tuple[Loaded[Drafter], Kernels] | None
+
+
+def load_models(resolved: ResolvedConfig, *, to_share: bool = False) -> Models:
+    """The one way from settings to weights on the device, for serving, preloading and benchmarks."""
+    config, device, dtype = resolved.config, resolved.device, resolved.dtype
+    kernels, failed = choose_backend(config, device, resolved.shapes())
+    target = load_target(resolved.spec, resolved.folder, config, device, kernels, dtype, to_share)
+    return Models(kernels, failed, target, resolved.speculation.load_drafter(target.model, kernels, dtype, to_share))

@@ -1,0 +1,155 @@
+"""--speculative-config: checked, then the drafter that it names, then the Speculator."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, cast
+
+import torch
+
+from spillgate.engine.config import PUBLISHED_SCHEMES, WEIGHT_BITS, EngineConfig
+from spillgate.engine.devices.base import Device
+from spillgate.engine.errors import StartupError
+from spillgate.engine.json_flags import Range, read_json_flag
+from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.drafters.base import Drafter
+from spillgate.engine.models.drafters.dflash import BlockDrafter
+from spillgate.engine.models.drafters.loading import DrafterRecipe, read_drafter
+from spillgate.engine.models.model import Model
+from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.models.weights import Weights
+from spillgate.engine.runner.drafting import DraftRunner
+from spillgate.engine.scheduler.scheduler import Scheduler
+from spillgate.engine.speculation.models import BlockProposer, DraftModelProposer, FeatureProposer
+from spillgate.engine.speculation.proposer import NgramProposer, Proposer
+from spillgate.engine.speculation.speculator import Speculator
+from spillgate.engine.startup.backends import check_backend_on, model_shapes
+from spillgate.engine.startup.loading import Loaded, expects_quantized, fetch_description, load
+from spillgate.kernels.interface import Kernels
+
+logger = logging.getLogger(__name__)
+
+MAX_DRAFT_LENGTH = 32
+_Length = Annotated[int, Range(1, MAX_DRAFT_LENGTH)]
+# vLLM's keys that decide only how it reaches the same output.
+_IGNORED = "draft_sample_method", "draft_tensor_parallel_size", "max_model_len", "attention_backend"
+
+_NGRAM_LENGTH = 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    # None is inferred from the drafter's config.json.
+    method: Literal["none", "ngram", "draft_model", "eagle3", "mtp", "dflash", "dspark"] | None = None
+    model: str | None = None
+    revision: str | None = None
+    quantization: str | None = None  # None follows --quantization
+    num_speculative_tokens: _Length | None = None
+    enable_adaptive_verification: bool = False
+    prompt_lookup_min: _Length | None = None
+    prompt_lookup_max: _Length | None = None
+
+    @property
+    def adaptive(self) -> bool:
+        return self.enable_adaptive_verification or self.num_speculative_tokens is None
+
+    @property
+    def match_lengths(self) -> tuple[int, int]:
+        low, high = self.prompt_lookup_min, self.prompt_lookup_max
+        return low or high or 2, high or low or 16
+
+
+def parse_speculative_config(given: dict[str, Any]) -> SpeculativeConfig:
+    given = {key: value for key, value in given.items() if value is not None}
+    for key in given.keys() & _IGNORED:
+        logger.warning("--speculative-config: %s is ignored, as it has no meaning here", key)
+        del given[key]
+    if given.get("model") == "ngram":  # vLLM's older spelling
+        given["method"] = given.pop("model")
+    if str(given.get("method")).endswith("_mtp"):  # and its names for each family's
+        given["method"] = "mtp"
+
+    config = read_json_flag("--speculative-config", SpeculativeConfig, given)
+    if not (config.method or config.model):
+        raise _refusal("name a method or a model")
+    if config.method not in (None, "none", "ngram", "mtp") and not config.model:
+        raise _refusal(f"the method {config.method} needs a model")
+    if config.quantization not in (None, "none", *WEIGHT_BITS, *PUBLISHED_SCHEMES):
+        raise _refusal(f"quantization must be {', '.join(WEIGHT_BITS)} or none, not {config.quantization}")
+    if config.match_lengths[0] > config.match_lengths[1]:
+        raise _refusal("prompt_lookup_min is above prompt_lookup_max")
+    return config
+
+
+def _refusal(cause: str) -> StartupError:
+    return StartupError(f"--speculative-config: {cause}")
+
+
+class SpeculationSetup:
+    def __init__(self, config: EngineConfig, device: Device, folder: Path, target: ModelSpec) -> None:
+        """Refuses a drafter that does not fit, before any weights are downloaded."""
+        self._device = device
+        usual = (
+            device.tuning.speculation if config.hisparse_config is None else "none"
+        )  # drafts need a larger hot buffer
+        self._settings = settings = parse_speculative_config(config.speculative_config or {"method": usual})
+        self.recipe: DrafterRecipe | None = None
+        self.longest = 0 if settings.method == "none" else settings.num_speculative_tokens or _NGRAM_LENGTH
+        if settings.method not in ("none", "ngram"):
+            self.config = (
+                replace(config, model=settings.model, revision=settings.revision) if settings.model else config
+            )
+            self.folder = fetch_description(self.config) if settings.model else folder
+            # The name of the target's published scheme says nothing about the drafter.
+            inherited = config.quantization if config.quantization in WEIGHT_BITS else None
+            self.config = replace(self.config, quantization=settings.quantization or inherited)
+            self._quantized = expects_quantized(self.folder, self.config)
+            self.recipe = recipe = read_drafter(self.folder, settings.method, target)
+            self.longest = settings.num_speculative_tokens or recipe.usual_length
+            if self.longest > (recipe.longest or self.longest):
+                raise StartupError(
+                    f"num_speculative_tokens is {self.longest}, but the drafter's block holds {recipe.longest}"
+                )
+
+    def describe(self) -> str | None:
+        method = self.recipe.method if self.recipe else self._settings.method
+        length = f"adaptive, up to {self.longest}" if self._settings.adaptive else self.longest
+        return f"{method}, {length} tokens" if self.longest else None
+
+    def load_drafter(
+        self, target: Model, kernels: Kernels, dtype: torch.dtype, to_share: bool
+    ) -> tuple[Loaded[Drafter], Kernels] | None:
+        if not (recipe := self.recipe):
+            return None
+        # The target's back end, as the two share packed weights, made and checked for the drafter's own shapes.
+        shapes = model_shapes(recipe.spec, dtype, self.config.block_size, self.config.kv_cache_dtype)
+        shapes = replace(shapes, weight_bits=(16, 8, 4)) if self._quantized else shapes
+        kernels = check_backend_on(kernels, self._device, shapes)
+        return load(
+            partial(self.build_drafter, target),
+            self.folder,
+            self.config,
+            self._device,
+            kernels,
+            dtype,
+            to_share=to_share,
+        ), kernels
+
+    def build_drafter(self, target: Model, weights: Weights) -> Drafter:
+        assert self.recipe
+        return self.recipe.build(weights, cast(Decoder, target))  # only heads read it, and they need our decoder
+
+    def build(self, scheduler: Scheduler, drafter: Drafter | None, runner: DraftRunner | None) -> Speculator | None:
+        if not self.longest:
+            return None
+        proposer: Proposer
+        if not (drafter and runner):
+            proposer = NgramProposer(self.longest, self._settings.match_lengths)
+        elif isinstance(drafter, BlockDrafter):
+            proposer = BlockProposer(self.longest, runner, scheduler.cache, drafter)
+        else:
+            proposer = (FeatureProposer if drafter.follows_target else DraftModelProposer)(
+                self.longest, runner, scheduler.cache
+            )
+        return Speculator(proposer, scheduler, adaptive=self._settings.adaptive)

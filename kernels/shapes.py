@@ -1,0 +1,56 @@
+"""The sizes and variants that a model asks of the kernels, for which a back end is built and checked."""
+
+from dataclasses import dataclass
+
+import torch
+
+from spillgate.kernels.formats import PLAIN, KVFormat
+from spillgate.kernels.types import Activation, Indexer, MlaShape, Recurrent
+
+Runs = tuple[tuple[int, int], ...]  # each sequence's first position and number of rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionKind:
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotated: int  # of a head's channels
+    window: int = 0
+    sinks: bool = False
+    cap: float = 0.0
+    bounded: bool = False  # whether its cache has `seen_from` (with a window) or `stored_from` (without)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shapes:
+    dtype: torch.dtype
+    inputs: int  # of a matrix; also the width of the residual stream
+    outputs: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    page_size: int
+    kv_format: KVFormat = PLAIN
+    qk_norm: bool = True
+    weight_bits: tuple[int, ...] = (16,)  # 16 stands for `dtype`, and any other for a quantized form
+    experts: int = 12
+    picks: int = 3  # of experts, by a row
+    latent: MlaShape | None = None
+    selected: int = 0  # positions that a row attends to, if attention is sparse
+    served_selection: int = 0  # the model's own number, where `selected` is cut to suit short contexts
+    indexer: Indexer | None = None  # what selects them; without one, summaries do
+    attentions: tuple[AttentionKind, ...] = ()  # those that are not plain attention of the sizes above
+    activations: tuple[Activation, ...] = ()  # other than SiLU
+    gates: bool = False  # whether the model has sigmoid gates
+    post_norms: bool = False  # or norms with float32 weights
+    expert_bias: bool = False
+    mxfp4: bool = False
+    recurrent: Recurrent | None = None
+    runs: Runs = ((0, 1), (150, 1), (60, 9), (0, 5))
+    padding: int = 3
+
+    @property
+    def head_sizes(self) -> list[int]:
+        return [self.head_size, *(kind.head_size for kind in self.attentions)]

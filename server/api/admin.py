@@ -1,0 +1,118 @@
+"""The routes that operators, probes and routers call."""
+
+import asyncio
+import time
+from importlib.metadata import version
+from typing import Annotated, Literal
+from uuid import uuid4
+
+from fastapi import APIRouter, Query
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from spillgate.engine.api import Request, SamplingParams
+from spillgate.server.api.errors import ApiError
+from spillgate.server.api.replies import Json
+from spillgate.server.serving.generation import Generation, GenerationFailed, TextRules
+from spillgate.server.serving.service import Service
+from spillgate.server.serving.sleep import StillInUse
+
+_MOST_URGENT = -(2**63)
+
+
+def require_engine(service: Service) -> None:
+    if reason := service.engine.unavailable:
+        raise ApiError(503, reason)
+
+
+def add_routes(router: APIRouter, service: Service) -> None:
+    config = service.config
+
+    def require_operator(http: HttpRequest) -> None:
+        if not http.scope["caller"].is_operator:
+            remedy = "Send the server's admin key." if config.accepted_admin_key else "Start it with an --admin-key."
+            raise ApiError(403, f"This route is for the server's operator. {remedy}")
+        require_engine(service)
+
+    def require_sleep_mode(http: HttpRequest) -> None:
+        require_operator(http)
+        if not config.enable_sleep_mode:
+            raise ApiError(403, "This server was started with --no-enable-sleep-mode.")
+
+    @router.get("/health")
+    async def health() -> Response:
+        require_engine(service)
+        if service.sleep.wake_error:
+            raise ApiError(503, service.sleep.wake_error)
+        if (seconds := service.engine.silent_seconds) > config.stall_timeout:
+            raise ApiError(503, f"The engine has not finished a step for {seconds:.0f} s.")
+        return Response()
+
+    @router.get("/ready")
+    async def ready() -> Response:
+        if service.admission.is_leaving:
+            raise ApiError(503, "The server is shutting down.")
+        return await health()
+
+    @router.get("/health_generate")
+    async def health_generate() -> Response:
+        await health()
+        if service.sleep.has_begun:
+            return Response()
+        request = Request(id=uuid4().hex, prompt=[0], sampling=SamplingParams(max_tokens=1), priority=_MOST_URGENT)
+        try:
+            async with service.sleep.kept_awake(is_probe=True):
+                probe = Generation(service, [request], TextRules(), time.monotonic())
+                with service.admission.hold(1, _MOST_URGENT), probe:
+                    await asyncio.wait_for(probe.collect(), config.stall_timeout)
+        except (GenerationFailed, TimeoutError) as error:
+            raise ApiError(503, str(error) or "The engine gave no token in time.") from error
+        return Response()
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/version")
+    async def server_version() -> Json:
+        return {"version": version("spillgate")}
+
+    @router.get("/load")
+    @router.get("/get_load")
+    async def load() -> Json:
+        return dict.fromkeys(("server_load", "load"), service.admission.choices)
+
+    @router.post("/reset_prefix_cache")
+    @router.post("/flush_cache")
+    async def reset_prefix_cache(http: HttpRequest) -> Response:
+        require_operator(http)
+        if left := await service.engine.reset_prefix_cache():
+            raise ApiError(503, f"These tiers may still hold pages: {', '.join(left)}. Ask again until that ends.")
+        return Response()
+
+    @router.post("/sleep")
+    async def sleep(
+        http: HttpRequest, level: Annotated[int, Query(ge=1, le=2)] = 1, mode: Literal["wait", "abort"] = "wait"
+    ) -> Response:
+        """vLLM's two levels are one here: the weights always come back from their files, or from a daemon."""
+        require_sleep_mode(http)
+        if mode == "abort":
+            service.engine.fail_requests("The server was put to sleep.")
+        try:
+            await service.sleep.begin()
+        except StillInUse as error:
+            raise ApiError(409, str(error)) from error
+        require_engine(service)
+        return Response()
+
+    @router.post("/wake_up")
+    async def wake_up(http: HttpRequest) -> Response:
+        require_sleep_mode(http)
+        async with service.sleep.kept_awake():
+            require_engine(service)
+        return Response()
+
+    @router.get("/is_sleeping")
+    async def is_sleeping() -> Json:
+        return {"is_sleeping": service.engine.stats.is_sleeping}

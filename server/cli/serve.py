@@ -1,0 +1,71 @@
+"""`spillgate serve`: claim the port, start the engine's process, then become the frontend."""
+
+import errno
+import logging
+import os
+import signal
+import socket
+import sys
+from dataclasses import asdict, replace
+from typing import NoReturn
+
+from spillgate.engine.errors import RankLostError, StartupError
+from spillgate.engine.watermark.config import parse_watermark_config
+from spillgate.server import logs
+from spillgate.server.cli import flags
+from spillgate.server.cli.vllm_flags import VLLM_FLAGS
+from spillgate.server.config import ServerConfig
+from spillgate.server.ipc.process import EngineProcess
+
+logger = logging.getLogger(__name__)
+
+UNREAD_SECONDS = 60
+
+
+def main(argv: list[str]) -> int:
+    config = flags.parse(ServerConfig, argv, command="serve", foreign=VLLM_FLAGS)
+    logs.set_level(config.log_level)
+    if config.torchrun_rank:
+        _follow(config)
+    if watermark := parse_watermark_config(config.watermark_config):
+        # A key file is read once, so that the two processes agree even if it is a pipe or is replaced.
+        config = replace(config, watermark_config=asdict(watermark))
+    if config.kv_transfer_config is not None:
+        config = replace(config, kv_transfer_config=config.kv_transfer_config | {"kv_ip": config.transfer_host})
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes both signals over
+    try:
+        with listen(config.host, config.port) as listener, EngineProcess(config) as engine:
+            # Imported only now, so that the two processes load their libraries side by side.
+            from spillgate.server import frontend
+
+            return frontend.run(config, listener, engine)
+    except KeyboardInterrupt:
+        return 0
+
+
+def _follow(config: ServerConfig) -> NoReturn:
+    """Only rank 0 serves. It also decides when all stop, as it may have requests to finish first."""
+    for each in signal.SIGINT, signal.SIGTERM:
+        signal.signal(each, signal.SIG_IGN)
+    from spillgate.engine.startup.follower import follow
+
+    try:
+        follow(config)
+    except RankLostError as error:
+        logger.error("Rank %d cannot go on: %s.", config.torchrun_rank, error)
+        os._exit(1)  # a normal exit would wait for threads that wait for the lost rank
+    sys.exit(0)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except (OSError, TypeError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise StartupError(f"port {port} is already in use on {host}; pick another with --port") from error
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise StartupError(f"cannot listen on {host} port {port}: {cause}") from error
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that takes none of our bytes for that long
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+    return listener

@@ -1,0 +1,1 @@
+"""A request's life, apart from any wire format."""

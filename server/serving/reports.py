@@ -1,0 +1,112 @@
+"""What the server tells its operator: the start-up summary, and a line every few seconds while it is busy."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.table import Table
+
+from spillgate.engine.api import EngineStats
+from spillgate.server.serving.service import Service
+
+logger = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 5
+
+
+def print_summary(service: Service, port: int) -> None:
+    config, info, tiers = service.config, service.info, service.engine.stats.tiers
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    modules = " on transformers' modules" * (info.model_impl == "transformers")
+    table.add_row("Model", f"{config.model} ({info.architecture}{modules}, {info.dtype})")
+    if info.quantization:
+        table.add_row("Weights", info.quantization)
+    table.add_row("Back end", f"{info.backend} on {info.device}")
+    if (ranks := config.tensor_parallel_size) > 1:
+        table.add_row("Ranks", f"{ranks}; the device and its memory are given for one")
+    if info.failed_backends:
+        table.add_row("Passed over", f"{', '.join(info.failed_backends)} (failed the start-up check)", style="red")
+    table.add_row("Replay", f"{info.graphs} recordings, made in {info.capture_seconds:.1f} s" if info.graphs else "off")
+    table.add_row("Context", f"{info.max_model_len:,} tokens")
+    table.add_row("Step", f"up to {info.max_num_seqs:,} choices and {info.max_num_batched_tokens:,} tokens")
+    stored = info.dtype if info.kv_cache_dtype == "auto" else info.kv_cache_dtype
+    table.add_row("KV pool", f"{info.num_blocks * info.block_size:,} tokens as {stored}, in pages of {info.block_size}")
+    if info.bytes_per_context:
+        table.add_row("", f"windows and states take {info.bytes_per_context / 2**20:,.1f} MiB of it for each choice")
+    for name, tier in tiers.items():
+        if name == "peer":
+            table.add_row("KV transfer", f"serves pages on port {info.transfer_port}")
+        elif name == "store":
+            table.add_row("KV store", "shared" if tier.up else "shared, but it does not answer")
+        elif name != "device":
+            found = f", {tier.used_bytes / 2**30:,.2f} in use" if tier.used_bytes else ""
+            table.add_row(f"KV on {name}", f"{tier.capacity_bytes / 2**30:,.2f} GiB{found}")
+    if info.selected_tokens:
+        hot = f"; hot buffers of {info.hot_rows:,} rows" if info.hot_rows else ""
+        table.add_row("Sparse", f"attends to {info.selected_tokens:,} tokens{hot}")
+    if info.speculation:
+        table.add_row("Drafts", info.speculation)
+    if mark := service.watermark:
+        table.add_row("Watermark", mark.algorithm + ", enforced" * mark.enforce)
+    if service.template:
+        calls, thinking = service.syntax.calls, service.syntax.thinking
+        table.add_row("Tools", f"{calls.name} syntax" if calls else "forced calls only; see --tool-call-parser")
+        if thinking:
+            table.add_row("Reasoning", f"between {thinking.opening} and {thinking.closing}")
+    if info.sampling_defaults:
+        table.add_row("Defaults", ", ".join(f"{name} {value}" for name, value in info.sampling_defaults.items()))
+    table.add_row("Memory", "\n".join(f"{size / 2**20:9,.1f} MiB  {part}" for part, size in info.memory.items()))
+
+    host = f"[{config.host}]" if ":" in config.host else config.host
+    guard = " (API key required)" if config.accepted_keys else "" if config.is_loopback else " (no API key)"
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    console.print(table)
+    console.print(f"Ready at http://{host}:{port}/v1{guard}", style="bold green", soft_wrap=True)
+
+
+@dataclass(frozen=True)
+class Reading:
+    at: float
+    generated: int
+    stats: EngineStats
+
+
+async def log_activity(service: Service) -> None:
+    def read() -> Reading:
+        return Reading(time.monotonic(), service.metrics.generated, service.engine.stats)
+
+    before = read()
+    while True:
+        await asyncio.sleep(INTERVAL_SECONDS)
+        now = read()
+        if now.stats.running or now.stats.waiting or now.stats.step_tokens > before.stats.step_tokens:
+            logger.info("%s", describe(before, now))
+        before = now
+
+
+def describe(before: Reading, now: Reading) -> str:
+    """Gauges as they are now, and rates and shares for the time between the two."""
+    old, new, seconds = before.stats, now.stats, now.at - before.at
+    generated, computed = now.generated - before.generated, new.step_tokens - old.step_tokens
+    use = [f"device {new.kv_usage:.0%}"] + [
+        f"{name} {tier.used_bytes / tier.capacity_bytes:.0%}" if tier.capacity_bytes else f"{name} off"
+        for name, tier in new.tiers.items()
+        if name != "device" and not tier.is_remote
+    ]
+    clauses = [
+        f"{new.running} running, {new.waiting} waiting",
+        f"{generated / seconds:,.1f} tokens/s out, {computed / seconds:,.1f} computed",
+        f"KV {', '.join(use)}",
+    ]
+    if queries := new.prefix_query_tokens - old.prefix_query_tokens:
+        clauses.append(f"cache hits {(new.prefix_hit_tokens - old.prefix_hit_tokens) / queries:.0%}")
+    if drafted := new.speculation.draft_tokens - old.speculation.draft_tokens:
+        accepted = new.speculation.accepted_tokens - old.speculation.accepted_tokens
+        clauses.append(f"drafts accepted {accepted / drafted:.0%}")
+    if preempted := new.preemptions - old.preemptions:
+        clauses.append(f"{preempted} preempted")
+    return " | ".join(clauses)
