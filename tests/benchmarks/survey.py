@@ -1,7 +1,7 @@
-"""Tries a tiny version of every causal LM in the installed transformers, and writes the table in docs/models.md.
+"""Tries a tiny version of every causal LM in the installed transformers, and writes docs/model-list.md.
 
-    python tests/benchmarks/survey.py                 # all that have no result yet, so it can be stopped and resumed
-    python tests/benchmarks/survey.py gpt2 org/model  # these again: model types, or published models
+    make bench NAME=survey                        # all that have no result yet, so it can be stopped and resumed
+    make bench NAME=survey ARGS="gpt2 org/model"  # these again: model types, or published models
 
 Delete build/survey.json to start afresh. The exit code is 1 if any model is wrong.
 """
@@ -32,7 +32,7 @@ from spillgate.engine.startup.model import describe_target
 from tiny import DELTA, MAMBA, SPREADS, VOCAB, logprobs_of, random_prompt, run, tokens_in
 
 ROOT = Path(__file__).parents[2]
-PAGE, RESULTS = ROOT / "docs/models.md", ROOT / "build/survey.json"
+PAGE, RESULTS = ROOT / "docs/model-list.md", ROOT / "build/survey.json"
 MARK = "<!-- The survey writes the rest. -->\n"
 PUBLISHED = [
     "openai-community/gpt2",

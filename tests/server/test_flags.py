@@ -181,9 +181,9 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
     ("config", "page"),
     [
         (ServerConfig, "configuration.md"),
-        (BenchConfig, "bench.md"),
-        (SweepConfig, "bench.md"),
-        (ChatConfig, "operations.md"),
+        (BenchConfig, "performance.md"),
+        (SweepConfig, "performance.md"),
+        (ChatConfig, "deployment.md"),
     ],
 )
 def test_every_flag_is_documented(config, page):
