@@ -12,9 +12,10 @@ NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/*)
 serve: $(INSTALLED)
 	$(BIN)/spillgate serve "$(MODEL)" $(ARGS)
 
-# Most tests keep one core busy, so two files run at a time. Their idle OpenMP threads must sleep, and not spin.
+# Most tests keep one core busy and some wait, so three files run at a time.
+# Their idle OpenMP threads must sleep, and not spin.
 test: $(INSTALLED) $(FLASHINFER)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # Runs from the checkout on whichever Python has a CUDA torch, so nothing is built or downloaded.
 bench-gpu: build/typing/spillgate

@@ -40,7 +40,7 @@ class ScheduledSeq:
     reports_masks: bool = False
     # Recurrent layers start from the state in page `source`, or from zeros, and save it after some of the rows.
     source: int = -1
-    targets: tuple[tuple[int, int], ...] = ()  # a row of this work, and a page
+    targets: tuple[tuple[int, int], ...] = ()  # one of these rows, and a page
     # Positions that are computed only to rebuild a window. It sees nothing before them, and other layers have their KV.
     replayed: range = range(0)
 
@@ -50,10 +50,10 @@ ScheduledBatch = list[ScheduledSeq]
 
 @dataclass(slots=True)
 class SeqResult:
-    """The result of one Work."""
+    """The result of one ScheduledSeq."""
 
     tokens: list[int]  # the accepted drafts, and the target's own token after them
     logprobs: list[TokenLogprobs]
     prompt_logprobs: list[TokenLogprobs]
-    error: str | None = None  # if set, the KV that this work wrote is not to be trusted either
+    error: str | None = None  # if set, the KV that it wrote is not to be trusted either
     sampling_masks: list[list[int]] | None = None

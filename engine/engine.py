@@ -46,10 +46,10 @@ class Engine:
         self._watermark = parse_watermark_config(config.watermark_config)
         with ExitStack() as resources:
             if config.tensor_parallel_size > 1:
-                team: SingleRank = lead(config, resources)
+                rank: SingleRank = lead(config, resources)
             else:
-                team = SingleRank(config, resources.enter_context(closing(open_device(config.device))), resources)
-            parts = start(team)
+                rank = SingleRank(config, resources.enter_context(closing(open_device(config.device))), resources)
+            parts = start(rank)
             self._resources = resources.pop_all()
         self.info, self._scheduler, self._runner = parts.info, parts.scheduler, parts.runner
         self._speculator, self._hisparse = parts.speculator, parts.hisparse
@@ -58,7 +58,7 @@ class Engine:
         self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
         self._slow_grammars = SlowGrammars(self._scheduler, self._requests)
         self._order, self._resets = count(), 0
-        self.lost = team.lost  # a future, which says why if one of several ranks ends
+        self.lost = rank.lost  # a future, which says why if one of several ranks ends
         self._seeds = random.Random(config.seed)
 
     @property

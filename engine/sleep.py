@@ -30,8 +30,8 @@ class Sleep:
             return
         began = time.perf_counter()
         try:
-            for resident in self._sleepables:
-                resident.restore()
+            for sleepable in self._sleepables:
+                sleepable.restore()
         except (StartupError, OSError, RuntimeError, MemoryError) as error:
             self._leave()  # half awake, it would keep memory that it cannot use
             cause = "the device has no room for its weights and KV pool" if is_out_of_memory(error) else error
@@ -41,5 +41,5 @@ class Sleep:
         logger.info("Awake after %.2f s.", time.perf_counter() - began)
 
     def _leave(self) -> None:
-        for resident in self._sleepables:
-            resident.release()
+        for sleepable in self._sleepables:
+            sleepable.release()

@@ -1,4 +1,4 @@
-"""The ways to store a KV row, which is one token's key or value for one head. docs/kv-formats.md has the bytes."""
+"""The ways to store a KV row, which is one token's key or value for one head. docs/formats.md has the bytes."""
 
 import math
 from dataclasses import dataclass

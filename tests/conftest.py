@@ -18,6 +18,10 @@ collect_ignore = [] if importlib.util.find_spec("fastapi") else ["server"]
 # Triton picks its mode when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        from interpreter import quicken
+
+        quicken()
 
 
 def pytest_runtest_setup(item):

@@ -38,7 +38,7 @@ class KVCacheManager:
         return max(group.pool.usage for group in self.groups)
 
     def admit(self, seq: SeqPages, reusable: int, headroom: int) -> Admission:
-        """Hold pages for the lease's tokens, if `headroom` pages stay free. `finish_load` must follow.
+        """Hold pages for the sequence's tokens, if `headroom` pages stay free. `finish_load` must follow.
 
         Up to `reusable` leading tokens come from the cache.
         """
@@ -82,7 +82,7 @@ class KVCacheManager:
         return all(count <= group.pool.size for count, group in zip(pages, self.groups, strict=True))
 
     def finish_load(self, seq: SeqPages) -> dict[str, int] | None:
-        """How many leading tokens each tier supplied. None while pages are on their way, or if the lease is `lost`."""
+        """How many leading tokens each tier supplied. None while pages are on their way, or if it is `lost`."""
         restores = [table.restore for table in seq.tables if table.restore]
         for restore in restores:
             restore.advance()
@@ -155,7 +155,7 @@ class KVCacheManager:
             seq.num_cached += 1
 
     def release(self, seq: SeqPages) -> None:
-        """No step in flight may touch the lease's pages. A copy in flight may: it holds them itself."""
+        """No step in flight may touch the sequence's pages. A copy in flight may: it holds them itself."""
         keys = seq.keys(self.page_size)
         for key in keys[seq.num_cached :]:
             if self._promised.get(key) is seq:
@@ -167,7 +167,7 @@ class KVCacheManager:
         seq.tables = []
 
     def begin_saving(self) -> bool:
-        """After a preemption. Its checkpoint is new to the tiers, and all its pages are useless if that is evicted."""
+        """After a preemption. Its snapshot is new to the tiers, and all its pages are useless if that is evicted."""
         self._saving = self.is_bounded
         return self.is_saving()
 
@@ -203,7 +203,7 @@ class KVCacheManager:
         return False
 
     def _choose_hit(self, seq: SeqPages, wanted: list[bytes], runs: dict[int, list[int]]) -> dict[int, int]:
-        """Decide where it resumes and leaves checkpoints. Returns how many pages each growing group can get."""
+        """Decide where it resumes and leaves snapshots. Returns how many pages each growing group can get."""
         stored = {index: len(pages) for index, pages in runs.items()}
         if seq.lost:  # the lower tiers have had their chance
             seq.resumed = seq.on_device
@@ -228,10 +228,10 @@ class KVCacheManager:
                 )
 
     def _suppliers(self, seq: SeqPages, cached: int, sources: list[list[str]]) -> list[str]:
-        """A tier for each page of a hit. Pages that were no use without a checkpoint count for the checkpoint's."""
+        """A tier for each page of a hit. Pages that were no use without a snapshot count for the snapshot's."""
         loaded = min((sources[index] for index in self._leading), key=len, default=[])
-        if checkpoint := [tier for index in self.snapshots.groups for tier in sources[index]]:
-            on_device, tier = seq.on_device, checkpoint[-1]
+        if snapshot := [tier for index in self.snapshots.groups for tier in sources[index]]:
+            on_device, tier = seq.on_device, snapshot[-1]
         else:
             paged_out = max(sum(page < 0 for page in table.pages[: table.num_cached]) for table in seq.tables)
             on_device, tier = cached - len(loaded) - paged_out, "host"

@@ -39,9 +39,9 @@ class SeqPages:
     on_device: int = 0  # that it could have hit without a lower tier
     resumed: int = 0  # that it means to hit
     num_cached: int = 0  # that it has hit or computed since
-    snapshot_points: tuple[int, ...] = ()  # the lengths at which it is to leave checkpoints
+    snapshot_points: tuple[int, ...] = ()  # the lengths at which it is to leave snapshots
     replayed: range = range(0)  # the positions of the hit that it computes again
-    lost: bool = False  # whether its checkpoint failed to come, so that it must be admitted again
+    lost: bool = False  # whether its snapshot failed to come, so that it must be admitted again
     _keys: list[bytes] = field(default_factory=list)
     _shared: bool = False
 

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-VERSION = 1  # of names and values, which docs/scaling.md describes
+VERSION = 1  # of names and values, which docs/formats.md describes
 _LOOKUP_SECONDS = 1.0
 _AGREE_SECONDS = 3.0
 _NEGLIGIBLE = 0.1  # seconds: a lookup this quick is always waited for

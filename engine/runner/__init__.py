@@ -1,1 +1,1 @@
-"""Runs plans on the device."""
+"""Runs scheduled batches on the device."""

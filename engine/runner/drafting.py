@@ -129,7 +129,7 @@ class DraftRunner:
             graphs.record(stages.kernels, stages.sample, rows)
 
     def warm_up(self) -> None:
-        """After the target's rehearsal, which leaves the slots filled."""
+        """After the target's warm-up, which leaves the slots filled."""
         most = min(self._stages.most_rows[self._stages.forward], self.capacity.sequences * self.capacity.context)
         for tokens in size_classes(most):
             filler = self._filler(tokens)

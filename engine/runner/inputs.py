@@ -1,4 +1,4 @@
-"""A plan as the kernels read it: one int32 buffer, so that a step needs one upload, always to the same addresses."""
+"""A batch as the kernels read it: one int32 buffer, so that a step needs one upload, always to the same addresses."""
 
 from array import array
 from collections.abc import Callable
@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class HostBatch:
-    """What the host keeps of an encoded plan. The arrays are its own, not views of the staging buffer."""
+    """What the host keeps of an encoded batch. The arrays are its own, not views of the staging buffer."""
 
     words: int  # how much of the buffer must be uploaded
     samples: int
@@ -122,7 +122,7 @@ class InputLayout:
         return int(self.fields["pages"].start) + sum(len(pages) for seq in scheduled for pages in seq.pages)
 
     def used(self, batch: HostBatch) -> list[slice]:
-        """The parts of a buffer that hold all of an encoded plan."""
+        """The parts of a buffer that hold all of an encoded batch."""
         *parts, pages = self.fields.values()
         most = max(batch.tokens, batch.samples) + 1
         return [
@@ -133,7 +133,7 @@ class InputLayout:
     def encode(
         self, scheduled: ScheduledBatch, buffer: NDArray[np.int32], samples: list[Sample] | None = None
     ) -> HostBatch:
-        """Write `scheduled` into a host buffer. Without `samples`, each work's last rows are sampled."""
+        """Write `scheduled` into a host buffer. Without `samples`, each sequence's last rows are sampled."""
 
         def put(name: str, values: Any) -> None:
             buffer[self.fields[name]][: len(values)] = values

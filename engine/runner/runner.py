@@ -1,4 +1,4 @@
-"""Launches plans and collects their results, with up to two steps in flight."""
+"""Launches batches and collects their results, with up to two steps in flight."""
 
 import logging
 import time
@@ -82,7 +82,7 @@ class Runner:
         self._staging = cycle([self._new_staging() for _ in range(MAX_STEPS_IN_FLIGHT)])
         self._in_flight: deque[_InFlight] = deque()
         self._busy_since = 0.0
-        self.tally = (
+        self.hisparse_counters = (
             HiSparseCounters(stages.hot, device.allocate_staging(stages.hot.counts.nbytes)) if stages.hot else None
         )
 
@@ -139,8 +139,8 @@ class Runner:
             seq_results = [SeqResult([], [], [], "the device ran out of memory")] * len(step.scheduled)
         else:
             seq_results = step.staging.results.decode(step.scheduled)
-        if self.tally:
-            self.tally.update()
+        if self.hisparse_counters:
+            self.hisparse_counters.update()
         began, self._busy_since = self._busy_since, time.perf_counter()
         self.mask_builder.step_seconds.append(self._busy_since - began)
         prefilled = any(seq.length - len(seq.drafts) >= _PREFILL_ROWS for seq in step.scheduled)
@@ -204,8 +204,8 @@ class Runner:
         if inputs.reports_masks:
             stages.gather_masks(samples)
         stages.results.copy_to(step.staging.results, step.scheduled)
-        if self.tally:
-            self.tally.download()
+        if self.hisparse_counters:
+            self.hisparse_counters.download()
         if self.drafter:
             self.drafter.follow(inputs.batch)
 

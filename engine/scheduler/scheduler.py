@@ -1,8 +1,8 @@
 """Decides what each step computes. Plain integers: no tensor comes near it.
 
-A sequence has tokens that it needs and tokens that are planned, and each step spends one budget on the gaps. Plans
-run ahead of results, so two rules guard memory: a sequence's slot and pages are released only when no step in
-flight has it, and preemption waits until no step is in flight at all.
+Each step spends one budget on the tokens that sequences still need. Scheduling runs a step ahead of results, so two
+rules guard memory: a sequence's slot and pages are released only when no step in flight has it, and preemption waits
+until no step is in flight at all.
 """
 
 from bisect import bisect_left, insort
@@ -58,7 +58,7 @@ class Scheduler:
         self.cache = cache
         self._limits, self._pacer = limits, pacer
         self._free_slots = list(reversed(range(limits.sequences)))
-        self._loading: list[Sequence] = []  # running, but with no gap until their pages have come
+        self._loading: list[Sequence] = []  # running, but with nothing to compute until their pages have come
         self._in_flight: deque[_InFlight] = deque()
 
     def add(self, sequence: Sequence) -> None:
@@ -168,12 +168,12 @@ class Scheduler:
         return True
 
     def _admit(self) -> bool:
-        """Seat as many waiting sequences as this step has tokens for. False as in `_grow`."""
+        """Admit as many waiting sequences as this step has tokens for. False as in `_grow`."""
         if not self.waiting or not (self._free_slots or self._outranks_last(self.waiting[0])):
             return True
         decoding, prefilling = self._split()
         budget = self._prefill_budget(_streams(decoding), prefilling)
-        ahead = 0  # the gaps of the prompts that are more urgent than the one in hand
+        ahead = 0  # the remaining tokens of the prompts that are more urgent than the one in hand
         at, awaiting = 0, None
         while at < min(len(self.waiting), self._limits.sequences):  # a whole queue may be waiting for the same pages
             sequence = self.waiting[at]

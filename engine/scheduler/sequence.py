@@ -21,7 +21,11 @@ _NOTHING = range(0)
 
 
 class Sequence:
-    """Its methods run for every stream at every step, so they do the rare things only where those are asked for."""
+    """Its methods run for every stream at every step, so they do the rare things only where those are asked for.
+
+    tokens   | cached or computed | in a step in flight |  num_remaining  |
+                                          num_scheduled ^      num_needed ^ then the next token is sampled
+    """
 
     def __init__(
         self,
@@ -83,7 +87,7 @@ class Sequence:
         return _NOTHING if self._prompt_scores is None else range(len(self._prompt_scores), self._prompt_length - 1)
 
     def assign_slot(self, slot: int) -> None:
-        """Take `slot`. There is no gap to fill until `begin` says how much the cache had."""
+        """Take `slot`. Nothing remains to compute until `begin` says how much the cache had."""
         self.slot, self.drafts, self._arriving = slot, (), True
         self._move(self.num_needed, self._length)
 
@@ -104,7 +108,7 @@ class Sequence:
         self._draft_stats = self._draft_stats or DraftStats(accepted_per_position=[0] * longest)
 
     def advance(self, length: int, cache: KVCacheManager) -> ScheduledSeq:
-        """Plan the next `length` tokens, and drafts after them."""
+        """Schedule the next `length` tokens, and drafts after them."""
         sampling, start, drafts = self.request.sampling, self.num_scheduled, self.drafts
         new, scored = None, _NOTHING
         if self._arriving:

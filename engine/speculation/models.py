@@ -1,4 +1,4 @@
-"""Proposers that run a model. Positions never depend on what is drafted, so a round's passes are all planned at once.
+"""Proposers that run a model. Positions never depend on what is drafted, so a round's passes are all laid out at once.
 
 Below, a sequence has n tokens, and the target has yet to see the last. Drafts take positions n and up.
 """

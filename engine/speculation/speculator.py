@@ -42,7 +42,7 @@ class Speculator:
 
     @property
     def needs_results(self) -> bool:
-        """Drafts follow from a step's tokens, so while they pay, the next step is not planned until it has ended."""
+        """Drafts follow from a step's tokens, so while they pay, the next step is not scheduled until it has ended."""
         return self._quiet_rounds < _PATIENCE
 
     def after_step(self, step: Collected, *, last_in_flight: bool) -> None:

@@ -44,10 +44,10 @@ class Parts(NamedTuple):
     connector: KVConnector | None  # to a store or to peers
 
 
-def start(team: SingleRank) -> Parts:
+def start(rank_setup: SingleRank) -> Parts:
     try:
-        with team.starting():
-            return _Startup(team).run()
+        with rank_setup.starting():
+            return _Startup(rank_setup).run()
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -57,13 +57,13 @@ def start(team: SingleRank) -> Parts:
 
 
 class _Startup:
-    def __init__(self, team: SingleRank) -> None:
-        self.team = team
-        self.config, self.device = config, device = team.config, team.device
-        self.offload = team.open_offload()
+    def __init__(self, rank_setup: SingleRank) -> None:
+        self.rank_setup = rank_setup
+        self.config, self.device = config, device = rank_setup.config, rank_setup.device
+        self.offload = rank_setup.open_offload()
         self.capture_seconds = 0.0
 
-        self.resolved = resolved = ResolvedConfig(config, device, team.shard)
+        self.resolved = resolved = ResolvedConfig(config, device, rank_setup.shard)
         self.defaults = load_generation_defaults(
             resolved.folder,
             config.tokenizer_source,
@@ -80,7 +80,7 @@ class _Startup:
         hashes = {
             f"the hash of the {name}'s weights": stamp_samples(each.sources.paths)[:12] for name, each in models.items()
         }
-        team.agree({"the back end": self.kernels.name.partition("-")[0]} | resolved.describe() | hashes)
+        rank_setup.agree({"the back end": self.kernels.name.partition("-")[0]} | resolved.describe() | hashes)
         self.sleepables, self.memory = [target.resident], {"weights": target.nbytes}
         layouts = target.model.cache_groups(config.block_size, shapes.kv_format)
         layouts = calibrated_groups(target.model, self.kernels, device, layouts)
@@ -118,8 +118,10 @@ class _Startup:
             runner.warm_up()
         on_device = list(zip(division.pools, division.views(memory), strict=True))
         tiers = self.offload.build(on_device, self.on_host, budget.pieces)
-        if hisparse and runner.tally:
-            groups[budget.main] = hisparse.build(tiers.links[budget.main], budget.layouts[budget.main], runner.tally)
+        if hisparse and runner.hisparse_counters:
+            groups[budget.main] = hisparse.build(
+                tiers.links[budget.main], budget.layouts[budget.main], runner.hisparse_counters
+            )
         spec, limits = resolved.spec, resolved.limits
         info = EngineInfo(
             architecture=spec.architecture,
@@ -153,7 +155,7 @@ class _Startup:
         scheduler = Scheduler(KVCacheManager(config.block_size, groups, tiers, division.slabs), limits, pacer)
         speculator = resolved.speculation.build(scheduler, self.drafter, runner.drafter)
         scratch = [OwnMemory(self.device, each) for each in (runner.graphs.memory, memory)]
-        sleepables = self.team.begin(runner, [*self.sleepables, *scratch])
+        sleepables = self.rank_setup.begin(runner, [*self.sleepables, *scratch])
         connector = self.offload.connector
         info = replace(info, transfer_port=connector.transfer.port if connector.transfer else None)
         is_connected = connector.shared or connector.transfer
@@ -167,17 +169,17 @@ class _Startup:
             "samples": stamp_samples(self.target.sources.paths),  # the whole files' hashes come too late
             "weights": self.target.label,
             "groups": [layout.describe() | {"key_centers": None} for layout in layouts],
-            "ranks": self.team.shard.size,
+            "ranks": self.rank_setup.shard.size,
         }
-        by_rank = self.team.gather(b"".join(each.cpu().numpy().tobytes() for each in centers).hex())
+        by_rank = self.rank_setup.gather(b"".join(each.cpu().numpy().tobytes() for each in centers).hex())
         settled = self.offload.settle_centers(identity(facts).hex(), bytes.fromhex("".join(by_rank)))
-        floats = torch.frombuffer(bytearray.fromhex(self.team.gather(settled.hex())[0]), dtype=torch.float32)
-        ours = floats.split([len(each) // 8 for each in by_rank])[self.team.shard.rank]
+        floats = torch.frombuffer(bytearray.fromhex(self.rank_setup.gather(settled.hex())[0]), dtype=torch.float32)
+        ours = floats.split([len(each) // 8 for each in by_rank])[self.rank_setup.shard.rank]
         for each, values in zip(centers, ours.split([each.numel() for each in centers]), strict=True):
             each.copy_(values.view(each.shape))
 
     def _identify_groups(self, known: Digests) -> list[bytes]:
-        layouts, identities, ranks = self.budget.layouts, [], self.team.shard.size
+        layouts, identities, ranks = self.budget.layouts, [], self.rank_setup.shard.size
         # What approximates attention shapes every group's later pages.
         common: dict[str, object] = (
             {"rows": layouts[self.budget.main].describe()} if self.resolved.spec.sparsity else {}
@@ -215,7 +217,7 @@ class _Startup:
         pieces, page_bytes = self.budget.pieces[main], self.budget.layouts[main].nbytes
         host_pool = self.on_host[main][1].view(-1)[pieces.ours * page_bytes :] if self.resolved.hisparse else None
         stages = self.budget.workspace.build(static, [pool.view(-1) for pool in pools], host_pool)
-        return self.team.build_runner(self.kernels, *stages, self.device.allocate(self.memory["arena"]), pieces)
+        return self.rank_setup.build_runner(self.kernels, *stages, self.device.allocate(self.memory["arena"]), pieces)
 
     def _record(self, runner: Runner) -> None:
         if self.target.model.recordable and not self.config.enforce_eager:

@@ -14,11 +14,11 @@ from spillgate.engine.startup.ranks import MultiRank
 def follow(config: EngineConfig, join: Callable[[EngineConfig, ExitStack], MultiRank] = join_torchrun) -> None:
     """Load this rank's shard, and do as rank 0 says until its engine is closed, or until RankLostError."""
     with ExitStack() as resources:
-        team = join(config, resources)
+        rank_setup = join(config, resources)
         try:
-            start(team)
+            start(rank_setup)
         except StartupError as error:  # all have been told
-            raise RankLostError(team.lost.result()) from error
+            raise RankLostError(rank_setup.lost.result()) from error
         calm_collector()
-        with team.ranks.all_or_none():
-            team.obey()
+        with rank_setup.ranks.all_or_none():
+            rank_setup.obey()

@@ -78,9 +78,9 @@ class HiSparse:
         """How many pages of rows a sequence of `context` tokens keeps on the device when room is short."""
         return min(self._pages(context), self._hot_pages + _TAIL_PAGES)
 
-    def build(self, link: TierLink, layout: PageLayout, tally: HiSparseCounters) -> HiSparseGroup:
+    def build(self, link: TierLink, layout: PageLayout, hisparse_counters: HiSparseCounters) -> HiSparseGroup:
         self._group = HiSparseGroup(link, layout.page_size, self._hot_pages, self._window, self._lookahead)
-        self._tally, self._row_bytes = tally, layout.nbytes // (layout.layers * layout.page_size)
+        self._tally, self._row_bytes = hisparse_counters, layout.nbytes // (layout.layers * layout.page_size)
         return self._group
 
     def stats(self) -> HiSparseStats:

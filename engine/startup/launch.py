@@ -42,15 +42,15 @@ def lead(config: EngineConfig, resources: ExitStack) -> MultiRank:
     resources.callback(shutil.rmtree, folder, ignore_errors=True)
     children = [resources.enter_context(_child(config, folder, rank)) for rank in range(1, size)]
     store = dist.FileStore(str(Path(folder, "store")), size)
-    team = _join(config, store, 0, resources, children=children)
+    rank_setup = _join(config, store, 0, resources, children=children)
 
     def clear_away(_: object) -> None:  # a server then exits without closing anything
         for child in children:
             child.kill()
         shutil.rmtree(folder, ignore_errors=True)
 
-    team.lost.add_done_callback(clear_away)
-    return team
+    rank_setup.lost.add_done_callback(clear_away)
+    return rank_setup
 
 
 def join_parent(folder: str, rank: int, config: EngineConfig, resources: ExitStack) -> MultiRank:

@@ -137,15 +137,15 @@ class MultiRank(SingleRank):
     def release(self) -> None:
         self._tell("leave")
         self._runner.settle()
-        for resident in self._sleepables:
-            resident.release()
+        for sleepable in self._sleepables:
+            sleepable.release()
 
     def restore(self) -> None:
         self._tell("come back")
         fault = ""
         try:
-            for resident in self._sleepables:
-                resident.restore()
+            for sleepable in self._sleepables:
+                sleepable.restore()
         except (StartupError, OSError, RuntimeError, MemoryError) as error:
             fault = "the device has no room for its weights and KV pool" if is_out_of_memory(error) else str(error)
         for rank, theirs in enumerate(self.ranks.compare_notes(fault)):

@@ -1,4 +1,4 @@
-"""Published sizes with random weights, here and in transformers: python tests/benchmarks/family_speed.py MODEL..."""
+"""Published sizes with random weights, here and in transformers: make bench NAME=family_speed ARGS='MODEL...'"""
 
 import argparse
 import tempfile

@@ -1,6 +1,6 @@
 """Times starts from disk and from `spillgate preload`, and measures what two servers share.
 
-    python tests/benchmarks/fast_start.py HuggingFaceTB/SmolLM2-1.7B-Instruct --quantization int8
+    make bench NAME=fast_start ARGS='HuggingFaceTB/SmolLM2-1.7B-Instruct --quantization int8'
 
 The imports end with the log line that names the model's modules, since reading its config is the last thing to import.
 """

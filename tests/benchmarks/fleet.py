@@ -1,4 +1,4 @@
-"""Servers behind vllm-router, put through what docs/scaling.md promises: python tests/benchmarks/fleet.py PROOF [MODEL]
+"""Servers behind vllm-router, put through what docs/scaling.md promises: make bench NAME=fleet ARGS='PROOF [MODEL]'
 
 Each proof raises if a promise is broken, and else gives its figures. Flags after the model go to every server.
 """

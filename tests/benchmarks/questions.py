@@ -1,4 +1,4 @@
-"""Many questions about a few long prefixes, each with a follow-up: python tests/benchmarks/questions.py [MODEL]
+"""Many questions about a few long prefixes, each with a follow-up: make bench NAME=questions ARGS='[MODEL]'
 
 It compares three places to keep a model's windows. Weights are random, as no figure depends on them.
 """

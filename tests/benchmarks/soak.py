@@ -42,10 +42,10 @@ class Client:
 
     async def send(self, body, route="/v1/completions", pause=0):
         async with self.http.stream("POST", route, json=body) as reply:
-            text = ""
+            text, slow_until = "", time.monotonic() + 10 * pause
             async for piece in reply.aiter_text():
                 text += piece
-                await asyncio.sleep(pause)
+                await asyncio.sleep(pause if time.monotonic() < slow_until else 0)
         if reply.status_code == 503 and "queue is full" in text:
             raise Refused(float(reply.headers["retry-after"]))
         return reply.status_code, text

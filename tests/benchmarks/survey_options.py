@@ -1,7 +1,7 @@
 """Tries each model type that the survey found to match, with the options that its usual config leaves as they are.
 
-    python tests/benchmarks/survey_options.py         # every such type
-    python tests/benchmarks/survey_options.py llama   # these
+    make bench NAME=survey_options              # every such type
+    make bench NAME=survey_options ARGS=llama   # these
 
 All of a type's options are changed at once. If that is refused or wrong, they are halved until the cause is found.
 The exit code is 1 if any model is wrong.

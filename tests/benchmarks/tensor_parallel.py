@@ -1,6 +1,6 @@
-"""Real servers of one and two ranks, put through what docs/tensor-parallel.md promises.
+"""Real servers of one and two ranks, put through what docs/scaling.md promises.
 
-    python tests/benchmarks/tensor_parallel.py PROOF [MODEL] [FLAGS]
+    make bench NAME=tensor_parallel ARGS='PROOF [MODEL] [FLAGS]'
 
 Each proof raises if a promise is broken, and else gives its figures. MODEL may be a family of tiny.py.
 """

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -29,53 +28,45 @@ KERNELS |= {"apply_token_mask", "_survey", "_pick", "_summarize", "_report"}
 ROTATING = {"rope_and_cache", "store_latent", "attend_gathered", "store_index", "score_index"}
 
 
-def dry_gpu(*arguments):
-    script = Path(__file__).parents[1] / "support" / "dry_gpu.py"
-    done = subprocess.run(
-        [sys.executable, script, *map(str, arguments)],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout)
-
-
 @pytest.fixture(scope="module")
-def compiled():
-    """Every target's kernels, two compilers at a time."""
-    with ThreadPoolExecutor(2) as pool:
-        jobs = [("compile", target) for target in TARGETS] + [("format", target) for target in FORMAT_TARGETS]
-        jobs += [("sparse", target) for target in SPARSE_TARGETS] + [("family", target) for target in FAMILY_TARGETS]
-        jobs += [("products", target) for target in PRODUCT_TARGETS]
-        yield {target: pool.submit(dry_gpu, command, *target) for command, target in jobs}
-        pool.shutdown(cancel_futures=True)
+def dry_gpu():
+    command = [sys.executable, Path(__file__).parents[1] / "support" / "dry_gpu.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"TRITON_INTERPRET": "0"}, **pipes) as process:
+
+        def ask(*arguments):
+            print(json.dumps(list(map(str, arguments))), file=process.stdin, flush=True)
+            found = json.loads(process.stdout.readline())
+            assert found is not None, "stderr has the cause"
+            return found
+
+        yield ask
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: "-".join(map(str, target)))
-def test_every_kernel_fits(compiled, target):
-    kernels = compiled[target].result()
+def test_every_kernel_fits(dry_gpu, target):
+    kernels = dry_gpu("compile", *target)
     assert {kernel["kernel"] for kernel in kernels} == KERNELS | {"put_tokens", "spread"}
     assert_within_limits(kernels)
 
 
 @pytest.mark.parametrize("target", FORMAT_TARGETS, ids=lambda target: "-".join(map(str, target)))
-def test_every_encoding_fits(compiled, target):
-    kernels = compiled[target].result()
+def test_every_encoding_fits(dry_gpu, target):
+    kernels = dry_gpu("format", *target)
     assert [kernel["kernel"] for kernel in kernels] == ["rope_and_cache", "_attend", "_attend"]
     assert_within_limits(kernels)
 
 
 @pytest.mark.parametrize("target", SPARSE_TARGETS, ids=lambda target: "-".join(map(str, target)))
-def test_latent_and_sparse_attention_fit(compiled, target):
-    kernels = compiled[target].result()
+def test_latent_and_sparse_attention_fit(dry_gpu, target):
+    kernels = dry_gpu("sparse", *target)
     assert any(kernel["kernel"] == "attend_gathered" and kernel["wide_prefetches"] for kernel in kernels)
     assert_within_limits(kernels)
 
 
 @pytest.mark.parametrize("target", FAMILY_TARGETS, ids=lambda target: "-".join(map(str, target)))
-def test_windows_and_recurrence_fit(compiled, target):
-    kernels = compiled[target].result()
+def test_windows_and_recurrence_fit(dry_gpu, target):
+    kernels = dry_gpu("family", *target)
     assert any(kernel["kernel"] == FAMILY_TARGETS[target] and kernel["tensor_cores"] for kernel in kernels)
     assert_within_limits(kernels)
 
@@ -90,21 +81,21 @@ def assert_within_limits(kernels):
             assert kernel["tensor_cores"] and kernel["prefetches"], kernel
 
 
-def test_serving_needs_no_variant_that_rehearsal_did_not_compile(qwen):
+def test_serving_needs_no_variant_that_warming_up_did_not_compile(dry_gpu, qwen):
     variants = dry_gpu("variants", qwen[0])
     assert {name.split()[0] for name in variants["rehearsed"]} >= KERNELS
     assert variants["late"] == []
 
 
 @pytest.mark.parametrize("name", ["mtp", "dspark"])
-def test_nor_does_drafting(drafters, name):
+def test_drafting_needs_no_late_variant(dry_gpu, drafters, name):
     settings = drafters.settings(name)
     assert dry_gpu("variants", settings["model"], json.dumps(settings["speculative_config"]))["late"] == []
 
 
 @pytest.mark.parametrize("target", PRODUCT_TARGETS, ids=lambda target: "-".join(map(str, target)))
-def test_experts_and_quantized_products_fit(compiled, target):
-    kernels = compiled[target].result()
+def test_experts_and_quantized_products_fit(dry_gpu, target):
+    kernels = dry_gpu("products", *target)
     names = {"_multiply", "_add_parts", "dequantize", "embed_quantized", *["round_rows"] * (target[1] >= 89)}
     assert {kernel["kernel"] for kernel in kernels} == names | {"pick_experts", "group_by_expert", "combine_experts"}
     assert all(kernel["tensor_cores"] and kernel["prefetches"] for kernel in kernels if kernel["kernel"] == "_multiply")
@@ -112,14 +103,14 @@ def test_experts_and_quantized_products_fit(compiled, target):
 
 
 @pytest.mark.parametrize(("family", "bits"), [("llama", "int4"), ("qwen3_moe", "int8")])
-def test_nor_do_quantized_products(tmp_path, family, bits):
+def test_quantized_products_need_no_late_variant(dry_gpu, tmp_path, family, bits):
     save_tiny_model(tmp_path, family, hidden_size=1024, num_hidden_layers=1)
     variants = dry_gpu("variants", tmp_path, "null", json.dumps({"quantization": bits}))
     assert "_add_parts" in {name.split()[0] for name in variants["rehearsed"]} and variants["late"] == []
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v32"])
-def test_nor_does_sparse_attention(tmp_path, family):
+def test_sparse_attention_needs_no_late_variant(dry_gpu, tmp_path, family):
     save_tiny_model(tmp_path, family)
     settings = {"hisparse_config": {}, "kv_offloading_size": 0.01, "num_gpu_blocks_override": 12}
     settings["sparse_attention_tokens"] = 8 if family == "llama" else None

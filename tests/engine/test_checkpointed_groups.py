@@ -54,7 +54,7 @@ def test_the_second_question_leaves_a_checkpoint_and_the_third_hits_it(groups):
     assert [ask(sim, prompt(0, 80) + [seed] * 20)[0] for seed in (1, 2, 3)] == [{}, {}, {"device": 80}]
 
 
-def test_so_it_does_with_no_full_attention_to_show_the_branch():
+def test_a_branch_gets_a_snapshot_with_no_full_attention_to_show_it():
     sim = Simulation(groups=WINDOWED[1:])
     assert [ask(sim, prompt(0, 80) + [seed] * 20)[0] for seed in (1, 2, 3)] == [{}, {}, {"device": 80}]
 

@@ -226,7 +226,7 @@ def test_a_model_with_quantized_modules_scores_as_transformers_does_with_their_a
     assert "no place" not in caplog.text
 
 
-def test_so_does_a_deepseek_in_fp8_blocks_that_its_matrices_do_not_fill(start, tmp_path, caplog):
+def test_deepseek_runs_in_fp8_blocks_that_its_matrices_do_not_fill(start, tmp_path, caplog):
     save_tiny_model(tmp_path, "deepseek_v3")
     weights, answers = load_file(path := tmp_path / "model.safetensors"), {}
     for name in [name for name in weights if "_proj" in name]:

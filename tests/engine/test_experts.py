@@ -55,9 +55,8 @@ def test_deepseeks_block_equals_transformers(llama, tmp_path, backend, routing):
 
     kernels, device = open_backend(backend, SHAPES)
     memory, spec = Arena(device.allocate(2**22)), replace(load_spec(llama[0]), experts=deepseek_experts(config))
-    ours = Experts(
-        spec, spec.experts, Weights(memory, kernels, torch.float32, SafetensorsCheckpoint([path])), f"{LAYER}.mlp", 3
-    )
+    weights = Weights(memory, kernels, torch.float32, SafetensorsCheckpoint([path]))
+    ours = Experts(spec, spec.experts, weights, f"{LAYER}.mlp", 3)
     rows = SimpleNamespace(live=torch.tensor([len(x)], dtype=torch.int32, device=device.torch_device))
     padded = torch.cat([x, torch.full((3, 64), torch.nan)]).to(device.torch_device)
     ours(ForwardBatch(kernels, memory, SimpleNamespace(rows=rows), *[None] * 6), padded)

@@ -64,12 +64,12 @@ def test_a_plan_agrees_with_a_started_engine(settings, llama, agree):
     agree(llama[0], **settings)
 
 
-def test_so_it_does_for_experts_with_latent_and_sparse_attention(tmp_path, agree):
+def test_the_plan_agrees_with_the_engine_for_experts_with_latent_and_sparse_attention(tmp_path, agree):
     save_tiny_model(tmp_path, "deepseek_v32")
     agree(tmp_path)
 
 
-def test_so_it_does_for_a_published_scheme_whose_tensors_it_never_sees(tmp_path, agree):
+def test_the_plan_agrees_with_the_engine_for_a_published_scheme_whose_tensors_it_never_sees(tmp_path, agree):
     save_tiny_model(tmp_path, hidden_size=256)
     plain, weights = plan_for(tmp_path), load_file(tmp_path / "model.safetensors")
     for module in [
@@ -100,7 +100,7 @@ def test_as_many_paged_out_contexts_run_at_once_as_planned(llama, agree):
 
 
 @pytest.mark.parametrize(("family", "fixed"), [("gemma3", 3 * 16384), ("qwen3_5", 2 * 20992)])
-def test_so_do_contexts_with_windows_or_states(tmp_path, agree, family, fixed):
+def test_as_many_windowed_or_recurrent_contexts_run_as_planned(tmp_path, agree, family, fixed):
     save_tiny_model(tmp_path, family)
     row, engine = agree(tmp_path, max_model_len=256, kv_cache_memory_bytes=1_200_000)
     assert (row.bytes_per_token, row.bytes_per_context) == (512, fixed)
@@ -113,7 +113,7 @@ def test_so_do_contexts_with_windows_or_states(tmp_path, agree, family, fixed):
 
 
 @pytest.mark.parametrize(("method", "quantization"), [("draft_model", "int8"), ("mtp", None)])
-def test_so_it_does_with_a_drafter(method, quantization, drafters, agree):
+def test_the_plan_agrees_with_the_engine_with_a_drafter(method, quantization, drafters, agree):
     settings = drafters.settings(method)
     row, _ = agree(**settings | {"speculative_config": settings["speculative_config"] | {"quantization": quantization}})
     assert row.memory["drafter"] > 0
@@ -203,7 +203,7 @@ def test_every_flag_of_its_own_is_documented():
     from spillgate.server.cli.flags import settings_of
     from spillgate.server.config import ServerConfig
 
-    page = (Path(__file__).parents[2] / "docs/planning.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/kv-cache.md").read_text()
     own = settings_of(planning.PlanConfig).keys() - settings_of(ServerConfig).keys()
     assert [name for name in own if f"`--{name.replace('_', '-')}`" not in page] == []
 

@@ -101,7 +101,7 @@ def test_hostile_schedules_leak_nothing_share_nothing_wrongly_and_end():
     assert sum(run.prefix_hit_tokens for run in runs) > 10_000
 
 
-def test_so_do_they_with_copies_that_end_late_out_of_order_or_never():
+def test_schedules_are_sound_with_copies_that_end_late_out_of_order_or_never():
     runs = [hostile_run(seed, tiers=True) for seed in range(200)]
     totals = [run.cache.stats() for run in runs]
     assert sum(run.preemptions for run in runs) > 200
@@ -110,7 +110,7 @@ def test_so_do_they_with_copies_that_end_late_out_of_order_or_never():
     assert sum(each["disk"].late_reads for each in totals if "disk" in each) > 5
 
 
-def test_and_with_contexts_larger_than_the_pool():
+def test_schedules_are_sound_with_contexts_larger_than_the_pool():
     runs = [paging_run(seed) for seed in range(200, 300)]
     works = [work for run in runs for plan in run.plans for work in plan]
     assert sum(min(work.pages[0]) < 0 for work in works) > len(works) / 2
@@ -119,7 +119,7 @@ def test_and_with_contexts_larger_than_the_pool():
         assert sum(stats[tier].hit_tokens for run in runs if tier in (stats := run.cache.stats())) > 500
 
 
-def test_and_with_windows_states_and_drafts_in_shared_slabs():
+def test_schedules_are_sound_with_windows_states_and_drafts_in_shared_slabs():
     runs = [bounded_run(seed) for seed in range(130)]
     works = [work for run in runs for plan in run.plans for work in plan]
     assert sum(run.scheduler.preemptions for run in runs) > 50

@@ -215,7 +215,7 @@ def test_a_small_host_pool_is_refused_with_a_size_that_does(start, models, size)
     assert start(**models["llama"] | PAGED | {"kv_offloading_size": enough}).info.max_model_len == 512
 
 
-def test_so_is_a_small_device_pool(start, models):
+def test_a_device_pool_that_is_too_small_is_refused(start, models):
     with pytest.raises(StartupError, match="too small for a hot buffer") as refusal:
         start(**models["llama"], **PAGED, kv_cache_memory_bytes=5000)
     enough = int(re.search(r"--kv-cache-memory-bytes (\d+)", str(refusal.value))[1])

@@ -236,7 +236,7 @@ def test_a_silent_peer_is_waited_for_once_by_all_who_pull_from_it(pair, monkeypa
 
 
 def test_the_wire_is_version_1(pair):
-    """A caller as docs/scaling.md describes it. During a rolling upgrade, two releases are each other's peers."""
+    """A caller as docs/formats.md describes it. During a rolling upgrade, two releases are each other's peers."""
     both = pair()
     hold = both.prefill(PROMPT[:17])
     both.run(lambda: both.prefiller._connector.owes_peers)

@@ -176,7 +176,7 @@ def test_on_a_cpu_no_bit_of_a_window_depends_on_the_steps(backend):
 
 @pytest.mark.parametrize("delta", [False, True])
 @pytest.mark.parametrize("backend", NATIVE)
-def test_nor_of_a_recurrence(backend, delta):
+def test_a_recurrence_does_not_depend_on_its_batch(backend, delta):
     rig = rig_for(backend, replace(PLAIN, runs=((0, 200),), padding=0))
     x, weight, gates = rig.buffer(3 * 70), rig.floats(4, 3 * 70), rig.buffer(2, 1)
     recurrence = Recurrence(torch.tensor([-0.05]), rig.floats(1))

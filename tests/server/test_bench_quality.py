@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+from serving import save_byte_level_tokenizer
 from spillgate.engine.errors import StartupError
 from spillgate.server.cli.bench import command, quality
 from tiny import logprobs_of
@@ -36,6 +37,15 @@ def test_weights_can_be_quantized_too(bench, capsys):
         assert bench("--tokens", "60", "--formats", "fp8", "--json", *flags) == 0
         perplexities.append(json.loads(capsys.readouterr().out)[0]["perplexity"])
     assert perplexities[0] != perplexities[1] == pytest.approx(perplexities[0], rel=0.02)
+
+
+def test_a_model_on_transformers_modules_is_taken_as_by_serve(tmp_path, capsys):
+    config = transformers.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    save_byte_level_tokenizer(tmp_path)
+    flags = "--tokens 40 --context 64 --steps 1 --device cpu --formats fp8 --json"
+    assert command.main(["quality", str(tmp_path), *flags.split()]) == 0
+    assert [row["format"] for row in json.loads(capsys.readouterr().out)] == ["auto", "fp8"]
 
 
 def test_divergence_is_weighted_by_the_baseline():

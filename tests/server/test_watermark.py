@@ -107,7 +107,7 @@ def test_a_mistyped_flag_is_not_echoed(command, words):
 
 
 @pytest.mark.parametrize("value", [f"{{key:{KEY}}}", f"{{key: {KEY}", f"{KEY}", f"[{KEY}]", f"{{{KEY}: 1}}"])
-def test_nor_is_a_mistyped_config_file(tmp_path, value):
+def test_a_mistyped_config_file_does_not_show_the_key(tmp_path, value):
     (tmp_path / "serve.yaml").write_text(f"watermark-config: {value}\n")
     with pytest.raises(StartupError) as refusal:
         serve_command.main(["model", "--config", str(tmp_path / "serve.yaml")])

@@ -11,10 +11,12 @@ A script, as Triton cannot both interpret and compile in one process. Nothing is
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
+import traceback
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -214,13 +216,32 @@ def list_variants(folder, speculative_config="null", settings="{}"):
     return {"rehearsed": sorted(rehearsed), "late": sorted(seen - rehearsed)}
 
 
+COMMANDS = {
+    "compile": compile_for,
+    "format": compile_format,
+    "products": compile_products,
+    "sparse": compile_sparse,
+    "family": compile_family,
+    "variants": list_variants,
+}
+
+
+def answer_lines():
+    """A command on each line, as a JSON list. Each gets a fork, so that the libraries are imported only once."""
+    import spillgate.engine.engine  # noqa: F401
+
+    for line in sys.stdin:
+        if not os.fork():
+            try:
+                command, *arguments = json.loads(line)
+                print(json.dumps(COMMANDS[command](*arguments)), flush=True)
+                os._exit(0)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+        if os.wait()[1]:
+            print("null", flush=True)
+
+
 if __name__ == "__main__":
-    commands = {
-        "compile": compile_for,
-        "format": compile_format,
-        "products": compile_products,
-        "sparse": compile_sparse,
-        "family": compile_family,
-        "variants": list_variants,
-    }
-    print(json.dumps(commands[sys.argv[1]](*sys.argv[2:])))
+    print(json.dumps(COMMANDS[sys.argv[1]](*sys.argv[2:]))) if sys.argv[1:] else answer_lines()

@@ -22,7 +22,7 @@ _REMEMBERED = 2**16  # keys, and up to as many again
 @dataclass(eq=False, kw_only=True)
 class Tail(PageTable):
     seq: SeqPages
-    snapshot_points: set[int]  # the lengths, in pages, that are yet to get a checkpoint
+    snapshot_points: set[int]  # the lengths, in pages, that are yet to get a snapshot
     held: dict[int, int] = field(default_factory=dict)  # pages by their place in the sequence, in order
     absent: list[int] = field(default_factory=list)  # places whose pages have yet to come from a lower tier
 
@@ -32,7 +32,7 @@ B = TypeVar("B", bound=Tail)
 
 class BoundedGroup(Group[B]):
     def __init__(self, pool: PagePool, page_bytes: int, page_size: int, span: int) -> None:
-        """A checkpoint has `span` pages."""
+        """A snapshot has `span` pages."""
         super().__init__(pool, page_bytes, page_size)
         self.span = span
 
@@ -40,7 +40,7 @@ class BoundedGroup(Group[B]):
         return range(max(0, count - self.span), count)
 
     def find(self, keys: list[bytes], needed: int, headroom: int) -> list[int]:
-        """The pages of the checkpoint at the end of `keys`. Those that are not on the device are ABSENT."""
+        """The pages of the snapshot at the end of `keys`. Those that are not on the device are ABSENT."""
         return [ABSENT if (page := self.pool.find(keys[at])) is None else page for at in self.needs(len(keys))]
 
     def pages_beside(self, keys: list[bytes], needed: int, others: list[B]) -> int:
@@ -70,7 +70,7 @@ class BoundedGroup(Group[B]):
         self._keep(tail, tail.seq.keys(self.page_size), cached)
 
     def mark(self, tail: B, count: int) -> None:
-        """Leave a checkpoint after `count` pages too, unless it is too late for that."""
+        """Leave a snapshot after `count` pages too, unless it is too late for that."""
         if count > tail.num_cached:
             tail.snapshot_points.add(count)
 
@@ -80,7 +80,7 @@ class BoundedGroup(Group[B]):
         behind = [
             place for place in range(max(0, tail.num_cached - self.span), count - self.span) if place in tail.held
         ]
-        # A checkpoint that was hit is in use for the lower tiers too.
+        # A snapshot that was hit is in use for the lower tiers too.
         kept += [keys[place] for place in behind if self.pool.find(keys[place]) == tail.held[place]]
         self._release([tail.held.pop(place) for place in behind])
         tail.num_cached = count
@@ -112,7 +112,7 @@ class Snapshots:
         self._seen_before: set[bytes] = set()
 
     def on_device(self, keys: list[bytes]) -> int:
-        """How many of `keys` lead up to the last checkpoint that is whole on the device."""
+        """How many of `keys` lead up to the last snapshot that is whole on the device."""
         return self._last(keys, lambda index, key: False)
 
     def anywhere(self, keys: list[bytes], on_device: int) -> int:
@@ -126,11 +126,11 @@ class Snapshots:
         return count
 
     def worth(self, index: int, gained: int, loaded: int) -> int:
-        """The tokens that each of a checkpoint's `loaded` pages saves, if it lengthens a hit by `gained` pages."""
+        """The tokens that each of a snapshot's `loaded` pages saves, if it lengthens a hit by `gained` pages."""
         return -(-gained * self.groups[index].page_size // loaded)
 
     def arrived(self, seq: SeqPages, cached: int, sources: list[list[str]]) -> bool:
-        """A hit that falls short of its checkpoint by one page, in any group, is no hit."""
+        """A hit that falls short of its snapshot by one page, in any group, is no hit."""
         return all(
             cached == seq.resumed and len(sources[index]) == len(group.absent(seq.tables[index], cached))
             for index, group in self.groups.items()
@@ -142,7 +142,7 @@ class Snapshots:
         return next((n for n in lengths if keys[n - 1] in self._seen or keys[n - 1] in self._seen_before), stored)
 
     def share(self, provider: SeqPages, count: int) -> None:
-        """Have a running prompt leave a checkpoint for one that waits for its first `count` pages."""
+        """Have a running prompt leave a snapshot for one that waits for its first `count` pages."""
         for index, group in self.groups.items():
             group.mark(provider.tables[index], count)
 
@@ -165,4 +165,4 @@ class Snapshots:
             )
             if (gap := next(gaps, None)) is None:
                 return count
-            count = gap  # every checkpoint in between needs that page too
+            count = gap  # every snapshot in between needs that page too

@@ -74,7 +74,7 @@ class Group(Generic[T]):
         """Hear that only the first `cached` pages will be used as they are."""
 
     def room(self, table: T) -> int:
-        """How many leading tokens may be planned without growing."""
+        """How many leading tokens may be scheduled without growing."""
         return len(table.pages) * self.page_size
 
     def page_list(self, table: T, count: int) -> "array[int]":

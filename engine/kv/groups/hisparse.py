@@ -125,7 +125,7 @@ class HiSparseGroup(Group[HiSparseTable]):
         return min(hits, default=0) >= 0 and self._cost(hits, needed) <= most
 
     def _may_lag(self, table: HiSparseTable) -> bool:
-        """A prompt gets its pages as it goes. Not so its last, as a gap of one token is planned without asking."""
+        """A prompt gets its pages as it goes. Not so its last, as a single token is scheduled without asking."""
         return len(table.pages) < self._filled_by(table) - 1
 
     def _wanted(self, table: HiSparseTable) -> int:
@@ -213,7 +213,7 @@ class HiSparseGroup(Group[HiSparseTable]):
     def _copy_again(self, table: HiSparseTable, start: int) -> None:
         """Their first copy may have been evicted or forgotten since. No more go than the host has room for.
 
-        Once for each state of the holding: two that evicted each other's copies for ever would block preemption.
+        Once for each state of the table: two that evicted each other's copies for ever would block preemption.
         """
         state, run = (table.num_cached, table.paged_out), slice(start, table.num_cached)
         if self.link.writing or table.copied_again == state:

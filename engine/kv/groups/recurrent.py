@@ -1,7 +1,7 @@
 """A cache group of recurrent layers. A page is one whole state, kept under the key of the page of tokens that it ends.
 
 A step starts from one page and writes to others, so nothing is ever copied. A state within a page of tokens is written
-over by the next. One at a page's end is left alone, as it may become a checkpoint. A step with drafts writes a state
+over by the next. One at a page's end is left alone, as it may become a snapshot. A step with drafts writes a state
 for every row, and the sequence goes on from the last that was accepted.
 """
 
@@ -32,7 +32,7 @@ class StateGroup(BoundedGroup[States]):
         super().__init__(pool, page_bytes, page_size, span=1)
 
     def pages_to_prefill(self, needed: int) -> int:
-        return min(needed, 5)  # at two marks, at two pages' ends and after the last row
+        return min(needed, 5)  # at two snapshots, at two pages' ends and after the last row
 
     def pages_to_decode(self, needed: int) -> int:
         return min(needed, 2)

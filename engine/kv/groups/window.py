@@ -44,7 +44,7 @@ class WindowGroup(BoundedGroup[Tail]):
         return self._reach(self._first(tail), len(tail.pages), self.pages_for(tokens)) - len(tail.pages)
 
     def _reach(self, first: int, length: int, needed: int) -> int:
-        """How long a table may get. The last page is never held back, as a gap of one token is planned unasked."""
+        """How long a table may get. The last page is never held back, as a single token is scheduled unasked."""
         most = first + self.span + self._ahead
         return needed if needed <= max(most, length) + 1 else most
 

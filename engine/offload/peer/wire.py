@@ -1,4 +1,4 @@
-"""How peers talk: one call on one TCP connection. docs/scaling.md describes it. The secret itself is never sent."""
+"""How peers talk: one call on one TCP connection. docs/formats.md describes it. The secret itself is never sent."""
 
 import hmac
 import json
