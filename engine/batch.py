@@ -42,7 +42,7 @@ class ScheduledSeq:
     source: int = -1
     targets: tuple[tuple[int, int], ...] = ()  # one of these rows, and a page
     # Positions that are computed only to rebuild a window. It sees nothing before them, and other layers have their KV.
-    replayed: range = range(0)
+    recomputed: range = range(0)
 
 
 ScheduledBatch = list[ScheduledSeq]

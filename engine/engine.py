@@ -127,7 +127,7 @@ class Engine:
         step = runner.collect()
         self._slow_grammars.poll(runner.mask_builder.take_late())
         outputs = scheduler.update(step.seq_results, step.seconds)
-        runner.resume()
+        runner.launch_sampling()
         self._after_step(step, outputs)
         return failures + outputs
 
@@ -156,7 +156,7 @@ class Engine:
         self._resets += 1
         self._scheduler.cache.clear()
 
-    def release(self, hold: RemoteHold | str) -> None:
+    def release_hold(self, hold: RemoteHold | str) -> None:
         """End a hold that no request will use: a peer's, or by its name one of ours."""
         if self._connector:
             self._connector.release(hold)

@@ -34,7 +34,7 @@ class Tuning:
     has_bfloat16: bool = True
     largest_recording: int | None = None  # longer steps run eagerly
     padding_is_free: bool = False
-    # Bytes kept free for what libraries allocate outside the arena. If any do, the worst step is rehearsed first.
+    # Bytes kept free for what libraries allocate outside the arena. If any do, the worst step is warmed up first.
     reserve: int = 0
     host_tier_share: float = 0  # of the host memory available
     host_memory: int | None = None  # the most that counts as available, as replicas on other GPUs see the same

@@ -28,7 +28,7 @@ class KVCacheManager:
         self.snapshots = Snapshots(bounded, tiers)
         self.is_bounded = bool(bounded)
         self._growing = {index: group for index, group in enumerate(groups) if index not in bounded}
-        self._leading = [index for index, group in self._growing.items() if not group.lags]
+        self._target_groups = [index for index, group in self._growing.items() if not group.is_draft_model]
         self._promised: dict[bytes, SeqPages] = {}  # keys that an admitted sequence has yet to compute or load
         self._saving = False
         self._stats = TierStats()
@@ -45,8 +45,8 @@ class KVCacheManager:
         keys = seq.keys(self.page_size)
         wanted, needed = keys[: reusable // self.page_size], self._pages_for(len(seq.tokens))
         runs = {index: group.find(wanted, needed, headroom) for index, group in self._growing.items()}
-        count = min((len(runs[index]) for index in self._leading), default=len(wanted))
-        seq.on_device = self.snapshots.on_device(wanted[:count])
+        count = min((len(runs[index]) for index in self._target_groups), default=len(wanted))
+        seq.pages_on_device = self.snapshots.on_device(wanted[:count])
         if self._awaits(seq, wanted):
             return Admission.PAGES_COMING
         runs = {index: pages[:count] for index, pages in runs.items()}
@@ -55,7 +55,7 @@ class KVCacheManager:
 
         stored = self._choose_hit(seq, wanted, runs)
         hits = [
-            runs[index][: seq.resumed] if index in runs else group.find(wanted[: seq.resumed], needed, headroom)
+            runs[index][: seq.pages_hit] if index in runs else group.find(wanted[: seq.pages_hit], needed, headroom)
             for index, group in enumerate(self.groups)
         ]
         found = list(zip(self.groups, hits, strict=True))
@@ -63,8 +63,8 @@ class KVCacheManager:
             scattered = wanted and slabs.available == slabs.count  # only its own hits are in its way
             return self.admit(seq, 0, headroom) if scattered else Admission.NO_ROOM
         seq.tables = [group.take(seq, pages, needed, headroom) for group, pages in found]
-        seq.looked_up, seq.num_cached, seq.lost = len(wanted), seq.on_device, False
-        seq.room = len(seq.tokens)  # it asks for no more until it has settled
+        seq.pages_wanted, seq.num_cached, seq.lost = len(wanted), seq.pages_on_device, False
+        seq.token_room = len(seq.tokens)  # it asks for no more until `finish_load`
         self._promised.update(dict.fromkeys(keys[seq.num_cached :], seq))
         self.snapshots.remember(keys)
         self._restore(seq, stored)
@@ -90,25 +90,25 @@ class KVCacheManager:
             return None
         sources = [table.restore.sources if table.restore else [] for table in seq.tables]
         arrived = [table.num_cached + len(each) for table, each in zip(seq.tables, sources, strict=True)]
-        cached = min((arrived[index] for index in self._leading), default=seq.resumed)
+        cached = min((arrived[index] for index in self._target_groups), default=seq.pages_hit)
         seq.lost = not self.snapshots.arrived(seq, cached, sources)
         if seq.lost:
             return None
 
         suppliers = self._suppliers(seq, cached, sources)
-        seq.drafted = (
-            min([cached, *(count for count, group in zip(arrived, self.groups, strict=True) if group.lags)])
+        seq.num_draft_kv = (
+            min([cached, *(count for count, group in zip(arrived, self.groups, strict=True) if group.is_draft_model)])
             * self.page_size
         )
         for group, table in zip(self.groups, seq.tables, strict=True):
             group.finish_load(table, cached, self._pages_for(len(seq.tokens)))
         self._note_room(seq)
         self.cache_pages(seq, cached * self.page_size)
-        start = max(0, cached - max(group.pages_to_replay() for group in self.groups))
-        seq.replayed = range(start * self.page_size, cached * self.page_size) if start < cached else range(0)
+        start = max(0, cached - max(group.pages_to_recompute() for group in self.groups))
+        seq.recomputed = range(start * self.page_size, cached * self.page_size) if start < cached else range(0)
 
         supplied = {"device": 0} | {tier: n * self.page_size for tier, n in Counter(suppliers[:start]).items()}
-        missed = seq.looked_up * self.page_size - supplied["device"]
+        missed = seq.pages_wanted * self.page_size - supplied["device"]
         self._stats.hit_tokens += supplied["device"]
         self._stats.miss_tokens += missed
         self.tiers.count_lookup(missed, supplied)
@@ -116,7 +116,7 @@ class KVCacheManager:
 
     def grow(self, seq: SeqPages, tokens: int, headroom: int = 0) -> bool:
         """Make room for `tokens` tokens in all, if `headroom` pages stay free. A long prompt may get it bit by bit."""
-        if tokens > seq.room:
+        if tokens > seq.token_room:
             held = list(zip(self.groups, seq.tables, strict=True))
             if self._slabs:
                 fits = self._slabs.grant([Demand([], group.growth(each, tokens, headroom)) for group, each in held])
@@ -136,7 +136,7 @@ class KVCacheManager:
 
     def describe_step(self, seq: SeqPages, scheduled: ScheduledSeq) -> None:
         """Add what bounded groups need to know of a step besides their pages."""
-        scheduled.replayed = seq.replayed
+        scheduled.recomputed = seq.recomputed
         for index, group in self.snapshots.groups.items():
             group.describe_step(seq, seq.tables[index], scheduled)
 
@@ -147,7 +147,7 @@ class KVCacheManager:
                 self._note_room(seq)
         keys = seq.keys(self.page_size)
         for index, (group, table) in enumerate(zip(self.groups, seq.tables, strict=True)):
-            count = (min(computed, seq.drafted) if group.lags else computed) // self.page_size
+            count = (min(computed, seq.num_draft_kv) if group.is_draft_model else computed) // self.page_size
             if count > table.num_cached:
                 self.tiers.spill(index, group.cache_pages(table, keys, count))
         for key in keys[seq.num_cached : computed // self.page_size]:
@@ -196,7 +196,7 @@ class KVCacheManager:
 
     def _awaits(self, seq: SeqPages, wanted: list[bytes]) -> bool:
         """Whether a sequence that is at least as urgent is about to supply more of them."""
-        for count in range(len(wanted), seq.on_device, -1):
+        for count in range(len(wanted), seq.pages_on_device, -1):
             if (provider := self._promised.get(wanted[count - 1])) and provider.priority <= seq.priority:
                 self.snapshots.share(provider, count)
                 return True
@@ -206,22 +206,22 @@ class KVCacheManager:
         """Decide where it resumes and leaves snapshots. Returns how many pages each growing group can get."""
         stored = {index: len(pages) for index, pages in runs.items()}
         if seq.lost:  # the lower tiers have had their chance
-            seq.resumed = seq.on_device
+            seq.pages_hit = seq.pages_on_device
         else:
             for index, count in stored.items():
                 stored[index] += self.tiers.worth_loading(index, wanted[count:], self.page_size)
-            reach = min((stored[index] for index in self._leading), default=len(wanted))
-            seq.resumed = self.snapshots.anywhere(wanted[:reach], seq.on_device)
-        known = min((stored[index] for index in self._leading), default=0)
+            reach = min((stored[index] for index in self._target_groups), default=len(wanted))
+            seq.pages_hit = self.snapshots.anywhere(wanted[:reach], seq.pages_on_device)
+        known = min((stored[index] for index in self._target_groups), default=0)
         snapshot_points = self.snapshots.branch(wanted, known), (len(seq.tokens) - 1) // self.page_size
-        seq.snapshot_points = tuple(mark for mark in snapshot_points if mark > seq.resumed)
+        seq.snapshot_points = tuple(mark for mark in snapshot_points if mark > seq.pages_hit)
         return stored
 
     def _restore(self, seq: SeqPages, stored: dict[int, int]) -> None:
         keys = seq.keys(self.page_size)
         for index, (group, table) in enumerate(zip(self.groups, seq.tables, strict=True)):
-            if places := group.absent(table, min(seq.resumed, stored.get(index, 0))):
-                gained = seq.resumed - seq.on_device
+            if places := group.absent(table, min(seq.pages_hit, stored.get(index, 0))):
+                gained = seq.pages_hit - seq.pages_on_device
                 worth = self.page_size if index in stored else self.snapshots.worth(index, gained, len(places))
                 table.restore = self.tiers.restore(
                     index, [keys[place] for place in places], group.destination(table, places), worth
@@ -229,16 +229,16 @@ class KVCacheManager:
 
     def _suppliers(self, seq: SeqPages, cached: int, sources: list[list[str]]) -> list[str]:
         """A tier for each page of a hit. Pages that were no use without a snapshot count for the snapshot's."""
-        loaded = min((sources[index] for index in self._leading), key=len, default=[])
+        loaded = min((sources[index] for index in self._target_groups), key=len, default=[])
         if snapshot := [tier for index in self.snapshots.groups for tier in sources[index]]:
-            on_device, tier = seq.on_device, snapshot[-1]
+            on_device, tier = seq.pages_on_device, snapshot[-1]
         else:
             paged_out = max(sum(page < 0 for page in table.pages[: table.num_cached]) for table in seq.tables)
             on_device, tier = cached - len(loaded) - paged_out, "host"
         return ["device"] * on_device + [tier] * (cached - on_device - len(loaded)) + loaded
 
     def _note_room(self, seq: SeqPages) -> None:
-        seq.room = min([group.room(table) for group, table in zip(self.groups, seq.tables, strict=True)])
+        seq.token_room = min([group.room(table) for group, table in zip(self.groups, seq.tables, strict=True)])
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

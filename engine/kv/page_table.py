@@ -22,8 +22,8 @@ class PageTable:
 class SeqPages:
     """What the cache knows of one sequence.
 
-    pages   | on_device | loaded | computed since | being filled, or reserved |
-                        resumed ^      num_cached ^                      room ^ (in tokens)
+    pages   | on the device | loaded from a tier | computed since | being filled, or reserved |
+            pages_on_device ^          pages_hit ^     num_cached ^                token_room ^
     """
 
     tokens: "array[int]"  # only those that the host has read
@@ -31,16 +31,16 @@ class SeqPages:
     priority: int
     extra_keys: Callable[[int], bytes] = lambda page: b""  # whatever else decides a page's KV, such as an adapter
     tables: list[PageTable] = field(default_factory=list)  # for each group, while the sequence has a slot
-    room: int = 0  # leading tokens that have pages in every group
+    token_room: int = 0  # leading tokens that have pages in every group
     moved: bool = False  # whether a page has changed its place since the sequence last took its tables
-    drafted: int = 0  # leading tokens that have KV in a lagging group
+    num_draft_kv: int = 0  # leading tokens that have KV in a lagging group
     # Of the last admission, in pages:
-    looked_up: int = 0  # that it would have liked to hit
-    on_device: int = 0  # that it could have hit without a lower tier
-    resumed: int = 0  # that it means to hit
+    pages_wanted: int = 0  # that it would have liked to hit
+    pages_on_device: int = 0  # that it could have hit without a lower tier
+    pages_hit: int = 0  # that it means to hit
     num_cached: int = 0  # that it has hit or computed since
     snapshot_points: tuple[int, ...] = ()  # the lengths at which it is to leave snapshots
-    replayed: range = range(0)  # the positions of the hit that it computes again
+    recomputed: range = range(0)  # the positions of the hit that it computes again
     lost: bool = False  # whether its snapshot failed to come, so that it must be admitted again
     _keys: list[bytes] = field(default_factory=list)
     _shared: bool = False

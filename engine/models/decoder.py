@@ -26,7 +26,7 @@ from spillgate.kernels.types import Norm, Rotary
 
 _ATTENTIONS = {"attention": Attention, "sparse": SummarizedAttention, "mla": LatentAttention}
 
-Block = Callable[[ForwardBatch, Tensor], None]  # replaces its input with an update to the residual stream
+Sublayer = Callable[[ForwardBatch, Tensor], None]  # replaces its input with an update to the residual stream
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ class DecoderLayer:
             scale = spec.embedding_scale - 1 if is_first else spec.residual_scale
             return AddNorm(replace(load_norm(spec, weights, f"{name}.{part}_layernorm"), update_scale=scale), is_first)
 
-        self.attention: Block
+        self.attention: Sublayer
         if layer.mixer == "recurrent":
             self.attention = RecurrentMixer(spec, weights, f"{name}.linear_attn", index)
         else:
             self.attention = _ATTENTIONS[layer.mixer](spec, weights, f"{name}.self_attn", rotary, index)
         self.attention_norm = add_norm("input", is_first=index == 0)
-        self.mlp: Block
+        self.mlp: Sublayer
         if layer.mlp == "moe" and spec.experts:
             self.mlp = Experts(spec, spec.experts, weights, f"{name}.mlp", layer.number)
         else:
@@ -75,7 +75,7 @@ class DecoderLayer:
         self.mlp_norm(step, residual, hidden)
         self._run(step, self.mlp, self._after_mlp, hidden)
 
-    def _run(self, step: ForwardBatch, block: Block, output_norm: Norm | None, hidden: Tensor) -> None:
+    def _run(self, step: ForwardBatch, block: Sublayer, output_norm: Norm | None, hidden: Tensor) -> None:
         with step.arena.frame():
             block(step, hidden)
         step.all_reduce(hidden, self._shard)

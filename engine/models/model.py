@@ -41,7 +41,7 @@ class ForwardBatch:
     order: Tensor  # 0, 1, 2, ...
     past_first: Tensor  # the same plus 1, but 0 at a sequence's position 0
     places: Rows  # the step's samples; a block of drafts gives its rows' true positions here
-    horizons: Batch | None = None  # how far each row may attend, if not to its own position
+    attend_up_to: Batch | None = None  # how far each row may attend, if not to its own position
     states: Sequence[PagedState] = ()  # by layer, among the recurrent ones
     # Sparse attention has one of each of these for every layer that selects; hot buffers only with a host pool.
     indexes: Sequence[PagedIndex] = ()

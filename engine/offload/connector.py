@@ -132,6 +132,6 @@ def _seconds_to_compute(prompt: Prompt, cache: KVCacheManager) -> float:
     lacking = [
         sum(group.pool.find(key) is None and key not in link.store for key in keys)
         for group, link, keys in zip(cache.groups, cache.tiers.links, prompt.needs, strict=True)
-        if not group.lags
+        if not group.is_draft_model
     ]
     return (cache.tiers.compute_pace.estimate(max(lacking) * cache.page_size) or math.inf) if any(lacking) else 0

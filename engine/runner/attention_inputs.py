@@ -45,9 +45,9 @@ class AttentionInputs:
         ]
         self._hot = hot
 
-    def allow_replays(self, *, rebuilds_windows: bool) -> None:
+    def allow_recomputing(self, *, rebuilds_windows: bool) -> None:
         """Rows that are computed again after a hit fill empty windows. Other groups have them, in shared pages."""
-        starts, stops = self._inputs["replay_starts"], self._inputs["replay_stops"]
+        starts, stops = self._inputs["recompute_starts"], self._inputs["recompute_stops"]
         for layers in self.caches.values():
             rebuilt = rebuilds_windows and layers[0].window
             layers[:] = [replace(kv, seen_from=starts) if rebuilt else replace(kv, stored_from=stops) for kv in layers]

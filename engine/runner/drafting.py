@@ -62,8 +62,8 @@ class DraftStages:
         pools = {capacity.groups - 1: (layout, pool)}
         self.attention_inputs = AttentionInputs(drafter.spec, self.inputs, target.slot_table, pools)
         self.following = AttentionInputs(drafter.spec, target.inputs, target.slot_table, pools)
-        if capacity.replays:
-            self.following.allow_replays(rebuilds_windows=False)
+        if capacity.recomputes:
+            self.following.allow_recomputing(rebuilds_windows=False)
 
     @property
     def most_rows(self) -> dict[Stage, int]:

@@ -27,7 +27,7 @@ class Capacity:
     page_size: int
     groups: int
     hot_rows: int = 0  # of each sequence's hot buffer
-    replays: bool = False  # whether windows are rebuilt after a hit
+    recomputes: bool = False  # whether windows are rebuilt after a hit
 
 
 class Sample(NamedTuple):
@@ -61,7 +61,7 @@ class StepRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Column:
-    """One int32 for each token, sequence or sample of a step. A feature adds its own to COLUMNS, and nothing else."""
+    """One int32 for each token, sequence or sample of a step. A feature declares its own, and fills it."""
 
     name: str
     per: Literal["tokens", "sequences", "samples"]
@@ -92,16 +92,16 @@ COLUMNS = [
         "sample_masked", "samples", lambda rows: [bool(s.grammar) for s in rows.scheduled for _ in range(s.samples)]
     ),
 ]
-REPLAY_COLUMNS = [
-    Column("replay_starts", "sequences", lambda rows: [seq.replayed.start for seq in rows.scheduled]),
-    Column("replay_stops", "sequences", lambda rows: [seq.replayed.stop for seq in rows.scheduled]),
+RECOMPUTE_COLUMNS = [
+    Column("recompute_starts", "sequences", lambda rows: [seq.recomputed.start for seq in rows.scheduled]),
+    Column("recompute_stops", "sequences", lambda rows: [seq.recomputed.stop for seq in rows.scheduled]),
 ]
 
 
 class InputLayout:
     def __init__(self, capacity: Capacity) -> None:
         tokens, sequences, groups, page_size = capacity.tokens, capacity.sequences, capacity.groups, capacity.page_size
-        self._columns = COLUMNS + REPLAY_COLUMNS * capacity.replays
+        self._columns = COLUMNS + RECOMPUTE_COLUMNS * capacity.recomputes
         sizes = {
             "live_tokens": 1,
             "live_samples": 1,

@@ -44,7 +44,7 @@ class StepInputs(NamedTuple):
     batch: HostBatch
     new_seqs: list[tuple[int, NDArray[np.int32]]]  # a slot, and the start of its row in the slot table
     scored: list[tuple[int, int]]  # runs of rows that score a prompt
-    masked: bool
+    has_grammar: bool
     reports_masks: bool
 
 
@@ -106,21 +106,21 @@ class Runner:
             if seq.scored:
                 scored.append((row + seq.scored.start - seq.start, row + seq.scored.stop - seq.start))
         new_seqs = [(seq.slot, encode_slot(seq.new)) for seq in scheduled if seq.new]
-        masked, reports_masks = any(seq.grammar for seq in scheduled), any(seq.reports_masks for seq in scheduled)
-        return StepInputs(batch, new_seqs, scored, masked, reports_masks)
+        has_grammar, reports_masks = any(seq.grammar for seq in scheduled), any(seq.reports_masks for seq in scheduled)
+        return StepInputs(batch, new_seqs, scored, has_grammar, reports_masks)
 
     def _begin(self, scheduled: ScheduledBatch, inputs: StepInputs, staging: Staging) -> None:
         step = _InFlight(scheduled, inputs, staging)
         step.waits.append(self._device.submit(partial(self._forward, step)))
         self._in_flight.append(step)
-        self.resume()
+        self.launch_sampling()
 
-    def resume(self) -> None:
-        """Launch the sampling that can be. Masks wait for the step before to be absorbed; the forward pass does not."""
+    def launch_sampling(self) -> None:
+        """Launch the sampling that can be. Masks wait for the tokens of the step before; the forward pass does not."""
         for step in self._in_flight:
             if step.sampling:
                 continue
-            if step.inputs.masked and step.scheduled:
+            if step.inputs.has_grammar and step.scheduled:
                 if step is not self._in_flight[0]:
                     return
                 self.mask_builder.fill(step.scheduled, step.staging.results.masks.numpy())
@@ -128,7 +128,7 @@ class Runner:
             step.waits.append(self._device.submit(partial(self._sample, step)))
 
     def collect(self) -> Collected:
-        """Wait for the oldest step in flight. Call `resume` once its outcomes are absorbed."""
+        """Wait for the oldest step in flight. Call `launch_sampling` once the scheduler has its results."""
         step = self._in_flight.popleft()
         try:
             step.wait()
@@ -146,7 +146,7 @@ class Runner:
         prefilled = any(seq.length - len(seq.drafts) >= _PREFILL_ROWS for seq in step.scheduled)
         return Collected(step.scheduled, seq_results, step.inputs.batch.tokens, prefilled, self._busy_since - began)
 
-    def record(self) -> None:
+    def capture_graphs(self) -> None:
         """Record every bucket. Like `warm_up`, this is for start-up: it scribbles on slots and on page 0."""
         stages, tuning = self._stages, self._device.tuning
         staging = next(self._staging)
@@ -195,7 +195,7 @@ class Runner:
         if not step.forwarded:  # the static inputs may still be another step's
             return
         stages, inputs, samples = self._stages, step.inputs, step.inputs.batch.samples
-        if inputs.masked:
+        if inputs.has_grammar:
             stages.take_masks(step.staging.results.masks[:samples])
         if samples:
             self.graphs.run(self._kernels, stages.sample, samples)

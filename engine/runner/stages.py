@@ -30,9 +30,9 @@ class HotBufferState:
 class HiSparseCounters:
     """For each selection: the rows that were resident, hits and misses, as of the last step that was collected."""
 
-    def __init__(self, books: HotBufferState, staging: Tensor) -> None:
-        self.totals = np.zeros(books.counts.shape, np.int64)
-        self._counts, self._mirror = books.counts, staging.view(torch.int32).view(books.counts.shape).zero_()
+    def __init__(self, state: HotBufferState, staging: Tensor) -> None:
+        self.totals = np.zeros(state.counts.shape, np.int64)
+        self._counts, self._mirror = state.counts, staging.view(torch.int32).view(state.counts.shape).zero_()
 
     def download(self) -> None:
         self._mirror.copy_(self._counts, non_blocking=True)
@@ -68,8 +68,8 @@ class Stages:
         self.attention_inputs = AttentionInputs(
             model.spec, self.inputs, self.slot_table, dict(enumerate(zip(groups, pools, strict=True)))
         )
-        if capacity.replays:
-            self.attention_inputs.allow_replays(rebuilds_windows=True)
+        if capacity.recomputes:
+            self.attention_inputs.allow_recomputing(rebuilds_windows=True)
         self.hot = None
         if host_pool is not None:
             self.hot = HotBufferState(capacity, len(model.spec.selections), static)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from operator import mul
 
-from spillgate.engine.scheduler.scheduler import Streams
+from spillgate.engine.scheduler.scheduler import DecodeLoad
 
 _READABLE = 0.1  # seconds between tokens that a reader does not notice
 _SLOWDOWN = 4  # where streams are slow by themselves, prompts may still have three quarters of the time
@@ -21,10 +21,10 @@ _MEMORY = 0.998  # bounds the doubt about a cost that no step pays
 class FixedPacer:
     tokens: int
 
-    def budget(self, streams: Streams, prompts: list[range]) -> int:
+    def budget(self, decodes: DecodeLoad, prompts: list[range]) -> int:
         return self.tokens
 
-    def observe(self, streams: Streams, chunks: list[range], seconds: float) -> None:
+    def observe(self, decodes: DecodeLoad, chunks: list[range], seconds: float) -> None:
         pass
 
 
@@ -37,11 +37,11 @@ class TimedPacer:
         self._costs = StepCosts()
         self._has_timed_a_prompt = False
 
-    def budget(self, streams: Streams, prompts: list[range]) -> int:
+    def budget(self, decodes: DecodeLoad, prompts: list[range]) -> int:
         if not self._has_timed_a_prompt:
             return self._first_guess
         per_step, per_row, per_key, per_token, per_pair = self._costs.seconds
-        alone = per_step + per_row * streams.rows + per_key * streams.context
+        alone = per_step + per_row * decodes.rows + per_key * decodes.context
         left, tokens = (self._target or max(_READABLE, _SLOWDOWN * alone)) - alone, 0
         for prompt in [*prompts, range(2**31)]:  # what they leave would go to a new one
             # n tokens take first * n + per_pair * n² / 2 seconds.
@@ -53,9 +53,9 @@ class TimedPacer:
             left -= per_token * len(prompt) + per_pair * _pairs(prompt)
         return max(self._floor, tokens)
 
-    def observe(self, streams: Streams, chunks: list[range], seconds: float) -> None:
+    def observe(self, decodes: DecodeLoad, chunks: list[range], seconds: float) -> None:
         tokens, pairs = sum(map(len, chunks)), sum(map(_pairs, chunks))
-        self._costs.observe([1, streams.rows, streams.context, tokens, pairs], seconds)
+        self._costs.observe([1, decodes.rows, decodes.context, tokens, pairs], seconds)
         self._has_timed_a_prompt |= tokens >= self._floor
 
 

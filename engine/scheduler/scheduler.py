@@ -26,7 +26,7 @@ class StepLimits:
     samples: int  # rows that may yield a token: one for each sequence, and the rest for drafts
 
 
-class Streams(NamedTuple):
+class DecodeLoad(NamedTuple):
     """The part of a step that is not prompts."""
 
     rows: int  # one each, and their drafts
@@ -36,17 +36,17 @@ class Streams(NamedTuple):
 class Pacer(Protocol):
     """Says how much of the prompts a step may take on while clients wait for its tokens."""
 
-    def budget(self, streams: Streams, prompts: list[range]) -> int:
+    def budget(self, decodes: DecodeLoad, prompts: list[range]) -> int:
         """A token count, at least 1. It is spent on the positions of `prompts` in order, and then on new prompts."""
 
-    def observe(self, streams: Streams, chunks: list[range], seconds: float) -> None:
+    def observe(self, decodes: DecodeLoad, chunks: list[range], seconds: float) -> None:
         """Hear how long a step took that computed these positions of prompts."""
 
 
 class _InFlight(NamedTuple):
     sequences: list[Sequence]
     batch: ScheduledBatch
-    streams: Streams
+    decodes: DecodeLoad
     chunks: list[range]
 
 
@@ -85,23 +85,23 @@ class Scheduler:
             if sequence.drafts:
                 sequence.drafts = sequence.drafts[:spare]
                 spare -= len(sequence.drafts)
-        streams, chunks = _streams(chosen, drafts=self.draft_rows() - spare), []
-        budget = self._prefill_budget(streams, prefilling) if prefilling else 0
-        batch = [sequence.advance(1, self.cache) for sequence in chosen]
+        decodes, chunks = _decode_load(chosen, drafts=self.draft_rows() - spare), []
+        budget = self._prefill_budget(decodes, prefilling) if prefilling else 0
+        batch = [sequence.schedule(1, self.cache) for sequence in chosen]
         for sequence in prefilling:
-            if length := min(sequence.num_remaining, budget, sequence.seq_pages.room - sequence.num_scheduled):
+            if length := min(sequence.num_remaining, budget, sequence.seq_pages.token_room - sequence.num_computed):
                 chosen.append(sequence)
-                chunks.append(range(sequence.num_scheduled, sequence.num_scheduled + length))
-                batch.append(sequence.advance(length, self.cache))
+                chunks.append(range(sequence.num_computed, sequence.num_computed + length))
+                batch.append(sequence.schedule(length, self.cache))
                 budget -= length
         if batch:
-            self._in_flight.append(_InFlight(chosen, batch, streams, chunks))
+            self._in_flight.append(_InFlight(chosen, batch, decodes, chunks))
         return batch
 
     def update(self, results: list[SeqResult], seconds: float) -> list[Output]:
         """Take in the result of the oldest step in flight, and how long it took."""
-        sequences, batch, streams, chunks = self._in_flight.popleft()
-        self._pacer.observe(streams, chunks, seconds)
+        sequences, batch, decodes, chunks = self._in_flight.popleft()
+        self._pacer.observe(decodes, chunks, seconds)
         outputs, page_size = [], self.cache.page_size
         for sequence, scheduled, result in zip(sequences, batch, results, strict=True):
             if not sequence.done:
@@ -131,14 +131,14 @@ class Scheduler:
         tokens = len(sequence.tokens) + drafts
         return (
             self.cache.grow(sequence.seq_pages, tokens, headroom=len(self.running) - 1)
-            and tokens <= sequence.seq_pages.room
+            and tokens <= sequence.seq_pages.token_room
         )
 
     def upcoming_tokens(self) -> int:
         """About how many tokens the next step has without drafts."""
         decoding, prefilling = self._split()
         wanted = sum(sequence.num_remaining for sequence in prefilling)
-        return len(decoding) + (wanted and min(wanted, self._prefill_budget(_streams(decoding), prefilling)))
+        return len(decoding) + (wanted and min(wanted, self._prefill_budget(_decode_load(decoding), prefilling)))
 
     def _split(self) -> tuple[list[Sequence], list[Sequence]]:
         """The running sequences that lack one token's KV, and those that lack more."""
@@ -150,19 +150,19 @@ class Scheduler:
                 prefilling.append(sequence)
         return decoding, prefilling
 
-    def _prefill_budget(self, streams: Streams, prefilling: list[Sequence]) -> int:
-        room = self._limits.tokens - streams.rows
-        if not any(sequence.num_remaining == 1 and sequence.is_streaming for sequence in self.running):
+    def _prefill_budget(self, decodes: DecodeLoad, prefilling: list[Sequence]) -> int:
+        room = self._limits.tokens - decodes.rows
+        if not any(sequence.num_remaining == 1 and sequence.is_decoding for sequence in self.running):
             return room
         return min(
-            room, self._pacer.budget(streams, [range(each.num_scheduled, each.num_needed) for each in prefilling])
+            room, self._pacer.budget(decodes, [range(each.num_computed, each.num_needed) for each in prefilling])
         )
 
     def _grow(self) -> bool:
         """Give running sequences the pages that they need next. False if that must wait for what is in flight."""
         for sequence in self.running:  # victims leave from the far end, so the walk stays valid
             seq_pages, needed = sequence.seq_pages, sequence.num_needed
-            while needed > seq_pages.room and sequence.slot >= 0 and not self.cache.grow(seq_pages, needed):
+            while needed > seq_pages.token_room and sequence.slot >= 0 and not self.cache.grow(seq_pages, needed):
                 if not self._preempt_last():
                     return False
         return True
@@ -172,7 +172,7 @@ class Scheduler:
         if not self.waiting or not (self._free_slots or self._outranks_last(self.waiting[0])):
             return True
         decoding, prefilling = self._split()
-        budget = self._prefill_budget(_streams(decoding), prefilling)
+        budget = self._prefill_budget(_decode_load(decoding), prefilling)
         ahead = 0  # the remaining tokens of the prompts that are more urgent than the one in hand
         at, awaiting = 0, None
         while at < min(len(self.waiting), self._limits.sequences):  # a whole queue may be waiting for the same pages
@@ -208,7 +208,7 @@ class Scheduler:
     def _assign_slot(self, sequence: Sequence) -> Admission:
         if not self._free_slots:
             return Admission.NO_ROOM
-        # With a page of headroom for each runner, letting one in does not at once push another out.
+        # With a page of headroom for each running sequence, letting one in does not at once push another out.
         admission = self.cache.admit(sequence.seq_pages, sequence.reusable, headroom=len(self.running))
         if admission is Admission.GRANTED:
             sequence.assign_slot(self._free_slots.pop())
@@ -221,7 +221,7 @@ class Scheduler:
         cached = self.cache.finish_load(sequence.seq_pages)
         if cached is not None and sequence.begin(cached):
             self.prefix_query_tokens += len(sequence.tokens)
-            self.prefix_hit_tokens += sequence.num_scheduled
+            self.prefix_hit_tokens += sequence.num_computed
         return cached is not None
 
     def _preempt_last(self) -> bool:
@@ -245,8 +245,8 @@ class Scheduler:
         sequence.slot = -1
 
 
-def _streams(decoding: list[Sequence], drafts: int = 0) -> Streams:
-    return Streams(len(decoding) + drafts, sum([sequence.num_scheduled for sequence in decoding]))
+def _decode_load(decoding: list[Sequence], drafts: int = 0) -> DecodeLoad:
+    return DecodeLoad(len(decoding) + drafts, sum([sequence.num_computed for sequence in decoding]))
 
 
 def _remove(ranked: list[Sequence], sequence: Sequence) -> None:

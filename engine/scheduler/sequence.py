@@ -24,7 +24,7 @@ class Sequence:
     """Its methods run for every stream at every step, so they do the rare things only where those are asked for.
 
     tokens   | cached or computed | in a step in flight |  num_remaining  |
-                                          num_scheduled ^      num_needed ^ then the next token is sampled
+                                           num_computed ^      num_needed ^ then the next token is sampled
     """
 
     def __init__(
@@ -43,8 +43,8 @@ class Sequence:
         self.request, self.index = request, index
         self.sort_key = (request.priority, order)  # lower is more urgent
         self.seq_pages = seq_pages
-        self.slot = -1
-        self.num_scheduled = 0  # tokens whose KV is computed, or will be by a step in flight
+        self.slot = -1  # its row in the slot table, where the device keeps its tokens and sampling settings
+        self.num_computed = 0  # tokens whose KV is computed, or will be by a step in flight
         self.num_needed = len(request.prompt)  # tokens that must have KV before the next one can be sampled
         self.num_remaining = self.num_needed  # the difference, kept because the scheduler reads it most
         self.drafts: tuple[int, ...] = ()  # for the next step
@@ -52,7 +52,7 @@ class Sequence:
         self.done = False
         self._seed, self._watermark = seed, watermark
         self.grammar = grammar
-        self._is_held = False  # until a slow constraint has made its next mask
+        self._is_paused = False  # until a slow constraint has made its next mask
         self._stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else eos_tokens)
         self._prompt_length = len(request.prompt)
         self._length = self._prompt_length  # with the tokens that steps in flight will have sampled
@@ -74,7 +74,7 @@ class Sequence:
         return self._end + 1 - len(self.tokens)
 
     @property
-    def is_streaming(self) -> bool:
+    def is_decoding(self) -> bool:
         return self._length > self._prompt_length
 
     @property
@@ -97,7 +97,7 @@ class Sequence:
         first = self._first_admission is None
         if first:
             self._first_admission = Prefill(
-                scheduled_at=time.monotonic(), cached_tokens=self.num_scheduled, cached_by_tier=cached
+                scheduled_at=time.monotonic(), cached_tokens=self.num_computed, cached_by_tier=cached
             )
         return first
 
@@ -107,9 +107,9 @@ class Sequence:
         self.drafts = tuple(self.grammar.allowed_prefix(drafts) if self.grammar else drafts)
         self._draft_stats = self._draft_stats or DraftStats(accepted_per_position=[0] * longest)
 
-    def advance(self, length: int, cache: KVCacheManager) -> ScheduledSeq:
+    def schedule(self, length: int, cache: KVCacheManager) -> ScheduledSeq:
         """Schedule the next `length` tokens, and drafts after them."""
-        sampling, start, drafts = self.request.sampling, self.num_scheduled, self.drafts
+        sampling, start, drafts = self.request.sampling, self.num_computed, self.drafts
         new, scored = None, _NOTHING
         if self._arriving:
             new = NewSeqData(
@@ -122,7 +122,7 @@ class Sequence:
         if drafts:
             length, samples, self.drafts = length + len(drafts), samples + len(drafts), ()
         if self.grammar and samples:
-            self._is_held = self.grammar.ahead is not None
+            self._is_paused = self.grammar.ahead is not None
         self._move(end := start + length, self._length + samples)
         self.steps_in_flight += 1
         if (last_page := (end - 1) // cache.page_size) != self._last_page or new or self.seq_pages.moved:
@@ -155,7 +155,7 @@ class Sequence:
         if scheduled.drafts and self._draft_stats:
             self._draft_stats.count(len(scheduled.drafts), len(tokens) - 1)
             rejected = scheduled.samples - len(tokens)  # their rows are simply written over
-            self._move(self.num_scheduled - rejected, self._length - rejected)
+            self._move(self.num_computed - rejected, self._length - rejected)
         if self._prompt_scores is not None:
             self._prompt_scores += result.prompt_logprobs
         if not tokens:
@@ -173,8 +173,8 @@ class Sequence:
                 break
             if self.grammar and not self.grammar.accept(token):
                 return self.failure("the grammar refused a token that it had allowed")
-        if seq_pages.drafted >= before:
-            seq_pages.drafted = min(seq_pages.drafted, len(seq_pages.tokens) - 1)
+        if seq_pages.num_draft_kv >= before:
+            seq_pages.num_draft_kv = min(seq_pages.num_draft_kv, len(seq_pages.tokens) - 1)
 
         if before == self._prompt_length and self._first_admission:
             output.prefill = replace(self._first_admission, logprobs=self._prompt_scores)
@@ -195,13 +195,13 @@ class Sequence:
         again._move(0, len(seq_pages.tokens))
         return again
 
-    def hold(self) -> None:
-        self._is_held, self.num_remaining = True, 0
+    def pause(self) -> None:
+        self._is_paused, self.num_remaining = True, 0
 
     def resume_if_masked(self) -> None:
-        if self._is_held and not self.steps_in_flight and self.grammar:
-            self._is_held = self.grammar.ahead is not None and not self.grammar.ahead.done()
-            self._move(self.num_scheduled, self._length)
+        if self._is_paused and not self.steps_in_flight and self.grammar:
+            self._is_paused = self.grammar.ahead is not None and not self.grammar.ahead.done()
+            self._move(self.num_computed, self._length)
 
     def failure(self, message: str) -> Output:
         fault = self.grammar.fault if self.grammar else None
@@ -209,7 +209,7 @@ class Sequence:
             self.request.id, self.index, [], finish_reason="error", error=fault or message, by_constraint=bool(fault)
         )
 
-    def _move(self, num_scheduled: int, length: int) -> None:
-        self.num_scheduled, self._length = num_scheduled, length
+    def _move(self, num_computed: int, length: int) -> None:
+        self.num_computed, self._length = num_computed, length
         self.num_needed = length if length < self._end else self._end
-        self.num_remaining = 0 if self._is_held else self.num_needed - num_scheduled
+        self.num_remaining = 0 if self._is_paused else self.num_needed - num_computed

@@ -35,5 +35,5 @@ class SlowGrammars:
                 self._requests[sequence.request.id][sequence.index] = sequence
                 self._scheduler.finish(void)
                 self._scheduler.add(sequence)
-            sequence.hold()
+            sequence.pause()
             self.sequences.append(sequence)

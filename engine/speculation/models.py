@@ -67,7 +67,7 @@ class DraftModelProposer(ModelProposer):
 
     def offer(self, sequence: Sequence, most: int) -> Offer:
         # Two rows are usual: the last token, and the last draft if it was accepted.
-        return Offer(list(range(most)), backlog=max(0, len(sequence.tokens) - sequence.seq_pages.drafted - 2))
+        return Offer(list(range(most)), backlog=max(0, len(sequence.tokens) - sequence.seq_pages.num_draft_kv - 2))
 
     def start(self, jobs: list[Job]) -> int:
         super().start(jobs)
@@ -76,14 +76,14 @@ class DraftModelProposer(ModelProposer):
     def finish(self) -> list[list[int]]:
         drafts = super().finish()
         for sequence, end in self._reached.items() if self._runner.succeeded else ():
-            sequence.seq_pages.drafted = end
+            sequence.seq_pages.num_draft_kv = end
         return drafts
 
     def _plan(self) -> list[DraftPass]:
         # The first pass has a step's worth of rows. Sequences that it cannot bring up to date draft nothing yet.
         room, ready, behind = self._runner.capacity.tokens, [], []
         for job in self._order:
-            lag = len(job.sequence.tokens) - job.sequence.seq_pages.drafted
+            lag = len(job.sequence.tokens) - job.sequence.seq_pages.num_draft_kv
             if lag <= room:
                 ready.append(job)
                 room -= lag
@@ -94,12 +94,12 @@ class DraftModelProposer(ModelProposer):
 
         first, samples, row = [], [], -1
         for job in ready:
-            start = job.sequence.seq_pages.drafted
+            start = job.sequence.seq_pages.num_draft_kv
             first.append(self._work(job, start, len(job.sequence.tokens) - start))
             row += first[-1].length
             samples.append(_sample(job, row, 0))
         if behind and room:
-            start = behind[0].sequence.seq_pages.drafted
+            start = behind[0].sequence.seq_pages.num_draft_kv
             first.append(self._work(behind[0], start, room))
             self._reached[behind[0].sequence] = start + room
         self._backlog = sum(max(0, seq.length - 2) for seq in first)

@@ -32,7 +32,7 @@ class Speculator:
     def __init__(self, proposer: Proposer, scheduler: Scheduler, *, adaptive: bool) -> None:
         self.stats = DraftStats(accepted_per_position=[0] * proposer.longest)
         self._proposer, self._scheduler, self._adaptive = proposer, scheduler, adaptive
-        self._streams: WeakKeyDictionary[Sequence, _Stream] = WeakKeyDictionary()
+        self._decode_load: WeakKeyDictionary[Sequence, _Stream] = WeakKeyDictionary()
         self._acceptance = Acceptance(proposer.prior)
         self._step_cost, self._pass_cost, self._backlog_pace = CostCurve(), CostCurve(), MovingAverage()
         self._jobs: list[Job] = []
@@ -84,10 +84,10 @@ class Speculator:
             if not job.sequence.done:
                 job.sequence.propose(tokens, self._proposer.longest)
                 if job.offer.known is None:
-                    self._streams[job.sequence].guess = list(zip(tokens, job.offer.kinds, strict=False))
+                    self._decode_load[job.sequence].guess = list(zip(tokens, job.offer.kinds, strict=False))
 
     def _offer(self, sequence: Sequence) -> Offer:
-        stream = self._streams.setdefault(sequence, _Stream())
+        stream = self._decode_load.setdefault(sequence, _Stream())
         stream.bias.fade()
         for (token, kind), actual in zip(stream.guess, sequence.tokens[stream.position :], strict=False):
             self._acceptance.observe(kind, stream.bias, token == actual)
@@ -111,7 +111,7 @@ class Speculator:
             # Catching up is paid once. It may cost a tenth of the time that the rest of the reply would take.
             affordable = 0.1 * min(sequence.tokens_left, 256) * token_seconds
             kinds = offer.kinds if (self._backlog_pace.estimate(offer.backlog) or 0) <= affordable else []
-            bias = self._streams[sequence].bias
+            bias = self._decode_load[sequence].bias
             chances.append([self._acceptance.chance(kind, bias) for kind in kinds])
 
         def cost(tokens: int, drafting: int, longest: int) -> float:

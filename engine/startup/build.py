@@ -222,5 +222,5 @@ class _Startup:
     def _record(self, runner: Runner) -> None:
         if self.target.model.recordable and not self.config.enforce_eager:
             began = time.perf_counter()
-            runner.record()
+            runner.capture_graphs()
             self.capture_seconds += time.perf_counter() - began

@@ -16,7 +16,7 @@ from spillgate.engine.models.model import Model
 from spillgate.engine.runner.probe import CHUNK, Probe
 from spillgate.kernels.formats import QUANTIZED, Encoding
 from spillgate.kernels.interface import Kernels
-from spillgate.kernels.reference.encodings import decode, encode, mix
+from spillgate.kernels.reference.encodings import decode, encode, hadamard
 from spillgate.kernels.reference.layers import read_pages
 from spillgate.kernels.types import PagedKV
 
@@ -52,7 +52,7 @@ def _on(device: Device, centers: Tensor) -> Tensor:
 def _read_keys(kv: PagedKV) -> Tensor:
     """[heads, tokens, head size], as RoPE left them."""
     pages = read_pages(kv, torch.arange(len(kv.keys), device=kv.keys.device))[0].cpu()
-    return mix(pages.transpose(0, 1).flatten(1, 2)[:, :CHUNK])
+    return hadamard(pages.transpose(0, 1).flatten(1, 2)[:, :CHUNK])
 
 
 def _mean_key(keys: Tensor, frequencies: Tensor) -> Tensor:
@@ -70,5 +70,5 @@ def _spare_first_key(centers: Tensor, first: Tensor, encoding: Encoding) -> Tens
     Most heads park their spare attention on that key, so its error meets every query. In all but the lowest layers
     it is nearly the same whatever the token.
     """
-    stored = mix(first - centers)
-    return centers + mix(stored - decode(encoding, *encode(encoding, stored)))
+    stored = hadamard(first - centers)
+    return centers + hadamard(stored - decode(encoding, *encode(encoding, stored)))

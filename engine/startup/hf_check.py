@@ -1,4 +1,4 @@
-"""Holds a plugged model to its own forward pass before it serves anything.
+"""Holds a transformers model to its own forward pass before it serves anything.
 
 That finds what inspection cannot: tokens that meet outside attention, or positions that are counted in other ways.
 The two passes are compared at the input of every product, and ours then goes on from theirs. So rounding does not

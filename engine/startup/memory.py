@@ -109,7 +109,7 @@ class MemoryPlan:
         bound = least(sizing.buffered_context(config, resolved.device, resolved.context, self.growing_bytes))
         capacity = Capacity(
             *(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(self.layouts)),
-            replays=config.swa_bounded_replay,
+            recomputes=config.swa_bounded_replay,
         )
         if hisparse:
             hisparse.check_host(resolved.context, page_bytes, self._host_bytes)
@@ -140,7 +140,9 @@ class MemoryPlan:
         groups = [self._group(*each, division) for each in zip(self._own, division.pools, strict=False)]
         if drafter := self._drafter:
             at, page_size = group_of(self.layouts, Role.DRAFT), self._resolved.config.block_size
-            groups.append(Group(division.pools[at], self._page_bytes[at], page_size, lags=not drafter.follows_target))
+            groups.append(
+                Group(division.pools[at], self._page_bytes[at], page_size, is_draft_model=not drafter.follows_target)
+            )
         return groups
 
     def longest_context(self, division: Division, groups: list[AnyGroup]) -> int:

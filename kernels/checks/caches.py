@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spillgate.kernels.formats import PLAIN
 from spillgate.kernels.reference import ReferenceKernels
-from spillgate.kernels.reference.encodings import mix
+from spillgate.kernels.reference.encodings import hadamard
 from spillgate.kernels.reference.layers import read_pages
 from spillgate.kernels.types import Batch, Norm, PagedKV, Rotary
 
@@ -29,7 +29,7 @@ def watch_store(rotation: Rotation, kv: PagedKV, batch: Batch) -> Callable[[], l
     exact = replace(kv, keys=keys, values=values, format=PLAIN, key_scales=None, value_scales=None)
     ReferenceKernels().rope_and_cache(qkv.clone(), *rotation[1:], exact, batch)
     written = ~keys[..., 0].isnan()
-    keys = mix(keys if kv.key_centers is None else keys - kv.key_centers[:, None])
+    keys = hadamard(keys if kv.key_centers is None else keys - kv.key_centers[:, None])
 
     def outputs() -> list[Tensor]:
         stored = read_pages(kv, torch.arange(len(keys), device=keys.device))

@@ -8,7 +8,7 @@ from spillgate.kernels.formats import GREATEST_PEAK, LEAST_PEAK, SCALE_STEPS, En
 _E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 
-def mix(heads: Tensor) -> Tensor:
+def hadamard(heads: Tensor) -> Tensor:
     """The orthonormal Hadamard transform, which spreads an outlier over the head. It is its own inverse.
 
     If the size is no power of two, it mixes a run of channels with the same run in the head's other half.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.quantized import Quantized
-from spillgate.kernels.reference.encodings import decode, decode_mxfp4, encode, mix
+from spillgate.kernels.reference.encodings import decode, decode_mxfp4, encode, hadamard
 from spillgate.kernels.slots import HEADER_WORDS
 from spillgate.kernels.types import Activation, Batch, Matrix, Norm, PagedKV, Rotary, Rows, Softmax
 
@@ -49,7 +49,7 @@ class ReferenceLayers(Kernels):
         queries, keys, values = qkv[live].split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         positions = batch.rows.positions[live]
         rotated = rotate(normalize(queries, q_norm), positions, rotary)
-        queries.copy_(mix(rotated) if kv.format.quantized else rotated)
+        queries.copy_(hadamard(rotated) if kv.format.quantized else rotated)
         keys = rotate(normalize(keys, k_norm), positions, rotary)
         sequences = batch.sequences[live]
         if kv.stored_from is not None:
@@ -60,7 +60,7 @@ class ReferenceLayers(Kernels):
         if kv.key_scales is None or kv.value_scales is None:
             kv.keys[rows], kv.values[rows] = keys.to(kv.keys.dtype), values.to(kv.values.dtype)
         else:
-            keys = mix(keys if kv.key_centers is None else keys - kv.key_centers)
+            keys = hadamard(keys if kv.key_centers is None else keys - kv.key_centers)
             kv.keys[rows], kv.key_scales[rows] = encode(kv.format.keys, keys)
             kv.values[rows], kv.value_scales[rows] = encode(kv.format.values, values)
 

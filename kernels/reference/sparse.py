@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spillgate.kernels.interface import Kernels
-from spillgate.kernels.reference.encodings import decode, mix, summarize, unsummarize
+from spillgate.kernels.reference.encodings import decode, hadamard, summarize, unsummarize
 from spillgate.kernels.types import Batch, HotBuffers, PagedIndex, PagedKV, Selection
 
 
@@ -18,7 +18,7 @@ class ReferenceSelection(Kernels):
         pages, places = stored_places(kv, batch, page_size)
         keys = read_rows(kv, pages * page_size + places)[0]
         if not kv.format.quantized:  # or they are stored that way
-            keys = mix(keys if index.centers is None else keys - index.centers)
+            keys = hadamard(keys if index.centers is None else keys - index.centers)
         pages, places = stored_places(index, batch, page_size)
         index.keys[pages, :, :, places], index.scales[pages, :, places] = summarize(keys)
 
@@ -36,7 +36,7 @@ class ReferenceSelection(Kernels):
         assert index.scales is not None
         for row, length, pages in contexts(index, batch, first, len(scores)):
             keys = unsummarize(index.keys[pages].transpose(2, 3), index.scales[pages]).transpose(0, 1).flatten(1, 2)
-            query = (queries[row].float() if mixed else mix(queries[row].float())).unflatten(0, (len(keys), -1))
+            query = (queries[row].float() if mixed else hadamard(queries[row].float())).unflatten(0, (len(keys), -1))
             scores[row - first, :, :length] = (query @ keys[:, :length].mT * scale).softmax(-1).sum(1)
 
     def select(

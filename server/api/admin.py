@@ -64,7 +64,7 @@ def add_routes(router: APIRouter, service: Service) -> None:
         try:
             async with service.sleep.kept_awake(is_probe=True):
                 probe = Generation(service, [request], TextRules(), time.monotonic())
-                with service.admission.hold(1, _MOST_URGENT), probe:
+                with service.admission.reserve(1, _MOST_URGENT), probe:
                     await asyncio.wait_for(probe.collect(), config.stall_timeout)
         except (GenerationFailed, TimeoutError) as error:
             raise ApiError(503, str(error) or "The engine gave no token in time.") from error

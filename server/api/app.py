@@ -12,7 +12,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from spillgate.server.api import admin, anthropic, chat_completions, completions, errors, responses, tokens, transfer
-from spillgate.server.api import tokens as watermark
 from spillgate.server.api.access import Access
 from spillgate.server.api.bodies import ChatBody, CompletionBody, GenerationBody, Int64
 from spillgate.server.api.errors import ApiError
@@ -54,9 +53,9 @@ def _add_routes(router: APIRouter, service: Service) -> None:
 
     def admit(choices: int, priority: int, respond: Callable[[], Awaitable[Response]]) -> Response:
         admin.require_engine(service)
-        return Admitted(service.admission.hold(choices, priority), respond)
+        return Admitted(service.admission.reserve(choices, priority), respond)
 
-    def complete(body: GenerationBody, http: Request, request_id: str | None, priority: int | None) -> None:
+    def apply_headers(body: GenerationBody, http: Request, request_id: str | None, priority: int | None) -> None:
         """Fold the headers, the caller and the model's name into `body`."""
         body.model = resolve(body.model)
         body.request_id = request_id or body.request_id or http.scope["request_id"]
@@ -86,26 +85,26 @@ def _add_routes(router: APIRouter, service: Service) -> None:
     async def chat_completion(
         body: ChatBody, http: Request, request_id: RequestId = None, priority: Priority = None
     ) -> Response:
-        complete(body, http, request_id, priority)
+        apply_headers(body, http, request_id, priority)
         return admit(body.n, body.priority, lambda: chat_completions.respond(service, body))
 
     @router.post("/v1/completions")
     async def completion(
         body: CompletionBody, http: Request, request_id: RequestId = None, priority: Priority = None
     ) -> Response:
-        complete(body, http, request_id, priority)
+        apply_headers(body, http, request_id, priority)
         return admit(
             min(len(body.prompts) * body.n, MAX_CHOICES), body.priority, lambda: completions.respond(service, body)
         )
 
     @router.post("/v1/responses")
     async def response(body: responses.ResponsesBody, http: Request, priority: Priority = None) -> Response:
-        complete(translated := await asyncio.to_thread(body.as_chat), http, None, priority)
+        apply_headers(translated := await asyncio.to_thread(body.as_chat), http, None, priority)
         return admit(1, translated.priority, lambda: responses.respond(service, body, translated))
 
     @router.post("/v1/messages")
     async def message(body: anthropic.MessagesBody, http: Request, priority: Priority = None) -> Response:
-        complete(translated := await asyncio.to_thread(body.as_chat), http, None, priority)
+        apply_headers(translated := await asyncio.to_thread(body.as_chat), http, None, priority)
         return admit(1, translated.priority, lambda: anthropic.respond(service, translated))
 
     @router.post("/v1/messages/count_tokens")
@@ -121,8 +120,8 @@ def _add_routes(router: APIRouter, service: Service) -> None:
         return compute(body.model, lambda: tokens.detokenize(service, body))
 
     @router.post("/v1/watermark/detect")
-    async def detect_watermark(body: watermark.DetectBody) -> Response:
-        return compute(body.model, lambda: watermark.respond(service, body))
+    async def detect_watermark(body: tokens.DetectBody) -> Response:
+        return compute(body.model, lambda: tokens.detect_watermark(service, body))
 
     @router.get("/v1/models")
     async def models() -> Json:

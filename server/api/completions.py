@@ -86,10 +86,10 @@ class CompletionFormat:
         yield {"choices": [self._choice(delta)]}
 
     def _choice(self, delta: Delta) -> Json:
-        body, prompt = self._body, self._generation.requests[delta.prompt].prompt
+        body, prompt = self._body, self._generation.requests[delta.prompt_index].prompt
         choice: Json = {
             "index": delta.index,
-            "text": self._echoes[delta.prompt].text + delta.text if body.echo and delta.is_first else delta.text,
+            "text": self._echoes[delta.prompt_index].text + delta.text if body.echo and delta.is_first else delta.text,
             "logprobs": None if body.logprobs is None else self._scores(delta, prompt, body.logprobs),
             "finish_reason": delta.finish_reason,
         }
@@ -102,7 +102,7 @@ class CompletionFormat:
         if body.return_sampling_mask:
             choice["sampling_mask"] = delta.sampling_masks
         if body.prompt_logprobs is not None:
-            scores = self._generation.prompt_scores[delta.prompt]
+            scores = self._generation.prompt_scores[delta.prompt_index]
             choice["prompt_logprobs"] = self._logprobs.for_prompt(prompt, scores, body.prompt_logprobs)
         return choice
 
@@ -110,9 +110,9 @@ class CompletionFormat:
         tokens, offsets = delta.token_ids, delta.text_offsets
         scores: list[TokenLogprobs | None] = [*delta.logprobs]
         if self._body.echo:
-            echo = self._echoes[delta.prompt]
+            echo = self._echoes[delta.prompt_index]
             offsets = [len(echo.text) + offset for offset in offsets]
             if delta.is_first:
                 tokens, offsets = prompt + tokens, echo.offsets + offsets
-                scores = [None, *self._generation.prompt_scores[delta.prompt], *scores]
+                scores = [None, *self._generation.prompt_scores[delta.prompt_index], *scores]
         return self._logprobs.for_completion(tokens, scores, offsets, count)

@@ -68,7 +68,7 @@ class EngineClient:
             await asyncio.sleep(0)  # `recv` does not yield while messages are waiting
 
     def add(self, requests: list[Request], grammar: str | None, listener: Listener) -> None:
-        """Run `requests`. `listener` hears of each until it is released."""
+        """Run `requests`. `listener` hears of each until it is removed."""
         if self.unavailable:
             listener.on_engine_gone(self.unavailable)
             return
@@ -107,7 +107,7 @@ class EngineClient:
         """Outputs that are already on their way still arrive."""
         self._send(messages.Abort(request_id, index))
 
-    def release(self, request_id: str) -> None:
+    def remove_listener(self, request_id: str) -> None:
         self._listeners.pop(request_id, None)
 
     async def _settle(self, command: messages.Command) -> str | None:

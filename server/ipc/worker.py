@@ -105,7 +105,7 @@ class _Loop:
             case messages.ResetCache():
                 self._engine.reset_prefix_cache()
             case messages.Release(hold):
-                self._engine.release(hold)
+                self._engine.release_hold(hold)
             case messages.Sleep():
                 self._settle(self._engine.sleep)
             case messages.WakeUp():

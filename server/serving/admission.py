@@ -31,7 +31,7 @@ class Admission:
         self._on_drained = then
 
     @contextlib.contextmanager
-    def hold(self, choices: int, priority: int = 0) -> Iterator[None]:
+    def reserve(self, choices: int, priority: int = 0) -> Iterator[None]:
         if self.is_draining:
             self._metrics.refused["draining"].inc()
             raise NotAdmitted("The server is shutting down.")

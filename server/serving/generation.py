@@ -44,7 +44,7 @@ class Delta:
     """What one choice gained. Its text may lag behind its tokens."""
 
     index: int  # the prompt's position times n, plus the sample's
-    prompt: int  # the prompt's position
+    prompt_index: int
     is_first: bool
     pieces: list[str] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)  # the text again, by meaning
@@ -128,7 +128,7 @@ class Generation:
     def __exit__(self, *_: object) -> None:
         self.cancel()
         for request in self.requests:
-            self._engine.release(request.id)
+            self._engine.remove_listener(request.id)
 
     async def accepted(self) -> None:
         """Wait until the engine has taken the grammar, if there is one. Raises GenerationFailed."""
@@ -187,18 +187,18 @@ class Generation:
         elif output.finish_reason == "error":
             self._fail(GenerationFailed(output.error or "The engine failed."), "error")
         elif output.index == 0 and output.prefill:
-            self.prompt_scores[choice.prompt] = output.prefill.logprobs or []
+            self.prompt_scores[choice.prompt_index] = output.prefill.logprobs or []
             self.usage.cached_tokens += output.prefill.cached_tokens
             for tier, tokens in output.prefill.cached_by_tier.items():
                 self.usage.cached_by_tier[tier] = self.usage.cached_by_tier.get(tier, 0) + tokens
             self._metrics.prompt_tokens.inc(len(choice.request.prompt))
             self._advance(choice, output)
-            for early in self._early.pop(choice.prompt, []):
+            for early in self._early.pop(choice.prompt_index, []):
                 self.on_output(early)
-        elif choice.request.sampling.prompt_logprobs is None or choice.prompt in self.prompt_scores:
+        elif choice.request.sampling.prompt_logprobs is None or choice.prompt_index in self.prompt_scores:
             self._advance(choice, output)
         else:  # every choice shows the prompt's scores, which only choice 0 brings
-            self._early.setdefault(choice.prompt, []).append(output)
+            self._early.setdefault(choice.prompt_index, []).append(output)
 
     def _refuse_grammar(self, cause: str | None) -> AskedTooMuch:
         assert self._grammar
@@ -248,12 +248,12 @@ class Generation:
 
 class _Choice:
     def __init__(
-        self, service: Service, request: Request, rules: TextRules, arrived_at: float, prompt: int, sample: int
+        self, service: Service, request: Request, rules: TextRules, arrived_at: float, prompt_index: int, sample: int
     ) -> None:
-        self.request, self.prompt = request, prompt
+        self.request, self.prompt_index = request, prompt_index
         self.meter = ChoiceMeter(service.metrics, request, arrived_at)
         self.tokens = 0
-        self._index = prompt * request.n + sample
+        self._index = prompt_index * request.n + sample
         self._characters = 0
         markers = rules.syntax.markers if rules.syntax else ()
         self._detokenizer = Detokenizer(
@@ -269,7 +269,7 @@ class _Choice:
     def advance(self, output: Output, usage: Usage) -> Delta:
         """Decode `output`, as far as a stop string. Tokens after one are dropped, and not counted."""
         sampling, scanner = self.request.sampling, self._scanner
-        delta = Delta(self._index, self.prompt, is_first=output.prefill is not None)
+        delta = Delta(self._index, self.prompt_index, is_first=output.prefill is not None)
         last = self.tokens + len(output.token_ids)
         for token in output.token_ids:
             self.tokens += 1

@@ -7,7 +7,7 @@ from spillgate.engine import Request, SamplingParams, StartupError
 from spillgate.engine.models.cache_layout import PageLayout
 from spillgate.engine.startup import calibration
 from spillgate.kernels.formats import QUANTIZED, Encoding
-from spillgate.kernels.reference.encodings import decode, encode, mix
+from spillgate.kernels.reference.encodings import decode, encode, hadamard
 from tiny import logprobs_of, random_prompt, run, save_tiny_model
 
 PROMPT = random_prompt(0, 200)
@@ -52,7 +52,7 @@ def test_the_center_puts_the_first_key_on_the_grid(encoding):
     centers, first = torch.randn(2, 50, 64, generator=torch.Generator().manual_seed(0))
 
     def error(centers):
-        stored = mix(first - centers)
+        stored = hadamard(first - centers)
         return (decode(encoding, *encode(encoding, stored)) - stored).norm()
 
     assert error(calibration._spare_first_key(centers, first, encoding)) < error(centers) / 1000

@@ -12,7 +12,7 @@ from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Tuning
 from spillgate.engine.errors import StartupError
 from spillgate.engine.scheduler.pacing import FixedPacer, TimedPacer
-from spillgate.engine.scheduler.scheduler import Streams
+from spillgate.engine.scheduler.scheduler import DecodeLoad
 from spillgate.engine.startup import sizing
 
 
@@ -61,7 +61,7 @@ def holds(steps, target):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("make", "target", "length"), [(laptop, 0.4, 8000), (gpu, 0.04, 120_000)])
 def test_steps_hold_the_target_from_a_prompts_first_chunk_to_its_last(make, target, length, seed):
-    machine, streams = make(), Streams(8, 4000)
+    machine, streams = make(), DecodeLoad(8, 4000)
     pacer = TimedPacer(target, machine.first_guess)
     serve(pacer, machine, streams, range(length // 4), seed)
     steps = serve(pacer, machine, streams, range(length), seed)[:-1]
@@ -70,7 +70,7 @@ def test_steps_hold_the_target_from_a_prompts_first_chunk_to_its_last(make, targ
 
 
 def test_the_cost_of_a_late_chunk_is_remembered_through_hours_of_streams_alone():
-    machine, streams = gpu(), Streams(8, 4000)
+    machine, streams = gpu(), DecodeLoad(8, 4000)
     pacer = TimedPacer(0.04, machine.first_guess)
     serve(pacer, machine, streams, range(120_000))
     for _ in range(5000):
@@ -80,7 +80,7 @@ def test_the_cost_of_a_late_chunk_is_remembered_through_hours_of_streams_alone()
 
 @pytest.mark.parametrize("slowdown", [0.4, 2.5])
 def test_the_budget_follows_a_machine_whose_speed_changes(slowdown):
-    machine, streams = laptop(), Streams(4, 1000)
+    machine, streams = laptop(), DecodeLoad(4, 1000)
     pacer = TimedPacer(0.4, machine.first_guess)
     serve(pacer, machine, streams, range(4000))
     machine.slowdown = slowdown
@@ -88,7 +88,7 @@ def test_the_budget_follows_a_machine_whose_speed_changes(slowdown):
 
 
 def test_short_prompts_share_a_step_and_what_they_leave_admits_more():
-    machine, streams = gpu(), Streams(8, 4000)
+    machine, streams = gpu(), DecodeLoad(8, 4000)
     pacer = TimedPacer(0.04, machine.first_guess)
     serve(pacer, machine, streams, range(120_000))
     fresh, late = pacer.budget(streams, []), range(100_000, 100_100)
@@ -97,13 +97,13 @@ def test_short_prompts_share_a_step_and_what_they_leave_admits_more():
 
 
 def test_prompts_advance_under_a_target_that_the_streams_alone_miss():
-    steps = serve(TimedPacer(0.001, 48), laptop(), Streams(32, 9000), range(600))
+    steps = serve(TimedPacer(0.001, 48), laptop(), DecodeLoad(32, 9000), range(600))
     assert [tokens for tokens, _ in steps] == [48] + [12] * 46
 
 
 @pytest.mark.parametrize(("make", "length", "expected"), [(gpu, 200_000, 0.1), (laptop, 6000, 4 * 0.088)])
 def test_the_default_is_reading_speed_unless_streams_are_slow_by_themselves(make, length, expected):
-    machine, streams = make(), Streams(16, 4000)
+    machine, streams = make(), DecodeLoad(16, 4000)
     pacer = TimedPacer(None, machine.first_guess)
     for _ in range(20):
         pacer.observe(streams, [], machine.seconds(streams, []))
@@ -139,7 +139,7 @@ def test_a_token_budget_is_fixed_unless_a_target_is_given_too():
 
     assert pacer(max_num_batched_tokens=100) == FixedPacer(100)
     assert isinstance(pacer(), TimedPacer)
-    steps = serve(pacer(max_num_batched_tokens=1000, target_itl_ms=600), laptop(), Streams(1, 10), range(4000))
+    steps = serve(pacer(max_num_batched_tokens=1000, target_itl_ms=600), laptop(), DecodeLoad(1, 10), range(4000))
     assert holds(steps[4:-1], 0.6)
     with pytest.raises(StartupError, match="--target-itl-ms must be positive"):
         pacer(target_itl_ms=0)

@@ -124,7 +124,7 @@ def test_schedules_are_sound_with_windows_states_and_drafts_in_shared_slabs():
     works = [work for run in runs for plan in run.plans for work in plan]
     assert sum(run.scheduler.preemptions for run in runs) > 50
     assert sum(bool(work.drafts and work.targets) for work in works) > 50
-    assert sum(bool(work.replayed) for work in works) > 200
+    assert sum(bool(work.recomputed) for work in works) > 200
     for tier in "device", "host", "disk":
         assert sum(stats[tier].hit_tokens for run in runs if tier in (stats := run.cache.stats())) > 200
 

@@ -155,7 +155,7 @@ def test_holds_wait_for_room_and_a_prompt_beyond_the_pool_moves_in_part(pair, ri
     assert tokens_in(both.decode(hold)) == right
     assert both.pulled() in (80, 96), "a spill may have had one of the six pages just then"
     both.run(lambda: ("next", 0) in both.outputs)
-    both.prefiller.release("next")
+    both.prefiller.release_hold("next")
     both.rest()
 
 
@@ -172,7 +172,7 @@ def test_of_states_only_the_last_is_held_and_it_counts_against_the_room(pair, tm
     assert [[len(pages) for pages in hold.pages] for hold in holds._holds.values()] == [[8, 1]] + [[1, 1]] * 10
     for name in "hold", *map(str, range(1, 31)):
         both.prefiller.abort(name)
-        both.prefiller.release(name)
+        both.prefiller.release_hold(name)
     both.rest()
 
 
@@ -231,7 +231,7 @@ def test_a_silent_peer_is_waited_for_once_by_all_who_pull_from_it(pair, monkeypa
     resumed.set()
     assert len(silent_calls) <= 1 and both.decoder.stats().transfer.failed_pulls == 3
     for name in prompts:
-        both.prefiller.release(name)
+        both.prefiller.release_hold(name)
     both.rest()
 
 
@@ -275,7 +275,7 @@ def test_pages_go_only_to_a_peer_with_the_secret_and_the_same_model(pair, tmp_pa
     both = pair(ours, {"transfer": {"kv_load_failure_policy": "fail"}})
     assert cause in both.decode(both.prefill())[0].error
     assert not both.decoder.stats().tiers["peer"].read_bytes
-    both.prefiller.release("hold")
+    both.prefiller.release_hold("hold")
     both.rest()
 
 
@@ -285,10 +285,10 @@ def test_an_address_that_was_not_listed_is_never_called(pair, right, caplog):
         unlisted.target = both.prefiller.info.transfer_port
         hold = replace(both.prefill(), port=unlisted.port)
         assert (tokens_in(both.decode(hold)), both.pulled()) == (right, 0)
-        both.decoder.release(hold)
+        both.decoder.release_hold(hold)
         both.run(lambda: not both.decoder.busy)
         assert not unlisted.calls and 'not among the "peers"' in caplog.text
-    both.prefiller.release("hold")
+    both.prefiller.release_hold("hold")
 
 
 def test_a_listed_name_stands_for_its_addresses(pair):
@@ -340,8 +340,8 @@ def test_ten_thousand_rejections_leave_nothing(pair):
     both = pair()
     hold = both.prefill()
     for number in range(10_000):
-        both.decoder.release(replace(hold, name=str(number)))
-    both.decoder.release(hold)
+        both.decoder.release_hold(replace(hold, name=str(number)))
+    both.decoder.release_hold(hold)
     assert both.rest() == [TransferStats()] * 2
 
 

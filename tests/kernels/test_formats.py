@@ -76,7 +76,7 @@ def test_sizes():
 
 @pytest.mark.parametrize(("size", "spread"), [(16, 16), (128, 128), (80, 16), (96, 32)])
 def test_mixing_keeps_products_and_spreads_a_channel_evenly(size, spread):
-    matrix = encodings.mix(torch.eye(size))
+    matrix = encodings.hadamard(torch.eye(size))
     torch.testing.assert_close(matrix @ matrix.T, torch.eye(size))
     assert matrix.count_nonzero(1).tolist() == [spread] * size
 

@@ -23,11 +23,11 @@ GET = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
 
 def test_less_urgent_work_fills_the_queue_only_for_its_like():
     admission = Admission(10, MagicMock())
-    with admission.hold(1500, priority=100), admission.hold(10):
+    with admission.reserve(1500, priority=100), admission.reserve(10):
         for priority in 0, 100:
-            with pytest.raises(NotAdmitted), admission.hold(1, priority):
+            with pytest.raises(NotAdmitted), admission.reserve(1, priority):
                 pass
-        with admission.hold(MAX_CHOICES, -1), pytest.raises(NotAdmitted), admission.hold(1, -2):
+        with admission.reserve(MAX_CHOICES, -1), pytest.raises(NotAdmitted), admission.reserve(1, -2):
             pass
     assert admission.choices == 0
 

@@ -120,5 +120,5 @@ class ScriptedEngine:
     def abort(self, request_id, index=None):
         self.aborts.append(index)
 
-    def release(self, request_id):
+    def remove_listener(self, request_id):
         self.open.remove(request_id)

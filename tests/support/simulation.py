@@ -52,8 +52,8 @@ def salt_of(seed):
 def _reach(work, layers):
     """The first position that a work reads in a group, and the first that it writes."""
     if layers.window:
-        return max(work.replayed.start, work.start + 1 - layers.window), work.start
-    return 0, max(work.start, work.replayed.stop)
+        return max(work.recomputed.start, work.start + 1 - layers.window), work.start
+    return 0, max(work.start, work.recomputed.stop)
 
 
 class Layers(NamedTuple):
@@ -121,7 +121,7 @@ class Simulation:
         for sequence in self.scheduler.running:
             count = min(rng.randint(0, 6), sequence.tokens_left - 1)
             if (
-                sequence.is_streaming
+                sequence.is_decoding
                 and sequence.num_remaining == 1
                 and count > 0
                 and self.scheduler.reserve(sequence, count)

@@ -52,7 +52,7 @@ class BoundedGroup(Group[B]):
         for page in hits:
             if page != ABSENT:
                 self.pool.ref(page)
-        for place, page in zip(self.needs(seq.resumed), hits, strict=True):
+        for place, page in zip(self.needs(seq.pages_hit), hits, strict=True):
             tail.held[place] = self.pool.allocate(tail.nearby) if page == ABSENT else page
             if page == ABSENT:
                 tail.absent.append(place)
@@ -92,7 +92,7 @@ class BoundedGroup(Group[B]):
         return kept
 
     def _begin(self, seq: SeqPages) -> B:
-        return cast(B, Tail(array("i"), seq.resumed, seq=seq, snapshot_points=set(seq.snapshot_points)))
+        return cast(B, Tail(array("i"), seq.pages_hit, seq=seq, snapshot_points=set(seq.snapshot_points)))
 
     def _keep(self, tail: Tail, keys: list[bytes], count: int) -> list[bytes]:
         places = [place for place in self.needs(count) if place in tail.held]
@@ -132,7 +132,7 @@ class Snapshots:
     def arrived(self, seq: SeqPages, cached: int, sources: list[list[str]]) -> bool:
         """A hit that falls short of its snapshot by one page, in any group, is no hit."""
         return all(
-            cached == seq.resumed and len(sources[index]) == len(group.absent(seq.tables[index], cached))
+            cached == seq.pages_hit and len(sources[index]) == len(group.absent(seq.tables[index], cached))
             for index, group in self.groups.items()
         )
 

@@ -21,15 +21,17 @@ class Group(Generic[T]):
 
     table_type = PageTable  # what it keeps of each sequence
 
-    def __init__(self, pool: PagePool, page_bytes: int, page_size: int, lags: bool = False) -> None:
+    def __init__(self, pool: PagePool, page_bytes: int, page_size: int, is_draft_model: bool = False) -> None:
         self.pool, self.page_bytes, self.page_size = pool, page_bytes, page_size
-        self.lags = lags  # a draft model's: it may have fewer of a sequence's tokens, and never shortens a hit
+        self.is_draft_model = (
+            is_draft_model  # a draft model's: it may have fewer of a sequence's tokens, and never shortens a hit
+        )
 
     def needs(self, count: int) -> range:
         """Which of a prefix's `count` pages it must have to go on from there."""
         return range(count)
 
-    def pages_to_replay(self) -> int:
+    def pages_to_recompute(self) -> int:
         """How many of a hit's last pages must be computed again."""
         return 0
 

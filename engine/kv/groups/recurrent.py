@@ -20,7 +20,7 @@ _RUNNERS_TO_A_SPARE = 8  # a sequence needs a third page only in the step after 
 
 @dataclass(eq=False, kw_only=True)
 class States(Tail):
-    planned: int  # tokens
+    num_computed: int  # tokens
     room: int = 0
     latest: int = ABSENT  # the state after those, unless they end a page
     stock: list[int] = field(default_factory=list)  # for the next step to write to
@@ -50,7 +50,7 @@ class StateGroup(BoundedGroup[States]):
     def growth(self, states: States, tokens: int, headroom: int) -> int:
         """Enough for a step that ends anywhere up to `tokens`."""
         size = self.page_size
-        start = states.planned
+        start = states.num_computed
         if tokens > len(states.seq.tokens):  # a row that decodes, and any drafts
             targets = tokens - start
         else:
@@ -65,7 +65,7 @@ class StateGroup(BoundedGroup[States]):
             states.room = tokens
 
     def mark(self, states: States, count: int) -> None:
-        in_time = count * self.page_size > states.planned
+        in_time = count * self.page_size > states.num_computed
         if (
             in_time
             and count not in states.snapshot_points
@@ -77,14 +77,14 @@ class StateGroup(BoundedGroup[States]):
 
     def describe_step(self, seq: SeqPages, states: States, scheduled: ScheduledSeq) -> None:
         scheduled.source, scheduled.targets = self._advance(states, scheduled.length, bool(scheduled.drafts))
-        seq.room = self.room(states)  # it ends within a page that the other groups have
+        seq.token_room = self.room(states)  # it ends within a page that the other groups have
 
     def _advance(self, states: States, length: int, drafts: bool) -> tuple[int, tuple[tuple[int, int], ...]]:
         """The source and the targets of the sequence's next `length` rows."""
         size = self.page_size
-        start, end, source = states.planned, states.planned + length, states.latest
+        start, end, source = states.num_computed, states.num_computed + length, states.latest
         if length == 1 and source != ABSENT and end % size and not states.stock:  # as nearly every row that decodes
-            states.planned, states.room = end, end + 1
+            states.num_computed, states.room = end, end + 1
             return source, ((0, source),)
         if source == ABSENT:
             source = states.held.get(start // size - 1, ABSENT)
@@ -121,8 +121,10 @@ class StateGroup(BoundedGroup[States]):
         return super().release(states, keys)
 
     def _begin(self, seq: SeqPages) -> States:
-        planned = seq.resumed * self.page_size
-        return States(array("i"), seq.resumed, seq=seq, snapshot_points=set(seq.snapshot_points), planned=planned)
+        num_computed = seq.pages_hit * self.page_size
+        return States(
+            array("i"), seq.pages_hit, seq=seq, snapshot_points=set(seq.snapshot_points), num_computed=num_computed
+        )
 
-    def _move(self, states: States, planned: int, latest: int) -> None:
-        states.planned, states.latest, states.room = planned, latest, planned + (latest != ABSENT)
+    def _move(self, states: States, num_computed: int, latest: int) -> None:
+        states.num_computed, states.latest, states.room = num_computed, latest, num_computed + (latest != ABSENT)

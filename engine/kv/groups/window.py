@@ -23,7 +23,7 @@ class WindowGroup(BoundedGroup[Tail]):
         return min(needed, self.span + 1)
 
     def demand(self, seq: SeqPages, hits: list[int], needed: int, headroom: int) -> Demand:
-        found, first = [page for page in hits if page != ABSENT], max(0, seq.resumed - self.span)
+        found, first = [page for page in hits if page != ABSENT], max(0, seq.pages_hit - self.span)
         return Demand(found, self._reach(first, 0, needed) - first - len(found) + headroom)
 
     def growth(self, tail: Tail, tokens: int, headroom: int) -> int:
@@ -58,5 +58,5 @@ class RecomputedWindowGroup(WindowGroup):
     def needs(self, count: int) -> range:
         return range(0)
 
-    def pages_to_replay(self) -> int:
+    def pages_to_recompute(self) -> int:
         return self.span

@@ -43,10 +43,10 @@ class BlockDrafter(Drafter):
         for layer in self._stack.layers:
             if isinstance(layer.attention, Attention):
                 with step.arena.frame():
-                    layer.attention.store(step, context)
+                    layer.attention.project_and_cache(step, context)
 
     def forward(self, step: ForwardBatch, previous: Tensor, states: Tensor) -> None:
-        step = replace(step, batch=replace(step.batch, rows=step.places), horizons=step.batch)
+        step = replace(step, batch=replace(step.batch, rows=step.places), attend_up_to=step.batch)
         kernels, rows = step.kernels, step.batch.rows
         residual, hidden = (step.arena.take(len(states), self.spec.hidden_size, dtype=states.dtype) for _ in range(2))
         kernels.put_tokens(step.slot_table, step.drafts, rows)

@@ -57,7 +57,7 @@ class Attention:
             self.gates = Linear(weights, gates, spec.hidden_size, bias, least_bits=4 if by_channel else 16)
         self.output = Linear(weights, {f"{name}.o_proj": spec.hidden_size}, q, spec.output_bias)
 
-    def store(self, step: ForwardBatch, x: Tensor) -> Tensor:
+    def project_and_cache(self, step: ForwardBatch, x: Tensor) -> Tensor:
         """Put the rows' keys and values in the cache, and return their queries."""
         qkv = self.qkv(step, x).view(len(x), -1, self.head_size)
         kv = step.caches[self.group][self.layer]
@@ -65,7 +65,7 @@ class Attention:
         return qkv[:, : self.heads]
 
     def __call__(self, step: ForwardBatch, x: Tensor, out: Tensor | None = None) -> None:
-        queries, kv = self.store(step, x), step.caches[self.group][self.layer]
+        queries, kv = self.project_and_cache(step, x), step.caches[self.group][self.layer]
         attended = step.arena.take(*queries.shape, dtype=x.dtype)
         self.attend(step, attended, queries, kv)
         if self.gates:
@@ -74,7 +74,7 @@ class Attention:
 
     def attend(self, step: ForwardBatch, out: Tensor, queries: Tensor, kv: PagedKV) -> None:
         scratch = step.scratch(step.kernels.attention_scratch(len(out), self.heads, self.head_size, kv.keys.shape[1]))
-        step.kernels.attend(out, queries, kv, step.horizons or step.batch, self.scale, scratch, self.softmax)
+        step.kernels.attend(out, queries, kv, step.attend_up_to or step.batch, self.scale, scratch, self.softmax)
 
 
 class GatedMlp:
