@@ -1,6 +1,8 @@
 """Request bodies. Types are checked here; the ranges of sampling fields are the engine's to check."""
 
+from difflib import get_close_matches
 from functools import cached_property
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 from uuid import uuid4
 
@@ -44,7 +46,6 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "stop_regex": [[]],
     "structural_tag": [],
     "suffix": [""],
-    "thinking_token_budget": [],
     "truncation_side": ["left"],
     "use_beam_search": [False],
     "web_search_options": [],
@@ -263,6 +264,7 @@ class GenerationBody(Body):
 
     @classmethod
     def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
+        cls._refuse_misspellings(given)
         if given.get("format") == "json":  # Ollama's
             given["format"] = ANY_OBJECT
         for theirs, ours in CONSTRAINT_SYNONYMS.items():
@@ -270,6 +272,14 @@ class GenerationBody(Body):
             if is_stated and given.setdefault(ours, given[theirs]) != given[theirs]:
                 raise RequestError(theirs, f"{theirs} cannot be combined with {ours}")
         return {ours: given[theirs] for theirs, ours in SYNONYMS.items() if given.get(theirs, -1) != -1} | given
+
+    @classmethod
+    def _refuse_misspellings(cls, given: dict[str, Any]) -> None:
+        """Clients send many keys of their own, which are ignored. One that is nearly ours was meant to do something."""
+        known = cls.model_fields.keys() | cls.unsupported.keys() | SYNONYMS.keys() | CONSTRAINT_SYNONYMS.keys()
+        for key in islice((key for key in given if key not in known and len(key) < 40), 64):
+            if nearest := get_close_matches(key.lower(), cls.model_fields, 1, cutoff=0.92):
+                raise RequestError(nearest[0], f"{key} is no field; did you mean {nearest[0]}?")
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "GenerationBody":
@@ -285,7 +295,7 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    unsupported = UNSUPPORTED | {"tools": [[]], "documents": [[]]}
+    unsupported = UNSUPPORTED | {"tools": [[]], "documents": [[]], "thinking_token_budget": []}
 
     prompt: Annotated[
         str | List[StrictInt] | List[str] | List[List[StrictInt]],
@@ -370,6 +380,7 @@ class ChatBody(GenerationBody):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    thinking_token_budget: Annotated[Int64, Field(ge=-1)] | None = None  # -1 is none
     documents: List[dict[str, Any]] | None = None
 
     @classmethod
@@ -386,7 +397,8 @@ class ChatBody(GenerationBody):
         )
         if switch is not None and isinstance(variables, dict):
             given["chat_template_kwargs"] = {"enable_thinking": switch} | variables
-        return {"reasoning_effort": reasoning.get("effort")} | super().respelled(given)
+        budget = thinking.get("budget_tokens", reasoning.get("max_tokens", given.get("thinking_budget")))
+        return {"reasoning_effort": reasoning.get("effort"), "thinking_token_budget": budget} | super().respelled(given)
 
     @property
     def callable_tools(self) -> list[Function]:

@@ -11,6 +11,7 @@ from spillgate.engine.errors import RequestError
 from spillgate.server.api.bodies import ChatBody, Message, Tool, ToolCall
 from spillgate.server.api.prepare import answer_grammar, engine_request, fit_to_grammar, limit_prompt_scores, text_rules
 from spillgate.server.grammar import writing
+from spillgate.server.grammar.budget import ThinkingBudget
 from spillgate.server.grammar.writing import Grammar
 from spillgate.server.serving.generation import Generation
 from spillgate.server.serving.service import Service
@@ -72,6 +73,7 @@ def _prepare(service: Service, body: ChatBody, arrived_at: float) -> Generation:
         text_rules(service, body),
         starts_text=not (answer or body.continue_final_message),  # a grammar's text is shown to the byte
         syntax=syntax if syntax.thinking or syntax.calls else None,
+        budget=_budget(body.thinking_token_budget, syntax, request.sampling.max_tokens),
     )
     return Generation(service, [request], rules, arrived_at, grammar)
 
@@ -91,6 +93,12 @@ def _reply_syntax(service: Service, body: ChatBody, prompt: str) -> ReplySyntax:
         tools={tool.name: tool.parameters or _NO_PARAMETERS for tool in tools},
         single_call=not body.parallel_tool_calls or isinstance(body.tool_choice, Tool),
     )
+
+
+def _budget(tokens: int | None, syntax: ReplySyntax, max_tokens: int) -> ThinkingBudget | None:
+    if tokens is None or syntax.thinking is None or not 0 <= tokens < max_tokens:  # it could never be reached
+        return None
+    return ThinkingBudget(tokens, "" if syntax.starts_thinking else syntax.thinking.opening, syntax.thinking.closing)
 
 
 def _grammar(service: Service, body: ChatBody, answer: Grammar | None, syntax: ReplySyntax) -> Grammar | None:

@@ -10,6 +10,7 @@ import zmq.asyncio
 
 from spillgate.engine.api import EngineInfo, EngineStats, Output, RemoteHold, Request
 from spillgate.engine.errors import StartupError, WakeError
+from spillgate.server.grammar.budget import ThinkingBudget
 from spillgate.server.ipc import messages
 from spillgate.server.ipc.process import EngineProcess
 
@@ -67,12 +68,14 @@ class EngineClient:
                     self._settled.put_nowait(error)
             await asyncio.sleep(0)  # `recv` does not yield while messages are waiting
 
-    def add(self, requests: list[Request], grammar: str | None, listener: Listener) -> None:
+    def add(
+        self, requests: list[Request], grammar: str | None, listener: Listener, budget: ThinkingBudget | None = None
+    ) -> None:
         """Run `requests`. `listener` hears of each until it is removed."""
         if self.unavailable:
             listener.on_engine_gone(self.unavailable)
             return
-        self._send(messages.Add(requests, grammar))
+        self._send(messages.Add(requests, grammar, budget))
         self._listeners.update((request.id, listener) for request in requests)
         self._due_since = self._due_since or time.monotonic()
 

@@ -6,6 +6,7 @@ import msgspec
 import zmq
 
 from spillgate.engine.api import EngineInfo, EngineStats, Output, RemoteHold, Request
+from spillgate.server.grammar.budget import ThinkingBudget
 
 Socket = TypeVar("Socket", bound=zmq.Socket)  # type: ignore[type-arg]
 
@@ -17,6 +18,7 @@ class Message(msgspec.Struct, tag=True, array_like=True):
 class Add(Message):
     requests: list[Request]
     grammar: str | None  # in llguidance's format. With one, the engine answers Compiled before any output
+    budget: ThinkingBudget | None = None
 
 
 class Abort(Message):

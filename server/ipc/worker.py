@@ -13,14 +13,16 @@ from typing import TYPE_CHECKING
 import msgspec
 import zmq
 
-from spillgate.engine.api import Constraint, Output, Request
+from spillgate.engine.api import Constraint, Output
 from spillgate.engine.checkpoints import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import RankLostError, StartupError, WakeError
 from spillgate.server import logs
+from spillgate.server.grammar.budget import BudgetConstraint
 from spillgate.server.grammar.compiler import Compiler, GrammarError
 from spillgate.server.ipc import messages
 from spillgate.server.text.loading import load_tokenizer
+from spillgate.server.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from spillgate.engine.engine import Engine
@@ -60,15 +62,15 @@ def main(folder: str, address: str) -> None:
         calm_collector()
         socket.send(messages.encode(messages.Ready(engine.info, engine.stats())))
         compiler = Compiler(tokenizer, engine.info)
-        _Loop(engine, socket, compiler).run()
+        _Loop(engine, socket, compiler, tokenizer).run()
         compiler.close()
         engine.close()
 
 
 class _Loop:
-    def __init__(self, engine: "Engine", socket: zmq.SyncSocket, compiler: Compiler) -> None:
-        self._engine, self._socket, self._compiler = engine, socket, compiler
-        self._compiling: dict[str, tuple[Future[Constraint], list[Request]]] = {}  # by the first request's id
+    def __init__(self, engine: "Engine", socket: zmq.SyncSocket, compiler: Compiler, tokenizer: Tokenizer) -> None:
+        self._engine, self._socket, self._compiler, self._tokenizer = engine, socket, compiler, tokenizer
+        self._compiling: dict[str, tuple[Future[Constraint], messages.Add]] = {}  # by the first request's id
 
     def run(self) -> None:
         engine, socket, reported = self._engine, self._socket, b""
@@ -93,11 +95,10 @@ class _Loop:
     def _obey(self, command: messages.Command) -> bool:
         """Returns whether to go on."""
         match command:
-            case messages.Add(requests, None):
-                for request in requests:
-                    self._engine.add(request)
+            case messages.Add(_, None):
+                self._add(command, None)
             case messages.Add(requests, str(grammar)):
-                self._compiling[requests[0].id] = self._compiler.submit(grammar), requests
+                self._compiling[requests[0].id] = self._compiler.submit(grammar), command
             case messages.Abort(request_id) if request_id in self._compiling:
                 self._compiling.pop(request_id)[0].cancel()  # before its first output, a call is only aborted whole
             case messages.Abort(request_id, index):
@@ -112,6 +113,12 @@ class _Loop:
                 self._settle(self._engine.wake_up)
         return not isinstance(command, messages.Shutdown)
 
+    def _add(self, command: messages.Add, constraint: Constraint | None) -> None:
+        if command.budget:
+            constraint = BudgetConstraint(command.budget, self._tokenizer, constraint)
+        for request in command.requests:
+            self._engine.add(request, constraint)
+
     def _settle(self, change: Callable[[], None]) -> None:
         error = None
         try:
@@ -124,12 +131,11 @@ class _Loop:
         """Start the requests whose grammars are ready. Returns the failures that are our own fault."""
         failures = []
         for first_id in [first_id for first_id, (future, _) in self._compiling.items() if future.done()]:
-            future, requests = self._compiling.pop(first_id)
+            future, command = self._compiling.pop(first_id)
             match future.exception():
                 case None:
                     self._socket.send(messages.encode(messages.Compiled(first_id, None)))
-                    for request in requests:
-                        self._engine.add(request, future.result())
+                    self._add(command, future.result())
                 case GrammarError() as error:
                     self._socket.send(messages.encode(messages.Compiled(first_id, str(error))))
                 case error:

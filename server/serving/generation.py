@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from spillgate.engine.api import DraftStats, Output, Request, TokenLogprobs
 from spillgate.engine.errors import RequestError
+from spillgate.server.grammar.budget import ThinkingBudget
 from spillgate.server.grammar.writing import Grammar
 from spillgate.server.serving.metrics import ChoiceMeter
 from spillgate.server.serving.service import Service
@@ -37,6 +38,7 @@ class TextRules:
     skip_special_tokens: bool = True
     starts_text: bool = False  # or else the reply goes on from the prompt's last word
     syntax: ReplySyntax | None = None
+    budget: ThinkingBudget | None = None
 
 
 @dataclass(slots=True)
@@ -119,7 +121,7 @@ class Generation:
         return bool(self._running)
 
     def __enter__(self) -> "Generation":
-        self._engine.add(self.requests, self._grammar.text if self._grammar else None, self)
+        self._engine.add(self.requests, self._grammar.text if self._grammar else None, self, self.rules.budget)
         for request in self.requests:
             status = self._watermark.status(request.sampling) if self._watermark else "not_watermarked"
             self._metrics.watermark[status].inc(request.n)
@@ -182,7 +184,7 @@ class Generation:
         choice = self._running.get((output.request_id, output.index))
         if choice is None:  # it was already on its way when the choice was aborted
             return
-        if output.by_constraint:
+        if output.by_constraint and self._grammar:
             self._fail(self._refuse_grammar(output.error), "error")
         elif output.finish_reason == "error":
             self._fail(GenerationFailed(output.error or "The engine failed."), "error")

@@ -16,7 +16,7 @@ import resource
 import sys
 import tempfile
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -227,15 +227,17 @@ def write_page(results):
         f"through the fallback.\n{counts['refused']} are refused at start-up, {counts['untried']} could not be tried, "
         f"and {counts['wrong']} gave a wrong answer.",
         "",
-        "| Model type | Runs as | Weights tried, or why not |",
+        "| Runs as | Weights tried, or why not | Model types |",
         "|---|---|---|",
     ]
+    rows = defaultdict(list)
     for name in sorted([*CAUSAL_LMS, *WRAPPED]):
         verdict, why = results[name]
         tried = f"random, and `{published[name]}`" if name in published else "random only"
         why = "no tiny version of it ran in transformers itself" if verdict == "untried" else why
         label = f"`{name}`" + " (multimodal only; not counted)" * (name in WRAPPED)
-        lines.append(f"| {label} | {verdict} | {why.partition(' (')[0].replace('|', '/') or tried} |")
+        rows[verdict, why.partition(" (")[0].replace("|", "/") or tried].append(label)
+    lines += [f"| {verdict} | {why} | {', '.join(labels)} |" for (verdict, why), labels in sorted(rows.items())]
     PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n")
 
 

@@ -8,6 +8,7 @@ import pytest
 from scripted import first, later
 from serving import CHATML
 from spillgate.engine.api import TokenLogprobs
+from spillgate.server.grammar.budget import ThinkingBudget
 from spillgate.server.serving import generation
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -50,6 +51,9 @@ def test_a_constraint_in_any_spelling_reaches_the_engine(engine, route, fields):
         {"structured_outputs": {"schema": SCHEMA}},
         {"grammar": 'root ::= "a"', "ebnf": 'root ::= "b"'},
         {"typical_p": 0.5},
+        {"max_token": 5},
+        {"maxTokens": 5},
+        {"temprature": 0},
         {"extra_body": {"top_k": 1}},
     ],
 )
@@ -77,6 +81,28 @@ def test_thinking_is_turned_off_in_any_spelling(engine, fields):
     engine.use_template("{{ enable_thinking }}")
     engine.sent(**fields)
     assert engine.prompt == "False"
+
+
+def test_keys_that_mean_nothing_here_are_ignored(engine):
+    others = (
+        "user",
+        "store",
+        "metadata",
+        "service_tier",
+        "prompt_cache_key",
+        "safety_identifier",
+        "prediction",
+        "models",
+    )
+    assert engine.post(**dict.fromkeys(others, "x")).status_code == 200
+
+
+@pytest.mark.parametrize("route", list(ROUTES)[1:])
+def test_a_thinking_budget_reaches_the_engine_if_it_could_be_reached(engine, route):
+    engine.use_template(CHATML + "{# </think> #}")
+    for tokens, budget in (5, ThinkingBudget(5, "<think>", "</think>")), (20, None):
+        engine.call(route, ROUTES[route] | {"max_tokens": 20, "thinking": {"type": "enabled", "budget_tokens": tokens}})
+        assert engine.budget == budget
 
 
 def test_documents_need_a_template_that_shows_them(engine):

@@ -13,6 +13,7 @@ from scripted import INFO
 from serving import CHATML, save_byte_fallback_tokenizer, save_byte_level_tokenizer
 from spillgate.engine.config import EngineConfig
 from spillgate.server.grammar import writing
+from spillgate.server.grammar.budget import BudgetConstraint, ThinkingBudget
 from spillgate.server.grammar.compiler import Compiler
 from spillgate.server.text.loading import load_tokenizer
 from spillgate.server.text.parser import ReplyParser, ReplySyntax, merged
@@ -258,3 +259,22 @@ def test_a_limit_that_is_met_only_midway_is_the_requests_fault(server):
     refusal = server.post(guided_json=wide | {"additionalProperties": False}, max_tokens=24)
     assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "guided_json")
     assert "max is" in refusal.text
+
+
+@pytest.mark.parametrize("with_grammar", [False, True])
+@pytest.mark.parametrize("opening", ["<think>", ""])
+def test_a_thought_is_closed_at_its_budget_and_the_answer_is_left_alone(tools, opening, with_grammar):
+    (tokenizer, compiled), rng = tools, random.Random(0)
+    syntax = ReplySyntax(thinking=THINK_TAGS, starts_thinking=not opening)
+    grammar = compiled(writing.for_reply(writing.from_regex("", "[a-z ]*"), syntax, tokenizer.markers))
+    original = BudgetConstraint(ThinkingBudget(3, opening, "</think>"), tokenizer, grammar if with_grammar else None)
+    (cat,), closing = tokenizer.encode_within(" cat"), tokenizer.encode_within("</think>")
+    for thought in [cat] * 3, [cat, cat, *tokenizer.encode_within("🦊")]:  # a character is finished first
+        constraint = original.copy()
+        assert all(map(constraint.accept, tokenizer.encode_within(opening) + thought))
+        for token in closing:
+            assert allowed(constraint) == [token] and not constraint.accept(cat) and constraint.accept(token)
+        assert all(map(constraint.accept, [cat] * 9))
+        constraint.rollback(9 + (undone := rng.randint(1, len(closing))))
+        assert allowed(constraint) == [closing[-undone]]
+    assert all(map(original.copy().accept, [cat] * 9)) == bool(opening), "a reply need not think"

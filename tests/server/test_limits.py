@@ -102,7 +102,7 @@ def test_the_upload_that_has_been_silent_longest_is_given_up(monkeypatch):
 
 
 def test_a_silent_stream_gets_comments(engine, monkeypatch):
-    def add_late(requests, grammar, listener):
+    def add_late(requests, grammar, listener, budget):
         engine.open.add(requests[0].id)
         output = replace(first([5], finish_reason="length"), request_id=requests[0].id)
         asyncio.get_running_loop().call_later(0.2, listener.on_output, output)

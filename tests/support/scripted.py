@@ -99,9 +99,9 @@ class ScriptedEngine:
         assert self.post(**fields).status_code == 200
         return self.requests[-1]
 
-    def add(self, requests, grammar, listener):
+    def add(self, requests, grammar, listener, budget):
         self.requests += requests
-        self.grammar = grammar
+        self.grammar, self.budget = grammar, budget
         if grammar:
             listener.on_compiled(None)
         for request in requests:
