@@ -73,8 +73,10 @@ class Weights:
 
     def stack(self, matrices: list[dict[str, int]], inputs: int, least_bits: int = 4) -> Matrix:
         """Matrices of one shape, each given as for `matrix`."""
-        form = self._choose_form({name: rows for each in matrices for name, rows in each.items()}, inputs, least_bits)
-        stack = self._take_stack(len(matrices), sum(matrices[0].values()), inputs, form)
+        modules = {name: rows for each in matrices for name, rows in each.items()}
+        keyed = self._choose_form(modules, inputs, least_bits)
+        form = self._with_short_scales(keyed, modules, inputs)
+        stack = self._take_stack(len(matrices), sum(matrices[0].values()), inputs, form, keyed)
         for index, parts in enumerate(matrices if self._fill else ()):
             read = {name: self._checkpoint.read_matrix(name, (rows, inputs)) for name, rows in parts.items()}
             self._pack(stack[index], read, form)
@@ -152,17 +154,31 @@ class Weights:
         group = math.gcd(inputs, *((each or own).group for each in published))
         return QuantFormat(bits, group, torch.float32 if any(published) else own.scale_dtype)
 
+    def _with_short_scales(self, form: QuantFormat | None, modules: dict[str, int], inputs: int) -> QuantFormat | None:
+        """Published scales that are whole bfloat16s are kept as such, where the kernels have that form."""
+        if form != replace(_FORMS[4], scale_dtype=torch.float32):
+            return form
+        is_short = all(
+            self._checkpoint.stored_bits(name) == 4 and self._published_form(name, 4, (rows, inputs)) == _FORMS[4]
+            for name, rows in modules.items()
+        )
+        return _FORMS[4] if is_short else form
+
     def _published_form(self, module: str, bits: int, shape: tuple[int, int]) -> QuantFormat | None:
         kind = re.sub(r"\.\d+", "", module) if self._alike else module, bits
         if kind not in self._published_forms:
             weight = self._checkpoint.read_matrix(module, shape)
-            self._published_forms[kind] = None if isinstance(weight, Tensor) else weight.form
+            form = None if isinstance(weight, Tensor) else weight.form
+            is_short = isinstance(weight, Quantized) and weight.bits == 4 and _has_short_scales(weight)
+            self._published_forms[kind] = replace(form, scale_dtype=torch.bfloat16) if form and is_short else form
         return self._published_forms[kind]
 
-    def _take_stack(self, count: int, outputs: int, inputs: int, form: QuantFormat | None = None) -> Matrix:
+    def _take_stack(
+        self, count: int, outputs: int, inputs: int, form: QuantFormat | None = None, keyed: QuantFormat | None = None
+    ) -> Matrix:
         self.forms[form] += count * outputs * inputs
-        if form:
-            keyed = replace(_FORMS[8], group=math.gcd(inputs, _FORMS[8].group)) if form.is_float else form
+        if keyed:
+            keyed = replace(_FORMS[8], group=math.gcd(inputs, _FORMS[8].group)) if keyed.is_float else keyed
             self.keyed_forms[keyed] += count * outputs * inputs
         return self._kernels.take_stack(self._blob.take, count, outputs, inputs, form or self.dtype)
 
@@ -187,9 +203,14 @@ class Weights:
             if form.is_float:
                 raise UnlikeLayersError(module)
             return self._kernels.quantize(_as_floats(weight).to(device), form)
-        if weight.form.group % form.group or weight.block_rows % form.block_rows or form.scale_dtype != torch.float32:
+        keeps_scales = form.scale_dtype == torch.float32 or _has_short_scales(weight)
+        if weight.form.group % form.group or weight.block_rows % form.block_rows or not keeps_scales:
             raise UnlikeLayersError(module)
         return weight.restate(form).to(device)
+
+
+def _has_short_scales(weight: Quantized) -> bool:
+    return not weight.scales.is_meta and torch.equal(weight.scales, weight.scales.bfloat16().float())
 
 
 def _as_floats(weight: Tensor | Quantized) -> Tensor:

@@ -12,6 +12,7 @@ COMMANDS = {
     "serve": ("spillgate.server.cli.serve", "serve a model over the OpenAI API"),
     "preload": ("spillgate.server.cli.preload", "keep a model's weights ready, for servers to map as they start"),
     "plan": ("spillgate.server.cli.plan", "work out how many contexts a machine would hold, from config.json alone"),
+    "quantize": ("spillgate.server.cli.quantize", "round a model to 4 bits, with calibration, into a new folder"),
     "chat": ("spillgate.server.cli.chat", "talk to a running server"),
     "bench": ("spillgate.server.cli.bench.command", "put a load on an OpenAI-compatible server and time it"),
     "watermark": ("spillgate.server.cli.watermark", "detect the watermark in a text"),

@@ -12,6 +12,7 @@ from spillgate.server.cli.bench.command import BenchConfig
 from spillgate.server.cli.bench.sweep import SweepConfig
 from spillgate.server.cli.chat import ChatConfig
 from spillgate.server.cli.flags import settings_of
+from spillgate.server.cli.quantize import QuantizeConfig
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
 from spillgate.server.config import ServerConfig
 
@@ -183,6 +184,7 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
         (ServerConfig, "configuration.md"),
         (BenchConfig, "performance.md"),
         (SweepConfig, "performance.md"),
+        (QuantizeConfig, "models.md"),
         (ChatConfig, "deployment.md"),
     ],
 )
