@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 
 from spillgate.engine.api import TierStats
 from spillgate.engine.kv.store import Confirm, Copied, Copies, HostPages, Store
+from spillgate.engine.offload.direct_io import DirectReader
 from spillgate.engine.offload.format import DamagedPageError, PageFiles, page_name, size_on_disk
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Disk:
         # All changes go through one thread, so a delete never overtakes the write before it.
         self._writer = ThreadPoolExecutor(1, "spillgate-disk-write")
         self._reader = ThreadPoolExecutor(1, "spillgate-disk-read")
+        self._direct = DirectReader()  # the reading thread's
         self._read_workers = ThreadPoolExecutor(_PARALLEL_READS, "spillgate-disk-read")
         self._change(lambda: (identify(), self._watched(files.scan)), self._turn_on, is_watched=False)
 
@@ -81,7 +83,15 @@ class Disk:
 
         def read_all() -> tuple[list[Exception | None], float]:
             began = time.perf_counter()
-            return list(self._read_workers.map(read_one, names, pages)), time.perf_counter() - began
+            filled = self._files.read_uncached(self._direct, names, pages)
+            # Only a plain read can condemn a page, as a file system may just decline the other kind.
+            rest = {
+                at: self._read_workers.submit(read_one, names[at], pages[at])
+                for at in range(len(names))
+                if at not in filled
+            }
+            errors = [rest[at].result() if at in rest else None for at in range(len(names))]
+            return errors, time.perf_counter() - began
 
         def record(result: tuple[list[Exception | None], float]) -> None:
             errors, seconds = result
@@ -115,6 +125,7 @@ class Disk:
     def close(self) -> None:
         self._save_order()
         unlocked = self._writer.submit(self._files.close)
+        self._reader.submit(self._direct.close)
         for threads in self._writer, self._reader, self._read_workers:
             threads.shutdown(wait=False)
         wait([unlocked], timeout=2)  # a slow disk must not hold up the caller

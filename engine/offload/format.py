@@ -7,11 +7,13 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from spillgate.engine.errors import StartupError
+from spillgate.engine.offload.direct_io import DirectReader, is_cached, pieces_of
 
 try:  # every page that leaves the process is summed on both sides, which this does four times as fast
     from zlib_ng.zlib_ng import adler32, crc32
@@ -21,6 +23,7 @@ except ImportError:  # the engine also runs with nothing but torch and transform
 __all__ = ["adler32", "crc32"]
 
 _MOST_DIGESTS = 4096
+_CACHED_TOGETHER = 16  # neighbours are written and read together, and asking about each would slow a load
 
 VERSION = 1
 _MAGIC = b"SPGKV\0"
@@ -148,6 +151,15 @@ class PageFiles:
         if size != len(header) + len(page) or header != page_header(name, page):
             raise DamagedPageError
 
+    def read_uncached(self, reader: DirectReader, names: list[bytes], pages: Sequence[memoryview]) -> set[int]:
+        """Fill those pages that the OS has not cached, and say which came whole. `read` must try the others."""
+        paths = [f"{self.folder}/{name.hex()}" for name in names]
+        cached = list(map(is_cached, paths[::_CACHED_TOGETHER]))
+        wanted = [at for at in range(len(names)) if not cached[at // _CACHED_TOGETHER]]
+        spans = pieces_of(_HEADER.size + len(pages[0]) + 1)  # a byte more catches a file that is too long
+        pieces = reader.read((paths[at], *span) for at in wanted for span in spans)
+        return {at for at in wanted if _assemble(names[at], pages[at], islice(pieces, len(spans)))}
+
     def touch(self, uses: Iterable[tuple[bytes, int]]) -> None:
         """Note when each page was last used, in nanoseconds since 1970."""
         for name, used_at in uses:
@@ -164,6 +176,18 @@ class PageFiles:
 
 def page_header(name: bytes, page: memoryview) -> bytes:
     return _HEADER.pack(_MAGIC, VERSION, name, len(page), crc32(page))
+
+
+def _assemble(name: bytes, page: memoryview, pieces: Iterable[memoryview]) -> bool:
+    """Fill `page` from all the pieces of its file, and say whether it is whole."""
+    header, length, checksum = b"", 0, 0
+    for piece in pieces:
+        if not header:
+            header, piece = bytes(piece[: _HEADER.size]), piece[_HEADER.size :]
+        if length + len(piece) <= len(page):
+            page[length : length + len(piece)] = piece
+        length, checksum = length + len(piece), crc32(piece, checksum)
+    return length == len(page) and header == _HEADER.pack(_MAGIC, VERSION, name, length, checksum)
 
 
 def _whole_blocks(size: int) -> int:

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from spillgate.engine import Request, SamplingParams, StartupError
-from spillgate.engine.offload import disk, format
-from tiny import GREEDY, ask, greedy_tokens, random_prompt, run
+from spillgate.engine.offload import direct_io, disk, format
+from tiny import GREEDY, ask, drop_from_cache, greedy_tokens, random_prompt, run
 
 pytestmark = pytest.mark.usefixtures("always_load")
 
@@ -59,6 +59,13 @@ def test_the_disk_survives_a_restart_and_is_private(with_disk, tmp_path):
     assert [stat.S_IMODE(path.stat().st_mode) for path in (page.parent, page)] == [0o700, 0o600]
 
 
+def test_cold_pages_come_back_where_there_is_no_direct_io(with_disk, tmp_path, monkeypatch):
+    (right,) = stored(with_disk)
+    drop_from_cache(pages_in(tmp_path))
+    monkeypatch.setattr(direct_io, "_SYSCALLS", {})
+    assert ask(with_disk(), PROMPTS[0]) == (right, {"disk": 64})
+
+
 def test_closing_flushes_what_is_pending(with_disk):
     with with_disk() as engine:
         engine.add(Request(id="", prompt=PROMPTS[0], sampling=SamplingParams(max_tokens=1)))
@@ -100,11 +107,13 @@ DAMAGE = {
 }
 
 
+@pytest.mark.parametrize("cold", [False, True])
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_bad_page_is_a_counted_miss_and_is_replaced(with_disk, tmp_path, damage):
+def test_a_bad_page_is_a_counted_miss_and_is_replaced(with_disk, tmp_path, damage, cold):
     (right,) = stored(with_disk)
     by_age = sorted(pages_in(tmp_path), key=lambda path: path.stat().st_mtime_ns)  # tail first
     DAMAGE[damage](by_age[1], by_age[0])
+    drop_from_cache(by_age if cold else [])
     with with_disk() as engine:
         assert ask(engine, PROMPTS[0]) == (right, {"disk": 32})
         assert engine.stats().tiers["disk"].checksum_failures == 1
@@ -198,10 +207,12 @@ def test_impossible_tiers_are_refused(start, settings, message):
         start(**settings)
 
 
+@pytest.mark.parametrize("cold", [False, True])
 @pytest.mark.parametrize("golden", sorted(STORED.glob("*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
-def test_pages_that_a_release_stored_still_hit(with_disk, tmp_path, golden):
+def test_pages_that_a_release_stored_still_hit(with_disk, tmp_path, golden, cold):
     """A folder is named for the commit that wrote it. Never redo one: a change that misses needs a migration."""
     shutil.copytree(golden / "kv", tmp_path / "kv")
+    drop_from_cache(pages_in(tmp_path) if cold else [])
     engine = with_disk(golden / "model", dtype="auto", num_gpu_blocks_override=16, kv_offloading_size=0.001)
     prompt = list(range(3, 36))
     tokens, supplied = ask(engine, prompt, cache_salt="salt")

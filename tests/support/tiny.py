@@ -1,5 +1,6 @@
 """Tiny random models, and what transformers makes of them."""
 
+import os
 from copy import deepcopy
 from functools import partial
 from inspect import signature
@@ -189,3 +190,11 @@ def rounding_error(model, prompt, bits=None):
 
 def prompt_errors(engine, model, prompt):
     return (prompt_scores(engine, prompt) - logprobs_of(model, prompt)[range(len(prompt) - 1), prompt[1:]]).abs()
+
+
+def drop_from_cache(paths):
+    """So that the next read of these files is from the disk."""
+    for path in paths if hasattr(os, "posix_fadvise") else ():
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
