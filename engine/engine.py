@@ -5,7 +5,7 @@ import random
 from array import array
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, closing
-from copy import deepcopy
+from dataclasses import replace
 from hashlib import sha256
 from itertools import count
 from typing import Self
@@ -117,18 +117,19 @@ class Engine:
     def step(self) -> list[Output]:
         """Launch the next step, then wait for the one before it and return what that produced."""
         scheduler, runner = self._scheduler, self._runner
-        depth = self._before_step()
-        while runner.steps_in_flight < depth and (batch := scheduler.schedule()):
-            runner.launch(batch)
+        self._launch()
         failures = self._failed_transfers()  # scheduling may be what learns of them
         if not runner.steps_in_flight:
             self._tiers.copies.wait(_COPY_WAIT)
             return failures
         step = runner.collect()
         self._slow_grammars.poll(runner.mask_builder.take_late())
-        outputs = scheduler.update(step.seq_results, step.seconds)
+        outputs = scheduler.update(step.seq_results)
         runner.launch_sampling()
         self._after_step(step, outputs)
+        if self._speculator and not (runner.steps_in_flight or self._speculator.is_drafting):
+            self._launch()  # the device is idle, and would be for as long as the caller takes over the outputs
+        self._observe(step)
         return failures + outputs
 
     def generate(self, prompts: Iterable[list[int]], sampling: SamplingParams | None = None) -> list[list[int]]:
@@ -190,7 +191,7 @@ class Engine:
             padding_tokens=runner.padding_tokens,
             peak_borrowed_bytes=runner.graphs.peak_borrowed,
             tiers=scheduler.cache.stats(),
-            speculation=deepcopy(self._speculator.stats) if self._speculator else DraftStats(),
+            speculation=_snapshot(self._speculator.stats) if self._speculator else DraftStats(),
             hisparse=self._hisparse.stats() if self._hisparse else HiSparseStats(),
             transfer=self._connector.stats() if self._connector else TransferStats(),
         )
@@ -216,8 +217,8 @@ class Engine:
         for sequence in self._requests[request_id].values():
             self._scheduler.add(sequence)
 
-    def _before_step(self) -> int:
-        """Take in what has become ready: remote pages, slow masks and drafts. Returns how many steps may overlap."""
+    def _launch(self) -> None:
+        """Take in what has become ready: remote pages, slow masks and drafts. Then launch the steps that can be."""
         if self._connector:
             self._tiers.poll()
             self._connector.poll()
@@ -226,11 +227,11 @@ class Engine:
         self._slow_grammars.poll(self._runner.mask_builder.take_late())
         if self._speculator:
             self._speculator.before_step()
-        return 1 if self._speculator and self._speculator.needs_results else MAX_STEPS_IN_FLIGHT
+        depth = 1 if self._speculator and self._speculator.needs_results else MAX_STEPS_IN_FLIGHT
+        while self._runner.steps_in_flight < depth and (batch := self._scheduler.schedule()):
+            self._runner.launch(batch)
 
     def _after_step(self, step: Collected, outputs: list[Output]) -> None:
-        if step.prefilled:
-            self._tiers.compute_pace.observe(step.seconds, step.tokens)
         if self._speculator:
             self._speculator.after_step(step, last_in_flight=not self._runner.steps_in_flight)
         for output in outputs:
@@ -239,6 +240,13 @@ class Engine:
             if output.finish_reason:
                 self._forget(output.request_id, output.index, completed=not output.error)
         self._tiers.poll()
+
+    def _observe(self, step: Collected) -> None:
+        self._scheduler.observe(step.seconds)
+        if step.prefilled:
+            self._tiers.compute_pace.observe(step.seconds, step.tokens)
+        if self._speculator:
+            self._speculator.observe(step)
 
     def _failed_transfers(self) -> list[Output]:
         outputs = []
@@ -253,6 +261,10 @@ class Engine:
             del self._requests[request_id]
             if self._connector:
                 self._connector.finish(request_id, completed)
+
+
+def _snapshot(stats: DraftStats) -> DraftStats:
+    return replace(stats, accepted_per_position=stats.accepted_per_position[:])
 
 
 def _choice_seed(seed: int, index: int) -> int:

@@ -14,6 +14,7 @@ from spillgate.engine.errors import StartupError, format_bytes
 from spillgate.kernels.interface import Replay
 
 Wait = Callable[[], None]
+Copy = Callable[[int], object]
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -85,6 +86,10 @@ class Device(ABC):
     @abstractmethod
     def submit(self, job: Callable[[], None]) -> Wait:
         """Run `job`'s kernels and copies after those of earlier jobs. Waiting raises what the job raised."""
+
+    def copier(self, target: Tensor, source: Tensor) -> Copy:
+        """What a job calls to copy so many leading elements, between a vector on the device and one in staging."""
+        return lambda count: target[:count].copy_(source[:count], non_blocking=True)
 
     @abstractmethod
     def current_stream(self) -> Hashable:

@@ -3,13 +3,13 @@
 import os
 import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from spillgate.engine.devices import host_memory, machine
-from spillgate.engine.devices.base import Device, Tuning, Wait
+from spillgate.engine.devices.base import Copy, Device, Tuning, Wait
+from spillgate.engine.devices.stream import Stream
 from spillgate.kernels.interface import Replay
 
 
@@ -34,7 +34,7 @@ class CpuDevice(Device):
             speculation="ngram",
             padding_is_free=True,
         )
-        self._stream = ThreadPoolExecutor(1, thread_name_prefix="spillgate-stream")
+        self._stream = Stream()
 
     def allocate(self, size: int) -> Tensor:
         return host_memory.map_memory(size)
@@ -65,7 +65,16 @@ class CpuDevice(Device):
         return int(self.available_memory() * (share or 0.5)) // self._tenants
 
     def submit(self, job: Callable[[], None]) -> Wait:
-        return self._stream.submit(job).result
+        return self._stream.submit(job)
+
+    def copier(self, target: Tensor, source: Tensor) -> Copy:
+        # torch would let go of the GIL, and the next kernels would wait until the scheduler's thread gave it back.
+        into, out_of = target.numpy().data, source.numpy().data
+
+        def copy(count: int) -> None:
+            into[:count] = out_of[:count]
+
+        return copy
 
     def current_stream(self) -> Hashable:
         return threading.get_ident()
@@ -78,5 +87,5 @@ class CpuDevice(Device):
             target.numpy()[:] = source.numpy()  # torch would start a second team of threads for it
 
     def close(self) -> None:
-        self._stream.shutdown()
+        self._stream.close()
         torch.set_num_threads(self._threads_before)

@@ -76,7 +76,7 @@ class RankRunner(Runner):
     def _encode(self, scheduled: ScheduledBatch, staging: Staging) -> StepInputs:
         inputs = super()._encode(scheduled, staging)
         if self._stages.hot:  # to the kernels, each piece of a host page is a page
-            pages = staging.inputs.numpy()[self._stages.layout.fields["pages"].start : inputs.batch.words]
+            pages = staging.inputs[self._stages.layout.fields["pages"].start : inputs.batch.words]
             pages[pages < 0] = ~(~pages[pages < 0] * self._host_pieces)
         return inputs
 
@@ -85,13 +85,13 @@ class RankRunner(Runner):
             self._ranks.send(["step", _pack(inputs.batch, self._stages.layout, staging.inputs), inputs[1:]])
         super()._begin(scheduled, inputs, staging)
 
-    def _forward(self, step: Any) -> None:
+    def _forward(self, *arguments: Any) -> None:
         with self._ranks.all_or_none():
-            super()._forward(step)
+            super()._forward(*arguments)
 
-    def _sample(self, step: Any) -> None:
+    def _sample(self, *arguments: Any) -> None:
         with self._ranks.all_or_none():
-            super()._sample(step)
+            super()._sample(*arguments)
 
 
 class _RankDraftRunner(DraftRunner):
@@ -102,14 +102,15 @@ class _RankDraftRunner(DraftRunner):
     def follow_round(self, passes: list[tuple[Packed, int]]) -> None:
         def restore(packed: Packed, drafts: int) -> PassInputs:
             inputs = self._device.allocate_staging(4 * packed[0]["words"]).view(torch.int32)
-            return PassInputs(_unpack(packed, self._stages.layout, inputs), inputs, drafts)
+            return PassInputs(_unpack(packed, self._stages.layout, inputs.numpy()), inputs, drafts)
 
         self._begin(restore(*each) for each in passes)
 
     def _begin(self, passes: Iterable[PassInputs]) -> None:
         if self.leading:
             passes, layout = list(passes), self._stages.layout
-            self._ranks.send(["draft", [(_pack(each.batch, layout, each.inputs), each.drafts) for each in passes]])
+            packed = [(_pack(each.batch, layout, each.inputs.numpy()), each.drafts) for each in passes]
+            self._ranks.send(["draft", packed])
         super()._begin(passes)
 
     def _run(self, passes: Iterable[PassInputs]) -> None:
@@ -117,13 +118,12 @@ class _RankDraftRunner(DraftRunner):
             super()._run(passes)
 
 
-def _pack(batch: HostBatch, layout: InputLayout, inputs: Tensor) -> Packed:
-    buffer = inputs.numpy()
+def _pack(batch: HostBatch, layout: InputLayout, buffer: NDArray[np.int32]) -> Packed:
     return vars(batch), np.concatenate([buffer[part] for part in layout.used(batch)])
 
 
-def _unpack(packed: Packed, layout: InputLayout, inputs: Tensor) -> HostBatch:
-    batch, words, buffer = HostBatch(**packed[0]), packed[1], inputs.numpy()
+def _unpack(packed: Packed, layout: InputLayout, buffer: NDArray[np.int32]) -> HostBatch:
+    batch, words = HostBatch(**packed[0]), packed[1]
     for part in layout.used(batch):
         buffer[part], words = words[: part.stop - part.start], words[part.stop - part.start :]
     return batch

@@ -11,7 +11,7 @@ from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import GraphPool, Stage
 from spillgate.engine.runner.inputs import HostBatch, Inputs
-from spillgate.kernels.interface import Kernels
+from spillgate.kernels.interface import Kernels, Replay
 from spillgate.kernels.types import AttentionPlan, HotBuffers, Launch, PagedIndex, PagedKV, PagedState
 
 _FEWEST_DECODES = 32  # rows; with drafts, even a few sequences have so many
@@ -78,19 +78,38 @@ class AttentionInputs:
                 self.prepare_attention(kernels, batch, rows, launch)
                 graphs.record(kernels, stage, rows, launch)
 
-    def run(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, most: int) -> int | None:
-        """The stage has buffers for `most` rows. Returns the size of the recording that ran, if one did."""
+    def prepare(
+        self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, most: int
+    ) -> tuple[Replay, int | None]:
+        """What runs the stage once `batch` is uploaded, and the size of its recording if it has one.
+
+        The stage has buffers for `most` rows.
+        """
         launch = kernels.launch_for(batch.row_starts, batch.lengths)
         if launch is Launch.DECODES and not graphs.bucket(stage, batch.tokens, launch):
             launch = Launch.RECORDED
         if not (bucket := graphs.bucket(stage, batch.tokens, launch)):
             launch = Launch.EAGER
         rows = bucket or min(most, batch.tokens + -batch.tokens % kernels.row_multiple)
-        self.prepare_attention(kernels, batch, rows, launch)
-        graphs.run(kernels, stage, rows, launch)
-        return bucket
+        plans, replay = self._plans(batch, rows, launch), graphs.prepare(kernels, stage, rows, launch)
+
+        def run() -> None:
+            for plan in plans:
+                kernels.prepare_attention(plan)
+            replay()
+
+        return run, bucket
+
+    def run(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, most: int) -> None:
+        self.prepare(graphs, kernels, stage, batch, most)[0]()
 
     def prepare_attention(self, kernels: Kernels, batch: HostBatch, rows: int, launch: Launch) -> None:
+        for plan in self._plans(batch, rows, launch):
+            kernels.prepare_attention(plan)
+
+    def _plans(self, batch: HostBatch, rows: int, launch: Launch) -> list[AttentionPlan]:
+        plans = []
         for (group, layers), kind in zip(self.caches.items(), self._kinds, strict=True):
             tables = batch.row_starts, batch.page_starts[group], batch.lengths
-            kernels.prepare_attention(AttentionPlan(rows, launch, kind.heads, kind.scale, kind.cap, layers[0], *tables))
+            plans.append(AttentionPlan(rows, launch, kind.heads, kind.scale, kind.cap, layers[0], *tables))
+        return plans

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -46,7 +47,7 @@ class GraphPool:
     def __init__(self, device: Device, memory: Tensor) -> None:
         self.peak_borrowed = 0
         self._device, self.memory = device, memory
-        self._recordings: dict[tuple[Stage, Launch], dict[int, Replay]] = {}
+        self._recordings: dict[tuple[Stage, Launch], dict[int, Replay]] = {}  # by rows, smallest first
         self._stream: Hashable | None = None
         self._loan: StorageWeakRef | None = None
 
@@ -56,7 +57,8 @@ class GraphPool:
     def record(self, kernels: Kernels, stage: Stage, rows: int, launch: Launch = Launch.RECORDED) -> None:
         self._claim("record")
         replay = record(self._device, kernels, lambda tracer: stage(tracer, Arena(self.memory), rows))
-        self._recordings.setdefault((stage, launch), {})[rows] = replay
+        recordings = self._recordings.get((stage, launch), {}) | {rows: replay}
+        self._recordings[stage, launch] = dict(sorted(recordings.items()))
 
     def clear(self) -> None:
         """Never drop only some: a CUDA Graph that goes frees the cuBLAS workspace that all of them use."""
@@ -64,14 +66,19 @@ class GraphPool:
 
     def bucket(self, stage: Stage, rows: int, launch: Launch = Launch.RECORDED) -> int | None:
         """The size of the smallest recording that holds `rows`."""
-        return min((size for size in self._recordings.get((stage, launch), ()) if size >= rows), default=None)
+        for size in self._recordings.get((stage, launch), ()):
+            if size >= rows:
+                return size
+        return None
 
     def run(self, kernels: Kernels, stage: Stage, rows: int, launch: Launch = Launch.RECORDED) -> None:
+        self.prepare(kernels, stage, rows, launch)()
+
+    def prepare(self, kernels: Kernels, stage: Stage, rows: int, launch: Launch = Launch.RECORDED) -> Replay:
+        """`run`, for later. Any thread may call this, so that the stream need not look things up between kernels."""
         if bucket := self.bucket(stage, rows, launch):
-            self._claim("replay")
-            self._recordings[stage, launch][bucket]()
-        else:
-            self.borrow(lambda arena: stage(kernels, arena, rows))
+            return partial(self._replay, self._recordings[stage, launch][bucket])
+        return partial(self.borrow, lambda arena: stage(kernels, arena, rows))
 
     def borrow(self, use: Callable[[Arena], None]) -> None:
         """Lend the whole arena to eager work. It must keep none of the tensors that it takes."""
@@ -86,6 +93,10 @@ class GraphPool:
             self._loan = None  # the traceback holds its tensors, but nothing will use them
             raise
         self.peak_borrowed = max(self.peak_borrowed, arena.peak)
+
+    def _replay(self, replay: Replay) -> None:
+        self._claim("replay")
+        replay()
 
     def _claim(self, action: str) -> None:
         if self._loan and not self._loan.expired():

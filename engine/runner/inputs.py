@@ -1,10 +1,11 @@
 """A batch as the kernels read it: one int32 buffer, so that a step needs one upload, always to the same addresses."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -41,14 +42,11 @@ class HostBatch:
     """What the host keeps of an encoded batch. The arrays are its own, not views of the staging buffer."""
 
     words: int  # how much of the buffer must be uploaded
+    tokens: int
     samples: int
     row_starts: NDArray[np.int32]
     lengths: NDArray[np.int32]
     page_starts: list[NDArray[np.int32]]  # for each cache group
-
-    @property
-    def tokens(self) -> int:
-        return int(self.row_starts[-1])
 
 
 class StepRows(NamedTuple):
@@ -65,19 +63,19 @@ class Column:
 
     name: str
     per: Literal["tokens", "sequences", "samples"]
-    fill: Callable[[StepRows], Any]
+    fill: Callable[[StepRows], Iterable[int]]
 
 
-def _drafts(rows: StepRows) -> Any:
-    drafts = np.full(rows.tokens, NO_TOKEN)
+def _drafts(rows: StepRows) -> Iterable[int]:
+    drafts = array("i", [NO_TOKEN]) * rows.tokens
     for seq, end in zip(rows.scheduled, rows.ends, strict=True):
         if seq.drafts:
-            drafts[end - len(seq.drafts) : end] = seq.drafts
+            drafts[end - len(seq.drafts) : end] = array("i", seq.drafts)
     return drafts
 
 
-def _state_targets(rows: StepRows) -> Any:
-    targets = np.full(rows.tokens, -1)
+def _state_targets(rows: StepRows) -> Iterable[int]:
+    targets = array("i", [-1]) * rows.tokens
     for seq, end in zip(rows.scheduled, rows.ends, strict=True):
         for row, page in seq.targets:
             targets[end - seq.length + row] = page
@@ -133,46 +131,74 @@ class InputLayout:
     def encode(
         self, scheduled: ScheduledBatch, buffer: NDArray[np.int32], samples: list[Sample] | None = None
     ) -> HostBatch:
-        """Write `scheduled` into a host buffer. Without `samples`, each sequence's last rows are sampled."""
+        """Write `scheduled` into a host buffer. Without `samples`, each sequence's last rows are sampled.
 
-        def put(name: str, values: Any) -> None:
-            buffer[self.fields[name]][: len(values)] = values
-
-        runs = [(seq.slot, seq.start, seq.length) for seq in scheduled]
-        slots, starts, lengths = np.array(runs, np.int32).reshape(-1, 3).T
-        row_starts = np.concatenate([[0], lengths]).cumsum(dtype=np.int32)
-        sequences = np.repeat(np.arange(len(scheduled)), lengths)
-        order = np.arange(len(sequences))
-        positions = order + (starts - row_starts[:-1])[sequences]
-        ends = row_starts[1:].tolist()
-        put("live_tokens", [len(order)])
-        put("slots", slots[sequences])
-        put("positions", positions)
-        put("sequences", sequences)
-        put("past_first", (order + 1) * (positions > 0))
-        put("row_starts", row_starts)
-        step = StepRows(scheduled, ends, len(order))
-        for column in self._columns:
-            put(column.name, column.fill(step))
-
+        The device may be waiting for this, and a step leaves the caches so cold that numpy would take far longer.
+        """
+        slots, positions, sequences = array("i"), array("i"), array("i")
+        row_starts, lengths, sample_rows, row = [0], array("i"), list[int](), 0
+        for index, seq in enumerate(scheduled):
+            if seq.length == 1:  # as nearly all are
+                slots.append(seq.slot)
+                positions.append(seq.start)
+                sequences.append(index)
+            else:
+                slots += array("i", [seq.slot]) * seq.length
+                positions += _run(seq.start, seq.start + seq.length)
+                sequences += array("i", [index]) * seq.length
+            row += seq.length
+            row_starts.append(row)
+            lengths.append(seq.start + seq.length)
+            sample_rows += range(row - seq.samples, row)
+        past_first = _run(1, row + 1)
+        for seq, first in zip(scheduled, row_starts, strict=False):
+            if not seq.start:
+                past_first[first] = 0
         if samples is None:
-            rows = [row for seq, end in zip(scheduled, ends, strict=True) for row in range(end - seq.samples, end)]
-            sampled = np.array([rows, slots[sequences[rows]], positions[rows]])
+            sample_slots, sample_positions = [slots[at] for at in sample_rows], [positions[at] for at in sample_rows]
         else:
-            sampled = np.array(samples).reshape(-1, 3).T
-        put("live_samples", [sampled.shape[1]])
-        for name, values in zip(("sample_rows", "sample_slots", "sample_positions"), sampled, strict=True):
-            put(name, values)
+            sample_rows, sample_slots, sample_positions = ([each[at] for each in samples] for at in range(3))
 
-        groups = range(self.capacity.groups)
-        tables = [seq.pages[group] for group in groups for seq in scheduled]
-        table_starts = np.cumsum([0, *map(len, tables)], dtype=np.int32)
-        page_starts = [table_starts[group * len(scheduled) :][: len(scheduled) + 1] for group in groups]
-        for group in groups:
-            put(f"page_starts_{group}", page_starts[group])
-        put("pages", np.frombuffer(b"".join(tables), np.int32))
-        words = self.fields["pages"].start + int(table_starts[-1])
-        return HostBatch(words, sampled.shape[1], row_starts, starts + lengths, page_starts)
+        values: dict[str, Iterable[int]] = {
+            "live_tokens": [row],
+            "live_samples": [len(sample_rows)],
+            "slots": slots,
+            "positions": positions,
+            "sequences": sequences,
+            "past_first": past_first,
+            "sample_rows": sample_rows,
+            "sample_slots": sample_slots,
+            "sample_positions": sample_positions,
+            "row_starts": row_starts,
+        }
+        step = StepRows(scheduled, row_starts[1:], row)
+        for column in self._columns:
+            values[column.name] = column.fill(step)
+        pages, page_starts = array("i"), []
+        for group in range(self.capacity.groups):
+            starts = values[f"page_starts_{group}"] = array("i", [len(pages)])
+            for seq in scheduled:
+                pages += seq.pages[group]
+                starts.append(len(pages))
+            page_starts.append(np.asarray(starts))
+        values["pages"] = pages
+
+        words = buffer.data
+        for name, each in values.items():
+            each = array("i", each)
+            words[self.fields[name]][: len(each)] = each
+        used = self.fields["pages"].start + len(pages)
+        return HostBatch(used, row, len(sample_rows), np.array(row_starts, np.int32), np.asarray(lengths), page_starts)
+
+
+def _run(start: int, stop: int) -> "array[int]":
+    """A range, copied rather than counted."""
+    return _numbers(stop.bit_length())[start:stop]
+
+
+@cache
+def _numbers(bits: int) -> "array[int]":
+    return array("i", np.arange(1 << bits, dtype=np.int32).tobytes())
 
 
 class Inputs:

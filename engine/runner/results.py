@@ -1,6 +1,7 @@
 """What a step leaves for the host."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, takewhile
 from operator import eq
 from typing import Self
@@ -32,9 +33,12 @@ class Results:
             arena.take(capacity.tokens, SCORE_WORDS, dtype=torch.int32),
         )
 
+    @cached_property
+    def _token_view(self) -> memoryview:
+        return self.tokens.numpy().data
+
     def copy_to(self, host: "Results", scheduled: ScheduledBatch) -> None:
-        """Start downloading the parts that `scheduled` asked for."""
-        host.tokens.copy_(self.tokens, non_blocking=True)
+        """Start downloading what `scheduled` asked for besides tokens."""
         if any(seq.logprobs is not None for seq in scheduled):
             host.scores.copy_(self.scores, non_blocking=True)
         if any(seq.reports_masks for seq in scheduled):
@@ -46,11 +50,11 @@ class Results:
             host.prompt_scores.copy_(self.prompt_scores, non_blocking=True)
 
     def decode(self, scheduled: ScheduledBatch) -> list[SeqResult]:
-        all_tokens = self.tokens.tolist()
+        all_tokens = self._token_view
         seq_results = []
         sample = row = 0
         for seq in scheduled:
-            tokens = all_tokens[sample : sample + seq.samples]
+            tokens = all_tokens[sample : sample + seq.samples].tolist()
             if seq.drafts:  # verification: a row counts only if the draft that it followed is what the target sampled
                 del tokens[1 + sum(takewhile(bool, map(eq, tokens, seq.drafts))) :]
             logprobs = _read_scores(self.scores, sample, len(tokens), seq.logprobs)

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from spillgate.engine.batch import ScheduledBatch, SeqResult
 from spillgate.engine.devices.arena import Arena, measure
-from spillgate.engine.devices.base import Device, Wait
+from spillgate.engine.devices.base import Copy, Device, Wait
 from spillgate.engine.runner.drafting import DraftRunner, DraftStages
 from spillgate.engine.runner.graphs import GraphPool, buckets, frozen_garbage
 from spillgate.engine.runner.inputs import HostBatch, dummy_batch, encode_slot, size_classes
 from spillgate.engine.runner.masks import MaskBuilder
 from spillgate.engine.runner.results import Results
 from spillgate.engine.runner.stages import HiSparseCounters, Stages
-from spillgate.kernels.interface import Kernels
+from spillgate.kernels.interface import Kernels, Replay
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +34,10 @@ _PREFILL_ROWS = 16  # a step with a run this long shows how fast prompts are com
 class Staging:
     """Host buffers that belong to one step, from its launch until it is collected."""
 
-    inputs: Tensor
+    inputs: NDArray[np.int32]
     results: Results
+    upload_inputs: Copy
+    download_tokens: Copy
 
 
 class StepInputs(NamedTuple):
@@ -46,6 +48,7 @@ class StepInputs(NamedTuple):
     scored: list[tuple[int, int]]  # runs of rows that score a prompt
     has_grammar: bool
     reports_masks: bool
+    has_logprobs: bool
 
 
 @dataclass
@@ -53,6 +56,7 @@ class _InFlight:
     scheduled: ScheduledBatch
     inputs: StepInputs
     staging: Staging
+    idle_seconds: float
     waits: list[Wait] = field(default_factory=list)
     forwarded: bool = False  # set on the device's stream
     sampling: bool = False
@@ -66,8 +70,12 @@ class Collected(NamedTuple):
     scheduled: ScheduledBatch
     seq_results: list[SeqResult]
     tokens: int
-    prefilled: bool
     seconds: float  # since it was launched, or since the step before it ended
+    idle_seconds: float  # between the end of the step before it and its launch
+
+    @property
+    def prefilled(self) -> bool:
+        return any(seq.length - len(seq.drafts) >= _PREFILL_ROWS for seq in self.scheduled)
 
 
 class Runner:
@@ -81,7 +89,7 @@ class Runner:
         self._device, self._kernels, self._stages = device, kernels, stages
         self._staging = cycle([self._new_staging() for _ in range(MAX_STEPS_IN_FLIGHT)])
         self._in_flight: deque[_InFlight] = deque()
-        self._busy_since = 0.0
+        self._busy_since = self._idle_seconds = 0.0
         self.hisparse_counters = (
             HiSparseCounters(stages.hot, device.allocate_staging(stages.hot.counts.nbytes)) if stages.hot else None
         )
@@ -96,23 +104,38 @@ class Runner:
 
     def _next_staging(self) -> Staging:
         assert len(self._in_flight) < MAX_STEPS_IN_FLIGHT, "a step in flight still owns the next staging buffers"
-        if not self._in_flight:
-            self._busy_since = time.perf_counter()
+        self._idle_seconds = 0.0 if self._in_flight else time.perf_counter() - self._busy_since
+        self._busy_since += self._idle_seconds
         return next(self._staging)
 
     def _encode(self, scheduled: ScheduledBatch, staging: Staging) -> StepInputs:
-        batch, scored = self._stages.layout.encode(scheduled, staging.inputs.numpy()), []
-        for seq, row in zip(scheduled, batch.row_starts.tolist(), strict=False):
+        batch = self._stages.layout.encode(scheduled, staging.inputs)
+        new_seqs, scored, row = [], [], 0
+        has_grammar = reports_masks = has_logprobs = False
+        for seq in scheduled:
+            if seq.new:
+                new_seqs.append((seq.slot, encode_slot(seq.new)))
             if seq.scored:
                 scored.append((row + seq.scored.start - seq.start, row + seq.scored.stop - seq.start))
-        new_seqs = [(seq.slot, encode_slot(seq.new)) for seq in scheduled if seq.new]
-        has_grammar, reports_masks = any(seq.grammar for seq in scheduled), any(seq.reports_masks for seq in scheduled)
-        return StepInputs(batch, new_seqs, scored, has_grammar, reports_masks)
+            has_grammar |= seq.grammar is not None
+            reports_masks |= seq.reports_masks
+            has_logprobs |= seq.logprobs is not None
+            row += seq.length
+        return StepInputs(batch, new_seqs, scored, has_grammar, reports_masks, has_logprobs)
 
     def _begin(self, scheduled: ScheduledBatch, inputs: StepInputs, staging: Staging) -> None:
-        step = _InFlight(scheduled, inputs, staging)
-        step.waits.append(self._device.submit(partial(self._forward, step)))
+        step = _InFlight(scheduled, inputs, staging, self._idle_seconds)
+        stages, tokens = self._stages, inputs.batch.tokens
+        most = stages.capacity.tokens if stages.model.recordable else tokens  # only such a model can take padding
+        forward, bucket = stages.attention_inputs.prepare(
+            self.graphs, self._kernels, stages.forward, inputs.batch, most
+        )
+        step.waits.append(self._device.submit(partial(self._forward, step, forward)))
         self._in_flight.append(step)
+        self.step_tokens += tokens
+        self.padding_tokens += bucket - tokens if bucket else 0
+        self.replayed_steps += bool(bucket)
+        self.eager_steps += not bucket
         self.launch_sampling()
 
     def launch_sampling(self) -> None:
@@ -125,7 +148,8 @@ class Runner:
                     return
                 self.mask_builder.fill(step.scheduled, step.staging.results.masks.numpy())
             step.sampling = True
-            step.waits.append(self._device.submit(partial(self._sample, step)))
+            sample = self.graphs.prepare(self._kernels, self._stages.sample, step.inputs.batch.samples)
+            step.waits.append(self._device.submit(partial(self._sample, step, sample)))
 
     def collect(self) -> Collected:
         """Wait for the oldest step in flight. Call `launch_sampling` once the scheduler has its results."""
@@ -142,9 +166,8 @@ class Runner:
         if self.hisparse_counters:
             self.hisparse_counters.update()
         began, self._busy_since = self._busy_since, time.perf_counter()
-        self.mask_builder.step_seconds.append(self._busy_since - began)
-        prefilled = any(seq.length - len(seq.drafts) >= _PREFILL_ROWS for seq in step.scheduled)
-        return Collected(step.scheduled, seq_results, step.inputs.batch.tokens, prefilled, self._busy_since - began)
+        self.mask_builder.step_seconds.append(seconds := self._busy_since - began)
+        return Collected(step.scheduled, seq_results, step.inputs.batch.tokens, seconds, step.idle_seconds)
 
     def capture_graphs(self) -> None:
         """Record every bucket. Like `warm_up`, this is for start-up: it scribbles on slots and on page 0."""
@@ -180,38 +203,33 @@ class Runner:
         self.replayed_steps = self.eager_steps = self.step_tokens = self.padding_tokens = 0
         self.graphs.peak_borrowed = 0
 
-    def _forward(self, step: _InFlight) -> None:
-        stages, tokens = self._stages, step.inputs.batch.tokens
+    def _forward(self, step: _InFlight, forward: Replay) -> None:
         self._upload(step.inputs, step.staging)
-        most = stages.capacity.tokens if stages.model.recordable else tokens  # only such a model can take padding
-        bucket = stages.attention_inputs.run(self.graphs, self._kernels, stages.forward, step.inputs.batch, most)
+        forward()
         step.forwarded = True
-        self.step_tokens += tokens
-        self.padding_tokens += bucket - tokens if bucket else 0
-        self.replayed_steps += bool(bucket)
-        self.eager_steps += not bucket
 
-    def _sample(self, step: _InFlight) -> None:
+    def _sample(self, step: _InFlight, sample: Replay) -> None:
         if not step.forwarded:  # the static inputs may still be another step's
             return
         stages, inputs, samples = self._stages, step.inputs, step.inputs.batch.samples
         if inputs.has_grammar:
             stages.take_masks(step.staging.results.masks[:samples])
         if samples:
-            self.graphs.run(self._kernels, stages.sample, samples)
+            sample()
         for rows in inputs.scored:
             self.graphs.borrow(partial(stages.score_prompt, self._kernels, rows=range(*rows)))
         if inputs.reports_masks:
             stages.gather_masks(samples)
-        stages.results.copy_to(step.staging.results, step.scheduled)
+        step.staging.download_tokens(samples)
+        if inputs.has_logprobs or inputs.scored or inputs.reports_masks:
+            stages.results.copy_to(step.staging.results, step.scheduled)
         if self.hisparse_counters:
             self.hisparse_counters.download()
         if self.drafter:
             self.drafter.follow(inputs.batch)
 
     def _upload(self, inputs: StepInputs, staging: Staging) -> None:
-        words = inputs.batch.words
-        self._stages.inputs.buffer[:words].copy_(staging.inputs[:words], non_blocking=True)
+        staging.upload_inputs(inputs.batch.words)
         for slot, state in inputs.new_seqs:
             staged = self._device.allocate_staging(state.nbytes).view(torch.int32)
             staged.numpy()[:] = state
@@ -220,8 +238,12 @@ class Runner:
                 self._stages.hot.state[slot].zero_()
 
     def _new_staging(self) -> Staging:
-        def take(arena: Arena) -> Staging:
-            inputs = arena.take(self._stages.layout.words, dtype=torch.int32)
-            return Staging(inputs, Results.take(arena, self._stages.capacity, self._stages.model.spec.vocab_size))
+        stages, device = self._stages, self._device
 
-        return take(Arena(self._device.allocate_staging(measure(take))))
+        def take(arena: Arena) -> tuple[Tensor, Results]:
+            inputs = arena.take(stages.layout.words, dtype=torch.int32)
+            return inputs, Results.take(arena, stages.capacity, stages.model.spec.vocab_size)
+
+        inputs, results = take(Arena(device.allocate_staging(measure(take))))
+        copiers = device.copier(stages.inputs.buffer, inputs), device.copier(results.tokens, stages.results.tokens)
+        return Staging(inputs.numpy(), results, *copiers)

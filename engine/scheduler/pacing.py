@@ -34,7 +34,8 @@ class TimedPacer:
     def __init__(self, target: float | None, first_guess: int) -> None:
         self._target, self._first_guess = target, first_guess
         self._floor = max(1, first_guess // 4)
-        self._costs = StepCosts()
+        # Once, for each row and each key of its streams, and for each token and each query-key pair of its prompts.
+        self._costs = StepCosts([1e-2, 3e-4, 3e-7, 3e-4, 1e-7])
         self._has_timed_a_prompt = False
 
     def budget(self, decodes: DecodeLoad, prompts: list[range]) -> int:
@@ -60,18 +61,17 @@ class TimedPacer:
 
 
 class StepCosts:
-    """The seconds that a step pays: once, for each row and each key of its streams, and for each token and each
-    query-key pair of its prompts.
+    """The seconds that a step pays for each of five things that it has counts of.
 
     A Kalman filter follows their logarithms. So they stay positive, a first guess may be wrong by orders of magnitude,
     and a cost keeps its size relative to the others through any number of steps that do not pay it.
     """
 
-    def __init__(self) -> None:
-        self.seconds = [1e-2, 3e-4, 3e-7, 3e-4, 1e-7]
+    def __init__(self, first_guess: list[float]) -> None:
+        self.seconds = first_guess
         self._doubt = _FIRST_DOUBT
 
-    def observe(self, counts: list[int], seconds: float) -> None:
+    def observe(self, counts: list[float], seconds: float) -> None:
         parts = list(map(mul, self.seconds, counts))
         expected = sum(parts)
         shares = [part / expected for part in parts]

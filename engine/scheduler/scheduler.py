@@ -46,8 +46,7 @@ class Pacer(Protocol):
 class _InFlight(NamedTuple):
     sequences: list[Sequence]
     batch: ScheduledBatch
-    decodes: DecodeLoad
-    chunks: list[range]
+    load: tuple[DecodeLoad, list[range]]
 
 
 class Scheduler:
@@ -60,6 +59,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(limits.sequences)))
         self._loading: list[Sequence] = []  # running, but with nothing to compute until their pages have come
         self._in_flight: deque[_InFlight] = deque()
+        self._ended = DecodeLoad(0, 0), list[range]()  # the load of the last step that did
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_sort_key)
@@ -95,13 +95,12 @@ class Scheduler:
                 batch.append(sequence.schedule(length, self.cache))
                 budget -= length
         if batch:
-            self._in_flight.append(_InFlight(chosen, batch, decodes, chunks))
+            self._in_flight.append(_InFlight(chosen, batch, (decodes, chunks)))
         return batch
 
-    def update(self, results: list[SeqResult], seconds: float) -> list[Output]:
-        """Take in the result of the oldest step in flight, and how long it took."""
-        sequences, batch, decodes, chunks = self._in_flight.popleft()
-        self._pacer.observe(decodes, chunks, seconds)
+    def update(self, results: list[SeqResult]) -> list[Output]:
+        """Take in the result of the oldest step in flight."""
+        sequences, batch, self._ended = self._in_flight.popleft()
         outputs, page_size = [], self.cache.page_size
         for sequence, scheduled, result in zip(sequences, batch, results, strict=True):
             if not sequence.done:
@@ -121,6 +120,10 @@ class Scheduler:
             if sequence.done and not sequence.steps_in_flight:
                 self._free_slot(sequence)
         return outputs
+
+    def observe(self, seconds: float) -> None:
+        """Hear how long that step took. This is apart, as it can wait until the next one is launched."""
+        self._pacer.observe(*self._ended, seconds)
 
     def draft_rows(self) -> int:
         """How many drafts a step has room for. Every running sequence keeps a row, so no prompt starves."""

@@ -1,11 +1,14 @@
 """How likely drafts are to be accepted, what they cost, and so how long each should be."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
+from typing import NamedTuple, Self
+
+from spillgate.engine.batch import ScheduledBatch
+from spillgate.engine.scheduler.pacing import StepCosts
 
 _PRIOR_WEIGHT = 6  # in observations
 _MEMORY = 0.995  # what each round keeps of the evidence; as it fades, a drafter that was given up on is tried again
@@ -48,60 +51,73 @@ class Acceptance:
             evidence[:] = evidence[0] * _MEMORY, evidence[1] * _MEMORY
 
 
-class CostCurve:
-    """Seconds against rows, as straight lines between measured points on log-log paper.
+class Load(NamedTuple):
+    """What a step's time depends on."""
 
-    A machine's speed and the contexts' lengths drift, and move all sizes alike. So the curve is a shape, which learns
-    slowly, on a level that follows every step.
+    rows: int
+    samples: int  # the rows that go through the head
+    keys: float  # the contexts' lengths, summed: a sequence's KV is read once for all its rows
+    pairs: float  # of a row and a key that it attends to
+
+    @classmethod
+    def of(cls, batch: ScheduledBatch) -> Self:
+        rows = samples = keys = pairs = 0
+        for seq in batch:
+            rows, samples, keys = rows + seq.length, samples + seq.samples, keys + seq.start + seq.length
+            pairs += seq.length * (seq.start + (seq.length + 1) // 2)
+        return cls(rows, samples, keys, pairs)
+
+
+class StepTime:
+    """Products take about the longer of reading the weights and multiplying the rows. Attention comes on top.
+
+    So a few steps of any size tell of all sizes and contexts. What tiles and padding add is learned size by size.
     """
 
     def __init__(self) -> None:
-        self._level = 0.0
-        self._knots: dict[int, tuple[float, float, int]] = {}  # log rows, log seconds above the level, observations
-        self._points: list[tuple[float, float, int]] = []
+        self._costs = StepCosts([1e-2, 3e-4, 5e-5, 3e-7, 1e-7])  # for the weights, then as in Load
+        self._factors: dict[int, float] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._points)
+    def estimate(self, load: Load) -> float:
+        weights, row, sample, key, pair = self._costs.seconds
+        products = math.hypot(weights, row * load.rows + sample * load.samples)
+        return (products + key * load.keys + pair * load.pairs) * self._factors.get(_size_class(load.rows), 1)
 
-    def estimate(self, rows: int) -> float:
-        return math.exp(self._level + self._shape(math.log(rows))) if self else 0.0
+    def observe(self, load: Load, seconds: float) -> None:
+        size = _size_class(load.rows)
+        factor, error = self._factors.get(size, 1), _clamp(seconds / self.estimate(load), 1.3)
+        self._factors[size] = factor**0.98 * error**0.1
+        weights, row, sample, *_ = self._costs.seconds
+        multiplying = row * load.rows + sample * load.samples
+        read, multiplied = (each / math.hypot(weights, multiplying) for each in (weights, multiplying))
+        counts = [read, multiplied * load.rows, multiplied * load.samples, load.keys, load.pairs]
+        self._costs.observe(counts, seconds / factor)
 
-    def observe(self, rows: int, seconds: float) -> None:
-        x, y = math.log(rows), math.log(max(seconds, 1e-9))
-        if not self:
-            self._level = y
-        knot = round(3 * math.log2(rows))
-        at, height, seen = self._knots.get(knot) or (x, self._shape(x), 0)
-        error = y - self._level - self._shape(x)
-        if seen:  # a step that the OS interrupted says little
-            error = max(-0.3, min(error, 0.3))
-        share = max(0.05, 1 / (seen + 1))
-        self._knots[knot] = at, height + share * error, seen + 1
-        self._level += 0.3 * (1 - share) * error
-        self._points = sorted(self._knots.values())
 
-    def relent(self, factor: float) -> None:
-        self._level += math.log(factor)
+class DraftingTime:
+    """How long a step waits for its drafts, as a share of what the target would take for the drafter's work."""
 
-    def _shape(self, x: float) -> float:
-        points = self._points
-        if not points:
-            return 0.0
-        # Beyond what was measured, guess on the side that makes the size worth a try, and so gets it measured.
-        at = bisect_left(points, (x,))
-        if at in (0, len(points)):
-            edge = points[min(at, len(points) - 1)]
-            return edge[1] + (x - edge[0]) * (0.3 if at else 0.6)
-        (x0, y0, _), (x1, y1, _) = points[at - 1], points[at]
-        return y0 + (y1 - y0) * (x - x0) / (x1 - x0)
+    def __init__(self, first_guess: float) -> None:
+        self.share = self._first_guess = first_guess
+
+    def observe(self, target_seconds: float, seconds: float) -> None:
+        self.share *= _clamp(seconds / (self.share * target_seconds), 3) ** 0.4
+
+    def fade(self) -> None:
+        """A cost that is not paid is not measured, so a bad reading must not stand."""
+        self.share *= (self._first_guess / self.share) ** 0.002
 
 
 def choose_lengths(
-    chances: list[list[float]], useful_rows: int, spare_rows: int, cost: Callable[[int, int, int], float]
+    chances: list[list[float]],
+    contexts: list[int],
+    useful_rows: int,
+    spare_rows: int,
+    cost: Callable[[int, int, int, int], float],
 ) -> list[int]:
     """`chances` has each offered token's chance given those before it. A plain step would have `useful_rows`.
 
-    `cost(tokens, sequences, longest)` is the seconds for drafting and a step, with that many drafted.
+    `cost(tokens, pairs, sequences, longest)` is the seconds for drafting and a step, with that many drafted.
     """
     # A token's chance of surviving falls along its draft, so the likeliest tokens overall are prefixes of drafts.
     ranked = sorted(
@@ -110,15 +126,25 @@ def choose_lengths(
         for at, survival in enumerate(accumulate(each, mul))
         if survival > _HOPELESS
     )[:spare_rows]
-    best, best_rate = 0, _MARGIN * useful_rows / cost(0, 0, 0)
-    expected, sequences, longest, next_look = float(useful_rows), 0, 0, 1
-    for count, (negated, at, _) in enumerate(ranked, 1):
-        expected, sequences, longest = expected - negated, sequences + (at == 0), max(longest, at + 1)
+    best, best_rate = 0, _MARGIN * useful_rows / cost(0, 0, 0, 0)
+    expected, pairs, sequences, longest, next_look = float(useful_rows), 0, 0, 0, 1
+    for count, (negated, at, owner) in enumerate(ranked, 1):
+        expected, pairs = expected - negated, pairs + contexts[owner]
+        sequences, longest = sequences + (at == 0), max(longest, at + 1)
         if count in (next_look, len(ranked)):
             next_look = count + 1 + count // 16
-            if (rate := expected / cost(count, sequences, longest)) > best_rate:
+            if (rate := expected / cost(count, pairs, sequences, longest)) > best_rate:
                 best, best_rate = count, rate
     lengths = [0] * len(chances)
     for _, _, owner in ranked[:best]:
         lengths[owner] += 1
     return lengths
+
+
+def _size_class(rows: int) -> int:
+    return math.ceil(2 * math.log2(rows))
+
+
+def _clamp(ratio: float, most: float) -> float:
+    """A step that the OS interrupted says little."""
+    return max(1 / most, min(ratio, most))

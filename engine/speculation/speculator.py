@@ -1,22 +1,21 @@
 """Between two steps: learns from the last drafts, decides on the next, and hands them to their sequences."""
 
 import logging
-import time
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from spillgate.engine.api import DraftStats
-from spillgate.engine.kv.store import MovingAverage
 from spillgate.engine.runner.runner import Collected
 from spillgate.engine.scheduler.scheduler import Scheduler
 from spillgate.engine.scheduler.sequence import Sequence
-from spillgate.engine.speculation.estimates import Acceptance, Bias, CostCurve, choose_lengths
+from spillgate.engine.speculation.estimates import Acceptance, Bias, DraftingTime, Load, StepTime, choose_lengths
 from spillgate.engine.speculation.proposer import Job, Offer, Proposer
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 16  # rounds without a draft, after which steps overlap again
-_SMALL_BACKLOG = 8  # rows; so few ride along with a pass
+_MOST_PATIENCE = 8  # rounds
+_FIRST_DECODES = 2  # steps that are timed before any draft, as prompts say little of what few rows cost
+_HORIZON = 256  # tokens; a reply may well end long before its limit
 _VERDICT_AFTER = 64  # drafts, after which a drafter that is nearly never right is reported
 
 
@@ -29,65 +28,90 @@ class _Stream:
 
 
 class Speculator:
-    def __init__(self, proposer: Proposer, scheduler: Scheduler, *, adaptive: bool) -> None:
+    def __init__(self, proposer: Proposer, scheduler: Scheduler, *, adaptive: bool, drafter_share: float) -> None:
+        """`drafter_share` is a first guess at a pass's time, as a share of a step's."""
         self.stats = DraftStats(accepted_per_position=[0] * proposer.longest)
         self._proposer, self._scheduler, self._adaptive = proposer, scheduler, adaptive
-        self._decode_load: WeakKeyDictionary[Sequence, _Stream] = WeakKeyDictionary()
+        self._streams: WeakKeyDictionary[Sequence, _Stream] = WeakKeyDictionary()
         self._acceptance = Acceptance(proposer.prior)
-        self._step_cost, self._pass_cost, self._backlog_pace = CostCurve(), CostCurve(), MovingAverage()
+        self._step_time, self._drafting_time = StepTime(), DraftingTime(drafter_share)
         self._jobs: list[Job] = []
-        self._began, self._backlog = 0.0, 0
-        self._quiet_rounds = 0
+        self._round_seconds = 0.0  # what the target would take for the last round's work
+        self._timed_decodes = 0
+        self._patience = 1.0
         self._judged = not proposer.passes(1)  # text may well have nothing to quote
 
     @property
     def needs_results(self) -> bool:
-        """Drafts follow from a step's tokens, so while they pay, the next step is not scheduled until it has ended."""
-        return self._quiet_rounds < _PATIENCE
+        """Whether the next step is to be scheduled only when those in flight have ended.
+
+        Drafts follow from a step's tokens, and where a sequence goes on depends on how many were accepted. So steps
+        wait while drafts are wanted. After that, each accepted token pays for one more wait, as a quotation that broke
+        off often resumes.
+        """
+        return self._patience > 0
+
+    @property
+    def is_drafting(self) -> bool:
+        """Whether the device is."""
+        return bool(self._jobs and self._proposer.passes(1))
 
     def after_step(self, step: Collected, *, last_in_flight: bool) -> None:
         """Begin drafting for the step's sequences. With another step in flight, only notice if that would pay."""
-        self._step_cost.observe(step.tokens, step.seconds)
-        self._acceptance.fade()
-        rows, row = {}, 0
+        if self._round_seconds:
+            self._drafting_time.observe(self._round_seconds, step.idle_seconds)
+            self._round_seconds = 0
+        rows, row, accepted = {}, 0, 0
         for seq, result in zip(step.scheduled, step.seq_results, strict=True):
             row += seq.length
             if result.tokens:
                 rows[seq.slot] = row - seq.samples + len(result.tokens) - 1
-            if seq.drafts and not result.error:
-                self.stats.count(len(seq.drafts), len(result.tokens) - 1)
-        self._judge()
+                accepted += len(result.tokens) - 1
 
         sequences = [sequence for sequence in self._scheduler.running if sequence.slot in rows]
         offers = list(map(self._offer, sequences))
         wanted = zip(sequences, self._lengths(sequences, offers), offers, strict=True)
         jobs = [Job(sequence, length, offer, rows[sequence.slot]) for sequence, length, offer in wanted if length]
-        self._quiet_rounds = 0 if jobs else self._quiet_rounds + bool(sequences)
-        if sequences and not jobs:  # costs that are not paid are not measured, so one bad reading must not stand
-            self._pass_cost.relent(0.998)
-            self._backlog_pace.relent(0.998)
+        if rows:
+            self._patience = min(self._patience + accepted / len(rows) - 1, _MOST_PATIENCE)
+        # With nobody left, the next request is waited for: it may quote from its first token.
+        self._patience = max(self._patience, bool(jobs or not self._scheduler.running))
+        if sequences and not jobs:
+            self._drafting_time.fade()
         if last_in_flight:
-            self._jobs = [job for job in jobs if self._scheduler.reserve(job.sequence, job.length)]
-            if self._jobs:
-                self._began = time.perf_counter()
-                self._backlog = self._proposer.start(self._jobs)
+            self._start([job for job in jobs if self._scheduler.reserve(job.sequence, job.length)])
 
     def before_step(self) -> None:
         """Wait for the drafts. No page may be handed out until they are done, as an aborted sequence's are in use."""
         jobs, self._jobs = self._jobs, []
-        if not jobs:
-            return
-        drafts = self._proposer.finish()
-        if not any(job.sequence.done for job in jobs):  # after an abort, the engine may have stood idle since
-            self._time_drafting(jobs, time.perf_counter() - self._began)
-        for job, tokens in zip(jobs, drafts, strict=True):
-            if not job.sequence.done:
-                job.sequence.propose(tokens, self._proposer.longest)
-                if job.offer.known is None:
-                    self._decode_load[job.sequence].guess = list(zip(tokens, job.offer.kinds, strict=False))
+        for job, tokens in zip(jobs, self._proposer.finish() if jobs else (), strict=True):
+            if job.sequence.done:
+                self._round_seconds = 0  # after an abort, the engine may have stood idle since
+                continue
+            job.sequence.propose(tokens, self._proposer.longest)
+            if job.offer.known is None:
+                self._streams[job.sequence].guess = list(zip(tokens, job.offer.kinds, strict=False))
+
+    def observe(self, step: Collected) -> None:
+        """Learn what can wait until the device is busy again."""
+        self._step_time.observe(load := Load.of(step.scheduled), step.seconds)
+        self._timed_decodes += 2 * load.samples >= load.rows
+        self._acceptance.fade()
+        for seq, result in zip(step.scheduled, step.seq_results, strict=True):
+            if seq.drafts and not result.error:
+                self.stats.count(len(seq.drafts), len(result.tokens) - 1)
+        self._judge()
+
+    def _start(self, jobs: list[Job]) -> None:
+        self._jobs = jobs
+        if jobs:
+            backlog = self._proposer.start(jobs)
+            context = sum(len(job.sequence.tokens) for job in jobs) / len(jobs)
+            passes = self._passes_seconds(len(jobs), context, max(job.length for job in jobs))
+            self._round_seconds = passes + self._backlog_seconds(backlog)
 
     def _offer(self, sequence: Sequence) -> Offer:
-        stream = self._decode_load.setdefault(sequence, _Stream())
+        stream = self._streams.get(sequence) or self._streams.setdefault(sequence, _Stream())
         stream.bias.fade()
         for (token, kind), actual in zip(stream.guess, sequence.tokens[stream.position :], strict=False):
             self._acceptance.observe(kind, stream.bias, token == actual)
@@ -104,30 +128,39 @@ class Speculator:
         if not self._adaptive:
             return [min(len(offer.kinds), spare // len(offers)) for offer in offers]
 
-        useful = max(len(sequences), self._scheduler.upcoming_tokens())
-        token_seconds = self._step_cost.estimate(useful) / useful
-        chances = []
+        if self._timed_decodes < _FIRST_DECODES:
+            return [0] * len(offers)
+
+        contexts = [len(sequence.tokens) for sequence in sequences]
+        useful, keys = max(len(sequences), self._scheduler.upcoming_tokens()), sum(contexts)
+        step_seconds, share = self._step_time.estimate, self._drafting_time.share
+        token_seconds = step_seconds(Load(useful, len(sequences), keys, keys)) / useful
+        chances, catching_up = [], 0.0
         for sequence, offer in zip(sequences, offers, strict=True):
-            # Catching up is paid once. It may cost a tenth of the time that the rest of the reply would take.
-            affordable = 0.1 * min(sequence.tokens_left, 256) * token_seconds
-            kinds = offer.kinds if (self._backlog_pace.estimate(offer.backlog) or 0) <= affordable else []
-            bias = self._decode_load[sequence].bias
-            chances.append([self._acceptance.chance(kind, bias) for kind in kinds])
+            # Catching up is paid once, so it is spread over the rest of the reply. It may add a tenth to that.
+            seconds = share * self._backlog_seconds(offer.backlog) / min(sequence.tokens_left, _HORIZON)
+            affordable = seconds <= 0.1 * token_seconds
+            bias = self._streams[sequence].bias
+            chances.append([self._acceptance.chance(kind, bias) for kind in offer.kinds] if affordable else [])
+            catching_up += seconds * affordable / len(sequences)
 
-        def cost(tokens: int, drafting: int, longest: int) -> float:
-            passes = self._proposer.passes(longest)
-            return self._step_cost.estimate(useful + tokens) + (passes and passes * self._pass_cost.estimate(drafting))
+        def cost(tokens: int, pairs: int, drafting: int, longest: int) -> float:
+            seconds = step_seconds(Load(useful + tokens, len(sequences) + tokens, keys, keys + pairs))
+            if tokens:
+                seconds += share * self._passes_seconds(drafting, pairs / tokens, longest)
+            return seconds + catching_up * (drafting + tokens)
 
-        return choose_lengths(chances, useful, spare, cost)
+        return choose_lengths(chances, contexts, useful, spare, cost)
 
-    def _time_drafting(self, jobs: list[Job], seconds: float) -> None:
-        if passes := self._proposer.passes(max(job.length for job in jobs)):
-            if self._backlog < _SMALL_BACKLOG:
-                self._pass_cost.observe(len(jobs), seconds / passes)
-            elif self._pass_cost:
-                self._backlog_pace.observe(
-                    max(0, seconds - passes * self._pass_cost.estimate(len(jobs))), self._backlog
-                )
+    def _passes_seconds(self, sequences: int, context: float, longest: int) -> float:
+        """At the target's pace. Without a model, the wait for the host counts as a pass."""
+        keys = sequences * context
+        return max(1, self._proposer.passes(longest)) * self._step_time.estimate(Load(sequences, sequences, keys, keys))
+
+    def _backlog_seconds(self, rows: int) -> float:
+        """At the target's pace, beside a pass that is run anyway."""
+        estimate = self._step_time.estimate
+        return rows and max(0, estimate(Load(1 + rows, 1, rows, rows * rows / 2)) - estimate(Load(1, 1, 0, 0)))
 
     def _judge(self) -> None:
         if not self._judged and self.stats.drafts >= _VERDICT_AFTER:

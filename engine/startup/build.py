@@ -153,7 +153,7 @@ class _Startup:
         )
         pacer = sizing.choose_pacer(config, self.device.tuning, limits)
         scheduler = Scheduler(KVCacheManager(config.block_size, groups, tiers, division.slabs), limits, pacer)
-        speculator = resolved.speculation.build(scheduler, self.drafter, runner.drafter)
+        speculator = resolved.speculation.build(scheduler, self.drafter, runner.drafter, self.memory)
         scratch = [OwnMemory(self.device, each) for each in (runner.graphs.memory, memory)]
         sleepables = self.rank_setup.begin(runner, [*self.sleepables, *scratch])
         connector = self.offload.connector

@@ -36,6 +36,9 @@ _Length = Annotated[int, Range(1, MAX_DRAFT_LENGTH)]
 _IGNORED = "draft_sample_method", "draft_tensor_parallel_size", "max_model_len", "attention_backend"
 
 _NGRAM_LENGTH = 15
+# First guesses at drafting's share of a step's time.
+_HOST_SHARE = 0.02  # for not scheduling it ahead
+_SMALL_IS_SLOWER = 1.5  # a drafter's time for each byte of its weights, against the target's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +143,9 @@ class SpeculationSetup:
         assert self.recipe
         return self.recipe.build(weights, cast(Decoder, target))  # only heads read it, and they need our decoder
 
-    def build(self, scheduler: Scheduler, drafter: Drafter | None, runner: DraftRunner | None) -> Speculator | None:
+    def build(
+        self, scheduler: Scheduler, drafter: Drafter | None, runner: DraftRunner | None, memory: dict[str, int]
+    ) -> Speculator | None:
         if not self.longest:
             return None
         proposer: Proposer
@@ -152,4 +157,5 @@ class SpeculationSetup:
             proposer = (FeatureProposer if drafter.follows_target else DraftModelProposer)(
                 self.longest, runner, scheduler.cache
             )
-        return Speculator(proposer, scheduler, adaptive=self._settings.adaptive)
+        share = _HOST_SHARE + _SMALL_IS_SLOWER * memory.get("drafter", 0) / memory["weights"]
+        return Speculator(proposer, scheduler, adaptive=self._settings.adaptive, drafter_share=share)

@@ -45,7 +45,8 @@ def step_seconds(running: int, waiting: int, steps: int) -> list[float]:
         in_flight.append(scheduler.schedule())
         if outcomes:
             in_flight.popleft()
-            scheduler.update(outcomes, seconds=0.01)
+            scheduler.update(outcomes)
+            scheduler.observe(seconds=0.01)
         return time.thread_time() - began
 
     while len(scheduler.running) < running:

@@ -1,6 +1,7 @@
 """The whole engine on interpreted Triton kernels, under a GPU's rules."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
@@ -160,6 +161,7 @@ def test_a_reallocated_input_is_caught(start, qwen):
     engine, device = start()
     stages = engine._runner._stages
     stages.inputs = Inputs(stages.layout, Arena(device.allocate(engine.info.memory["buffers"])))
+    engine._runner._staging = cycle([engine._runner._new_staging() for _ in range(2)])
     assert engine.generate(PROMPTS[1:], GREEDY) != expected(qwen)[1:]
 
 

@@ -10,11 +10,12 @@ from dataclasses import replace
 
 import pytest
 
+from counting import Counting
 from heads import HEADS_BY_NAME, METHODS, VOCAB
 from spillgate.engine import Request, SamplingParams, StartupError
 from spillgate.engine.runner import results
 from spillgate.engine.scheduler.sequence import Sequence
-from spillgate.engine.speculation.estimates import Acceptance, Bias, CostCurve, choose_lengths
+from spillgate.engine.speculation.estimates import Acceptance, Bias, Load, StepTime, choose_lengths
 from spillgate.engine.speculation.proposer import NgramIndex
 from tiny import greedy_tokens, logprobs_of, run, save_tiny_model, tokens_in
 
@@ -111,7 +112,7 @@ def test_an_accepted_run_does_not_overshoot(start, drafters, limit):
 
 def test_drafts_leave_a_sampled_row_for_a_request_that_arrives_with_them(start, drafters):
     limits = {"max_num_seqs": 256, "max_num_batched_tokens": 1024, "num_gpu_blocks_override": 1024}
-    engine, sampling = start(**drafters.settings("ngram"), **limits), replace(GREEDY, logit_bias={5: 100})
+    engine, sampling = start(**drafting_for_itself(drafters), **limits), replace(GREEDY, logit_bias={5: 100})
     engine.add(Request(id="streams", prompt=[5] * 4, sampling=sampling, n=128))
     engine.step()
     outputs = run(engine, Request(id="late", prompt=[5] * 4, sampling=sampling))
@@ -121,11 +122,58 @@ def test_drafts_leave_a_sampled_row_for_a_request_that_arrives_with_them(start, 
 
 def test_time_spent_idle_after_an_abort_is_not_taken_for_drafting(start, drafters):
     engine = start(**drafting_for_itself(drafters))
+    first_guess = engine._speculator._drafting_time.share
     engine.add(Request(id="", prompt=prompt(0), sampling=GREEDY))
     engine.step()
     engine.abort("")
-    engine.step()
-    assert engine._speculator._pass_cost.estimate(1) == 0
+    engine.generate([prompt(1)], replace(GREEDY, max_tokens=1))
+    assert engine._speculator._drafting_time.share == first_guess
+    engine.generate([prompt(1)], GREEDY)
+    assert engine._speculator._drafting_time.share != first_guess
+
+
+def launches(engine, monkeypatch):
+    """For each step from now on, how many were in flight at its launch, and whether it had drafts."""
+    runner, seen = engine._runner, []
+    launch = runner.launch
+
+    def note(batch):
+        seen.append((runner.steps_in_flight, any(seq.drafts for seq in batch)))
+        launch(batch)
+
+    monkeypatch.setattr(runner, "launch", note)
+    return seen
+
+
+def test_steps_overlap_except_around_drafts(start, monkeypatch):
+    engine = start(speculative_config={"method": "ngram", "num_speculative_tokens": 3})
+    seen = launches(engine, monkeypatch)
+    # It says 21, 22 and so on, of which the prompt has a part.
+    sampling = replace(GREEDY, max_tokens=30)
+    engine.add(Request(id="", prompt=[*range(26, 36), 0], sampling=sampling), Counting(20, vocab_size=64, choices=1))
+    assert tokens_in(run(engine)["", 0]) == list(range(21, 51))
+    first, last = (pick(at for at, (_, drafts) in enumerate(seen) if drafts) for pick in (min, max))
+    assert seen[2:first] == [(1, False)] * (first - 2) != []
+    assert seen[first : last + 1] == [(0, True)] * 2
+    assert seen[-4:] == [(1, False)] * 4
+
+
+def test_a_step_with_drafts_is_launched_before_the_last_ones_outputs_are_returned(start, drafters, monkeypatch):
+    engine = start(**drafters.settings("ngram"))
+    seen = launches(engine, monkeypatch)
+    engine.add(Request(id="", prompt=[5] * 9, sampling=replace(GREEDY, logit_bias={5: 100})))
+    assert tokens_in(engine.step()) == [5]
+    assert seen == [(0, False), (0, True)]
+
+
+def test_a_draft_model_that_cannot_pay_is_not_even_tried(start, drafters, monkeypatch):
+    settings = drafting_for_itself(drafters)
+    settings["speculative_config"]["num_speculative_tokens"] = None
+    engine = start(**settings)
+    collect = engine._runner.collect
+    monkeypatch.setattr(engine._runner, "collect", lambda: (step := collect())._replace(seconds=machine(step.tokens)))
+    engine.generate([prompt(seed) for seed in range(4)], GREEDY)
+    assert engine.stats().speculation.drafts == 0
 
 
 def chi_square_of_first_two_tokens(engine, target):
@@ -237,18 +285,43 @@ def machine(rows):
     ],
 )
 def test_draft_lengths_follow_acceptance_and_cost(chances, pass_cost, lengths):
-    def cost(tokens, sequences, longest):
+    def cost(tokens, pairs, sequences, longest):
         return machine(len(chances) + tokens) + pass_cost * longest
 
-    assert choose_lengths(chances, len(chances), 64, cost) == lengths
+    assert choose_lengths(chances, [0] * len(chances), len(chances), 64, cost) == lengths
 
 
-def test_a_cost_curve_keeps_its_shape_through_noise_and_drift():
-    curve, rng = CostCurve(), random.Random(0)
+@pytest.mark.parametrize(("context", "length"), [(100, 5), (10_000, 2)])
+def test_drafts_are_shorter_where_each_row_attends_to_more(context, length):
+    def cost(tokens, pairs, sequences, longest):
+        return machine(1 + tokens) + (context + pairs) / 3000
+
+    assert choose_lengths([[0.7] * 10], [context], 1, 64, cost) == [length]
+
+
+def decoding(sequences, rows, context):
+    return Load(sequences * rows, sequences * rows, sequences * context, sequences * rows * context)
+
+
+def test_step_times_keep_their_shape_through_noise_and_drift():
+    times, rng = StepTime(), random.Random(0)
     for step in range(600):
         rows = rng.choice([1, 4, 6, 16]) if step < 300 else 1
-        curve.observe(rows, machine(rows) * (1 + step / 600) * rng.uniform(0.95, 1.05) * (5 if step % 50 == 49 else 1))
-    assert [curve.estimate(rows) for rows in (1, 6, 12)] == pytest.approx([12, 12, 24], rel=0.25)
+        noise = rng.uniform(0.95, 1.05) * (5 if step % 50 == 49 else 1)
+        times.observe(decoding(1, rows, 100), machine(rows) * (1 + step / 600) * noise)
+    assert [times.estimate(decoding(1, rows, 100)) for rows in (1, 6, 12)] == pytest.approx([12, 12, 24], rel=0.25)
+
+
+def test_step_times_tell_contexts_apart_and_carry_over_to_a_longer_one():
+    def seconds(load):
+        return 0.005 * machine(load.rows) + 1e-6 * load.keys + 2e-6 * load.pairs
+
+    times, rng = StepTime(), random.Random(0)
+    for _ in range(200):
+        load = decoding(rng.choice([1, 4, 16]), rng.choice([1, 2, 4]), rng.choice([100, 2000]))
+        times.observe(load, seconds(load) * rng.uniform(0.95, 1.05))
+    for load in [decoding(16, rows, context) for rows in (1, 3) for context in (100, 2000, 8000)]:
+        assert times.estimate(load) == pytest.approx(seconds(load), rel=0.12)
 
 
 def test_acceptance_is_learned_for_each_sequence_and_forgotten_when_unused():

@@ -146,9 +146,10 @@ class Simulation:
         if self.in_flight:
             plan = self.in_flight.popleft()
             outcomes = self._results.popleft() if self._results else [self._run(work) for work in plan]
-            for output in self.scheduler.update(outcomes, seconds=0.01):
+            for output in self.scheduler.update(outcomes):
                 assert output.request_id not in self.aborted
                 self.outputs[output.request_id].append(output)
+            self.scheduler.observe(seconds=0.01)
             if self.drafting and not self.in_flight:
                 self._draft(self.drafting)
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
+from spillgate.engine.devices.base import Device
 from spillgate.engine.devices.cpu import CpuDevice
 
 HOST_READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"}
@@ -27,6 +28,8 @@ class StrictDevice(CpuDevice):
     """A capture runs nothing. It keeps each launch with the very arguments that it had, and a replay runs no Python of
     the back end's. With `separate_memory`, the device has only what `allocate` gave, and the host cannot read that.
     """
+
+    copier = Device.copier
 
     def __init__(self, monkeypatch, separate_memory=False):
         super().__init__()
