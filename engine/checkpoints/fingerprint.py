@@ -4,11 +4,11 @@ import hashlib
 import os
 from collections.abc import Iterable
 from functools import cache
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-import transformers
 from torch import Tensor
 
 from spillgate.kernels.interface import Kernels
@@ -50,7 +50,7 @@ def stamp_code() -> str:
     sources = sorted(path for folder in (engine, engine.with_name("kernels")) for path in folder.rglob("*.py"))
     if (native := find_spec("spillgate.kernels.cpu._portable")) and native.origin:
         sources += sorted(Path(native.origin).parent.glob("_*.so"))
-    return _digest([f"{torch.__version__} {transformers.__version__}".encode(), *map(Path.read_bytes, sources)])
+    return _digest([f"{torch.__version__} {version('transformers')}".encode(), *map(Path.read_bytes, sources)])
 
 
 def stamp_check(kernels: Kernels, shapes: Shapes) -> str:

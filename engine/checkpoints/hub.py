@@ -9,7 +9,7 @@ import logging
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -23,6 +23,9 @@ from spillgate.engine.errors import StartupError
 logger = logging.getLogger(__name__)
 
 TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json"]
+TOKENIZER_FILES = ["tokenizer.json", *TOKENIZER_SETTINGS, "chat_template.jinja"]
+SCHEME_FILES = ["hf_quant_config.json", "quantize_config.json"]  # where older writers declare a quantization
+DESCRIPTION_FILES = ["config.json", "generation_config.json", "mask_embedding.pt", *SCHEME_FILES]
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FIRST_FILES = "config.json", "tokenizer_config.json", "tokenizer.json"  # a model or a tokenizer has one of them
 _PATIENCE = 2  # seconds that the hub gets to name a newer commit than the cached one
@@ -38,6 +41,8 @@ class Snapshot:
     cache: str
     commit: str = ""
     fault: str | None = None  # why the hub is not asked for what the cache lacks
+    # Files that the hub lacks, so that neither another process nor waking has to ask for them again.
+    denied: list[str] = field(default_factory=list)
 
     @property
     def repository(self) -> Path:
@@ -53,7 +58,6 @@ class Snapshot:
 
 
 _snapshots: dict[tuple[str, str, str], Snapshot] = {}
-_denied: set[Path] = set()  # so that waking, which opens the files again, does not depend on the hub
 
 
 def resolve(source: Source) -> Snapshot | None:
@@ -83,6 +87,13 @@ def fetch(source: Source, names: list[str]) -> Path:
         if not snapshot.ref.exists():
             _move_ref(snapshot)
     return snapshot.folder
+
+
+def prefetch(model: Source, tokenizer: Source) -> list[Snapshot]:
+    """Get the small files of both. A process that adopts the snapshots has nothing to ask the hub for but weights."""
+    fetch(model, [*DESCRIPTION_FILES, _INDEX])
+    fetch(tokenizer, TOKENIZER_FILES)
+    return [snapshot for snapshot in map(resolve, (model, tokenizer)) if snapshot]
 
 
 def fetch_weights(source: Source) -> list[Path]:
@@ -189,7 +200,7 @@ def _ask_commit(wanted: Snapshot) -> str:
 def _download(snapshot: Snapshot, names: list[str], progress: bool = False) -> None:
     absent = snapshot.repository / ".no_exist" / snapshot.commit  # the library notes there what the hub has denied
     missing = [name for name in names if not any((each / name).exists() for each in (snapshot.folder, absent))]
-    missing = [name for name in missing if snapshot.folder / name not in _denied]
+    missing = [name for name in missing if name not in snapshot.denied]
     pool = ThreadPoolExecutor(_DOWNLOADS, "spillgate-download")
     try:
         downloads = {pool.submit(_download_one, snapshot, name, progress): name for name in missing}
@@ -212,7 +223,7 @@ def _download_one(snapshot: Snapshot, name: str, progress: bool) -> bool:
         )
     except Exception as error:
         if _denies_file(error) or _denies_file(error.__cause__):
-            _denied.add(snapshot.folder / name)
+            snapshot.denied.append(name)
             return False
         raise StartupError(f"cannot get {name} of {snapshot.model}: {_explain(error, snapshot)}") from error
     if Path(path) != snapshot.folder / name:

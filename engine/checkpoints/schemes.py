@@ -7,10 +7,9 @@ from fnmatch import translate
 from pathlib import Path
 from typing import Any, Literal
 
-from spillgate.engine.checkpoints.hub import read_json
+from spillgate.engine.checkpoints.hub import SCHEME_FILES, read_json
 from spillgate.engine.errors import StartupError
 
-SCHEME_FILES = ["hf_quant_config.json", "quantize_config.json"]  # where older writers declare it
 SMALLEST_GROUP = 32  # the packed forms take groups of any multiple of this
 
 # A scheme covers what its writer took for linear layers, and most writers leave the head alone too.

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from spillgate.engine.checkpoints.naming import Rename, split
 from spillgate.engine.models.parts import ExpertsSpec, MtpSpec, RecurrenceSpec, Sparsity, Window, require_one_of
@@ -29,6 +28,8 @@ def rope(config: Any, layer_type: str | None = None) -> Fields:
         size = int(head_size(config) * settings.get("partial_rotary_factor", 1.0))
         frequencies, scale = 1 / settings["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
     else:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # a plain config does without transformers
+
         frequencies, scale = ROPE_INIT_FUNCTIONS[settings["rope_type"]](config, layer_type=layer_type)
     if 2 * len(frequencies) > head_size(config):
         raise ValueError("partial_rotary_factor is more than 1")

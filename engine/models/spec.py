@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
 from spillgate.engine.checkpoints.hub import read_json
 from spillgate.engine.checkpoints.naming import Rename
@@ -30,6 +29,7 @@ from spillgate.engine.models.parts import (
     require_one_of,
 )
 from spillgate.engine.models.parts import NotNativeError as NotNativeError
+from spillgate.engine.models.plain_config import read_plain_config
 from spillgate.engine.models.sharding import WHOLE, RankInfo
 from spillgate.kernels.shapes import AttentionKind
 from spillgate.kernels.types import Activation, MlaShape
@@ -149,9 +149,8 @@ def load_spec(folder: Path) -> ModelSpec:
         raise NotNativeError(f"{architecture} with the model type {model_type or None} is not supported")
     mxfp4 = any(encoding.packing == "mxfp4" for _, encoding in read_scheme(declared_quantization(folder)).rules)
     with _blaming(folder, architecture):
-        return replace(
-            _describe(architecture, AutoConfig.from_pretrained(folder, trust_remote_code=False)), mxfp4=mxfp4
-        )
+        config = read_plain_config(raw) or _auto_config().from_pretrained(folder, trust_remote_code=False)
+        return replace(_describe(architecture, config), mxfp4=mxfp4)
 
 
 def spec_of(model_type: str, fields: dict[str, Any], folder: Path) -> ModelSpec:
@@ -159,7 +158,13 @@ def spec_of(model_type: str, fields: dict[str, Any], folder: Path) -> ModelSpec:
     architecture = f"{model_type.capitalize()}ForCausalLM"
     with _blaming(folder, architecture):
         fields = {name: value for name, value in fields.items() if name != "model_type"}
-        return _describe(architecture, AutoConfig.for_model(model_type, **fields))
+        return _describe(architecture, _auto_config().for_model(model_type, **fields))
+
+
+def _auto_config() -> Any:
+    from transformers import AutoConfig  # it takes seconds, which a plain config need not wait for
+
+    return AutoConfig
 
 
 @contextmanager

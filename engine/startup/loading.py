@@ -23,7 +23,7 @@ from spillgate.engine.checkpoints.fingerprint import (
     stamp_contents,
     stamp_inodes,
 )
-from spillgate.engine.checkpoints.schemes import SCHEME_FILES, declared_quantization, read_scheme
+from spillgate.engine.checkpoints.schemes import declared_quantization, read_scheme
 from spillgate.engine.config import PUBLISHED_SCHEMES, WEIGHT_BITS, EngineConfig
 from spillgate.engine.devices.arena import Arena, measure
 from spillgate.engine.devices.base import Device, OwnMemory, Sleepable, require_room
@@ -71,8 +71,7 @@ class Loaded(Generic[M]):
 
 def fetch_description(config: EngineConfig) -> Path:
     """The small files. All that can be refused from them is refused before the weights are downloaded."""
-    names = ["config.json", "generation_config.json", "mask_embedding.pt", *SCHEME_FILES]
-    return hub.fetch(config.source, names)
+    return hub.fetch(config.source, hub.DESCRIPTION_FILES)
 
 
 def open_checkpoint(folder: Path, config: EngineConfig, device: torch.device) -> Checkpoint:

@@ -34,7 +34,8 @@ def main(argv: list[str]) -> int:
         config = replace(config, kv_transfer_config=config.kv_transfer_config | {"kv_ip": config.transfer_host})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes both signals over
     try:
-        with listen(config.host, config.port) as listener, EngineProcess(config) as engine:
+        with listen(config.host, config.port) as listener, EngineProcess() as engine:
+            engine.configure(config)
             # Imported only now, so that the two processes load their libraries side by side.
             from spillgate.server import frontend
 

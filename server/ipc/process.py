@@ -12,7 +12,6 @@ import tempfile
 import threading
 from concurrent.futures import Future
 
-from spillgate.engine.checkpoints import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.server.config import ServerConfig
 
@@ -22,9 +21,7 @@ _MAX_TEMP_DIR_BYTES = 70  # a Unix socket's whole path must fit in about 100
 class EngineProcess:
     """The child's stdin carries its config and then stays open: it reaches its end when we die, however we die."""
 
-    def __init__(self, config: ServerConfig) -> None:
-        # Settled here for both processes, or the tokenizer and the weights could come from two commits.
-        snapshots = [hub.resolve(source) for source in (config.source, config.tokenizer_source)]
+    def __init__(self) -> None:
         fits = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_DIR_BYTES
         self._folder = tempfile.mkdtemp(prefix="spillgate-", dir=None if fits else "/tmp")  # only this user may enter
         self.address = f"ipc://{self._folder}/engine"
@@ -42,11 +39,17 @@ class EngineProcess:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
+    def configure(self, config: ServerConfig) -> None:
+        """The child imports its libraries meanwhile, so it loses no time while the hub is asked."""
+        from spillgate.engine.checkpoints import hub
+
+        # Settled here for both processes, or the tokenizer and the weights could come from two commits.
+        snapshots = hub.prefetch(config.source, config.tokenizer_source)
         everything = dataclasses.asdict(config)
         settings = {field.name: everything[field.name] for field in dataclasses.fields(EngineConfig)}
         assert self._child.stdin
         with contextlib.suppress(BrokenPipeError):  # `exit_code` reports it
-            orders = [settings, config.log_level, [vars(each) for each in snapshots if each]]
+            orders = [settings, config.log_level, list(map(vars, snapshots))]
             self._child.stdin.write(json.dumps(orders, default=str).encode() + b"\n")
 
     def remove_socket_file(self) -> None:

@@ -1,5 +1,6 @@
 """The engine's process: one synchronous loop that takes commands, steps, and reports."""
 
+import gc
 import json
 import logging
 import os
@@ -8,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -34,23 +36,30 @@ _last_words = threading.Lock()
 
 
 def main(folder: str, address: str) -> None:
-    settings = sys.stdin.buffer.readline()
-    watchdog = threading.Thread(target=_exit_with_frontend, args=(folder,), daemon=True)
+    settings: Future[bytes] = Future()
+    watchdog = threading.Thread(target=_follow_frontend, args=(settings, folder), daemon=True)
     watchdog.start()
-    if not settings:
-        watchdog.join()
     socket = messages.open_socket(zmq.Context())
     socket.connect(address)
 
-    # These take seconds, so the watchdog starts first.
-    from spillgate.engine.devices.base import calm_collector
-    from spillgate.engine.engine import Engine
+    gc.disable()  # collecting among the libraries' objects would only slow their import
+    import_module("spillgate.engine.engine")  # it takes seconds, so the watchdog starts first
+    gc.freeze()
+    gc.enable()
 
     orders = tuple[EngineConfig, str, list[hub.Snapshot]]
-    config, log_level, snapshots = msgspec.convert(json.loads(settings), orders)
+    config, log_level, snapshots = msgspec.convert(json.loads(settings.result()), orders)
     logs.set_level(log_level)
     for snapshot in snapshots:
         hub.adopt(snapshot)
+    _serve(config, socket, watchdog)
+
+
+def _serve(config: EngineConfig, socket: zmq.SyncSocket, watchdog: threading.Thread) -> None:
+    """Apart from `main`, whose frame the imports' frozen garbage keeps: the engine must be freed before the exit."""
+    from spillgate.engine.devices.base import calm_collector
+    from spillgate.engine.engine import Engine
+
     try:
         tokenizer = load_tokenizer(config)  # now, as its files may be replaced later
         engine = Engine(config)
@@ -150,8 +159,12 @@ def _give_up(cause: object) -> None:
         os._exit(1)
 
 
-def _exit_with_frontend(folder: str) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _follow_frontend(settings: Future[bytes], folder: str) -> None:
+    """Take its line of settings, and exit when it does."""
+    stdin = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115 (an exit needs the lock of sys.stdin)
+    if (line := stdin.readline()).endswith(b"\n"):
+        settings.set_result(line)
+        stdin.read()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 

@@ -16,12 +16,11 @@ from spillgate.server.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_FILES = ["tokenizer.json", *hub.TOKENIZER_SETTINGS, "chat_template.jinja"]
 _OLDER_VOCABULARIES = ["*.model", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt"]
 
 
 def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | None]:
-    name, folder = config.tokenizer_source.name, hub.fetch(config.tokenizer_source, _FILES)
+    name, folder = config.tokenizer_source.name, hub.fetch(config.tokenizer_source, hub.TOKENIZER_FILES)
     tokenizer, special_tokens = _read_tokenizer(folder, config)
     source = _given_template(config.chat_template) if config.chat_template else _own_template(folder)
     if source is None:
@@ -36,7 +35,7 @@ def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | Non
 
 
 def load_tokenizer(config: EngineConfig) -> Tokenizer:
-    return _read_tokenizer(hub.fetch(config.tokenizer_source, _FILES), config)[0]
+    return _read_tokenizer(hub.fetch(config.tokenizer_source, hub.TOKENIZER_FILES), config)[0]
 
 
 def _read_tokenizer(folder: Path, config: EngineConfig) -> tuple[Tokenizer, dict[str, str]]:

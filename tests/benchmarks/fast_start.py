@@ -1,8 +1,9 @@
-"""Times starts from disk and from `spillgate preload`, and measures what two servers share.
+"""Times starts, to the first answer, from disk and from `spillgate preload`, and measures what two servers share.
 
     make bench NAME=fast_start ARGS='HuggingFaceTB/SmolLM2-1.7B-Instruct --quantization int8'
 
 The imports end with the log line that names the model's modules, since reading its config is the last thing to import.
+Importing torch alone is the floor. The first start only warms the files, and is not counted.
 """
 
 import json
@@ -17,13 +18,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
+SPILLGATE = Path(sys.executable).with_name("spillgate")
 STARTS = 5
 MIB = 2**10  # in the kernel's units
 
 
 @contextmanager
 def running(*arguments):
-    with subprocess.Popen(["spillgate", *arguments], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([SPILLGATE, *arguments], stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process
         finally:
@@ -56,7 +58,15 @@ def serving(arguments, mapped):
         url, headers = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
         with urllib.request.urlopen(urllib.request.Request(url, body, headers)) as reply:
             assert json.load(reply)["usage"]["completion_tokens"] == 1
-        yield server, seconds | {"from the imports' end to the first token": time.perf_counter() - imported}
+        answered = time.perf_counter()
+        seconds["from the imports' end to the first token"] = answered - imported
+        yield server, seconds | {"from the launch to the first token": answered - began}
+
+
+def import_torch():
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-c", "import os, torch; os._exit(0)"], check=True)
+    return {"Python and torch alone": time.perf_counter() - began}
 
 
 def memory(server):
@@ -76,8 +86,13 @@ def report(title, runs):
 def main():
     with tempfile.TemporaryDirectory() as sockets, ExitStack() as processes:
         arguments, runs = [*sys.argv[1:], "--weight-cache-socket-dir", sockets], []
-        with serving(arguments, mapped=False) as (server, seconds):
-            report(f"From disk: {memory(server)} MiB", [seconds])
+        for _ in range(1 + STARTS):
+            floor = import_torch()
+            with serving(arguments, mapped=False) as (server, seconds):
+                runs.append(floor | seconds)
+                sizes = memory(server)
+        report(f"From disk, {STARTS} times: {sizes} MiB", runs[1:])
+        runs.clear()
         print(await_line(processes.enter_context(running("preload", *arguments)), r"Holding .* of weights")[0])
         for _ in range(STARTS):
             with serving(arguments, mapped=True) as (_, seconds):

@@ -46,7 +46,6 @@ def new_process(tmp_path, monkeypatch):
 
     def forget(**settings):
         monkeypatch.setattr(hub, "_snapshots", {})
-        monkeypatch.setattr(hub, "_denied", set())
         return EngineConfig(model=NAME, download_dir=str(tmp_path / "cache"), **settings)
 
     return forget

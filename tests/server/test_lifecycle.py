@@ -93,6 +93,13 @@ def test_ctrl_c(model_folder):
         assert server.log.splitlines()[-1].startswith("Ready at")
 
 
+def test_a_plain_model_starts_without_slow_imports(model_folder):
+    with serve(model_folder, env={"PYTHONPROFILEIMPORTTIME": "1"}) as server:
+        assert server.choice(prompt="the")
+        imported = set(re.findall(r"^import time:.*\| +(\w+)", server.log, re.MULTILINE))
+    assert "torch" in imported and not imported & {"transformers"}
+
+
 @pytest.mark.parametrize("ending", ["ctrl-c", "sigterm", "kill the frontend", "kill the engine"])
 def test_an_end_during_start_up_leaves_nothing(model_folder, tmp_path_factory, ending):
     temp = tmp_path_factory.mktemp("t")
@@ -132,6 +139,7 @@ def test_both_processes_read_a_model_by_name_at_one_commit(tmp_path):
         env = {"HF_ENDPOINT": mirror.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
         with serve(NAME, env=env | {"HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}) as server:
             assert [revision for revision, _ in mirror.asked if revision != commit] == ["main"]
+            assert mirror.asked.count((commit, "chat_template.jinja")) == 1
             mirror.asked.clear()
             assert server.choice(prompt="the", structured_outputs={"choice": ["cat"]})["text"] == "cat"
             assert not mirror.asked
