@@ -2,8 +2,8 @@
 
 import os
 from contextlib import closing
+from pathlib import Path
 
-import psutil
 import pytest
 
 from spillgate.engine.offload.direct_io import DirectReader, is_cached
@@ -52,9 +52,9 @@ def test_whole_pages_come_back_and_no_others(files, reader, size):
         paths[at].write_bytes(content)
     drop_from_cache(paths)
     paths[6].unlink()
-    descriptors = psutil.Process().num_fds()
+    descriptors = len(list(Path("/proc/self/fd").iterdir()))
     assert read(files, reader, size) == {at: each for at, each in enumerate(contents) if at not in {*damaged, 6}}
-    assert psutil.Process().num_fds() == descriptors
+    assert len(list(Path("/proc/self/fd").iterdir())) == descriptors
     assert not is_cached(str(paths[0]))
 
 
