@@ -97,7 +97,7 @@ def test_a_plain_model_starts_without_slow_imports(model_folder):
     with serve(model_folder, env={"PYTHONPROFILEIMPORTTIME": "1"}) as server:
         assert server.choice(prompt="the")
         imported = set(re.findall(r"^import time:.*\| +(\w+)", server.log, re.MULTILINE))
-    assert "torch" in imported and not imported & {"transformers"}
+    assert "torch" in imported and not imported & {"transformers", "sympy"}
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "sigterm", "kill the frontend", "kill the engine"])
