@@ -18,7 +18,7 @@ class PageTable:
     nearby: list[int] = field(default_factory=list)  # pages that its pool may give it next
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class SeqPages:
     """What the cache knows of one sequence.
 

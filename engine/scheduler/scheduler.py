@@ -49,6 +49,39 @@ class _InFlight(NamedTuple):
     load: tuple[DecodeLoad, list[range]]
 
 
+class _Needs:
+    """The running sequences by what they need. A large batch outgrows the caches, so it is looked through only once."""
+
+    def __init__(self, running: list[Sequence]) -> None:
+        self.decoding: list[Sequence] = []  # they lack one token's KV
+        self.prefilling: list[Sequence] = []  # they lack more
+        self.drafting: list[Sequence] = []
+        self.growing: list[Sequence] = []  # they lack pages
+        self._context = 0
+        self.add(running)
+
+    def add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence.num_remaining == 1:
+                self.decoding.append(sequence)
+                self._context += sequence.num_computed
+                if sequence.drafts:
+                    self.drafting.append(sequence)
+            elif sequence.num_remaining > 1:
+                insort(self.prefilling, sequence, key=_sort_key)
+            if sequence.num_needed > sequence.seq_pages.token_room:
+                self.growing.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._context -= sequence.num_computed if sequence.num_remaining == 1 else 0
+        for each in self.decoding, self.prefilling, self.drafting:
+            if sequence in each:
+                each.remove(sequence)
+
+    def decode_load(self, drafts: int = 0) -> DecodeLoad:
+        return DecodeLoad(len(self.decoding) + drafts, self._context)
+
+
 class Scheduler:
     def __init__(self, cache: KVCacheManager, limits: StepLimits, pacer: Pacer) -> None:
         self.waiting: list[Sequence] = []  # both lists are most urgent first
@@ -77,15 +110,14 @@ class Scheduler:
         self._loading = [sequence for sequence in self._loading if not self._begin(sequence)]
         for sequence in [sequence for sequence in self._loading if sequence.seq_pages.lost]:
             self._requeue(sequence)
-        if self.cache.is_saving() or not (self._grow() and self._admit()):
+        needs = _Needs(self.running)
+        if self.cache.is_saving() or not (self._grow(needs) and self._admit(needs)):
             return []
-        chosen, prefilling = self._split()
-        spare = self.draft_rows()
-        for sequence in chosen:
-            if sequence.drafts:
-                sequence.drafts = sequence.drafts[:spare]
-                spare -= len(sequence.drafts)
-        decodes, chunks = _decode_load(chosen, drafts=self.draft_rows() - spare), []
+        chosen, prefilling, spare = needs.decoding, needs.prefilling, self.draft_rows()
+        for sequence in needs.drafting:
+            sequence.drafts = sequence.drafts[:spare]
+            spare -= len(sequence.drafts)
+        decodes, chunks = needs.decode_load(drafts=self.draft_rows() - spare), []
         budget = self._prefill_budget(decodes, prefilling) if prefilling else 0
         batch = [sequence.schedule(1, self.cache) for sequence in chosen]
         for sequence in prefilling:
@@ -139,19 +171,10 @@ class Scheduler:
 
     def upcoming_tokens(self) -> int:
         """About how many tokens the next step has without drafts."""
-        decoding, prefilling = self._split()
-        wanted = sum(sequence.num_remaining for sequence in prefilling)
-        return len(decoding) + (wanted and min(wanted, self._prefill_budget(_decode_load(decoding), prefilling)))
-
-    def _split(self) -> tuple[list[Sequence], list[Sequence]]:
-        """The running sequences that lack one token's KV, and those that lack more."""
-        decoding, prefilling = [], []
-        for sequence in self.running:
-            if sequence.num_remaining == 1:
-                decoding.append(sequence)
-            elif sequence.num_remaining > 1:
-                prefilling.append(sequence)
-        return decoding, prefilling
+        needs = _Needs(self.running)
+        wanted = sum(sequence.num_remaining for sequence in needs.prefilling)
+        budget = wanted and self._prefill_budget(needs.decode_load(), needs.prefilling)
+        return len(needs.decoding) + min(wanted, budget)
 
     def _prefill_budget(self, decodes: DecodeLoad, prefilling: list[Sequence]) -> int:
         room = self._limits.tokens - decodes.rows
@@ -161,21 +184,21 @@ class Scheduler:
             room, self._pacer.budget(decodes, [range(each.num_computed, each.num_needed) for each in prefilling])
         )
 
-    def _grow(self) -> bool:
+    def _grow(self, needs: _Needs) -> bool:
         """Give running sequences the pages that they need next. False if that must wait for what is in flight."""
-        for sequence in self.running:  # victims leave from the far end, so the walk stays valid
+        for sequence in needs.growing:
             seq_pages, needed = sequence.seq_pages, sequence.num_needed
             while needed > seq_pages.token_room and sequence.slot >= 0 and not self.cache.grow(seq_pages, needed):
-                if not self._preempt_last():
+                if not self._preempt_last(needs):
                     return False
         return True
 
-    def _admit(self) -> bool:
+    def _admit(self, needs: _Needs) -> bool:
         """Admit as many waiting sequences as this step has tokens for. False as in `_grow`."""
         if not self.waiting or not (self._free_slots or self._outranks_last(self.waiting[0])):
             return True
-        decoding, prefilling = self._split()
-        budget = self._prefill_budget(_decode_load(decoding), prefilling)
+        prefilling = deque(needs.prefilling)
+        budget = self._prefill_budget(needs.decode_load(), needs.prefilling)
         ahead = 0  # the remaining tokens of the prompts that are more urgent than the one in hand
         at, awaiting = 0, None
         while at < min(len(self.waiting), self._limits.sequences):  # a whole queue may be waiting for the same pages
@@ -184,17 +207,18 @@ class Scheduler:
                 at += 1
                 continue
             while prefilling and prefilling[0].sort_key < sequence.sort_key:
-                ahead += prefilling.pop(0).num_remaining
+                ahead += prefilling.popleft().num_remaining
             if ahead and ahead >= budget:
                 break
             admission = self._assign_slot(sequence)
             if admission is Admission.GRANTED:
                 ahead += self.waiting.pop(at).num_remaining
+                needs.add([sequence])
             elif admission is Admission.PAGES_COMING:
                 awaiting = sequence.request
             elif not self._preempting_helps(sequence):
                 break  # nobody overtakes, or a long prompt could wait for ever
-            elif not self._preempt_last():
+            elif not self._preempt_last(needs):
                 return False
         return True
 
@@ -227,10 +251,11 @@ class Scheduler:
             self.prefix_hit_tokens += sequence.num_computed
         return cached is not None
 
-    def _preempt_last(self) -> bool:
+    def _preempt_last(self, needs: _Needs) -> bool:
         """Send the least urgent sequence back to the queue. It resumes by an ordinary cache hit."""
         if self._in_flight or self.cache.tiers.holding_device_pages:  # either may be about to free pages
             return False
+        needs.remove(self.running[-1])
         self._requeue(self.running[-1])
         self.preemptions += 1
         return not self.cache.begin_saving()
@@ -246,10 +271,6 @@ class Scheduler:
         self.cache.release(sequence.seq_pages)
         self._free_slots.append(sequence.slot)
         sequence.slot = -1
-
-
-def _decode_load(decoding: list[Sequence], drafts: int = 0) -> DecodeLoad:
-    return DecodeLoad(len(decoding) + drafts, sum([sequence.num_computed for sequence in decoding]))
 
 
 def _remove(ranked: list[Sequence], sequence: Sequence) -> None:

@@ -4,6 +4,7 @@ import time
 from array import array
 from copy import copy
 from dataclasses import replace
+from functools import lru_cache
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,12 @@ if TYPE_CHECKING:
 
 
 _NOTHING = range(0)
+
+
+@lru_cache
+def _shared_set(*tokens: int) -> frozenset[int]:
+    """Most requests stop at the same tokens, and one set for all stays in the core's cache."""
+    return frozenset(tokens)
 
 
 class Sequence:
@@ -53,7 +60,7 @@ class Sequence:
         self._seed, self._watermark = seed, watermark
         self.grammar = grammar
         self._is_paused = False  # until a slow constraint has made its next mask
-        self._stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else eos_tokens)
+        self._stop_tokens = _shared_set(*sampling.stop_token_ids, *(() if sampling.ignore_eos else eos_tokens))
         self._prompt_length = len(request.prompt)
         self._length = self._prompt_length  # with the tokens that steps in flight will have sampled
         self._limit = self._prompt_length + sampling.max_tokens

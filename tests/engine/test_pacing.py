@@ -131,6 +131,23 @@ def test_the_scheduler_tells_its_pacer_what_each_step_holds():
     assert heard[:4] == [((0, 0), [range(3)]), ((1, 3), [range(8)]), ((1, 4), [range(8, 12)]), ((1, 5), [])]
 
 
+def test_the_pacer_hears_of_no_stream_that_was_preempted_and_of_every_one_that_was_let_in():
+    heard = []
+
+    class Spy(FixedPacer):
+        def observe(self, streams, chunks, seconds):
+            heard.append(streams)
+
+    sim = Simulation(pages=12, pacer=Spy(16))
+    for priority in 1, 1, 1, 0, 0:  # equal prompts, so the later ones lack only one token
+        sim.add([1, 2, 3, 4, 5], max_tokens=20, priority=priority)
+        sim.step()
+    sim.drain()
+    assert sim.scheduler.preemptions
+    streams = [[work for work in plan if work.length == work.samples == 1] for plan in sim.plans]
+    assert heard == [(len(each), sum(work.start for work in each)) for each in streams]
+
+
 def test_a_token_budget_is_fixed_unless_a_target_is_given_too():
     def pacer(**flags):
         config = EngineConfig(model="any", **flags)
@@ -145,7 +162,8 @@ def test_a_token_budget_is_fixed_unless_a_target_is_given_too():
         pacer(target_itl_ms=0)
 
 
-def test_scheduling_takes_no_more_lines_a_sequence_for_ten_times_the_batch_or_the_queue(monkeypatch):
+@pytest.mark.parametrize("model", scheduler_speed.MODELS)
+def test_scheduling_takes_no_more_lines_a_sequence_for_ten_times_the_batch_or_the_queue(model):
     def lines_a_sequence(running, waiting):
         lines, before = count(), sys.gettrace()
 
@@ -153,9 +171,11 @@ def test_scheduling_takes_no_more_lines_a_sequence_for_ten_times_the_batch_or_th
             next(lines)
             return trace
 
-        monkeypatch.setattr(scheduler_speed, "calm_collector", lambda: sys.settrace(trace))  # once it is warm
+        step = scheduler_speed.steady_load(model, running, waiting)
+        sys.settrace(trace)
         try:
-            scheduler_speed.step_seconds(running, waiting, steps=32)
+            for _ in range(32):
+                step()
         finally:
             sys.settrace(before)
         return next(lines) / running
