@@ -209,7 +209,8 @@ class Inputs:
         self._fields = {name: self.buffer[part] for name, part in layout.fields.items()}
         self.pages = self._fields["pages"]
         self.order = static.take(layout.capacity.tokens, dtype=torch.int32)
-        self.order.copy_(torch.arange(len(self.order)))  # on the meta device, arange would import sympy
+        if not self.order.is_meta:  # there it may be larger than any memory, and arange would import sympy
+            self.order.copy_(torch.arange(len(self.order)))
 
     def __getitem__(self, name: str) -> Tensor:
         return self._fields[name]
