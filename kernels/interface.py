@@ -64,6 +64,11 @@ class Kernels(ABC):
         """Whether it takes FP8 weights as they were published."""
         return False
 
+    @property
+    def rounds_to_bf16(self) -> bool:
+        """Whether wider activations are rounded before they meet bfloat16 weights, keys or values."""
+        return False
+
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type of activations, norm weights and biases for a model whose matrices and KV are `dtype`."""
         return dtype

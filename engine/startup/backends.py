@@ -3,6 +3,7 @@
 import importlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -127,6 +128,8 @@ def _checked(kernels: Kernels, device: Device, shapes: Shapes) -> Kernels:
     cases = [(name, shapes) for name in names]
     if kernels.specializes and device.torch_device.type == "cuda":  # an interpreter would take minutes over them
         cases += serving.steps(shapes)
+    elif kernels.name.startswith("cpu"):  # a lone row and a prompt take other tiles than a few rows do
+        cases += [("linear", replace(shapes, outputs=96, runs=((0, rows),))) for rows in (1, 53)]
     with frozen_garbage():
         for name, sizes in cases:
             _pass_or_fall_back(kernels, device, partial(run_check, name, kernels, device, sizes))

@@ -14,6 +14,7 @@ from spillgate.kernels.shapes import Shapes
 
 # The largest error allowed, relative to an output's largest value: a few roundings in the coarsest type involved.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+_ROUNDED_ATTENTION = 1e-2  # its queries and weights pass through bfloat16, though its output does not
 
 __all__ = [
     "CHECKS",
@@ -49,14 +50,16 @@ def check(name: str, kernels: Kernels, shapes: Shapes, device: torch.device, rec
         [output.cpu() for output in case(Rig(each, shapes, activations, device, record))]
         for each in (kernels, ReferenceKernels())
     )
-    return compare(name, got, expected)
+    rounds = kernels.rounds_to_bf16 and shapes.dtype == torch.bfloat16 and name.startswith("attend")
+    return compare(name, got, expected, _ROUNDED_ATTENTION if rounds else 0)
 
 
-def compare(name: str, got: list[Tensor], expected: list[Tensor]) -> float:
+def compare(name: str, got: list[Tensor], expected: list[Tensor], least_tolerance: float = 0) -> float:
     worst = 0.0
     for index, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         error = float((ours.double() - theirs.double()).abs().max() / theirs.double().abs().max().clamp(min=1e-30))
-        if not error <= (allowed := TOLERANCES.get(theirs.dtype, 0)):  # a NaN fails too
+        allowed = max(TOLERANCES.get(theirs.dtype, 0), least_tolerance)
+        if not error <= allowed:  # a NaN fails too
             raise MismatchError(f"{name}: output {index} is off by {error:.1e} of its range; {allowed:.0e} is allowed")
         worst = max(worst, error)
     return worst

@@ -67,6 +67,11 @@ class Rig:
         values[self.count :] = torch.nan
         return values
 
+    def exact(self, *shape: int) -> Tensor:
+        """A buffer that loses nothing when it is rounded to bfloat16 for a product, so that a check can stay strict."""
+        values = self.buffer(*shape)
+        return values.bfloat16().to(values.dtype) if self.shapes.dtype == torch.bfloat16 else values
+
     def scratch(self, size: int) -> Tensor:
         return torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)
 
@@ -97,7 +102,7 @@ class Rig:
         """Rows and a matrix to multiply them by, for each of the weights' forms."""
         for bits in self.shapes.weight_bits:
             if bits == 16:
-                yield self.buffer(self.shapes.inputs), self.matrix(self.shapes.outputs, self.shapes.inputs, stacked)
+                yield self.exact(self.shapes.inputs), self.matrix(self.shapes.outputs, self.shapes.inputs, stacked)
                 continue
             # These rows lose nothing when each run is rounded, so a check can be as strict as ever.
             steps = self.random.integers(-127, 128, size=(self.size, -(-self.shapes.inputs // RUN), RUN))

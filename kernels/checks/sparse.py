@@ -30,7 +30,7 @@ def check_linear_heads(rig: Rig) -> list[Tensor]:
     latent = rig.shapes.latent
     assert latent
     heads = min(latent.heads, 5)
-    x, out = rig.buffer(heads, latent.unrotated + rig.shapes.head_size), rig.buffer(heads, latent.rank)
+    x, out = rig.exact(heads, latent.unrotated + rig.shapes.head_size), rig.buffer(heads, latent.rank)
     weights = rig.matrix(latent.rank, latent.unrotated, stacked=heads)
     rig.kernels.linear_heads(out, x[..., : latent.unrotated], weights, rig.live)
     return [out[: rig.count]]

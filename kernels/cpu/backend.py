@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spillgate.kernels.cpu.topology import numa_nodes
 from spillgate.kernels.interface import Kernels, Replay, UnavailableError
 from spillgate.kernels.quantized import QuantFormat, Quantized
 from spillgate.kernels.shapes import Shapes
 from spillgate.kernels.slots import HEADER, SCORE
 from spillgate.kernels.tracing import Call, trace
-from spillgate.kernels.types import (
-    Matrix,
-)
+from spillgate.kernels.types import Matrix
 
 
 def instruction_sets() -> list[str]:
@@ -29,6 +28,11 @@ def instruction_sets() -> list[str]:
         raise UnavailableError(f"the C++ kernels are not built ({error}); install the package with pip") from error
 
 
+def units(instruction_set: str) -> list[str]:
+    """The matrix and bf16 instructions that this CPU has and gains by, best first."""
+    return list(_native(instruction_set).usable_units())
+
+
 def _native(instruction_set: str) -> ModuleType:
     # torch is already loaded, so the module binds to torch's OpenMP runtime rather than starting a second one.
     module = importlib.import_module(f"spillgate.kernels.cpu._{instruction_set}")
@@ -37,13 +41,27 @@ def _native(instruction_set: str) -> ModuleType:
     return module
 
 
+# The kernels that a unit can serve.
+_ON_A_UNIT = {"linear", "grouped_linear", "linear_heads", "attend", "attend_latent", "attend_selected"}
+
+
 class CpuKernels(Kernels):
-    def __init__(self, instruction_set: str | None = None) -> None:
+    def __init__(self, instruction_set: str | None = None, unit: str | None = None) -> None:
+        """`unit` names the matrix or bf16 instructions to use, or with "" none. Both default to the CPU's best."""
         super().__init__()
-        instruction_set = instruction_set or instruction_sets()[0]
-        self._native = _native(instruction_set)
-        self._threads = torch.get_num_threads()
-        self.name = f"cpu-{instruction_set}"
+        self._instruction_set = instruction_set or instruction_sets()[0]
+        self._native = _native(self._instruction_set)
+        self._unit = next(iter(units(self._instruction_set)), "") if unit is None else unit
+        self._team = self._native.Team(torch.get_num_threads(), numa_nodes())
+        self.compresses = self._instruction_set == "avx512"  # narrower vectors expand 12 bits too slowly to gain
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"cpu-{self._instruction_set}" + (f"+{self._unit}" if self.rounds_to_bf16 else "")
+
+    @property
+    def rounds_to_bf16(self) -> bool:
+        return bool(self._unit) and self._unit not in self.fast_paths.failed
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
@@ -51,8 +69,18 @@ class CpuKernels(Kernels):
     def packed_shape(self, outputs: int, inputs: int) -> tuple[int, ...]:
         return -(-outputs // self._native.PANEL), inputs, self._native.PANEL
 
+    def take_stack(
+        self, take: Callable[..., Tensor], count: int, outputs: int, inputs: int, form: QuantFormat | torch.dtype
+    ) -> Matrix:
+        if form != torch.bfloat16:
+            return super().take_stack(take, count, outputs, inputs, form)
+        pairs = (inputs + -inputs % self._native.PAIR_DEPTH) // 2  # see csrc/pairs.h
+        return super().take_stack(take, count, outputs, pairs, torch.int32)
+
     def pack(self, matrix: Matrix, weight: Tensor) -> None:
-        self._run("pack", matrix, weight.to(matrix.data.dtype).contiguous())
+        in_pairs = matrix.data.dtype == torch.int32 and weight.is_floating_point()
+        weight = weight.to(torch.bfloat16 if in_pairs else matrix.data.dtype)
+        self._run("pack", matrix.data, weight.contiguous(), self.compresses)
 
     def quantize(self, weight: Tensor, form: QuantFormat) -> Quantized:
         scales = torch.empty(len(weight), weight.shape[1] // form.group)
@@ -65,11 +93,7 @@ class CpuKernels(Kernels):
         parts: list[Replay] = []
         for in_python, run in groupby(trace(self, step), lambda call: call.kernel == "call"):
             calls = list(run)
-            parts += (
-                [partial(each.args[0], *each.args[1:]) for each in calls]
-                if in_python
-                else [_Program(self._native, calls, self._threads)]
-            )
+            parts += [partial(each.args[0], *each.args[1:]) for each in calls] if in_python else [self.program(calls)]
 
         def replay() -> None:
             for part in parts:
@@ -77,8 +101,12 @@ class CpuKernels(Kernels):
 
         return replay
 
+    def program(self, calls: Sequence[Call]) -> "Program":
+        on_unit = self._unit and any(call.kernel in _ON_A_UNIT for call in calls) and self.fast_paths.take(self._unit)
+        return Program(self._native.Program(self._unit if on_unit else ""), calls, self._team)
+
     def _run(self, kernel: str, *args: Any) -> None:
-        _Program(self._native, [Call(kernel, args)], self._threads)()
+        self.program([Call(kernel, args)])()
 
 
 def _forward_to_native(name: str) -> Callable[..., None]:
@@ -94,18 +122,22 @@ _BEFORE_SCRATCH = {"linear": 5, "grouped_linear": 5, "attend_latent": 7, "score_
 _BEFORE_SCRATCH |= {"select": 6, "attend_selected": 6}
 
 
-class _Program:
+class Program:
     """Runs its calls in one parallel region, without the GIL."""
 
-    def __init__(self, native: ModuleType, calls: Sequence[Call], threads: int) -> None:
+    def __init__(self, native: Any, calls: Sequence[Call], team: object) -> None:
+        self._native, self._team = native, team
         self._calls = calls  # the native program only borrows their tensors
-        self._threads = threads
-        self._program = native.Program()
         for call in calls:
-            getattr(self._program, call.kernel)(*call.args[: _BEFORE_SCRATCH.get(call.kernel)])
+            getattr(native, call.kernel)(*call.args[: _BEFORE_SCRATCH.get(call.kernel)])
+
+    @property
+    def barriers(self) -> int:
+        """How often its threads wait for each other."""
+        return int(self._native.barriers())
 
     def __call__(self) -> None:
-        self._program.run(self._threads)
+        self._native.run(self._team)
 
 
 def load(device: torch.device, shapes: Shapes) -> Kernels:

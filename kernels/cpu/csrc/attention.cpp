@@ -2,10 +2,10 @@
 //
 // A task is one KV head and a few neighbouring tokens of one sequence. It walks the context in blocks: widens the
 // block into panels, multiplies, and folds the result into a running softmax. Blocks begin at fixed positions, so a
-// token's output does not depend on how its prompt was cut into steps.
-#include "encodings.h"
+// token's output does not depend on how its prompt was cut into steps. A unit multiplies a bf16 cache as it is, by
+// queries and weights that are rounded to bf16.
 #include "heads.h"
-#include "tile.h"
+#include "paired_block.h"
 
 namespace ISA {
 namespace {
@@ -18,6 +18,7 @@ static_assert(kBlock <= std::size(kZeros) && kBlock % kPanel == 0);
 
 // What a call's tasks have in common.
 struct Job {
+  const Unit* unit;
   Heads out, queries;
   PagedKV kv;
   std::optional<Selection> selection;
@@ -34,6 +35,7 @@ class Attention {
   // and each later row one more.
   Attention(const Job& job, long row, long tokens, long first_head, long group, long kv_head, long first_visible)
       : job_(job),
+        unit_(std::is_same_v<Keys, Plain<bf16>> ? job.unit : nullptr),
         keys_(job.kv.keys, job.kv.key_scales, job.kv, *job.batch.sequences[row], kv_head),
         values_(job.kv.values, job.kv.value_scales, job.kv, *job.batch.sequences[row], kv_head),
         selected_(job.selection ? job.selection->rows[row + tokens - 1] : nullptr),
@@ -43,7 +45,7 @@ class Attention {
         size_(job.out.shape[2]),
         padded_(round_up(size_, kPanel)),
         depth_(job.latent ? key_size_ + size_ : key_size_),
-        deep_(round_up(depth_, kPanel)),
+        deep_(round_up(depth_, unit_ ? kPairDepth : kPanel)),
         group_(group),
         queries_(tokens * group),
         first_position_(first_visible - 1),
@@ -51,11 +53,14 @@ class Attention {
         window_(job.kv.window ? job.kv.window : end_),
         begin_(std::max<long>(job.kv.seen_from ? *(*job.kv.seen_from)[*job.batch.sequences[row]] : 0,
                               first_visible - window_)) {
-    block_ = scratch(kBlock * deep_ + queries_ * (deep_ + padded_ + kBlock + kLanes + 1));
-    query_ = block_ + kBlock * deep_;
+    const long height = queries_ + (unit_ ? kSpareRows : 0), rounded = unit_ ? height * (deep_ + kBlock) / 2 : 0;
+    block_ = scratch(kBlock * deep_ + rounded + height * (padded_ + kBlock) + queries_ * (deep_ + kLanes + 1));
+    rounded_query_ = reinterpret_cast<bf16*>(block_ + kBlock * deep_);
+    rounded_weights_ = rounded_query_ + (unit_ ? height * deep_ : 0);
+    query_ = block_ + kBlock * deep_ + rounded;
     sum_ = query_ + queries_ * deep_;
-    weights_ = sum_ + queries_ * padded_;
-    total_ = weights_ + queries_ * kBlock;
+    weights_ = sum_ + height * padded_;
+    total_ = weights_ + height * kBlock;
     peak_ = total_ + queries_ * kLanes;
     std::fill(sum_, peak_, 0.f);
     std::fill_n(peak_, queries_, std::numeric_limits<float>::lowest());  // finite, as a window may hide a whole block
@@ -72,18 +77,12 @@ class Attention {
       locate(next, std::min(start + kBlock, end_ - 1));
       const long count = std::min(kBlock, end_ - start);
       const long skip = std::max(0L, start - first_position_) * group_;  // queries that come before this block
-      float *weights = weights_ + skip * kBlock, *sum = sum_ + skip * padded_;
-      widen_keys<Keys>(block_, block.keys, block.values, key_size_, count);
-      if (job_.latent) widen_keys<Values>(block_ + key_size_ * kPanel, block.values, next.values, size_, count);
-      multiply<false, float>({weights, kBlock, kZeros, 0, query_ + skip * deep_, deep_, block_, deep_ * kPanel, depth_},
-                             queries_ - skip, ceil_div(count, kPanel));
+      unit_ ? score_pairs(block, next, count, skip) : score(block, next, count, skip);
       for (long q = skip; q < queries_; ++q) {
         const long seen = first_position_ + q / group_ + 1 - start;
         fold(q, std::max(begin_ - start, seen - window_), std::min(count, seen));
       }
-      widen_values(block, next, count);
-      multiply<false, float>({sum, padded_, sum, padded_, weights, kBlock, block_, kBlock * kPanel, count},
-                             queries_ - skip, padded_ / kPanel);
+      unit_ ? mix_pairs(block, next, count, skip) : mix(block, next, count, skip);
     }
     for (long q = 0; q < queries_; ++q) {
       const float total = sum_of(load(total_ + q * kLanes)), *sum = sum_ + q * padded_;
@@ -110,6 +109,50 @@ class Attention {
     }
     for (float* query = query_; query < sum_; query += deep_)
       std::transform(query, query + depth_, query, [scale = job_.scale](float x) { return x * scale; });
+    for (long q = 0; unit_ && q < queries_; ++q)
+      for (long i = 0; i < deep_; i += kLanes)
+        store(rounded_query_ + q * deep_ + i, load(query_ + q * deep_ + i, depth_ - i));
+  }
+
+  // Scores the block's first `count` tokens, for the queries from `first` on.
+  void score(const Block& block, const Block& next, long count, long first) {
+    widen_keys<Keys>(block_, block.keys, block.values, key_size_, count);
+    if (job_.latent) widen_keys<Values>(block_ + key_size_ * kPanel, block.values, next.values, size_, count);
+    multiply<false, float>(
+        {weights_ + first * kBlock, kBlock, kZeros, 0, query_ + first * deep_, deep_, block_, deep_ * kPanel, depth_},
+        queries_ - first, ceil_div(count, kPanel));
+  }
+
+  // Adds their values to the sums, by their weights.
+  void mix(const Block& block, const Block& next, long count, long first) {
+    widen_values(block, next, count);
+    float* sum = sum_ + first * padded_;
+    multiply<false, float>(
+        {sum, padded_, sum, padded_, weights_ + first * kBlock, kBlock, block_, kBlock * kPanel, count},
+        queries_ - first, padded_ / kPanel);
+  }
+
+  void score_pairs(const Block& block, const Block& next, long count, long first) {
+    const long stride = deep_ / 2 * kPanel;
+    pair_keys(block_, stride, block.keys, block.values, count, key_size_, job_.latent ? key_size_ : deep_);
+    if (job_.latent)
+      pair_keys(block_ + key_size_ / 2 * kPanel, stride, block.values, next.values, count, size_, deep_ - key_size_);
+    for (long panel = 0; panel * kPanel < count; ++panel)
+      unit_->multiply({weights_ + first * kBlock + panel * kPanel, kBlock, kZeros, 0, rounded_query_ + first * deep_,
+                       deep_, reinterpret_cast<uint32_t*>(block_ + panel * stride), deep_},
+                      queries_ - first);
+  }
+
+  // Tokens past `count` weigh nothing.
+  void mix_pairs(const Block& block, const Block& next, long count, long first) {
+    const long depth = round_up(count, kPairDepth), stride = kBlock / 2 * kPanel;
+    for (long i = first * kBlock; i < queries_ * kBlock; i += kLanes) store(rounded_weights_ + i, load(weights_ + i));
+    pair_values(block_, stride, block.values, next.keys, depth, size_);
+    float* sum = sum_ + first * padded_;
+    for (long panel = 0; panel * kPanel < padded_; ++panel, sum += kPanel)
+      unit_->multiply({sum, padded_, sum, padded_, rounded_weights_ + first * kBlock, kBlock,
+                       reinterpret_cast<uint32_t*>(block_ + panel * stride), depth},
+                      queries_ - first);
   }
 
   // Outside the context or before the window, the nearest token stands in; `fold` masks it.
@@ -225,11 +268,13 @@ class Attention {
   }
 
   const Job& job_;
+  const Unit* const unit_;
   const CacheRows keys_, values_;
   const int32_t* selected_;
   const long row_, first_head_, key_size_, size_, padded_, depth_, deep_, group_, queries_, first_position_, end_;
   const long window_, begin_;
   float *block_, *query_, *sum_, *weights_, *total_, *peak_;
+  bf16 *rounded_query_, *rounded_weights_;
 };
 
 // Rows share a task while each sees all that the one before it does. With a selection, that ends once it is full.
@@ -262,19 +307,21 @@ Op attention(const Job& job) {
 
 }  // namespace
 
-Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused, std::optional<Softmax> softmax) {
+Op attend(const Unit* unit, Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused,
+          std::optional<Softmax> softmax) {
   REQUIRE(!softmax || !softmax->sinks || softmax->sinks->shape[0] == out.shape[1]);
-  return attention({out, queries, kv, {}, {}, batch, scale, softmax.value_or(Softmax{})});
+  return attention({unit, out, queries, kv, {}, {}, batch, scale, softmax.value_or(Softmax{})});
 }
 
-Op attend_selected(Heads out, Heads queries, PagedKV kv, Selection selection, Batch batch, float scale) {
-  return attention({out, queries, kv, selection, {}, batch, scale});
+Op attend_selected(const Unit* unit, Heads out, Heads queries, PagedKV kv, Selection selection, Batch batch,
+                   float scale) {
+  return attention({unit, out, queries, kv, selection, {}, batch, scale});
 }
 
-Op attend_latent(Heads latents, Heads queries, Rotary rotary, PagedKV kv, std::optional<Selection> selection,
-                 Batch batch, float scale) {
+Op attend_latent(const Unit* unit, Heads latents, Heads queries, Rotary rotary, PagedKV kv,
+                 std::optional<Selection> selection, Batch batch, float scale) {
   REQUIRE(rotary.frequencies.shape[0] * 2 == queries.shape[2]);
-  return attention({latents, queries, kv, selection, rotary, batch, scale});
+  return attention({unit, latents, queries, kv, selection, rotary, batch, scale});
 }
 
 }  // namespace ISA

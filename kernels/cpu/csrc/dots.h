@@ -16,9 +16,6 @@
 
 namespace ISA {
 
-typedef int16_t Halves __attribute__((vector_size(kLanes * 4)));
-typedef uint16_t HalfBits __attribute__((vector_size(kLanes * 4)));
-
 template <int WeightBits>
 struct ByteDot {
   using Input = int8_t;
@@ -103,15 +100,16 @@ struct FallbackDot<8> : ByteDot<8> {
 
 #elif defined(USE_NEON)
 
-inline bool has_native_dot() {
 #if defined(__APPLE__)
+inline bool has_feature(const char* name) {
   int has = 0;
   size_t size = sizeof has;
-  return !sysctlbyname("hw.optional.arm.FEAT_DotProd", &has, &size, nullptr, 0) && has;
-#else
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#endif
+  return !sysctlbyname(name, &has, &size, nullptr, 0) && has;
 }
+inline bool has_native_dot() { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+#else
+inline bool has_native_dot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#endif
 
 // Both of its operands are signed.
 template <int WeightBits>

@@ -84,8 +84,6 @@ struct Plain {
   }
 };
 
-INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7FFFFFFF); }
-
 inline float peak_of(const float* x, long size) {
   Vec peaks = {};
   for (long i = 0; i < size; i += kLanes) peaks = max(magnitude(load(x + i)), peaks);

@@ -1,15 +1,12 @@
 // Everything that touches packed weights.
-#include "integer_tile.h"
 #include "mxfp4_tile.h"
 #include "slots.h"
+#include "units.h"
 
 namespace ISA {
 namespace {
 
-constexpr long kTaskRows = 96;    // their inputs stay in the L2 cache while panels pass by
-constexpr long kTaskPanels = 4;   // the widest tile
-constexpr long kMaxDepth = 1024;  // inputs summed in one pass, where rows share a panel through the cache
-static_assert(kTaskPanels * kPanel <= std::size(kZeros));
+constexpr long kTaskRows = 96;  // their inputs stay in the L2 cache while panels pass by
 
 template <class T>
 T* panel_of(const Stack& stack, long matrix, long panel) {
@@ -18,14 +15,18 @@ T* panel_of(const Stack& stack, long matrix, long panel) {
 
 bool is_mxfp4(const Matrix& weight) { return weight.scales && weight.scales->type == Type::u8; }
 
-long inputs_of(const Matrix& weight) {
-  return weight.data.shape[2] * (weight.zeros || is_mxfp4(weight) ? 8 : weight.scales ? 4 : 1);
+bool has_pairs(const Matrix& weight) { return !weight.scales && weight.data.type == Type::i32; }
+
+bool takes(const Matrix& weight, long inputs) {
+  if (has_pairs(weight)) return round_up(inputs, kPairDepth) == 2 * weight.data.shape[2];
+  return inputs == weight.data.shape[2] * (weight.zeros || is_mxfp4(weight) ? 8 : weight.scales ? 4 : 1);
 }
 
 struct Operands {
   Floats out, x;
   Matrix weight;
   const float* bias;
+  const Unit* unit;
 };
 
 // Some rows, by some panels of one matrix of the stack.
@@ -35,7 +36,7 @@ struct Task {
 
 template <class W>
 void multiply_floats(const Operands& all, const Task& task) {
-  const auto& [out, x, weight, bias] = all;
+  const auto& [out, x, weight, bias, unit] = all;
   const auto [matrix, row, rows, panel, panels] = task;
   const long inputs = x.shape[1], column = panel * kPanel, columns = std::min(panels * kPanel, out.shape[1] - column);
   Product<W> p{out[row] + column,
@@ -50,7 +51,7 @@ void multiply_floats(const Operands& all, const Task& task) {
   // The last panel may be wider than what is left of the output.
   const bool ragged = columns % kPanel;
   if (ragged) p.out = scratch(rows * panels * kPanel), p.out_stride = panels * kPanel;
-  float padded_bias[kTaskPanels * kPanel] = {};
+  float padded_bias[kStreams * kPanel] = {};
   if (bias) std::copy_n(bias + column, columns, padded_bias), p.start = padded_bias;
 
   const long depth = rows <= kTileRows ? inputs : ceil_div(inputs, ceil_div(inputs, kMaxDepth));
@@ -65,21 +66,41 @@ void multiply_floats(const Operands& all, const Task& task) {
 
 // The first of the rows that this thread has rounded into its scratch memory, during this op. Each thread rounds the
 // rows that it needs, which costs less than waiting for another to do it.
-thread_local long rounded_row;
+thread_local const float* rounded_rows;
+
+bool is_rounded(const float* rows) { return std::exchange(rounded_rows, rows) == rows; }
+
+void multiply_bf16(const Operands& all, const Task& task) {
+  const auto& [out, x, weight, bias, unit] = all;
+  const long column = task.panel * kPanel;
+  multiply_pairs({out[task.row] + column, out.stride[0], std::min(task.panels * kPanel, out.shape[1] - column),
+                  bias ? bias + column : nullptr, x[task.row], x.stride[0], task.rows, x.shape[1],
+                  panel_of<uint32_t>(weight.data, task.matrix, task.panel), weight.data.stride[1]},
+                 unit, is_rounded(x[task.row]));
+}
 
 template <class Dot>
 void multiply_quantized(const Operands& all, const Task& task) {
-  const auto& [out, x, weight, bias] = all;
+  const auto& [out, x, weight, bias, unit] = all;
+  auto* multiply = multiply_integers<Dot>;
+  long height = kIntegerRows;
+  if constexpr (std::is_same_v<Dot, NativeDot<Dot::kBits>>)
+    if (unit && unit->integer_rows && task.rows >= unit->least_integer_rows) {
+      height = unit->integer_rows;
+      if constexpr (Dot::kBits == 8) multiply = unit->multiply_int8;
+      else multiply = unit->multiply_int4;
+    }
   const long runs = x.shape[1] / kRun, groups = weight.scales->shape[2];
-  auto* rounded = reinterpret_cast<Run<Dot>*>(scratch(task.rows * runs * sizeof(Run<Dot>) / sizeof(float)));
-  if (std::exchange(rounded_row, task.row) != task.row) round_rows(rounded, x[task.row], x.stride[0], task.rows, runs);
-  const bool short_scales = weight.scales->type == Type::bf16;
-  for (long panel = task.panel, column = panel * kPanel; panel < task.panel + task.panels; ++panel, column += kPanel) {
+  auto* rounded = reinterpret_cast<Run<Dot>*>(scratch((task.rows * runs + kSpareRows) * sizeof(Run<Dot>) / 4));
+  if (!is_rounded(x[task.row])) round_rows(rounded, x[task.row], x.stride[0], task.rows, runs, height);
+  const auto product = [&, &out = out, &weight = weight, bias = bias](long panel, long panels) -> IntegerProduct<Dot> {
     const long at = (task.matrix * weight.data.shape[1] + panel) * groups * kPanel;  // of its first scale and zero
-    const IntegerProduct<Dot> p{
+    const long column = panel * kPanel;
+    const bool short_scales = weight.scales->type == Type::bf16;
+    return {
         .out = out[task.row] + column,
         .out_stride = out.stride[0],
-        .columns = out.shape[1] - column,
+        .columns = std::min(panels * kPanel, out.shape[1] - column),
         .bias = bias ? bias + column : nullptr,
         .x = rounded,
         .codes = panel_of<uint32_t>(weight.data, task.matrix, panel),
@@ -89,12 +110,13 @@ void multiply_quantized(const Operands& all, const Task& task) {
         .groups = groups,
         .runs_in_group = runs / groups,
     };
-    multiply_integers(p, task.rows);
-  }
+  };
+  if (task.rows <= kIntegerRows) return stream_integers(product(task.panel, task.panels), task.rows);
+  for (long panel = task.panel; panel < task.panel + task.panels; ++panel) multiply(product(panel, 1), task.rows);
 }
 
 void multiply_microscaled(const Operands& all, const Task& task) {
-  const auto& [out, x, weight, bias] = all;
+  const auto& [out, x, weight, bias, unit] = all;
   for (long panel = task.panel, column = panel * kPanel; panel < task.panel + task.panels; ++panel, column += kPanel)
     multiply_mxfp4({out[task.row] + column, out.stride[0], out.shape[1] - column, bias ? bias + column : nullptr,
                     x[task.row], x.stride[0], panel_of<uint32_t>(weight.data, task.matrix, panel),
@@ -102,37 +124,57 @@ void multiply_microscaled(const Operands& all, const Task& task) {
                    task.rows);
 }
 
-// Matrix m of the stack takes the next rows_of(m) rows, and the m-th row of the bias.
-Op product(const Operands& all, auto rows_of) {
+// Into how many strips each block of rows is cut, during this op.
+thread_local long strips;
+
+// Matrix m of the stack takes rows_of(m) rows. `move_on` turns one matrix's operands into the next one's.
+Op product(const Operands& all, auto rows_of, auto move_on) {
   const Matrix& weight = all.weight;
-  const long matrices = weight.data.shape[0], panels = weight.data.shape[1], strips = ceil_div(panels, kTaskPanels);
-  REQUIRE(all.out.shape[0] == all.x.shape[0] && all.x.shape[1] == inputs_of(weight));
+  const long matrices = weight.data.shape[0], panels = weight.data.shape[1];
+  REQUIRE(all.out.shape[0] == all.x.shape[0] && takes(weight, all.x.shape[1]));
   REQUIRE(ceil_div(all.out.shape[1], kPanel) == panels && weight.data.shape[3] == kPanel);
   REQUIRE(!weight.scales || all.x.shape[1] % (weight.scales->shape[2] * kRun) == 0);
   REQUIRE(!weight.scales || weight.scales->type == Type::f32 || weight.scales->type == Type::bf16 || is_mxfp4(weight));
+  const long task_rows = all.unit && has_pairs(weight) ? 2 * kTaskRows : kTaskRows;  // in half the bytes each
   const auto with = [&](auto multiply) -> Op {
     return {[=] {
-              rounded_row = -1;
               long blocks = 0;
-              for (long matrix = 0; matrix < matrices; ++matrix) blocks += ceil_div(rows_of(matrix), kTaskRows);
+              for (long matrix = 0; matrix < matrices; ++matrix) blocks += ceil_div(rows_of(matrix), task_rows);
+              if (!blocks) return blocks;
+              // As wide as may be, while every thread gets as many.
+              const long tasks = round_up(blocks * ceil_div(panels, kStreams), omp_get_num_threads());
+              rounded_rows = nullptr, strips = std::min(panels, ceil_div(tasks, blocks));
               return blocks * strips;
             },
             [=](long task) {
-              long matrix = 0, start = 0, block = task / strips, rows, blocks;
-              while (block >= (blocks = ceil_div(rows = rows_of(matrix), kTaskRows)))
-                block -= blocks, start += rows, ++matrix;
-              const long first = rows * block / blocks, last = rows * (block + 1) / blocks;
-              const long panel = task % strips * kTaskPanels;
               Operands own = all;
-              if (own.bias) own.bias += matrix * all.out.shape[1];
-              multiply(own, {matrix, start + first, last - first, panel, std::min(kTaskPanels, panels - panel)});
+              long matrix = 0, block = task / strips, rows, blocks;
+              while (block >= (blocks = ceil_div(rows = rows_of(matrix), task_rows)))
+                block -= blocks, move_on(own, rows), ++matrix;
+              const long first = rows * block / blocks, last = rows * (block + 1) / blocks;
+              const long panel = task % strips * panels / strips, end = (task % strips + 1) * panels / strips;
+              multiply(own, {matrix, first, last - first, panel, end - panel});
             }};
   };
   if (is_mxfp4(weight)) return with(multiply_microscaled);
+  if (has_pairs(weight)) return with(multiply_bf16);
   static const bool native = has_native_dot();
   if (weight.zeros) return with(native ? multiply_quantized<NativeDot<4>> : multiply_quantized<FallbackDot<4>>);
   if (weight.scales) return with(native ? multiply_quantized<NativeDot<8>> : multiply_quantized<FallbackDot<8>>);
-  return for_type(weight.data.type, [&]<class W>(W) { return with(multiply_floats<W>); });
+  REQUIRE(weight.data.type == Type::f16 || weight.data.type == Type::f32);
+  return with(weight.data.type == Type::f16 ? multiply_floats<f16> : multiply_floats<float>);
+}
+
+void read_pairs(float* out, long inputs, const Matrix& table, long row) {
+  PanelReader reader(panel_of<uint32_t>(table.data, 0, row / kPanel), inputs);
+  for (long first = 0; first < inputs; first += kGroupInputs) {
+    Group words;
+    reader.next<kStreamLead>(words);
+    for (long i = 0; i < std::min<long>(kGroupInputs, inputs - first); ++i) {
+      const Bits pairs = words[i / 2 * 2 + row % kPanel / kLanes];
+      out[first + i] = (i % 2 ? second_of_pair(pairs) : first_of_pair(pairs))[row % kLanes];
+    }
+  }
 }
 
 template <class Scale>
@@ -150,21 +192,50 @@ void dequantize_row(float* out, const Matrix& table, long row) {
 
 }  // namespace
 
-Op linear(Floats out, Floats x, Matrix weight, std::optional<FloatList> bias, IntList live) {
+Op linear(const Unit* unit, Floats out, Floats x, Matrix weight, std::optional<FloatList> bias, IntList live) {
   REQUIRE(weight.data.shape[0] == 1 && (!bias || bias->shape[0] == out.shape[1]));
-  return product({out, x, weight, bias ? bias->data : nullptr}, [=](long) { return live_rows(live, x.shape[0]); });
+  return product(
+      {out, x, weight, bias ? bias->data : nullptr, unit}, [=](long) { return live_rows(live, x.shape[0]); },
+      [](Operands&, long) {});
 }
 
-Op grouped_linear(Floats out, Floats x, Matrix weights, IntList starts, std::optional<Floats> bias) {
+Op grouped_linear(const Unit* unit, Floats out, Floats x, Matrix weights, IntList starts, std::optional<Floats> bias) {
   REQUIRE(!bias || (bias->shape[0] == weights.data.shape[0] && bias->stride[0] == out.shape[1]));
   REQUIRE(starts.shape[0] == weights.data.shape[0] + 1);
-  return product({out, x, weights, bias ? bias->data : nullptr},
-                 [=](long at) { return long(starts.data[at + 1]) - starts.data[at]; });
+  return product(
+      {out, x, weights, bias ? bias->data : nullptr, unit},
+      [=](long at) { return long(starts.data[at + 1]) - starts.data[at]; },
+      [](Operands& own, long rows) {
+        own.out.data = own.out[rows], own.x.data = own.x[rows];
+        if (own.bias) own.bias += own.out.shape[1];
+      });
 }
 
-Op pack(Panels out, Tensor<void, 2> weight) {
-  REQUIRE(out.type == weight.type && out.shape[0] == ceil_div(weight.shape[0], kPanel));
-  REQUIRE(out.shape[1] == weight.shape[1] && out.shape[2] == kPanel);
+Op linear_heads(const Unit* unit, Heads out, Heads x, Matrix weights, IntList live) {
+  REQUIRE(out.shape[1] == weights.data.shape[0] && x.shape[1] == out.shape[1]);
+  const auto first = [](const Heads& of) {
+    return Floats{of.data, of.type, {of.shape[0], of.shape[2]}, {of.stride[0], 1}};
+  };
+  return product(
+      {first(out), first(x), weights, nullptr, unit}, [=](long) { return live_rows(live, x.shape[0]); },
+      [=](Operands& own, long) { own.out.data += out.stride[1], own.x.data += x.stride[1]; });
+}
+
+// Each panel is written by the thread that will read it, which puts it on that thread's NUMA node.
+Op pack(Panels out, Tensor<void, 2> weight, bool compress) {
+  const long rows = weight.shape[0], inputs = weight.shape[1];
+  REQUIRE(out.shape[0] == ceil_div(rows, kPanel) && out.shape[2] == kPanel);
+  if (out.type == Type::i32 && weight.type == Type::bf16) {
+    REQUIRE(2 * out.shape[1] == round_up(inputs, kPairDepth));
+    return {[=] { return out.shape[0]; },
+            [=](long panel) {
+              pack_pairs(static_cast<uint32_t*>(out.data) + panel * out.stride[0],
+                         static_cast<const bf16*>(weight.data) + panel * kPanel * weight.stride[0], weight.stride[0],
+                         rows - panel * kPanel, inputs, compress);
+            },
+            Op::kOwnShare};
+  }
+  REQUIRE(out.type == weight.type && out.shape[1] == inputs);
   const auto make = [&]<class W>(W) -> Op {
     return {[=] { return out.shape[0]; },
             [=](long panel) {
@@ -176,15 +247,19 @@ Op pack(Panels out, Tensor<void, 2> weight) {
                   for (long k = first, end = std::min(first + kStrip, out.shape[1]); k < end; ++k)
                     to[k * kPanel + panel_index<W>(column)] = row < weight.shape[0] ? from[k] : W{};
                 }
-            }};
+            },
+            Op::kOwnShare};
   };
   return out.type == Type::i32 ? make(int32_t{}) : out.type == Type::u8 ? make(uint8_t{}) : for_type(out.type, make);
 }
 
 // Reads the packed form, so a tied output head needs no second copy.
 Op embed(Floats out, Matrix table, Table slot_table, Rows rows) {
-  REQUIRE(out.shape[1] == inputs_of(table) && out.shape[0] == rows.slots.shape[0]);
+  REQUIRE(takes(table, out.shape[1]) && out.shape[0] == rows.slots.shape[0]);
   const auto token_of = [=](long row) -> long { return slot_of(slot_table, rows, row).tokens()[*rows.positions[row]]; };
+  if (has_pairs(table))
+    return for_rows(rows.live, out.shape[0],
+                    [=](long row) { read_pairs(out[row], out.shape[1], table, token_of(row)); });
   if (table.scales)
     return for_type(table.scales->type, [&]<class Scale>(Scale) {
       return for_rows(rows.live, out.shape[0],
@@ -193,7 +268,7 @@ Op embed(Floats out, Matrix table, Table slot_table, Rows rows) {
   return for_type(table.data.type, [&]<class W>(W) {
     return for_rows(rows.live, out.shape[0], [=](long row) {
       const long token = token_of(row);
-      const W* column = panel_of<W>(table.data, 0, token / kPanel) + panel_index<W>(token % kPanel);
+      const W* column = panel_of<W>(table.data, 0, token / kPanel) + token % kPanel;
       for (long k = 0; k < out.shape[1]; ++k) out[row][k] = load(column + k * kPanel, 1)[0];
     });
   });

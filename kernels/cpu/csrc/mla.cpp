@@ -6,7 +6,6 @@
 namespace ISA {
 namespace {
 
-constexpr long kTaskRows = 96;
 constexpr long kBlock = 48;         // index keys that are widened at a time
 constexpr long kTaskTokens = 2048;  // of one context, so that a lone decode still has work for every thread
 
@@ -17,27 +16,6 @@ T* index_key(const PagedIndex& index, int sequence, long position) {
 }
 
 }  // namespace
-
-Op linear_heads(Heads out, Heads x, Tensor<void, 4> weights, IntList live) {
-  const long heads = weights.shape[0], panels = weights.shape[1], width = panels * kPanel;
-  REQUIRE(out.shape[0] == x.shape[0] && out.shape[1] == heads && x.shape[1] == heads);
-  REQUIRE(x.shape[2] == weights.shape[2] && ceil_div(out.shape[2], kPanel) == panels);
-  return for_type(weights.type, [&]<class W>(W) -> Op {
-    return {[=] { return ceil_div(live_rows(live, x.shape[0]), kTaskRows) * heads; },
-            [=](long task) {
-              const long head = task % heads, first = task / heads * kTaskRows;
-              const long rows = std::min(kTaskRows, live_rows(live, x.shape[0]) - first);
-              float* sums = scratch(rows * width);
-              std::fill_n(sums, rows * width, 0.f);
-              multiply<true, W>(
-                  {sums, width, sums, width, x[first] + head * x.stride[1], x.stride[0],
-                   static_cast<const W*>(weights.data) + head * weights.stride[0], weights.stride[1], x.shape[2]},
-                  rows, panels);
-              for (long r = 0; r < rows; ++r)
-                std::copy_n(sums + r * width, out.shape[2], out[first + r] + head * out.stride[1]);
-            }};
-  });
-}
 
 Op store_latent(Floats compressed, Norm norm, Rotary rotary, PagedKV kv, Batch batch) {
   const long rank = norm.weight.shape[0], size = compressed.shape[1] - rank;

@@ -4,7 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "slots.h"
-#include "tile.h"
+#include "units.h"
 
 namespace nb = nanobind;
 
@@ -23,10 +23,6 @@ Type type_of(nb::handle tensor) {
 
 template <class T, int Axes>
 void unwrap(nb::handle from, Tensor<T, Axes>& to) {
-  if (nb::hasattr(from, "outputs")) {  // a Matrix, for a kernel that takes only plain ones
-    REQUIRE(from.attr("scales").is_none());
-    return unwrap(from.attr("data"), to);
-  }
   const nb::object shape = from.attr("shape"), stride = from.attr("stride")();
   REQUIRE(nb::len(shape) == Axes && nb::cast<bool>(from.attr("is_cpu")));
   to.data = reinterpret_cast<T*>(nb::cast<uintptr_t>(from.attr("data_ptr")()));
@@ -94,17 +90,45 @@ void unwrap(nb::handle from, std::optional<T>& to) {
   if (!from.is_none()) unwrap(from, to.emplace());
 }
 
-// A method that appends the op that `make` builds from the method's arguments. Those left out are None.
+struct Builder : Program {
+  const Unit* unit = nullptr;
+
+  explicit Builder(const std::string& unit_name) {
+    for (const Unit* each : kUnits)
+      if (each->name == unit_name) unit = each;
+    REQUIRE(unit || unit_name.empty());
+  }
+};
+
+// Those left out are None.
+template <class... Args>
+std::tuple<Args...> unwrap_all(const nb::args& given) {
+  REQUIRE(given.size() <= sizeof...(Args));
+  std::tuple<Args...> args;
+  size_t index = 0;
+  std::apply([&](Args&... each) { (unwrap(index < given.size() ? given[index++] : nb::handle(Py_None), each), ...); },
+             args);
+  return args;
+}
+
+// A method that appends the op that `make` builds from the method's arguments.
 template <class... Args>
 auto appender(Op (*make)(Args...)) {
-  return [make](Program& program, nb::args given) {
-    REQUIRE(given.size() <= sizeof...(Args));
-    std::tuple<Args...> args;
-    size_t index = 0;
-    std::apply([&](Args&... each) { (unwrap(index < given.size() ? given[index++] : nb::handle(Py_None), each), ...); },
-               args);
-    program.add(std::apply(make, args));
+  return [make](Builder& program, nb::args given) { program.add(std::apply(make, unwrap_all<Args...>(given))); };
+}
+
+template <class... Args>
+auto appender(Op (*make)(const Unit*, Args...)) {
+  return [make](Builder& program, nb::args given) {
+    program.add(std::apply(std::bind_front(make, program.unit), unwrap_all<Args...>(given)));
   };
+}
+
+std::vector<std::string> usable_units() {
+  std::vector<std::string> names;
+  for (const Unit* unit : kUnits)
+    if (unit->is_usable()) names.push_back(unit->name);
+  return names;
 }
 
 // The modules that this CPU can run, best first.
@@ -129,10 +153,14 @@ std::vector<std::string> runnable() {
 DEFINE_MODULE(MODULE, module) {
   using namespace ISA;
   module.attr("PANEL") = kPanel;
+  module.attr("PAIR_DEPTH") = kPairDepth;
   module.attr("RECORD_SIZES") = nb::make_tuple(sizeof(Slot), sizeof(Score));
   module.def("runnable", runnable);
-  nb::class_<Program>(module, "Program")
-      .def(nb::init<>())
+  module.def("usable_units", usable_units);
+  nb::class_<Team>(module, "Team").def(nb::init<int, std::vector<std::vector<int>>>());
+  nb::class_<Builder>(module, "Program")
+      .def(nb::init<std::string>())
+      .def("barriers", &Program::barriers)
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
       .def("pack", appender(pack))
       .def("quantize", appender(quantize))

@@ -29,7 +29,8 @@ using Table = Tensor<int32_t, 2>;
 using Panels = Tensor<void, 3>;  // [panels, inputs, kPanel]
 using Stack = Tensor<void, 4>;   // the Panels of one matrix or more
 
-// With scales, `data` holds words of 8-bit codes, or with zeros too, of 4-bit ones. Scales of a byte mean MXFP4.
+// bf16 is in words of pairs. With scales, `data` holds words of 8-bit codes, or with zeros too, of 4-bit ones. Scales
+// of a byte mean MXFP4.
 struct Matrix {
   Stack data;
   std::optional<Stack> scales, zeros;
@@ -163,21 +164,35 @@ Op for_type(Type type, Make make) {
   return type == Type::bf16 ? make(bf16{}) : type == Type::f16 ? make(f16{}) : make(float{});
 }
 
-// This thread's working memory, aligned to a cache line. It is the caller's until its task ends.
-inline float* scratch(long floats) {
+// Working memory, aligned to a cache line.
+class Scratch {
+ public:
+  float* take(long floats) {
+    if (long(lines_.size()) * 16 < floats) lines_.resize(ceil_div(floats, 16));
+    return reinterpret_cast<float*>(lines_.data());
+  }
+
+ private:
   struct alignas(64) Line {
     float values[16];
   };
-  thread_local std::vector<Line> lines;
-  if (long(lines.size()) * 16 < floats) lines.resize(ceil_div(floats, 16));
-  return reinterpret_cast<float*>(lines.data());
+  std::vector<Line> lines_;
+};
+
+// This thread's. It is the caller's until its task ends.
+inline float* scratch(long floats) {
+  thread_local Scratch memory;
+  return memory.take(floats);
 }
 
-Op pack(Panels out, Tensor<void, 2> weight);
+// An op that takes a unit is given its program's, which may be null.
+struct Unit;
+
+Op pack(Panels out, Tensor<void, 2> weight, bool compress);
 Op quantize(Quantized out, Tensor<void, 2> weight);
 Op embed(Floats out, Matrix table, Table slot_table, Rows rows);
-Op linear(Floats out, Floats x, Matrix weight, std::optional<FloatList> bias, IntList live);
-Op grouped_linear(Floats out, Floats x, Matrix weights, IntList starts, std::optional<Floats> bias);
+Op linear(const Unit*, Floats out, Floats x, Matrix weight, std::optional<FloatList> bias, IntList live);
+Op grouped_linear(const Unit*, Floats out, Floats x, Matrix weights, IntList starts, std::optional<Floats> bias);
 Op pick_experts(Routes routes, Floats logits, Router router, IntList live);
 Op group_by_expert(Routes routes, IntList live);
 Op combine_experts(Floats out, Floats x, std::optional<Floats> shared, Routes routes, IntList live);
@@ -189,12 +204,13 @@ Op convolve(Floats out, Floats x, Floats weight, std::optional<FloatList> bias, 
 Op recur(Heads out, Signals signals, Recurrence recurrence, PagedState paged, Batch batch, Unused);
 Op gated_norm(Heads x, Floats gates, Norm norm, bool gate_first, IntList live);
 Op rope_and_cache(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Rotary> rotary,
-                    PagedKV kv, Batch batch);
-Op attend(Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused, std::optional<Softmax> softmax);
-Op linear_heads(Heads out, Heads x, Tensor<void, 4> weights, IntList live);
+                  PagedKV kv, Batch batch);
+Op attend(const Unit*, Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused,
+          std::optional<Softmax> softmax);
+Op linear_heads(const Unit*, Heads out, Heads x, Matrix weights, IntList live);
 Op store_latent(Floats compressed, Norm norm, Rotary rotary, PagedKV kv, Batch batch);
-Op attend_latent(Heads latents, Heads queries, Rotary rotary, PagedKV kv, std::optional<Selection> selection,
-                 Batch batch, float scale);
+Op attend_latent(const Unit*, Heads latents, Heads queries, Rotary rotary, PagedKV kv,
+                 std::optional<Selection> selection, Batch batch, float scale);
 Op store_index(Floats keys, Norm norm, FloatList bias, Rotary rotary, PagedIndex index, Batch batch);
 Op score_index(Heads scores, Heads queries, Floats weights, Rotary rotary, PagedIndex index, Batch batch, long first);
 Op store_summaries(PagedIndex index, PagedKV kv, Batch batch);
@@ -202,7 +218,7 @@ Op score_summaries(Heads scores, Heads queries, bool mixed, PagedIndex index, Ba
 Op select_positions(Selection selection, Heads scores, long leading, long recent, Batch batch, long first);
 Op resolve(Selection selection, PagedKV kv, std::optional<HotBuffers> hot, Batch batch, Unused);
 Op fetch(Selection selection, PagedKV kv, HotBuffers hot, Batch batch);
-Op attend_selected(Heads out, Heads queries, PagedKV kv, Selection selection, Batch batch, float scale);
+Op attend_selected(const Unit*, Heads out, Heads queries, PagedKV kv, Selection selection, Batch batch, float scale);
 Op put_tokens(Table slot_table, IntList tokens, Rows rows);
 Op spread(Floats out, Floats x, std::optional<Floats> extra, std::optional<IntList> columns, IntList live);
 Op restrict_logits(Floats logits, Table masks, IntList masked, IntList live);

@@ -8,58 +8,84 @@
 #include <thread>
 #include <vector>
 
+#include "team.h"
+
 namespace ISA {
 
 // Independent tasks, numbered from 0. Their count is read at run time, as it follows the live rows. Every thread
 // calls `count` before it runs any task.
 struct Op {
+  enum Sharing { kAnyTask, kOwnShare };
+
   std::function<long()> count;
   std::function<void(long)> task;
+  Sharing sharing = kAnyTask;
 };
 
 class Program {
  public:
   void add(Op op) { ops_.push_back(std::move(op)); }
+  size_t barriers() const { return ops_.size(); }
 
   // An op ends when its tasks are done, not when every thread has arrived. So a thread that the OS has put aside
   // for the HTTP frontend holds nobody up unless it is inside a task.
-  void run(int threads) const {
-    std::vector<Counter> claimed(ops_.size() * threads);
+  void run(const Team& team) const {
+    std::vector<Share> shares(team.threads);
     std::vector<Progress> progress(ops_.size());
-#pragma omp parallel num_threads(threads)
-    for (size_t i = 0; i < ops_.size(); ++i) {
-      // The first thread's count stands: a late one may have read what later ops have since overwritten.
-      long count = ops_[i].count();
-      if (long first = -1; !progress[i].count.compare_exchange_strong(first, count)) count = first;
-      if (const long mine = work(ops_[i], count, &claimed[i * threads], threads)) progress[i].done += mine;
-      for (int spins = 0; progress[i].done.load(std::memory_order_acquire) < count; ++spins) relax(spins);
+#pragma omp parallel num_threads(team.threads)
+    {
+      const Team::Seat seat(team);
+      for (size_t i = 0; i < ops_.size(); ++i)
+        if (!progress[i].finished.load(std::memory_order_acquire)) join(i, progress[i], shares.data());
     }
   }
 
  private:
-  struct alignas(64) Counter {
-    std::atomic<long> value{0};
+  // How many of a thread's tasks are claimed, under the number of their op. Thus it never needs resetting.
+  struct alignas(64) Share {
+    std::atomic<uint64_t> claimed{0};
+
+    // The next of `size` tasks, or -1.
+    long claim(uint64_t op, uint64_t size) {
+      for (uint64_t seen = claimed.load(std::memory_order_relaxed);;) {
+        const uint64_t next = std::max(seen, op << 32);
+        if (next >= (op << 32) + size) return -1;
+        if (claimed.compare_exchange_weak(seen, next + 1)) return uint32_t(next);
+      }
+    }
   };
 
-  struct alignas(64) Progress {
-    std::atomic<long> count{-1}, done{0};
+  // Those who wait watch a line of their own, which is written once.
+  struct Progress {
+    alignas(64) std::atomic<long> count{-1};
+    std::atomic<long> done{0};
+    alignas(64) std::atomic<bool> finished{false};
   };
 
-  // Each thread has a run of neighbouring tasks, which keeps its memory stream unbroken. Then it helps the others.
-  static long work(const Op& op, long count, Counter* claimed, int threads) {
-    long finished = 0;
-    for (int offset = 0, me = omp_get_thread_num(); offset < threads; ++offset) {
-      const int owner = (me + offset) % threads;
+  // Each thread has a run of neighbouring tasks, which keeps its memory streams unbroken. Then it helps the others for
+  // as long as the op lasts, nearest first, as those are on its own NUMA node.
+  void join(size_t index, Progress& progress, Share* shares) const {
+    const Op& op = ops_[index];
+    // The first thread's count stands: a late one may have read what later ops have since overwritten.
+    long count = op.count(), first = progress.count;
+    if (first >= 0 || !progress.count.compare_exchange_strong(first, count)) count = first;
+    const long threads = omp_get_num_threads(), me = omp_get_thread_num();
+    const long owners = op.sharing == Op::kOwnShare ? 1 : threads;
+    for (long turn = 0; count && !progress.finished.load(std::memory_order_acquire); ++turn) {
+      if (turn >= owners) {
+        relax(turn - owners);
+        continue;
+      }
+      const long owner = (me + (turn % 2 ? (turn + 1) / 2 : threads - turn / 2)) % threads;
       const long begin = (count * owner + threads - 1) / threads;
       const long size = (count * (owner + 1) + threads - 1) / threads - begin;
-      std::atomic<long>& next = claimed[owner].value;
-      for (long task; next.load(std::memory_order_relaxed) < size && (task = next++) < size; ++finished)
-        op.task(begin + task);
+      long mine = 0;
+      for (long task; size && (task = shares[owner].claim(index, size)) >= 0; ++mine) op.task(begin + task);
+      if (mine && (progress.done += mine) == count) progress.finished.store(true, std::memory_order_release);
     }
-    return finished;
   }
 
-  static void relax(int spins) {
+  static void relax(long spins) {
     if (spins > 2000) return std::this_thread::yield();  // the thread that we wait for may need this core
 #if defined(__x86_64__)
     __builtin_ia32_pause();

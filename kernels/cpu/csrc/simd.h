@@ -39,6 +39,8 @@ constexpr int kRun = 32;               // inputs that a quantized product sums a
 typedef float Vec __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef int16_t Halves __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t HalfBits __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Shorts __attribute__((vector_size(kLanes * 2)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
@@ -58,6 +60,7 @@ INLINE T read(const void* from) {
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7FFFFFFF); }
 
 INLINE Ints lane_numbers() {
   return
@@ -78,6 +81,17 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
+#endif
+}
+
+// In place. Left to itself, GCC moves a tile's sums from register to register until it has none left.
+INLINE void accumulate(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX2__)
+  Vec own = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(own) : "v"(a), "v"(b));
+  sum = own;
+#else
+  sum = fma(a, b, sum);
 #endif
 }
 
@@ -264,6 +278,17 @@ INLINE void transpose(Vec (&rows)[kLanes]) {
     rows[i | Span] = shuffle<lower_blocks<Span>>(a, b);
   }
   if constexpr (Span > 1) transpose<Span / 2>(rows);
+}
+
+// Lane i of the result combines the lanes of rows[i].
+template <int Span = kLanes / 2>
+INLINE Vec reduce_each(Vec (&rows)[kLanes], auto combine) {
+  UNROLLED for (int i = 0; i < Span; ++i) {
+    const Vec a = rows[i], b = rows[i + Span];
+    rows[i] = combine(shuffle<upper_blocks<Span>>(a, b), shuffle<lower_blocks<Span>>(a, b));
+  }
+  if constexpr (Span > 1) return reduce_each<Span / 2>(rows, combine);
+  return rows[0];
 }
 
 // e^x for x <= 0, within two ulps. It is exactly 1 at 0, exactly 0 below -80 (so no subnormal slows a later

@@ -12,23 +12,26 @@ namespace ISA {
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kAccumulators / 2;
 constexpr int kCacheLine = 64;
-alignas(kCacheLine) inline constexpr float kZeros[128] = {};  // a `start` for products of up to this many columns
+constexpr long kMaxDepth = 1024;  // inputs summed in one pass, where rows share a panel through the cache
+// A core draws a third more from memory in eight streams than in one, so few rows go round that many panels at once.
+constexpr int kStreams = 8, kStreamLead = 768;
+alignas(kCacheLine) inline constexpr float kZeros[kStreams * kPanel + 64] = {};  // a `start` for so many columns
 
-// Where a column sits in a panel's row. bf16 pairs column j with column j + kLanes in one 32-bit word, so that a
+// Where a column sits in a row of scales. bf16 pairs column j with column j + kLanes in one 32-bit word, so that a
 // shift and a mask widen them.
 template <class W>
 constexpr int panel_index(int column) {
   return std::is_same_v<W, bf16> ? column % kLanes * 2 + column / kLanes : column;
 }
 
+INLINE Vec first_of_pair(Bits words) { return (Vec)(words << 16); }
+INLINE Vec second_of_pair(Bits words) { return (Vec)(words & 0xFFFF0000); }
+
 template <class W>
-INLINE void load_panel_row(const W* row, Vec& low, Vec& high) {
+INLINE void load_scales(const W* row, Vec& low, Vec& high) {
   if constexpr (std::is_same_v<W, bf16>) {
-    Bits pairs = read<Bits>(row);
-#ifdef __AVX2__
-    asm("" : "+v"(pairs));  // or the compiler loads it twice
-#endif
-    low = (Vec)(pairs << 16), high = (Vec)(pairs & 0xFFFF0000);
+    const Bits pairs = read<Bits>(row);
+    low = first_of_pair(pairs), high = second_of_pair(pairs);
   } else {
     low = load(row), high = load(row + kLanes);
   }
@@ -59,18 +62,29 @@ void tile(const Product<W>& p) {
   }
   const char* ahead = p.ahead;
   const W* weights = p.panels;
-  for (const float *inputs = p.x, *end = p.x + p.depth; inputs != end;
-       ++inputs, weights += kPanel, ahead += p.ahead_step) {
+  const float *inputs = p.x, *end = p.x + p.depth;
+  const auto add = [&](auto widen) INLINED {
     UNROLLED for (int c = 0; c < Width; ++c) {
       if constexpr (Prefetch) __builtin_prefetch(ahead + c * p.panel_stride * sizeof(W), 0, 2);
-      Vec low, high;
-      load_panel_row(weights + c * p.panel_stride, low, high);
+      const Vec low = widen(weights + c * p.panel_stride, 0), high = widen(weights + c * p.panel_stride, kLanes);
       UNROLLED for (int r = 0; r < Rows; ++r) {
         const Vec x = splat(inputs[r * p.x_stride]);
-        sums[r][2 * c] = fma(x, low, sums[r][2 * c]);
-        sums[r][2 * c + 1] = fma(x, high, sums[r][2 * c + 1]);
+        accumulate(sums[r][2 * c], x, low), accumulate(sums[r][2 * c + 1], x, high);
       }
     }
+    ++inputs, ahead += p.ahead_step;
+  };
+  if constexpr (std::is_same_v<W, bf16>) {  // in pairs of inputs; see pairs.h
+    const auto first = [](const W* row, int at) INLINED { return first_of_pair(read<Bits>(row + 2 * at)); };
+    const auto second = [](const W* row, int at) INLINED { return second_of_pair(read<Bits>(row + 2 * at)); };
+    for (const float* even_end = end - p.depth % 2; inputs != even_end; weights += 2 * kPanel) {
+      add(first);
+      asm volatile("" : "+r"(weights) : : "memory");  // or the compiler mixes the two, and runs out of registers
+      add(second);
+    }
+    if (inputs != end) add(first);
+  } else {
+    for (; inputs != end; weights += kPanel) add([](const W* row, int at) INLINED { return load(row + at); });
   }
   UNROLLED for (int r = 0; r < Rows; ++r) {
     UNROLLED for (int c = 0; c < 2 * Width; ++c) store(p.out + r * p.out_stride + c * kLanes, sums[r][c]);
@@ -89,7 +103,8 @@ INLINE void run_tile(const Product<W>& p, long rows, int width) {
 }
 
 // Any number of rows by any number of whole panels. With Stream, the panels come from main memory: the tiles that
-// share one panel take turns to fetch the next, so that memory is busy all the time rather than in bursts.
+// share one panel take turns to fetch the next, so that memory is busy all the time rather than in bursts. A
+// caller whose panel is a copy says itself what to fetch.
 template <bool Stream, class W>
 void multiply(const Product<W>& whole, long rows, long panels) {
   constexpr long kRowBytes = kPanel * sizeof(W), kLead = 1024;
@@ -98,8 +113,9 @@ void multiply(const Product<W>& whole, long rows, long panels) {
     width = panels - panel >= tile_width(rows) ? tile_width(rows) : 1;
     Product<W> p = whole;
     p.out += panel * kPanel, p.start += panel * kPanel, p.panels += panel * p.panel_stride;
-    p.ahead = reinterpret_cast<const char*>(p.panels) + (tiles == 1 ? kLead : p.panel_stride * sizeof(W));
-    p.ahead_step = ceil_div(kRowBytes, tiles);
+    if (!whole.ahead)
+      p.ahead = reinterpret_cast<const char*>(p.panels) + (tiles == 1 ? kLead : p.panel_stride * sizeof(W));
+    p.ahead_step = ceil_div(whole.ahead ? whole.ahead_step : kRowBytes, tiles);
     for (long t = 0, left = rows; t < tiles; ++t) {
       const long height = ceil_div(left, tiles - t);  // even heights, as a last tile of one row would crawl
       run_tile<Stream>(p, height, width);
