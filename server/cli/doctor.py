@@ -1,6 +1,7 @@
 """`spillgate doctor`: every check on every back end that this machine has, as a table for a bug report."""
 
 import platform
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 
@@ -37,6 +38,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto", help="where to run the kernels")
     device = open_device(parser.parse_args(argv).device)
     print(f"{device.name}; {platform.platform()}; Python {platform.python_version()}; CUDA {torch.version.cuda}")
+    if device.torch_device.type == "cpu":
+        with suppress(UnavailableError):  # the table says why
+            print(f"Kernels: {load_backend('cpu', device, _SMOLLM2).name}")
     print(", ".join(f"{package} {_version(package)}" for package in _PACKAGES), end="\n\n")
 
     notes: list[str] = []

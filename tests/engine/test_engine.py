@@ -50,6 +50,15 @@ def test_an_answer_is_the_same_to_the_bit_however_it_is_scheduled(start, dtype, 
     assert (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
 
 
+def test_threads_wait_for_each_other_nine_times_a_layer(start, llama, monkeypatch):
+    """Two norms, four products, RoPE, attention and the activation."""
+    programs, make = [], CpuKernels.program
+    monkeypatch.setattr(CpuKernels, "program", lambda *args: programs.append(make(*args)) or programs[-1])
+    start().generate(PROMPTS[:1], GREEDY)
+    layers = max(program.barriers for program in programs) / 9
+    assert layers == pytest.approx(llama[1].config.num_hidden_layers, abs=0.5)
+
+
 def test_the_reference_back_end_samples_the_same_tokens(start):
     assert start(attention_backend="reference").generate(PROMPTS, SAMPLED) == start().generate(PROMPTS, SAMPLED)
 
