@@ -25,7 +25,7 @@ static _Thread_local struct {
     uint8_t rows[16];
   } config;
   Line tiles[8][16];
-} __attribute__((tls_model("initial-exec"))) * state;
+}* state __attribute__((tls_model("initial-exec")));
 
 static struct sigaction before;
 static unsigned offsets[8];  // of each part of the saved registers
