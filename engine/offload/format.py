@@ -175,7 +175,11 @@ class PageFiles:
 
 
 def page_header(name: bytes, page: memoryview) -> bytes:
-    return _HEADER.pack(_MAGIC, VERSION, name, len(page), crc32(page))
+    return _header(name, len(page), crc32(page))
+
+
+def _header(name: bytes, length: int, checksum: int) -> bytes:
+    return _HEADER.pack(_MAGIC, VERSION, name, length, checksum)
 
 
 def _assemble(name: bytes, page: memoryview, pieces: Iterable[memoryview]) -> bool:
@@ -187,7 +191,7 @@ def _assemble(name: bytes, page: memoryview, pieces: Iterable[memoryview]) -> bo
         if length + len(piece) <= len(page):
             page[length : length + len(piece)] = piece
         length, checksum = length + len(piece), crc32(piece, checksum)
-    return length == len(page) and header == _HEADER.pack(_MAGIC, VERSION, name, length, checksum)
+    return length == len(page) and header == _header(name, length, checksum)
 
 
 def _whole_blocks(size: int) -> int:

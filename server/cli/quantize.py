@@ -27,14 +27,14 @@ from spillgate.server.text.loading import load_tokenizer
 
 _SEQUENCE = 256  # tokens
 _COPIED = [
-    "generation_config.json",
-    "tokenizer.json",
+    *hub.TOKENIZER_FILES,
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
+    "generation_config.json",
+    "LICENSE",
 ]
-_COPIED += [*hub.TOKENIZER_SETTINGS, "chat_template.jinja", "LICENSE"]
 
 
 @dataclass(frozen=True, kw_only=True)
