@@ -13,8 +13,9 @@ from starlette.responses import Response
 
 from spillgate.server.api import admin, anthropic, chat_completions, completions, errors, responses, tokens, transfer
 from spillgate.server.api.access import Access
-from spillgate.server.api.bodies import ChatBody, CompletionBody, GenerationBody, Int64
+from spillgate.server.api.bodies import ChatBody, CompletionBody, GenerationBody
 from spillgate.server.api.errors import ApiError
+from spillgate.server.api.fields import Int64
 from spillgate.server.api.replies import Admitted, Json
 from spillgate.server.api.request_log import MAX_ID_LENGTH, RequestLog
 from spillgate.server.api.uploads import SPARE_VALUES, StrictJsonRoute, Uploads

@@ -1,27 +1,21 @@
 """Request bodies. Types are checked here; the ranges of sampling fields are the engine's to check."""
+# ruff: noqa: RUF012 (pydantic copies a field's default)
 
 from difflib import get_close_matches
 from functools import cached_property
 from itertools import islice
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, cast
 from uuid import uuid4
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictInt,
-    ValidationError,
-    WrapValidator,
-    model_validator,
-)
-from pydantic_core import from_json
-from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+from pydantic import Field, StrictInt, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from spillgate.engine.api import RemoteHold
 from spillgate.engine.errors import RequestError
 from spillgate.kernels.limits import MAX_LOGPROBS
+from spillgate.server.api.fields import Body, Int64, List, must_be
+from spillgate.server.api.output_formats import ANY_OBJECT, Choices, ResponseFormat, Schema, StructuredOutputs
+from spillgate.server.api.spellings import CONSTRAINT_SYNONYMS, SYNONYMS, UNSUPPORTED
 from spillgate.server.serving.admission import MAX_CHOICES
 
 MAX_REPEATED_TOKENS = 2**22  # of prompts, repeated in each further choice
@@ -30,161 +24,13 @@ MAX_TOOLS = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
-# Fields of other servers that would change the answer, each with the values at which it would not.
-UNSUPPORTED: dict[str, list[Any]] = {
-    "allowed_token_ids": [],
-    "audio": [],
-    "bad_words": [[]],
-    "best_of": [1],
-    "chat_template": [],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "logits_processors": [[]],
-    "lora_path": [],
-    "modalities": [["text"]],
-    "prompt_embeds": [],
-    "stop_regex": [[]],
-    "structural_tag": [],
-    "suffix": [""],
-    "truncation_side": ["left"],
-    "use_beam_search": [False],
-    "web_search_options": [],
-    "guided_whitespace_pattern": [],
-    "custom_logit_processor": [],
-    "banned_strings": [[]],
-    "banned_tokens": [[], ""],
-    "lora": [[]],
-    **{name: [{}] for name in ("extra_body", "nvext", "options", "sampling_params")},  # settings, one level too deep
-    **{name: [1] for name in ("typical_p", "typ_p", "tfs", "tfs_z", "num_beams", "guidance_scale", "cfg_scale")},
-    **{name: [0] for name in ("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "dynatemp_range")},
-    **{name: [0] for name in ("top_a", "smoothing_factor", "no_repeat_ngram_size", "n_probs")},
-    "top_n_sigma": [0, -1],
-}
-# Other servers' names for our fields. Ours wins if a request has both.
-SYNONYMS = {
-    "max_new_tokens": "max_tokens",
-    "max_output_tokens": "max_tokens",
-    "n_predict": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "no_stop_trim": "include_stop_str_in_output",
-    "random_seed": "seed",
-    "sampling_seed": "seed",
-    "repeat_penalty": "repetition_penalty",
-    "stop_sequences": "stop",
-}
-CONSTRAINT_SYNONYMS = {
-    "json_schema": "guided_json",
-    "format": "guided_json",
-    "regex": "guided_regex",
-    "regex_pattern": "guided_regex",
-    "ebnf": "guided_grammar",
-    "grammar": "guided_grammar",
-    "grammar_string": "guided_grammar",
-    "output_format": "response_format",
-    "guided_decoding": "structured_outputs",
-}
-ANY_OBJECT = {"type": "object"}
-
-
-def must_be(description: str) -> WrapValidator:
-    """One plain message, in place of one for each member of a union or each key of a mapping."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(value)
-        except ValidationError:
-            raise ValueError(f"must be {description}") from None
-
-    return WrapValidator(validate)
-
-
-T = TypeVar("T")
-List = Annotated[list[T], Field(fail_fast=True)]  # a million bad items make one error, not a million
-Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]  # what the channel to the engine can carry
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-Choices = Annotated[List[str], Field(min_length=1)]
-Schema = Annotated[
-    dict[str, Any],
-    BeforeValidator(lambda given: from_json(given) if isinstance(given, str) else given),
-    must_be("a JSON Schema, as an object or as text"),
-]
-
-
-class Body(BaseModel):
-    """Null means unset, and unknown keys are ignored."""
-
-    unsupported: ClassVar[dict[str, list[Any]]] = {}
-
-    @classmethod
-    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return given
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        for name, harmless in cls.unsupported.items():
-            if given.get(name) not in (None, *harmless):
-                raise RequestError(name, f"{name} is not supported")
-        return cls.respelled({key: value for key, value in given.items() if value is not None})
 
 
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-
-class ClosedBody(Body):
-    """It states a constraint, so a key that is not understood could be a part of that."""
-
-    model_config = ConfigDict(extra="forbid")
-
-
-class NamedSchema(ClosedBody):
-    definition: Schema | None = Field(default=None, alias="schema")
-    name: str = ""
-    description: str = ""
-    strict: bool = True  # it always is
-
-
-class ResponseFormat(NamedSchema):
-    """Chat nests the schema. The Responses API, Anthropic and llama.cpp put it beside the type."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    @property
-    def enforced(self) -> dict[str, Any] | None:
-        given = self.definition if self.json_schema is None else self.json_schema.definition or {}
-        return given or {"text": None, "json_object": ANY_OBJECT}.get(self.type, given)
-
-    @model_validator(mode="after")
-    def _check_schema(self) -> "ResponseFormat":
-        count = (self.json_schema is not None) + (self.definition is not None)
-        if count > 1 or (self.type == "json_schema" and not count):
-            raise ValueError("needs one schema, as its json_schema")
-        return self
-
-
-class StructuredOutputs(ClosedBody):
-    unsupported: ClassVar[dict[str, list[Any]]] = {
-        "structural_tag": [],
-        "whitespace_pattern": [],
-        "disable_any_whitespace": [False],
-        "disable_additional_properties": [False],
-    }
-
-    @classmethod
-    def respelled(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in given.items() if key not in (*cls.unsupported, "disable_fallback")}
-
-    json_schema: Schema | None = Field(default=None, alias="json")
-    json_object: bool = False
-    regex: str | None = None
-    choice: Choices | None = None
-    grammar: str | None = None
 
 
 class TransferParams(Body):
@@ -360,6 +206,17 @@ class Tool(Body):
     function: Function
 
 
+class AllowedTools(Body):
+    """Only these may be called. The prompt shows the others too, so that its cached prefix stays the same."""
+
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)]
+
+    @cached_property
+    def names(self) -> set[str]:
+        return {tool.function.name for tool in self.tools}
+
+
 class ChatBody(GenerationBody):
     unsupported = UNSUPPORTED | {"system": [""], "instructions": [""]}
 
@@ -370,8 +227,10 @@ class ChatBody(GenerationBody):
 
     tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Annotated[
-        Literal["auto", "none", "required"] | Tool, must_be('"auto", "none", "required", or a function by name')
+        Literal["auto", "none", "required"] | Tool,
+        must_be('"auto", "none", "required", a function by name, or allowed_tools'),
     ] = "auto"
+    allowed_tools: SkipJsonSchema[AllowedTools | None] = None  # a `tool_choice`, which then holds only its mode
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
@@ -397,6 +256,11 @@ class ChatBody(GenerationBody):
         )
         if switch is not None and isinstance(variables, dict):
             given["chat_template_kwargs"] = {"enable_thinking": switch} | variables
+        if isinstance(choice := given.get("tool_choice"), dict) and choice.get("type") == "allowed_tools":
+            allowed = AllowedTools.model_validate(choice.get("allowed_tools", choice))
+            given |= {"tool_choice": allowed.mode, "allowed_tools": allowed}
+        else:
+            given.pop("allowed_tools", None)
         budget = thinking.get("budget_tokens", reasoning.get("max_tokens", given.get("thinking_budget")))
         return {"reasoning_effort": reasoning.get("effort"), "thinking_token_budget": budget} | super().respelled(given)
 
@@ -405,38 +269,20 @@ class ChatBody(GenerationBody):
         functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
         if isinstance(self.tool_choice, Tool):
             return [function for function in functions if function.name == self.tool_choice.function.name]
+        if self.allowed_tools:
+            return [function for function in functions if function.name in self.allowed_tools.names]
         return functions
 
     @model_validator(mode="after")
     def _check_chat_combinations(self) -> "ChatBody":
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
-        if self.tool_choice == "required" and not self.tools:
+        if self.allowed_tools and len({each.name for each in self.callable_tools}) < len(self.allowed_tools.names):
+            raise RequestError("tool_choice", "tool_choice allows a function that is not among the tools")
+        if self.tool_choice == "required" and not self.callable_tools:
             raise RequestError("tool_choice", "tool_choice requires a call, but there are no tools")
         if isinstance(self.tool_choice, Tool) and not self.callable_tools:
             raise RequestError("tool_choice", "tool_choice names a function that is not among the tools")
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError("continue_final_message", "continue_final_message rules out add_generation_prompt")
         return self
-
-
-class TranslatedBody(Body):
-    """Of an API that is translated onto chat. A field of chat's that it does not declare means what it does there."""
-
-    model_config = ConfigDict(extra="allow")
-
-    model: str | None = None
-
-    def as_chat(self) -> ChatBody:
-        others, translated = self.model_extra or {}, self.translated()
-        for name in "n", "logprobs", "prompt_logprobs", "return_token_ids", "return_sampling_mask":
-            if others.get(name) and (name, others[name]) != ("n", 1):  # the reply has no place for them
-                raise RequestError(name, f"{name} is not supported on this route")
-        if translated.get("response_format") and "response_format" in others:
-            raise RequestError("response_format", "response_format cannot be combined with this route's own format")
-        stated = {key: value for key, value in translated.items() if value is not None}
-        return ChatBody.model_validate(others | stated | {"model": self.model})
-
-    def translated(self) -> dict[str, Any]:
-        """Its declared fields, as chat's. None is unset."""
-        raise NotImplementedError

@@ -7,7 +7,8 @@ from uuid import uuid4
 
 from spillgate.engine.api import Request, SamplingParams
 from spillgate.engine.errors import RequestError
-from spillgate.server.api.bodies import ANY_OBJECT, GenerationBody
+from spillgate.server.api.bodies import GenerationBody
+from spillgate.server.api.output_formats import ANY_OBJECT
 from spillgate.server.config import ServerConfig
 from spillgate.server.grammar import writing
 from spillgate.server.grammar.writing import Grammar

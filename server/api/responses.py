@@ -12,18 +12,12 @@ from starlette.responses import Response
 
 from spillgate.server.api import chat
 from spillgate.server.api.blocks import Block, BlockFormat
-from spillgate.server.api.bodies import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Body,
-    ChatBody,
-    Function,
-    List,
-    ResponseFormat,
-    TranslatedBody,
-)
+from spillgate.server.api.bodies import MAX_MESSAGES, MAX_TOOLS, ChatBody, Function
 from spillgate.server.api.errors import ApiError
+from spillgate.server.api.fields import Body, List
+from spillgate.server.api.output_formats import ResponseFormat
 from spillgate.server.api.replies import Json
+from spillgate.server.api.translated import TranslatedBody
 from spillgate.server.serving.generation import Generation
 from spillgate.server.serving.service import Service
 

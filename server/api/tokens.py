@@ -7,8 +7,9 @@ from pydantic import ConfigDict, Field, StrictInt
 from spillgate.engine.errors import RequestError
 from spillgate.engine.watermark.detection import Detection, detect
 from spillgate.server.api import chat
-from spillgate.server.api.bodies import Body, ChatBody, List
+from spillgate.server.api.bodies import ChatBody
 from spillgate.server.api.errors import ApiError
+from spillgate.server.api.fields import Body, List
 from spillgate.server.api.replies import Json
 from spillgate.server.serving.service import Service
 from spillgate.server.text.tokenizer import decode_pieces
