@@ -55,7 +55,7 @@ class _Frontend:
                 serving.result()  # it ends only by raising
             if self._stop.is_set():
                 return 0
-            logger.error("The engine process %s; shutting down.", _describe_exit(died.result()))
+            logger.error("The engine process %s; shutting down.", self._process.fate)
             return 1
 
     async def _serve(self, engine: EngineClient, http: "_HttpServer") -> None:
@@ -89,12 +89,6 @@ class _Frontend:
             logger.info("Draining: %d open choices have %g s to finish.", admission.choices, seconds)
             admission.drain(then=self._stop.set)
             asyncio.get_running_loop().call_later(seconds, self._stop.set)
-
-
-def _describe_exit(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "was killed, perhaps for lack of memory"
-    return f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
 
 
 class _HttpServer(uvicorn.Server):

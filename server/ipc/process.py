@@ -52,6 +52,13 @@ class EngineProcess:
             orders = [settings, config.log_level, list(map(vars, snapshots))]
             self._child.stdin.write(json.dumps(orders, default=str).encode() + b"\n")
 
+    @property
+    def fate(self) -> str:
+        """How it ended, in words."""
+        if (code := self.exit_code.result()) == -signal.SIGKILL:
+            return "was killed, perhaps for lack of memory"
+        return f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+
     def remove_socket_file(self) -> None:
         """A connection outlives its file. Removed early, it is not left behind even if both processes are killed."""
         shutil.rmtree(self._folder, ignore_errors=True)
