@@ -100,6 +100,7 @@ class FormatPlan:
 @dataclass(frozen=True, kw_only=True)
 class CapacityPlan:
     architecture: str
+    model_impl: str  # "native" or "transformers"
     device: str
     device_memory: int
     backend: str
@@ -124,12 +125,14 @@ class Planner:
         self._model = self._lay_out("weights", build, resolved.folder, self._kernels, config.quantization)
         self._drafting = self._lay_out_drafter()
 
-    def plan(self, context: int | None) -> CapacityPlan:
+    def plan(self, context: int | None, *formats: str) -> CapacityPlan:
+        """For the named KV formats, or else for all."""
         longest, limits = self._resolved.context, self._resolved.limits
         if (context := context or longest) > longest:
             raise StartupError(f"--context {context} is more than the longest that would be served, {longest}")
         return CapacityPlan(
             architecture=self._spec.architecture,
+            model_impl="native" if self._spec.native else "transformers",
             device=self._device.name,
             device_memory=self._device.memory,
             backend=self._kernels.name,
@@ -138,7 +141,7 @@ class Planner:
             max_num_batched_tokens=limits.tokens,
             context=context,
             weights=sum(self._memory.values()),
-            formats=[self._plan_format(name, context) for name in (PLAIN.name, *QUANTIZED)],
+            formats=[self._plan_format(name, context) for name in formats or (PLAIN.name, *QUANTIZED)],
         )
 
     def _plan_format(self, name: str, context: int) -> FormatPlan:

@@ -2,15 +2,20 @@
 
 import dataclasses
 import json
+import logging
+import sys
 from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
 
 from rich.console import Console
-from rich.table import Table
+from rich.progress import track
+from rich.table import Column, Table
 
 from spillgate.engine.config import setting
 from spillgate.engine.devices import machine
 from spillgate.engine.errors import StartupError, format_bytes
-from spillgate.engine.startup.capacity import CapacityPlan, Planner, meta_device
+from spillgate.engine.startup.capacity import CapacityPlan, FormatPlan, Planner, meta_device
 from spillgate.server.cli import flags
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
 from spillgate.server.config import ServerConfig
@@ -18,7 +23,10 @@ from spillgate.server.config import ServerConfig
 
 @dataclass(frozen=True, kw_only=True)
 class PlanConfig(ServerConfig):
-    """Work out from config.json how much KV a machine would hold. It takes `spillgate serve`'s flags and files."""
+    """Work out from config.json how much KV a machine would hold. It takes `spillgate serve`'s flags and files.
+
+    Name several models, before the flags, to see which of them would start.
+    """
 
     device_memory: int | None = setting(
         None, "the GPU's memory, or with --device cpu the memory available (default: this machine's)", unit="bytes"
@@ -39,14 +47,76 @@ class PlanConfig(ServerConfig):
 
 
 def main(argv: list[str]) -> int:
-    config = flags.parse(PlanConfig, argv, command="plan", foreign=VLLM_FLAGS)
-    device = meta_device(config.device, config.device_memory, config.tensor_parallel_size)
-    plan = Planner(config, device, config.host_memory or machine.available_memory()).plan(config.context)
+    parse = partial(flags.parse, PlanConfig, command="plan", foreign=VLLM_FLAGS)
+    models = list(takewhile(lambda word: not word.startswith("-"), argv))
+    if len(models) > 1:
+        return _survey([parse([model, *argv[len(models) :]]) for model in models])
+    config = parse(argv)
+    plan = _plan(config)
     if config.json:
         print(json.dumps(dataclasses.asdict(plan), indent=2))
     else:
         _print(config, plan)
     return int(all(each.refusal for each in plan.formats))
+
+
+def _plan(config: PlanConfig, *formats: str) -> CapacityPlan:
+    device = meta_device(config.device, config.device_memory, config.tensor_parallel_size)
+    return Planner(config, device, config.host_memory or machine.available_memory()).plan(config.context, *formats)
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    model: str
+    refusal: str | None
+    plan: CapacityPlan | None = None  # a model that only lacks room has both
+
+
+def _try(config: PlanConfig) -> _Outcome:
+    try:
+        plan = _plan(config, config.kv_cache_dtype)
+    except StartupError as error:
+        return _Outcome(config.model, str(error))
+    return _Outcome(config.model, plan.formats[0].refusal, plan)
+
+
+def _survey(configs: list[PlanConfig]) -> int:
+    """Whether each of several models would start, with the one KV format that the flags name."""
+    errors = Console(stderr=True)
+    logging.disable(logging.INFO)
+    try:
+        each = track(configs, "Planning", console=errors, transient=True, disable=not errors.is_terminal)
+        outcomes = [_try(config) for config in each]
+    finally:
+        logging.disable(logging.NOTSET)
+    if configs[0].json:
+        print(json.dumps([dataclasses.asdict(outcome) for outcome in outcomes], indent=2))
+    else:
+        _print_survey(outcomes)
+    return int(any(outcome.refusal for outcome in outcomes))
+
+
+def _print_survey(outcomes: list[_Outcome]) -> None:
+    table = Table(Column("Model", overflow="fold"), "Runs on", box=None, pad_edge=False)
+    for heading in "Weights", "A token", "Longest context":
+        table.add_column(heading, justify="right", no_wrap=True)
+    for outcome in outcomes:
+        cells = ["", "", "", "refused"]
+        if plan := outcome.plan:
+            (kv,) = plan.formats
+            longest = "would not start" if kv.refusal else f"{kv.max_model_len:,}"
+            cells = [plan.model_impl, format_bytes(plan.weights), _a_token(kv), longest]
+        table.add_row(outcome.model, *cells)
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    console.print(table)
+    refused = [outcome for outcome in outcomes if outcome.refusal]
+    for outcome in refused:
+        console.print(f"\n{outcome.model}: {outcome.refusal}")
+    console.print(f"\n{len(outcomes) - len(refused)} of {len(outcomes)} would start.")
+
+
+def _a_token(plan: FormatPlan) -> str:
+    return f"{plan.bytes_per_token / 1024:,.1f} KiB" if plan.bytes_per_token else ""
 
 
 def _print(config: PlanConfig, plan: CapacityPlan) -> None:
@@ -68,7 +138,7 @@ def _print(config: PlanConfig, plan: CapacityPlan) -> None:
         table.add_column(heading, justify="right")
     refusals: dict[str, list[str]] = {}
     for each in plan.formats:
-        cells = [f"{each.bytes_per_token / 1024:,.1f} KiB" if each.bytes_per_token else ""]
+        cells = [_a_token(each)]
         cells += [format_bytes(each.bytes_per_context) if each.bytes_per_context else "" for _ in fixed]
         cells.append("would not start" if each.refusal else f"{each.max_model_len:,}")
         cells += [f"{each.tiers[tier].contexts:,}" if tier in each.tiers else "" for tier in tiers]

@@ -177,6 +177,19 @@ def test_the_table_has_a_row_for_each_format_and_says_why_one_would_not_start(co
     assert "nvfp4: the weights alone need 1.10 GiB" in out
 
 
+def test_several_models_get_a_row_each_and_one_refusal_stops_no_other(command, llama, tmp_path):
+    others = f"{tmp_path / 'absent'} {llama[0]}"
+    status, out = command(f"{others} --device-memory 1GiB --kv-cache-dtype fp8 --max-num-seqs 2 --json")
+    large, absent, small = json.loads(out)
+    assert status == 1 and "the weights alone need 1.10 GiB" in large["refusal"] and large["plan"]["weights"] > GIB
+    assert "is not a folder" in absent["refusal"] and absent["plan"] is None
+    assert small["refusal"] is None and [each["kv_cache_dtype"] for each in small["plan"]["formats"]] == ["fp8"]
+
+    status, out = command(f"{llama[0]} --device-memory 24GiB")
+    assert status == 0 and out.endswith("2 of 2 would start.\n")
+    assert out.splitlines()[1].split() == [str(tmp_path), "native", "1.10", "GiB", "8.0", "KiB", "40,960"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
