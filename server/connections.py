@@ -7,6 +7,7 @@ from collections import OrderedDict
 from contextlib import suppress
 from typing import Any
 
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from spillgate.server.api.errors import ApiError
@@ -63,11 +64,30 @@ class _Protocol(HttpToolsProtocol):
                 return
             piece, data = data[:room], data[room:]
             self._unparsed += len(piece)
-            super().data_received(piece)
+            self._unset_keepalive_if_required()
+            try:
+                self.parser.feed_data(piece)
+            except HttpParserUpgrade as offer:
+                data = self._decline_upgrade() + piece[offer.args[0] :] + data
+            except HttpParserError:
+                self._refuse_as_invalid()
+
+    def _decline_upgrade(self) -> bytes:
+        """The parser takes what follows an offer of another protocol, such as Java's of HTTP/2, for that protocol,
+        which would lose the body. So a new parser is given the head again, without the offer.
+        """
+        method, version = self.parser.get_method(), self.parser.get_http_version()
+        if method == b"CONNECT":
+            self._refuse_as_invalid()
+        self.parser = HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own has
+        headers = b"".join(b"%b:%b\r\n" % header for header in self.headers if header[0] != b"upgrade")
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version.encode(), headers)
 
     def on_headers_complete(self) -> None:
         self._unparsed = 0
-        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._unparsed = 0
@@ -77,6 +97,8 @@ class _Protocol(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._unparsed = 0
+        if self.parser.should_upgrade():
+            return
         if not self.cycle.response_complete:
             self._all.idle.pop(self, None)
         super().on_message_complete()
@@ -85,6 +107,10 @@ class _Protocol(HttpToolsProtocol):
         if not self.pipeline and not self.transport.is_closing():
             self._all.idle[self] = None
         super().on_response_complete()
+
+    def _refuse_as_invalid(self) -> None:
+        self._all.log.warn("Refused a request that is not valid HTTP")
+        self.send_400_response("Invalid HTTP request received.")
 
     def _refuse(self) -> None:
         self._all.log.warn(f"Refused a request: {_TOO_LARGE.detail}")

@@ -39,13 +39,29 @@ def test_less_urgent_work_fills_the_queue_only_for_its_like():
         (GET + b"Cookie: " + b"a" * 70_000 + b"\r\n\r\n", b"431"),
         (GET + b"A: b\r\n" * 12_000 + b"\r\n", b"431"),
         (b"GET /" + b"a" * 70_000, b"431"),
+        (b"CONNECT /health HTTP/1.1\r\n\r\n", b"400"),
+        (GET + b"no colon\r\n\r\n", b"400"),
     ],
-    ids=["large", "too large", "too many", "a long path"],
+    ids=["large", "too large", "too many", "a long path", "a tunnel", "invalid"],
 )
 def test_headers(server, request_bytes, status):
     with socket.create_connection(("127.0.0.1", server.http.base_url.port), 60) as connection:
         connection.sendall(request_bytes)
         assert connection.recv(100).split()[1] == status
+
+
+@pytest.mark.parametrize("protocol", [b"h2c", b"websocket"])
+def test_an_offer_of_another_protocol_is_ignored(server, protocol):
+    body = b'{"prompt": "cat"}'
+    head = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nUpgrade: %b\r\n" % protocol
+    sized = head + b"Connection: Upgrade, HTTP2-Settings\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    chunked = head + b"Connection: Upgrade, close\r\nTransfer-Encoding: chunked\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), 60) as connection:
+        connection.sendall(sized + chunked)
+        replies = connection.makefile("rb")
+        assert b" 200 " in replies.readline()
+        connection.sendall(b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body))
+        assert replies.read().count(b'"tokens":[') == 2
 
 
 def test_a_newcomer_displaces_an_idle_connection_and_never_a_busy_one(monkeypatch):
