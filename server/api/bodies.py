@@ -69,6 +69,7 @@ class GenerationBody(Body):
 
     max_tokens: Annotated[Int64, Field(ge=0)] | None = None
     max_completion_tokens: Annotated[Int64, Field(ge=0)] | None = None
+    cuts_max_tokens: SkipJsonSchema[bool] = False  # to the context that remains, instead of refusing them
     min_tokens: Int64 | None = None
     temperature: float | None = None
     top_k: Int64 | None = None

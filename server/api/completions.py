@@ -32,11 +32,11 @@ class Echo:
 
 
 async def respond(service: Service, body: CompletionBody) -> Response:
-    generation, echoes = await asyncio.to_thread(_prepare, service, body, time.monotonic())
+    generation, echoes = await asyncio.to_thread(prepare, service, body, time.monotonic())
     return openai_response(generation, body, CompletionFormat(service, body, generation, echoes))
 
 
-def _prepare(service: Service, body: CompletionBody, arrived_at: float) -> tuple[Generation, list[Echo]]:
+def prepare(service: Service, body: CompletionBody, arrived_at: float) -> tuple[Generation, list[Echo]]:
     prompts = body.prompts
     if len(prompts) * body.n > MAX_CHOICES:
         raise RequestError("prompt", f"The number of prompts times n may be at most {MAX_CHOICES}.")

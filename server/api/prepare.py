@@ -107,6 +107,8 @@ def engine_request(
         values |= {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         values["logit_bias"] = dict.fromkeys(info.suppressed_token_ids, -100.0) | (body.logit_bias or {})
         values["seed"] = None if body.seed == -1 else body.seed  # which is llama.cpp's way to ask for none
+        if asked and body.cuts_max_tokens:
+            values["max_tokens"], asked = asked, None
         fitting = max(min(values["max_tokens"], info.max_model_len - len(tokens)), body.min_tokens or 0, 1)
         values["max_tokens"] = min(fitting if asked is None else asked, ceiling)
         if body.min_tokens is None:
