@@ -7,14 +7,16 @@ their outputs are undefined, and they never reach the KV cache or the slot table
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spillgate.kernels.blocks import MXFP4, BlockFormat, Blocks
 from spillgate.kernels.fast_paths import FastPaths
-from spillgate.kernels.quantized import MXFP4, QuantFormat, Quantized, quantize
+from spillgate.kernels.quantized import QuantFormat, Quantized, quantize
 from spillgate.kernels.tracing import trace
 from spillgate.kernels.types import (
     Activation,
@@ -39,6 +41,7 @@ from spillgate.kernels.types import (
 )
 
 Replay = Callable[[], None]
+Form = QuantFormat | BlockFormat | torch.dtype  # of a matrix
 
 
 class UnavailableError(Exception):
@@ -64,6 +67,10 @@ class Kernels(ABC):
         """Whether it takes FP8 weights as they were published."""
         return False
 
+    def keeps(self, form: BlockFormat | QuantFormat) -> bool:
+        """Whether it takes a block format, or reordered inputs."""
+        return form == MXFP4 or self.name == "reference"
+
     @property
     def rounds_to_bf16(self) -> bool:
         """Whether wider activations are rounded before they meet bfloat16 weights, keys or values."""
@@ -80,28 +87,27 @@ class Kernels(ABC):
         """Fill `matrix` from a host tensor of shape [outputs, inputs]."""
         matrix.data.copy_(weight)
 
-    def take_stack(
-        self, take: Callable[..., Tensor], count: int, outputs: int, inputs: int, form: QuantFormat | torch.dtype
-    ) -> Matrix:
+    def take_stack(self, take: Callable[..., Tensor], count: int, outputs: int, inputs: int, form: Form) -> Matrix:
         """Memory for so many matrices."""
 
         def plane(columns: int, dtype: torch.dtype) -> Tensor:
             return take(count, *self.packed_shape(outputs, columns), dtype=dtype)
 
+        if isinstance(form, BlockFormat):
+            planes: dict[str, Any] = {name: plane(*kind) for name, kind in form.planes(inputs).items()}
+            return Matrix(outputs=outputs, form=form, **planes)
         if not isinstance(form, QuantFormat):
             return Matrix(plane(inputs, form), outputs)
         if form.is_float:
             scales = take(count, outputs // form.block_rows, inputs // form.group, dtype=form.scale_dtype)
             return Matrix(plane(inputs, torch.float8_e4m3fn), outputs, scales)
         words, scales = plane(inputs * form.bits // 32, torch.int32), plane(inputs // form.group, form.scale_dtype)
-        has_zeros = form.bits == 4 and form != MXFP4
-        return Matrix(words, outputs, scales, plane(inputs // form.group, torch.uint8) if has_zeros else None)
+        zeros = plane(inputs // form.group, torch.uint8) if form.bits == 4 else None
+        return Matrix(words, outputs, scales, zeros, take(count, inputs, dtype=torch.int32) if form.reordered else None)
 
-    def pack_mxfp4(self, matrix: Matrix, blocks: Tensor, scales: Tensor) -> None:
-        """From the published bytes: [outputs, inputs / 32, 16] and [outputs, inputs / 32]."""
-        assert matrix.scales is not None
-        self.pack(Matrix(matrix.data, matrix.outputs), blocks.flatten(1).contiguous().view(torch.int32))
-        self.pack(Matrix(matrix.scales, matrix.outputs), scales)
+    def pack_blocks(self, matrix: Matrix, weight: Blocks) -> None:
+        for name, plane in weight.planes.items():
+            self.pack(Matrix(matrix.planes[name], matrix.outputs), plane)
 
     def pack_quantized(self, matrix: Matrix, weight: Quantized) -> None:
         if matrix.fp8:
@@ -116,6 +122,8 @@ class Kernels(ABC):
         ):
             if plane is not None:
                 self.pack(Matrix(plane, matrix.outputs), values)
+        if matrix.order is not None and weight.order is not None:
+            matrix.order.copy_(weight.order)
 
     def quantize(self, weight: Tensor, form: QuantFormat) -> Quantized:
         """Some rows at a time, as the search keeps several float32 copies of them."""

@@ -20,14 +20,14 @@ class QuantFormat:
     scale_dtype: torch.dtype = torch.float32  # or bfloat16, to which packing rounds the scales
     is_float: bool = False  # FP8: each code is an e4m3
     block_rows: int = 1  # outputs that share their scales; only FP8 has more than one
+    reordered: bool = False  # GPTQ's act-order: a group's inputs are not neighbours
 
     @property
     def name(self) -> str:
-        return "mxfp4" if self == MXFP4 else "fp8" if self.is_float else f"int{self.bits}"
+        return "fp8" if self.is_float else f"int{self.bits}"
 
 
-# Not integers: each code is an E2M1 float, and each scale a power of two, as its exponent + 127. We never make these.
-MXFP4 = QuantFormat(4, 32, torch.uint8)
+MXFP4 = QuantFormat(4, 32, torch.uint8)  # for the reader of gpt-oss, until it makes `Blocks`
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,18 @@ class Quantized:
     zeros: Tensor  # uint8, shaped like `scales`; with 8 bits, all are 128
     is_float: bool = False  # if so, the entry is codes[o, i], read as an e4m3, times the scale
     block_rows: int = 1  # each run of so many outputs has the same scales
+    order: Tensor | None = None  # int32 [inputs]: the input that each column of `codes` is for, if not its own
 
     @classmethod
     def from_words(cls, words: Tensor, scales: Tensor, zeros: Tensor | None) -> Self:
         codes = words.view(torch.uint8)
         if zeros is None:
             return cls(8, codes, scales, torch.full_like(scales, 128, dtype=torch.uint8))
-        return cls(4, torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1), scales, zeros)
+        return cls(4, split_nibbles(codes), scales, zeros)
 
     @classmethod
     def concatenate(cls, parts: list[Self]) -> Self:
-        """Their rows. All have one form."""
+        """Their rows. All have one form, and one order."""
         planes = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
         if len(parts) == 1:
             return parts[0]
@@ -61,23 +62,18 @@ class Quantized:
     @property
     def form(self) -> QuantFormat:
         group = self.codes.shape[1] // self.scales.shape[1]
-        return QuantFormat(self.bits, group, is_float=self.is_float, block_rows=self.block_rows)
+        return QuantFormat(self.bits, group, torch.float32, self.is_float, self.block_rows, self.order is not None)
 
     def rows(self, rows: Tensor | slice) -> Self:
         edges = rows.indices(len(self.codes)) if isinstance(rows, slice) else None
         whole_blocks = edges and edges[2] == 1 and edges[0] % self.block_rows == edges[1] % self.block_rows == 0
-        planes = {"codes": self.codes[rows], "scales": self.scales[rows], "zeros": self.zeros[rows]}
-        return type(self)(
-            self.bits, **planes, is_float=self.is_float, block_rows=self.block_rows if whole_blocks else 1
-        )
+        codes, scales, zeros = self.codes[rows], self.scales[rows], self.zeros[rows]
+        return replace(self, codes=codes, scales=scales, zeros=zeros, block_rows=self.block_rows if whole_blocks else 1)
 
     def words(self) -> Tensor:
         """The codes packed into int32, the first in the lowest bits."""
         codes = self.codes.contiguous()
-        if self.bits == 4:
-            pairs = codes.view(torch.int16)
-            codes = (pairs | pairs >> 4).to(torch.uint8)
-        return codes.view(torch.int32)
+        return (join_nibbles(codes) if self.bits == 4 else codes).view(torch.int32)
 
     def to(self, device: torch.device) -> Self:
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), zeros=self.zeros.to(device))
@@ -94,7 +90,19 @@ class Quantized:
         codes: Tensor = self.codes.unflatten(1, (self.scales.shape[1], -1))
         if self.is_float:
             return _widen_fp8(codes, self.scales)
-        return codes.float().sub(self.zeros[..., None]).mul(self.scales[..., None]).flatten(1)
+        weight = codes.float().sub(self.zeros[..., None]).mul(self.scales[..., None]).flatten(1)
+        return weight if self.order is None else weight[:, self.order.argsort()]
+
+
+def join_nibbles(codes: Tensor) -> Tensor:
+    """Two codes to a byte, the first in its low half."""
+    pairs = codes.view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8)
+
+
+def split_nibbles(octets: Tensor) -> Tensor:
+    wide = octets.to(torch.int16, memory_format=torch.contiguous_format)  # quicker than interleaving two tensors
+    return (wide << 4).bitwise_or_(wide).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def _widen_fp8(codes: Tensor, scales: Tensor) -> Tensor:

@@ -1,18 +1,18 @@
 """The records that kernels take: views of weights, rows and caches, and the settings of a layer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum, auto
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spillgate.kernels.blocks import BlockFormat
 from spillgate.kernels.formats import PLAIN, Cell, KVFormat
-from spillgate.kernels.quantized import MXFP4
 
 
 @dataclass(frozen=True)
@@ -22,22 +22,40 @@ class Matrix:
     data: Tensor
     outputs: int
     # A quantized one has `Quantized.words` for its data, and zeros only if it has 4 bits. All are laid out alike.
-    # MXFP4 has its published bytes: words of codes, and uint8 scales. FP8 has e4m3 for its data, and a row of scales
-    # for each block of outputs.
+    # FP8 has e4m3 for its data, and a row of scales for each block of outputs.
     scales: Tensor | None = None
     zeros: Tensor | None = None
+    order: Tensor | None = None  # as `Quantized` has it
+    form: BlockFormat | None = None  # with one, the planes are those of `Blocks`
+    factors: Tensor | None = None
+    tops: Tensor | None = None
+    # If its outputs are in several forms, a matrix for each run of them. Its own data is then the first one's.
+    parts: tuple["Matrix", ...] = ()
 
-    @property
-    def mxfp4(self) -> bool:
-        return self.scales is not None and self.scales.dtype == MXFP4.scale_dtype
+    @classmethod
+    def fuse(cls, parts: Sequence["Matrix"]) -> "Matrix":
+        """One matrix with all their outputs."""
+        outputs = sum(part.outputs for part in parts)
+        return parts[0] if len(parts) == 1 else Matrix(parts[0].data, outputs, parts=tuple(parts))
 
     @property
     def fp8(self) -> bool:
         return self.data.dtype == torch.float8_e4m3fn
 
+    @property
+    def planes(self) -> dict[str, Tensor]:
+        return {name: plane for name, plane in vars(self).items() if isinstance(plane, Tensor)}
+
+    def split(self, out: Tensor, bias: Tensor | None) -> Iterator[tuple[Tensor, "Matrix", Tensor | None]]:
+        """Each part, with its columns of a product's output and bias."""
+        start = 0
+        for part in self.parts:
+            columns = slice(start, start := start + part.outputs)
+            yield out[..., columns], part, None if bias is None else bias[..., columns]
+
     def __getitem__(self, index: int | None) -> Self:
-        scales, zeros = (None if plane is None else plane[index] for plane in (self.scales, self.zeros))
-        return replace(self, data=self.data[index], scales=scales, zeros=zeros)
+        planes: dict[str, Any] = {name: plane[index] for name, plane in self.planes.items()}
+        return replace(self, **planes, parts=tuple(part[index] for part in self.parts))
 
 
 @dataclass(frozen=True)

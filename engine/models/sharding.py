@@ -13,6 +13,7 @@ from torch import Tensor
 
 from spillgate.engine.checkpoints.naming import Renamed
 from spillgate.engine.checkpoints.unpacking import Mxfp4, Weight, rows_of
+from spillgate.kernels.blocks import MXFP4, BlockFormat, Blocks
 from spillgate.kernels.quantized import RUN
 
 
@@ -106,23 +107,33 @@ class CutCheckpoint(Renamed):
     """Files are mapped, so rows outside a share are never read from the disk."""
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return super().read(name, tuple(map(_whole, shape)))[tuple(map(_run, shape))]
+        return super().read(name, tuple(map(whole_size, shape)))[tuple(map(_run, shape))]
 
-    def read_matrix(self, module: str, shape: tuple[int, int]) -> Weight:
+    def read_matrix(self, module: str, shape: tuple[int, int]) -> Weight | Blocks:  # type: ignore[override]
         outputs, inputs = shape
-        weight = rows_of(super().read_matrix(module, (_whole(outputs), _whole(inputs))), _run(outputs))
+        weight: Weight | Blocks = super().read_matrix(module, (whole_size(outputs), whole_size(inputs)))
+        if isinstance(weight, Mxfp4):
+            weight = Blocks.from_bytes(MXFP4, weight.blocks, weight.scales)
+        weight = weight.rows(_run(outputs)) if isinstance(weight, Blocks) else rows_of(weight, _run(outputs))
         return _columns_of(weight, inputs) if isinstance(inputs, ShardedDim) else weight
 
 
-def _columns_of(weight: Weight, inputs: ShardedDim) -> Weight:
+def share_format(form: BlockFormat, inputs: int) -> BlockFormat | None:
+    """Of every rank's share of a weight's columns, if they can all stay codes."""
+    return form.cut_at(inputs, *inputs.starts) if isinstance(inputs, ShardedDim) else form
+
+
+def _columns_of(weight: Weight | Blocks, inputs: ShardedDim) -> Weight | Blocks:
     """With zeros in the overlap."""
     columns, overlap = _run(inputs), inputs.overlap(inputs.rank)
-    if isinstance(weight, Mxfp4):  # only experts are, and those are cut between blocks
-        blocks = slice(columns.start // RUN, columns.stop // RUN)
-        return Mxfp4(_blank(weight.blocks[:, blocks], overlap // RUN), weight.scales[:, blocks])
+    assert not isinstance(weight, Mxfp4)
+    if isinstance(weight, Blocks):
+        if form := share_format(weight.form, inputs):
+            return weight.columns(form, columns.start, columns.stop, overlap)
+        weight = weight.dequantize()
     if isinstance(weight, Tensor):
         return _blank(weight[:, columns], overlap)
-    if (group := math.gcd(weight.form.group, columns.start, inputs, overlap)) % RUN:
+    if (group := math.gcd(weight.form.group, columns.start, inputs, overlap)) % RUN or weight.order is not None:
         return _blank(weight.dequantize()[:, columns], overlap)
     weight, groups = (
         weight.restate(replace(weight.form, group=group)),
@@ -139,7 +150,7 @@ def _blank(x: Tensor, columns: int) -> Tensor:
     return x
 
 
-def _whole(size: int) -> int:
+def whole_size(size: int) -> int:
     return size.whole if isinstance(size, ShardedDim) else size
 
 

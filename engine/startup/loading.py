@@ -33,6 +33,7 @@ from spillgate.engine.models.model import Model
 from spillgate.engine.models.weights import UnlikeLayersError, Weights
 from spillgate.engine.offload.format import Sources
 from spillgate.engine.startup.weight_cache import Block, Fingerprint, NotHeldError, find
+from spillgate.kernels.blocks import BlockFormat
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.quantized import RUN, QuantFormat
 
@@ -271,7 +272,7 @@ class _Mapping:
             os.close(block.descriptor)
 
 
-def _describe(forms: Counter[QuantFormat | None], dtype: torch.dtype) -> str:
+def _describe(forms: Counter[QuantFormat | BlockFormat | None], dtype: torch.dtype) -> str:
     """Such as "87% int4, 13% int8"."""
     kinds: Counter[str] = Counter()
     for form, count in forms.items():

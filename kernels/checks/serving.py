@@ -44,7 +44,8 @@ def products(calls: list[Call]) -> Iterator[tuple[Call, int]]:
     kinds = {_kind(call): call for call in calls if call.kernel in ("linear", "grouped_linear")}
     for call in kinds.values():
         out, x, weight = call.args[:3]
-        if weight.scales is not None or out.dtype != x.dtype or call.kernel == "grouped_linear":  # the rest is cuBLAS
+        is_plain = weight.scales is None and not weight.parts
+        if not is_plain or out.dtype != x.dtype or call.kernel == "grouped_linear":  # the rest is cuBLAS
             # A head, which has no scratch, may also score a prompt in chunks of any size.
             most = len(x) if len(call.args) > 5 else max(len(x), _TALLEST_TILE)
             yield from ((call, rows) for rows in {most, *(1 << power for power in range(most.bit_length()))})
@@ -52,7 +53,8 @@ def products(calls: list[Call]) -> Iterator[tuple[Call, int]]:
 
 def _kind(call: Call) -> tuple[object, ...]:
     out, x, weight, *rest = call.args
-    planes = [(plane.shape, plane.dtype) for plane in vars(weight).values() if isinstance(plane, Tensor)]
+    parts = weight.parts or [weight]
+    planes = [(part.form, plane.shape, plane.dtype) for part in parts for plane in part.planes.values()]
     return call.kernel, out.dtype, out.stride(), x.shape, x.stride(), *planes, *(each is None for each in rest)
 
 

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from spillgate.kernels.blocks import MXFP4, Blocks
 from spillgate.kernels.checks import layers
 from spillgate.kernels.checks.caches import watch_store
 from spillgate.kernels.checks.rig import Rig
-from spillgate.kernels.quantized import MXFP4
 from spillgate.kernels.shapes import AttentionKind, Shapes
 from spillgate.kernels.types import Launch, Norm, Softmax
 
@@ -119,9 +119,8 @@ def check_mxfp4(rig: Rig) -> list[Tensor]:
     experts, x = len(starts) - 1, rig.buffer(runs * MXFP4.group)
     weights = rig.kernels.take_stack(partial(torch.empty, device=rig.device), experts, outputs, x.shape[1], MXFP4)
     for expert in range(experts):
-        blocks = rig.random.integers(256, size=(outputs, runs, MXFP4.group // 2), dtype="uint8")
-        scales = rig.random.integers(120, 124, size=(outputs, runs), dtype="uint8")
-        rig.kernels.pack_mxfp4(weights[expert], torch.from_numpy(blocks), torch.from_numpy(scales))
+        weight = Blocks.random(MXFP4, (outputs, x.shape[1]), 0.2, torch.Generator().manual_seed(expert))
+        rig.kernels.pack_blocks(weights[expert], weight)
     grouped, plain = rig.buffer(outputs), rig.buffer(outputs)
     rig.kernels.grouped_linear(grouped, x, weights, starts, rig.floats(experts, outputs))
     rig.kernels.linear(plain, x, weights[1], None, rig.live)

@@ -2,9 +2,9 @@
 
 import importlib
 from abc import update_abstractmethods
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from spillgate.kernels.cpu.topology import numa_nodes
-from spillgate.kernels.interface import Kernels, Replay, UnavailableError
+from spillgate.kernels.interface import Form, Kernels, Replay, UnavailableError
 from spillgate.kernels.quantized import QuantFormat, Quantized
 from spillgate.kernels.shapes import Shapes
 from spillgate.kernels.slots import HEADER, SCORE
@@ -69,9 +69,7 @@ class CpuKernels(Kernels):
     def packed_shape(self, outputs: int, inputs: int) -> tuple[int, ...]:
         return -(-outputs // self._native.PANEL), inputs, self._native.PANEL
 
-    def take_stack(
-        self, take: Callable[..., Tensor], count: int, outputs: int, inputs: int, form: QuantFormat | torch.dtype
-    ) -> Matrix:
+    def take_stack(self, take: Callable[..., Tensor], count: int, outputs: int, inputs: int, form: Form) -> Matrix:
         if form != torch.bfloat16:
             return super().take_stack(take, count, outputs, inputs, form)
         pairs = (inputs + -inputs % self._native.PAIR_DEPTH) // 2  # see csrc/pairs.h
@@ -122,13 +120,24 @@ _BEFORE_SCRATCH = {"linear": 5, "grouped_linear": 5, "attend_latent": 7, "score_
 _BEFORE_SCRATCH |= {"select": 6, "attend_selected": 6}
 
 
+def _by_part(call: Call) -> Iterator[Call]:
+    """A product for each part of a matrix that is in several forms."""
+    if call.kernel not in ("linear", "grouped_linear") or not call.args[2].parts:
+        yield call
+        return
+    out, x, weight, *rest = call.args
+    at = int(call.kernel == "grouped_linear")  # of the bias
+    for columns, part, bias in weight.split(out, rest[at] if at < len(rest) else None):
+        yield Call(call.kernel, (columns, x, part, *rest[:at], bias, *rest[at + 1 :]))
+
+
 class Program:
     """Runs its calls in one parallel region, without the GIL."""
 
     def __init__(self, native: Any, calls: Sequence[Call], team: object) -> None:
         self._native, self._team = native, team
         self._calls = calls  # the native program only borrows their tensors
-        for call in calls:
+        for call in chain.from_iterable(map(_by_part, calls)):
             getattr(native, call.kernel)(*call.args[: _BEFORE_SCRATCH.get(call.kernel)])
 
     @property

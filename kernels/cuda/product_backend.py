@@ -36,6 +36,8 @@ class TritonProducts(Kernels):
         return Kernels.record(recorder, step)
 
     def product_scratch(self, rows: int, inputs: int, weight: Matrix, dtype: torch.dtype) -> int:
+        if weight.parts:
+            return max(self.product_scratch(rows, inputs, part, dtype) for part in weight.parts)
         experts = len(weight.data) if weight.data.ndim == 3 else 1
         sizes = [0]
         for count in (min(rows, 1 << power) for power in range(rows.bit_length() + 1)):
@@ -46,13 +48,17 @@ class TritonProducts(Kernels):
         return max(*sizes, _dequantized_bytes(rows, inputs, weight, dtype))
 
     def loose_bytes(self, rows: int, weights: Matrix, dtype: torch.dtype) -> int:
-        return rows * weights.outputs * dtype.itemsize if self._suits_grouped_mm(rows, weights) else 0
+        suited = [part for part in weights.parts or [weights] if self._suits_grouped_mm(rows, part)]
+        return rows * max((part.outputs for part in suited), default=0) * dtype.itemsize
 
     def linear(
         self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor, scratch: Tensor | None = None
     ) -> None:
         (rows, inputs), take = x.shape, self.fast_paths.take
-        if weight.scales is None and out.dtype == x.dtype:
+        if weight.parts:
+            for columns, part, own_bias in weight.split(out, bias):
+                self.linear(columns, x, part, own_bias, live, scratch)
+        elif weight.scales is None and out.dtype == x.dtype:
             _multiply_plain(out, x, weight.data, bias)
         elif weight.scales is None and bias is None and self._card.has_libraries and take("torch.mm to float32"):
             torch.mm(x, weight.data.T, out.dtype, out=out)
@@ -75,7 +81,10 @@ class TritonProducts(Kernels):
         scratch: Tensor | None = None,
     ) -> None:
         suits = self._may_allocate and bias is None and self._suits_grouped_mm(len(x), weights)
-        if suits and self.fast_paths.take("torch.grouped_mm"):
+        if weights.parts:
+            for columns, part, own_bias in weights.split(out, bias):
+                self.grouped_linear(columns, x, part, starts, own_bias, scratch)
+        elif suits and self.fast_paths.take("torch.grouped_mm"):
             out.copy_(torch.nn.functional.grouped_mm(x, weights.data.mT, offs=starts[1:]))
         else:
             self._multiply(out, x, weights, bias, starts[-1:], starts, scratch)

@@ -77,6 +77,7 @@ def multiply(
     # Neighbours should share what is larger than the cache: a lone matrix, or else the experts' rows.
     _multiply[(tiles, columns, parts) if starts is None else (columns, tiles, parts)](
         out, out.stride(0), partials, x, x.stride(0), x_scales, bias, live, starts, rows, *planes,
+        0 if bias is None or starts is None else bias.stride(0),
         experts, triton.next_power_of_2(experts), weight.outputs, inputs,
         tiling.height, tiling.width, depth, math.gcd(depth, planes[4]),
         num_warps=tiling.warps, num_stages=4 if tiling.height < 64 else 3,
@@ -116,7 +117,8 @@ def _find_tile(tile, starts, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, 
 def _multiply(
     out, out_stride, partials, x, x_stride, x_scales, bias, live, starts, capacity,
     weight, scales, zeros, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    BIAS_STRIDE: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     if starts is None:
@@ -157,7 +159,8 @@ def _multiply(
         if x_scales is not None:
             total = tl.trans(total)
         if bias is not None:
-            total += tl.where(part == 0, tl.load(bias + stored).to(tl.float32), 0.0)[:, None]
+            added = tl.load(bias + stored + expert * (BIAS_STRIDE - OUTPUTS))
+            total += tl.where(part == 0, added.to(tl.float32), 0.0)[:, None]
         real = (rows < end)[None, :] & (columns < OUTPUTS)[:, None]
         if partials is None:
             tl.store(out + read[None, :] * out_stride + columns[:, None], total, real)

@@ -45,11 +45,6 @@ def decode(encoding: Encoding, codes: Tensor, scales: Tensor | None) -> Tensor:
     return numbers * factors.repeat_interleave(numbers.shape[-1] // factors.shape[-1], -1)
 
 
-def decode_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
-    numbers = _from_e2m1(torch.stack([codes & 15, codes >> 4], -1).flatten(-2))
-    return numbers * _decode_scales(Encoding.MXFP8, scales).repeat_interleave(32, -1)
-
-
 def summarize(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Two bits a channel, 16 channels to an int32 from its low end, and a bfloat16 scale.
 

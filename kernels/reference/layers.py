@@ -1,13 +1,16 @@
 """The forward pass's kernels."""
 
 import math
+from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
+from spillgate.kernels.blocks import Blocks
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.quantized import Quantized
-from spillgate.kernels.reference.encodings import decode, decode_mxfp4, encode, hadamard
+from spillgate.kernels.reference.encodings import decode, encode, hadamard
 from spillgate.kernels.slots import HEADER_WORDS
 from spillgate.kernels.types import Activation, Batch, Matrix, Norm, PagedKV, Rotary, Rows, Softmax
 
@@ -102,16 +105,24 @@ def read_pages(kv: PagedKV, pages: Tensor) -> list[Tensor]:
 
 
 def read_rows(matrix: Matrix, rows: Tensor | slice) -> Tensor:
+    if matrix.parts:
+        rows, place = torch.arange(matrix.outputs, device=matrix.data.device)[rows].sort()
+        starts = accumulate((part.outputs for part in matrix.parts), initial=0)
+        runs = zip(matrix.parts, pairwise(starts), strict=True)
+        return torch.cat([read_rows(part, rows[(rows >= a) & (rows < b)] - a) for part, (a, b) in runs])[
+            place.argsort()
+        ]
+    if matrix.form:
+        return Blocks(matrix.form, **matrix.planes).rows(rows).dequantize()
     if matrix.scales is None:
         return matrix.data[rows].float()
     if matrix.fp8:
         scales = matrix.scales.repeat_interleave(matrix.outputs // len(matrix.scales), 0)[rows]
         codes = matrix.data.view(torch.uint8)[rows].view(matrix.data.dtype)
         return codes.float() * scales.repeat_interleave(codes.shape[1] // scales.shape[1], 1)
-    if matrix.mxfp4:
-        return decode_mxfp4(matrix.data[rows].view(torch.uint8), matrix.scales[rows])
     zeros = None if matrix.zeros is None else matrix.zeros[rows]
-    return Quantized.from_words(matrix.data[rows], matrix.scales[rows].float(), zeros).dequantize()
+    weight = Quantized.from_words(matrix.data[rows], matrix.scales[rows].float(), zeros)
+    return replace(weight, order=matrix.order).dequantize()
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

@@ -8,10 +8,10 @@ import torch
 
 from backends import BACKENDS, NATIVE, ON_GPU, open_backend
 from spillgate.engine.startup.backends import run_check
+from spillgate.kernels.blocks import MXFP4, Blocks
 from spillgate.kernels.checks import VARIANT_CHECKS, MismatchError, Rig, variants
 from spillgate.kernels.checks.families import FAMILIES
 from spillgate.kernels.formats import QUANTIZED
-from spillgate.kernels.quantized import MXFP4
 from spillgate.kernels.shapes import AttentionKind, Shapes
 from spillgate.kernels.types import Activation, PagedState, Recurrence, Recurrent, Signals, Softmax
 
@@ -118,7 +118,7 @@ def test_mxfp4_with_every_tile_height(backend):
 def test_on_a_cpu_no_bit_of_an_mxfp4_product_depends_on_the_batch(backend):
     kernels, x = open_backend(backend, RAGGED)[0], torch.randn(40, 17 * 32)
     matrix = kernels.take_stack(torch.empty, 1, 45, x.shape[1], MXFP4)[0]
-    kernels.pack_mxfp4(matrix, torch.randint(256, (45, 17, 16)).byte(), torch.randint(120, 124, (45, 17)).byte())
+    kernels.pack_blocks(matrix, Blocks.random(MXFP4, (45, 17 * 32), 1, torch.Generator()))
     few, many = torch.empty(2, 40, 45)
     for out, live in (few, 3), (many, 40):
         kernels.linear(out, x, matrix, None, torch.tensor([live], dtype=torch.int32))
