@@ -15,7 +15,8 @@ from spillgate.engine.checkpoints.hub import read_json
 from spillgate.engine.checkpoints.naming import Rename
 from spillgate.engine.checkpoints.schemes import declared_quantization, read_scheme
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.families import FAMILIES, head_size, rope
+from spillgate.engine.models.families import ALIASES, FAMILIES
+from spillgate.engine.models.families.common import head_size, rope
 from spillgate.engine.models.parts import (
     AttentionGroup,
     CacheSpec,
@@ -76,7 +77,7 @@ class ModelSpec:
     logit_scale: float = 1.0
     stated_attention_scale: float | None = None
     first_layer: int = 0  # an MTP layer is numbered on from its model's
-    mtp: MtpSpec = field(default_factory=MtpSpec)
+    mtp: MtpSpec | None = field(default_factory=MtpSpec)  # None if its MTP layers are of a kind that we cannot run
     renames: Sequence[Rename] = ()
     shard: RankInfo = WHOLE  # with several ranks, counts of heads and inner sizes are its shares
 
@@ -145,11 +146,16 @@ def load_spec(folder: Path) -> ModelSpec:
     architecture = str((raw.get("architectures") or [f"{raw.get('model_type', '').capitalize()}ForCausalLM"])[0])
     require_one_of("architecture", architecture, *FAMILIES)
     model_type = str(raw.get("model_type", ""))  # transformers goes by it alone
-    if not architecture.replace("_", "").lower().startswith(f"{model_type.removesuffix('_text').replace('_', '')}for"):
+    stem = model_type.removesuffix("_text").replace("_", "")
+    aliased, read_as = ALIASES.get(model_type, (None, ""))
+    if architecture != aliased and not architecture.replace("_", "").lower().startswith(f"{stem}for"):
         raise NotNativeError(f"{architecture} with the model type {model_type or None} is not supported")
     mxfp4 = any(encoding.packing == "mxfp4" for _, encoding in read_scheme(declared_quantization(folder)).rules)
     with _blaming(folder, architecture):
-        config = read_plain_config(raw) or _auto_config().from_pretrained(folder, trust_remote_code=False)
+        if aliased:
+            config = _config_as(read_as, raw)
+        else:
+            config = read_plain_config(raw) or _auto_config().from_pretrained(folder, trust_remote_code=False)
         return replace(_describe(architecture, config), mxfp4=mxfp4)
 
 
@@ -157,8 +163,12 @@ def spec_of(model_type: str, fields: dict[str, Any], folder: Path) -> ModelSpec:
     """For a drafter's layers, which are a known family's under another name."""
     architecture = f"{model_type.capitalize()}ForCausalLM"
     with _blaming(folder, architecture):
-        fields = {name: value for name, value in fields.items() if name != "model_type"}
-        return _describe(architecture, _auto_config().for_model(model_type, **fields))
+        return _describe(architecture, _config_as(model_type, fields))
+
+
+def _config_as(model_type: str, fields: dict[str, Any]) -> Any:
+    fields = {name: value for name, value in fields.items() if name != "model_type"}
+    return _auto_config().for_model(model_type, **fields)
 
 
 def _auto_config() -> Any:
@@ -204,7 +214,7 @@ def _describe(architecture: str, whole: Any) -> ModelSpec:
         "kv_heads": config.num_key_value_heads,
         "head_size": head_size(config),
         "norm_eps": config.rms_norm_eps,
-        "tied_embeddings": bool(getattr(whole, "tie_word_embeddings", config.tie_word_embeddings)),
+        "tied_embeddings": bool((whole if hasattr(whole, "tie_word_embeddings") else config).tie_word_embeddings),
         "stored_dtype": whole.dtype or config.dtype,
     }
     spec = ModelSpec(**usual | fields)

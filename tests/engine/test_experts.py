@@ -13,7 +13,7 @@ from backends import BACKENDS, open_backend
 from spillgate.engine import StartupError
 from spillgate.engine.checkpoints.checkpoint import SafetensorsCheckpoint
 from spillgate.engine.devices.arena import Arena
-from spillgate.engine.models.families import deepseek_experts
+from spillgate.engine.models.families.deepseek import deepseek_experts
 from spillgate.engine.models.layers.moe import Experts
 from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.spec import load_spec

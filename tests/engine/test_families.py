@@ -20,6 +20,7 @@ from tiny import prompt_errors, prompt_scores, random_prompt, rounding_error, sa
 
 PROMPT = random_prompt(0, 70)
 GREEDY = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
+MTP = {"method": "mtp"}
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,22 @@ def test_what_reads_images_is_left_on_disk_without_a_warning(start, saved, famil
     assert any("vis" in name for name in tensors_in(saved(family)[0]))
     start(saved(family)[0])
     assert "no place" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [
+        ("deepseek_v3", {"model_type": "kimi_k2"}),
+        ("qwen2", {"model_type": "mimo", "architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1}),
+    ],
+)
+def test_a_known_family_under_a_name_that_transformers_lacks(start, saved, tmp_path, family, names):
+    """Their makers' code is that family's, and MiMo's MTP layer is no part of its forward pass."""
+    folder, model = saved(family)
+    write(tmp_path, config_in(folder) | names | {"auto_map": {"AutoConfig": "theirs.Config"}}, tensors_in(folder))
+    assert prompt_errors(start(tmp_path), model, PROMPT).max() < 1e-4
+    with pytest.raises(StartupError, match="MTP layers"):
+        start(write(tmp_path, config_in(tmp_path) | {"num_nextn_predict_layers": 0}), speculative_config=MTP)
 
 
 def test_granites_experts_load_unstacked_too(start, saved, tmp_path):
@@ -305,6 +322,6 @@ def test_the_manuals_example_is_the_real_family():
     root = Path(__file__).parents[2]
     manual = (root / "docs/architecture.md").read_text()
     assert inspect.getsource(FAMILIES["Phi3ForCausalLM"]) in manual
-    files = "engine/models/families.py", "tests/support/tiny.py", "tests/engine/test_models.py"
+    files = "engine/models/families/__init__.py", "tests/support/tiny.py", "tests/engine/test_models.py"
     for line, file in zip(re.findall(r'`("phi3.*?)`', manual, re.IGNORECASE), files, strict=True):
         assert line in (root / file).read_text()

@@ -44,6 +44,12 @@ MODELS = {
     "mixtral": {},
     "granitemoe": {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1}
     | {"logits_scaling": 6.0, "tie_word_embeddings": True, "attention_bias": True},
+    "granite": {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1}
+    | {"logits_scaling": 6.0, "mlp_bias": True},
+    "glm4_moe": {"routed_scaling_factor": 2.5},
+    "glm4_moe_lite": {},
+    "kimi_k25": {"num_key_value_heads": 4, "tie_word_embeddings": False},
+    "qwen3_vl": {},
     "mistral-window": {"sliding_window": 19},
     "qwen2-windows": {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1},
     "phi3": {"sliding_window": 19, "partial_rotary_factor": 0.75},

@@ -10,18 +10,20 @@ import transformers
 
 from spillgate.engine import Request, SamplingParams
 
-DEEPSEEK = {
+ROUTED = {
     "n_routed_experts": 8,
     "num_experts_per_tok": 2,
     "n_group": 2,
     "topk_group": 1,
     "moe_intermediate_size": 24,
+    "first_k_dense_replace": 1,
+}
+DEEPSEEK = ROUTED | {
     "kv_lora_rank": 32,
     "q_lora_rank": 24,
     "qk_rope_head_dim": 16,
     "qk_nope_head_dim": 12,
     "v_head_dim": 20,
-    "first_k_dense_replace": 1,
 }
 # With few heads, scores tie at zero, and transformers breaks ties as it likes.
 INDEXED = DEEPSEEK | {"index_n_heads": 24, "index_head_dim": 24, "index_topk": 8}
@@ -49,6 +51,8 @@ STEP = WINDOWED | {
     "swiglu_limits_shared": [0.0, 2.0, 0.0],
 }
 GEMMA = WINDOWED | {"query_pre_attn_scalar": 48}
+TOWER = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 8}
 
 
 def family(name, defaults=None, vision=None):
@@ -81,6 +85,12 @@ FAMILIES = {
     "deepseek_v3": latent(transformers.DeepseekV3Config, DEEPSEEK),
     "deepseek_v32": latent(transformers.DeepseekV32Config, INDEXED),
     "glm_moe_dsa": latent(transformers.GlmMoeDsaConfig, INDEXED),
+    "granite": transformers.GraniteConfig,
+    "glm4_moe": family("glm4_moe", ROUTED | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True}),
+    "glm4_moe_lite": latent(transformers.Glm4MoeLiteConfig, DEEPSEEK),
+    "kimi_k25": family("kimi_k25", DEEPSEEK | {"model_type": "deepseek_v3"}, TOWER | {"num_attention_heads": 2}),
+    "qwen3_vl": family("qwen3_vl", {"head_dim": 32}, QWEN_TOWER),
+    "qwen3_vl_moe": family("qwen3_vl_moe", {"num_experts": 6, "moe_intermediate_size": 24}, QWEN_TOWER),
     "phi3": family("phi3", {"pad_token_id": 0}),
     "gemma3": family("gemma3_text", GEMMA),
     "gemma3_vl": family("gemma3", GEMMA, {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1}),
@@ -90,7 +100,7 @@ FAMILIES = {
     "qwen3_next": family("qwen3_next", DELTA_MOE),
     "qwen3_5": family("qwen3_5_text", DELTA),
     "qwen3_5_moe": family("qwen3_5_moe_text", DELTA_MOE),
-    "qwen3_5_vl": family("qwen3_5", DELTA, {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}),
+    "qwen3_5_vl": family("qwen3_5", DELTA, QWEN_TOWER),
 }
 VOCAB = 211
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
@@ -120,7 +130,7 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", **overrides):
         for name, parameter in model.named_parameters():
             parameter.normal_(*SPREADS.get(name.rpartition(".")[2], (float("norm" in name), 0.15)))
         for name, buffer in model.named_buffers():
-            if name.endswith("e_score_correction_bias") and family == "step":
+            if name.endswith("e_score_correction_bias") and not family.startswith(("deepseek", "glm_moe")):
                 buffer.normal_(std=0.15)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return model

@@ -73,7 +73,8 @@ class Mtp(Drafter):
     """The layer after the model's last. It is run again for each further token."""
 
     def __init__(self, spec: ModelSpec, weights: Weights, target: Decoder) -> None:
-        self.spec, self.state_size = spec, spec.hidden_size
+        assert spec.mtp
+        self.spec, self.state_size, self._mtp = spec, spec.hidden_size, spec.mtp
         self.aux_layers = () if spec.mtp.normed_states else (target.spec.layers,)
         name = f"model.layers.{target.spec.layers}"
         weights.follow([*spec.mtp.renames, *spec.renames])
@@ -93,7 +94,7 @@ class Mtp(Drafter):
 
     def forward(self, step: ForwardBatch, previous: Tensor, states: Tensor) -> None:
         other = step.arena.take(*states.shape, dtype=states.dtype)
-        residual, final = (other, states) if self.spec.mtp.normed_states else (states, other)
+        residual, final = (other, states) if self._mtp.normed_states else (states, other)
         with step.arena.frame():
             parts = self._embed(step, states), normed(step, previous, self._state_norm)
             self._project(step, joined(step, *parts), out=residual)
@@ -101,12 +102,12 @@ class Mtp(Drafter):
 
     def logits(self, step: SampleStep, states: Tensor) -> Tensor:
         return step.product(
-            states if self.spec.mtp.normed_states else step.normed(states, self._stack.final_norm.norm), self._head
+            states if self._mtp.normed_states else step.normed(states, self._stack.final_norm.norm), self._head
         )
 
     def _embed(self, step: ForwardBatch, like: Tensor) -> Tensor:
         live, tokens = step.batch.rows.live, next_embeddings(step, self._embedding, like)
-        if self.spec.mtp.embeds_first:
+        if self._mtp.embeds_first:
             return normed(step, tokens, self._token_norm)
         # The row at position 0 gets no embedding: it gathers a row of zeros that stands before the others.
         embedded = step.arena.take(1 + len(like), like.shape[1], dtype=like.dtype)

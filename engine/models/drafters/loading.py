@@ -49,6 +49,8 @@ def read_drafter(folder: Path, method: str | None, target: ModelSpec) -> Drafter
         )
     if method == "mtp":
         spec = _fitting(load_spec(folder), target, "vocab_size", "hidden_size", "layers")
+        if not spec.mtp:
+            raise StartupError(f"the method mtp does not support {spec.architecture}'s MTP layers")
         if spec.mtp.counted_by and not (raw.get("text_config") or raw).get(spec.mtp.counted_by):
             raise StartupError(f"the method mtp needs a checkpoint with MTP layers ({spec.mtp.counted_by})")
         spec = replace(spec, layers=1, first_layer=target.layers, recurrence=None)

@@ -1,0 +1,49 @@
+"""What sets each family apart: a function from its transformers config to the fields of its `ModelSpec`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from spillgate.engine.models.families.common import Fields, windows_by_type, with_vision
+from spillgate.engine.models.families.deepseek import deepseek, glm4_moe, indexed
+from spillgate.engine.models.families.gemma import gemma3
+from spillgate.engine.models.families.granite import granite, granite_hybrid, granite_moe
+from spillgate.engine.models.families.llama import gpt_oss, llama, mistral, mixtral, phi3
+from spillgate.engine.models.families.qwen import mimo, qwen2, qwen3, qwen3_moe, qwen_hybrid
+from spillgate.engine.models.families.step import step
+
+# Where a multimodal checkpoint has its text model.
+_NEW, _OLD = "model.language_model", "language_model.model"
+
+FAMILIES: dict[str, Callable[[Any], Fields]] = {
+    "LlamaForCausalLM": llama,
+    "MistralForCausalLM": mistral,
+    "MixtralForCausalLM": mixtral,
+    "Phi3ForCausalLM": phi3,
+    "Qwen2ForCausalLM": qwen2,
+    "Qwen3ForCausalLM": lambda config: qwen3(config) | windows_by_type(config),
+    "Qwen3MoeForCausalLM": qwen3_moe,
+    "Qwen3VLForConditionalGeneration": with_vision(qwen3, _NEW),
+    "Qwen3NextForCausalLM": partial(qwen_hybrid, by_key_head=True),
+    "Qwen3_5ForCausalLM": with_vision(qwen_hybrid, _NEW),
+    "Qwen3_5ForConditionalGeneration": with_vision(qwen_hybrid, _NEW),
+    "Qwen3_5MoeForCausalLM": with_vision(qwen_hybrid, _NEW),
+    "Qwen3_5MoeForConditionalGeneration": with_vision(qwen_hybrid, _NEW),
+    "MiMoForCausalLM": mimo,
+    "Gemma3ForCausalLM": gemma3,
+    "Gemma3ForConditionalGeneration": with_vision(gemma3, _OLD, _NEW),
+    "GptOssForCausalLM": gpt_oss,
+    "GraniteForCausalLM": granite,
+    "GraniteMoeForCausalLM": granite_moe,
+    "GraniteMoeHybridForCausalLM": granite_hybrid,
+    "Step3p5ForCausalLM": step,
+    "Step3p7ForConditionalGeneration": with_vision(step, _NEW),
+    "DeepseekV3ForCausalLM": deepseek,
+    "DeepseekV32ForCausalLM": partial(indexed, interleaved=False),
+    "KimiK25ForConditionalGeneration": with_vision(deepseek, _OLD, _NEW),
+    "Glm4MoeForCausalLM": glm4_moe,
+    "Glm4MoeLiteForCausalLM": deepseek,
+    "GlmMoeDsaForCausalLM": partial(indexed, interleaved=True),
+}
+# Model types that transformers lacks, with the architecture that they are published under and the type that reads them.
+ALIASES = {"kimi_k2": ("DeepseekV3ForCausalLM", "deepseek_v3"), "mimo": ("MiMoForCausalLM", "qwen2")}
