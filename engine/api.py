@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from spillgate.engine.errors import RequestError
 from spillgate.kernels.limits import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_STOP_TOKENS
@@ -26,6 +26,8 @@ class Source:
     revision: str | None = None
     download_dir: str | None = None
     has_weights: bool = True
+    token: str | None = field(default=None, repr=False)  # for the hub; None is the environment's, or the login's
+    overrides: dict[str, Any] | None = field(default=None, hash=False)  # of config.json
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

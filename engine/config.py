@@ -1,7 +1,8 @@
 """The engine's settings. Each field is also a command-line flag and a config-file key, with this help text."""
 
 import os
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from spillgate.engine.api import Source
@@ -15,13 +16,25 @@ PUBLISHED_SCHEMES = {
     **dict.fromkeys(["awq", "awq_marlin", "auto_awq"], ("awq",)),
     **dict.fromkeys(["gptq", "gptq_marlin", "auto_gptq"], ("gptq",)),
     "moe_wna16": ("awq", "gptq"),
-    **{name: (name,) for name in ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt")},
+    "gpt_oss_mxfp4": ("mxfp4",),
+    **dict.fromkeys(["modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"], ("modelopt",)),
+    **{name: (name,) for name in ("fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "compressed-tensors", "modelopt", "gguf")},
 }
 
 
-def setting(default: T, description: str, *, unit: Literal["tokens", "bytes"] | None = None, secret: bool = False) -> T:
-    """A config field. With a unit, its flag also takes forms such as 8k or 4GiB. A secret is never shown."""
-    return field(default=default, repr=not secret, metadata={"help": description, "unit": unit})
+def setting(
+    default: T,
+    description: str,
+    *,
+    unit: Literal["tokens", "bytes"] | None = None,
+    secret: bool = False,
+    section: str | None = None,
+) -> T:
+    """A config field. With a unit, its flag also takes forms such as 8k or 4GiB. A secret is never shown.
+
+    A section of --help begins at the field that names it.
+    """
+    return field(default=default, repr=not secret, metadata={"help": description, "unit": unit, "section": section})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +42,11 @@ class EngineConfig:
     """A setting left at None is derived from the model and the machine."""
 
     model: str = field(metadata={"help": "a Hugging Face model id, or a folder"})
-    revision: str | None = setting(None, "the model's branch, tag or commit")
+    revision: str | None = setting(None, "the model's branch, tag or commit", section="Model")
     tokenizer: str | None = setting(None, "a Hugging Face id or a folder to take the tokenizer from")
+    tokenizer_revision: str | None = setting(None, "the tokenizer's, if it is not the model's")
+    hf_token: str | None = setting(None, "for private and gated models (default: $HF_TOKEN)", secret=True)
+    hf_overrides: dict[str, Any] | None = setting(None, "JSON laid over config.json")
     download_dir: str | None = setting(None, "where downloads go (default: the Hugging Face cache)")
     trust_remote_code: bool = setting(False, "let the model's own code define its tokenizer")
     load_format: Literal["auto", "safetensors", "ipc_cache", "dummy"] = setting(
@@ -54,7 +70,9 @@ class EngineConfig:
     override_generation_config: dict[str, Any] | None = setting(None, "JSON laid over generation_config.json")
     seed: int | None = setting(None, "seeds dummy weights, and requests that bring no seed (default: a random one)")
 
-    device: Literal["auto", "cpu", "cuda"] = setting("auto", "where the model runs; auto takes a GPU if there is one")
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", "where the model runs; auto takes a GPU if there is one", section="Execution"
+    )
     attention_backend: Literal["auto", "flashinfer", "triton", "reference"] = setting(
         "auto", "the kernels; auto takes the fastest that pass their start-up check, and reference is slow"
     )
@@ -71,7 +89,9 @@ class EngineConfig:
     )
 
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "mxfp8", "k8v4", "nvfp4"] = setting(
-        "auto", "how KV is stored: as --dtype, in 8 bits, with 8-bit keys and 4-bit values, or in 4 bits"
+        "auto",
+        "how KV is stored: as --dtype, in 8 bits, with 8-bit keys and 4-bit values, or in 4 bits",
+        section="KV cache",
     )
     block_size: int = setting(16, "tokens in a KV page: a power of two")
     enable_prefix_caching: bool = setting(True, "reuse the KV of prompts that begin alike")
@@ -110,6 +130,7 @@ class EngineConfig:
         None,
         'JSON: a "method" (ngram, draft_model, eagle3, mtp, dflash, dspark or none), its "model", and a fixed '
         '"num_speculative_tokens" (default: adaptive)',
+        section="Sampling",
     )
     watermark_config: dict[str, Any] | None = setting(
         None, 'JSON: a "key_file" or a "key" to watermark sampled text with, and options', secret=True
@@ -135,15 +156,20 @@ class EngineConfig:
         self._require("tensor_parallel_size", self.tensor_parallel_size > 0, "positive")
         known = self.quantization in (None, "none", "None", *WEIGHT_BITS, *PUBLISHED_SCHEMES)
         self._require("quantization", known, "int8, int4, or vLLM's name for the scheme that the checkpoint has")
+        if self.hf_token is not None and not re.fullmatch(r"[!-~]*", self.hf_token.strip()):  # a client would quote it
+            raise StartupError("--hf-token must be one word of ASCII")
 
     @property
     def source(self) -> Source:
-        return Source(self.model, self.revision, self.download_dir)
+        token = (self.hf_token or "").strip() or None
+        return Source(self.model, self.revision, self.download_dir, token=token, overrides=self.hf_overrides)
 
     @property
     def tokenizer_source(self) -> Source:
-        is_apart = self.tokenizer and self.tokenizer != self.model
-        return Source(str(self.tokenizer), None, self.download_dir, has_weights=False) if is_apart else self.source
+        name, own = self.tokenizer or self.model, replace(self.source, overrides=None)
+        if name == self.model and self.tokenizer_revision in (None, self.revision):
+            return own
+        return replace(own, name=name, revision=self.tokenizer_revision, has_weights=False)
 
     @property
     def has_tiers_below_host(self) -> bool:

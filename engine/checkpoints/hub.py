@@ -18,6 +18,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from spillgate.engine.api import Source
+from spillgate.engine.checkpoints.overrides import overridden, with_config
 from spillgate.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class Snapshot:
     fault: str | None = None  # why the hub is not asked for what the cache lacks
     # Files that the hub lacks, so that neither another process nor waking has to ask for them again.
     denied: list[str] = field(default_factory=list)
+    token: str | None = field(default=None, repr=False)
 
     @property
     def repository(self) -> Path:
@@ -69,7 +71,7 @@ def resolve(source: Source) -> Snapshot | None:
         raise StartupError(f"{model} is not a folder; give a Hugging Face model id or a folder that holds config.json")
     key = model, source.revision or "main", str(expand_home(source.download_dir or constants.HF_HUB_CACHE).absolute())
     if key not in _snapshots:
-        adopt(_find_commit(Snapshot(*key), source.has_weights))
+        adopt(_find_commit(Snapshot(*key, token=source.token), source.has_weights))
     return _snapshots[key]
 
 
@@ -79,7 +81,14 @@ def adopt(snapshot: Snapshot) -> None:
 
 
 def fetch(source: Source, names: list[str]) -> Path:
-    """The folder that holds those of the named files that `source` has."""
+    """The folder that holds those of the named files that `source` has, with its overrides made in config.json."""
+    folder = _fetch(source, names)
+    if source.overrides:
+        return with_config(folder, overridden(read_json(folder / "config.json"), source.overrides))
+    return folder
+
+
+def _fetch(source: Source, names: list[str]) -> Path:
     if not (snapshot := resolve(source)):
         return expand_home(source.name)
     if not snapshot.fault:
@@ -98,7 +107,7 @@ def prefetch(model: Source, tokenizer: Source) -> list[Snapshot]:
 
 def fetch_weights(source: Source) -> list[Path]:
     """The model's safetensors files. Those that it lacks are named too."""
-    folder = fetch(source, [_INDEX])
+    folder = _fetch(source, [_INDEX])
     if snapshot := resolve(source):
         if not _has_weights(folder):
             if snapshot.fault:
@@ -186,7 +195,7 @@ def _ask_commit(wanted: Snapshot) -> str:
     for name in _FIRST_FILES:
         url = huggingface_hub.hf_hub_url(wanted.model, name, revision=wanted.revision)
         try:
-            commit = huggingface_hub.get_hf_file_metadata(url).commit_hash
+            commit = huggingface_hub.get_hf_file_metadata(url, token=wanted.token).commit_hash
         except errors.HfHubHTTPError as error:
             if _denies_file(error):
                 continue
@@ -219,6 +228,7 @@ def _download_one(snapshot: Snapshot, name: str, progress: bool) -> bool:
             name,
             revision=snapshot.commit,
             cache_dir=snapshot.cache,
+            token=snapshot.token,
             tqdm_class=None if progress else _silent_bar(),
         )
     except Exception as error:

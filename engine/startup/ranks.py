@@ -77,6 +77,7 @@ class MultiRank(SingleRank):
     def starting(self) -> Iterator[None]:
         settings = {each.name: getattr(self.config, each.name) for each in fields(EngineConfig)}
         settings |= {name: settings[name] is not None and "set" for name in (*_LOCAL, *_LOCAL_JSON)}
+        del settings["hf_token"]  # only a machine that lacks the files needs it
         settings["device"] = self.device.torch_device.type
         try:
             with self.ranks.all_or_none():

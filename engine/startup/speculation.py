@@ -1,17 +1,15 @@
-"""--speculative-config: checked, then the drafter that it names, then the Speculator."""
+"""--speculative-config: the drafter that it names, then the Speculator."""
 
-import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import cast
 
 import torch
 
-from spillgate.engine.config import PUBLISHED_SCHEMES, WEIGHT_BITS, EngineConfig
+from spillgate.engine.config import WEIGHT_BITS, EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
-from spillgate.engine.json_flags import Range, read_json_flag
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.drafters.dflash import BlockDrafter
@@ -26,67 +24,13 @@ from spillgate.engine.speculation.proposer import NgramProposer, Proposer
 from spillgate.engine.speculation.speculator import Speculator
 from spillgate.engine.startup.backends import check_backend_on, model_shapes
 from spillgate.engine.startup.loading import Loaded, expects_quantized, fetch_description, load
+from spillgate.engine.startup.speculative_config import parse_speculative_config
 from spillgate.kernels.interface import Kernels
-
-logger = logging.getLogger(__name__)
-
-MAX_DRAFT_LENGTH = 32
-_Length = Annotated[int, Range(1, MAX_DRAFT_LENGTH)]
-# vLLM's keys that decide only how it reaches the same output.
-_IGNORED = "draft_sample_method", "draft_tensor_parallel_size", "max_model_len", "attention_backend"
 
 _NGRAM_LENGTH = 15
 # First guesses at drafting's share of a step's time.
 _HOST_SHARE = 0.02  # for not scheduling it ahead
 _SMALL_IS_SLOWER = 1.5  # a drafter's time for each byte of its weights, against the target's
-
-
-@dataclass(frozen=True, kw_only=True)
-class SpeculativeConfig:
-    # None is inferred from the drafter's config.json.
-    method: Literal["none", "ngram", "draft_model", "eagle3", "mtp", "dflash", "dspark"] | None = None
-    model: str | None = None
-    revision: str | None = None
-    quantization: str | None = None  # None follows --quantization
-    num_speculative_tokens: _Length | None = None
-    enable_adaptive_verification: bool = False
-    prompt_lookup_min: _Length | None = None
-    prompt_lookup_max: _Length | None = None
-
-    @property
-    def adaptive(self) -> bool:
-        return self.enable_adaptive_verification or self.num_speculative_tokens is None
-
-    @property
-    def match_lengths(self) -> tuple[int, int]:
-        low, high = self.prompt_lookup_min, self.prompt_lookup_max
-        return low or high or 2, high or low or 16
-
-
-def parse_speculative_config(given: dict[str, Any]) -> SpeculativeConfig:
-    given = {key: value for key, value in given.items() if value is not None}
-    for key in given.keys() & _IGNORED:
-        logger.warning("--speculative-config: %s is ignored, as it has no meaning here", key)
-        del given[key]
-    if given.get("model") == "ngram":  # vLLM's older spelling
-        given["method"] = given.pop("model")
-    if str(given.get("method")).endswith("_mtp"):  # and its names for each family's
-        given["method"] = "mtp"
-
-    config = read_json_flag("--speculative-config", SpeculativeConfig, given)
-    if not (config.method or config.model):
-        raise _refusal("name a method or a model")
-    if config.method not in (None, "none", "ngram", "mtp") and not config.model:
-        raise _refusal(f"the method {config.method} needs a model")
-    if config.quantization not in (None, "none", *WEIGHT_BITS, *PUBLISHED_SCHEMES):
-        raise _refusal(f"quantization must be {', '.join(WEIGHT_BITS)} or none, not {config.quantization}")
-    if config.match_lengths[0] > config.match_lengths[1]:
-        raise _refusal("prompt_lookup_min is above prompt_lookup_max")
-    return config
-
-
-def _refusal(cause: str) -> StartupError:
-    return StartupError(f"--speculative-config: {cause}")
 
 
 class SpeculationSetup:
@@ -100,9 +44,10 @@ class SpeculationSetup:
         self.recipe: DrafterRecipe | None = None
         self.longest = 0 if settings.method == "none" else settings.num_speculative_tokens or _NGRAM_LENGTH
         if settings.method not in ("none", "ngram"):
-            self.config = (
-                replace(config, model=settings.model, revision=settings.revision) if settings.model else config
-            )
+            self.config = config
+            if settings.model:
+                overrides = config.hf_overrides if settings.model == config.model else None
+                self.config = replace(config, model=settings.model, revision=settings.revision, hf_overrides=overrides)
             self.folder = fetch_description(self.config) if settings.model else folder
             # The name of the target's published scheme says nothing about the drafter.
             inherited = config.quantization if config.quantization in WEIGHT_BITS else None

@@ -61,7 +61,7 @@ VLLM_FLAGS = {
     **_ignored("there are no documentation pages", switches="disable_fastapi_docs"),
     **_ignored("no traces are exported", "otlp_traces_endpoint"),
     **_refused("merge the adapter into the model", "lora_modules", switches="enable_lora"),
-    **_refused("edit a copy of the model's config.json", "hf_overrides rope_scaling rope_theta", unless="{}"),
+    **_refused("edit a copy of the model's config.json", "rope_scaling rope_theta", unless="{}"),
     **_refused("a server uses one device", "pipeline_parallel_size data_parallel_size", unless="1"),
     **_refused("weights stay on the device", "cpu_offload_gb", unless="0"),
     **_refused("only generation is served", "task runner convert", unless="auto generate"),

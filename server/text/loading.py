@@ -97,6 +97,7 @@ def _from_transformers(folder: Path, config: EngineConfig) -> tuple[Tokenizer, d
     source: dict[str, Any] = {"pretrained_model_name_or_path": folder}
     if (snapshot := hub.resolve(config.tokenizer_source)) and not snapshot.fault:
         source = {"pretrained_model_name_or_path": name, "revision": snapshot.commit, "cache_dir": snapshot.cache}
+        source["token"] = snapshot.token
     loaded: Any = None
     try:
         loaded = AutoTokenizer.from_pretrained(**source, trust_remote_code=config.trust_remote_code)

@@ -127,3 +127,28 @@ def test_a_dropped_download_names_its_file_and_the_next_start_finishes_it(mirror
 def test_a_name_that_the_hub_lacks_is_refused(mirror, new_process):
     with pytest.raises(StartupError, match=f"cannot get the model {NAME}: .*check the name"):
         fetch_description(new_process())
+
+
+def test_a_token_opens_a_private_model_and_is_never_shown(mirror, publish, new_process):
+    publish("a")
+    mirror.token = "hf_secret"
+    with pytest.raises(StartupError) as refusal:
+        versions(new_process(hf_token="hf_secret_of_another"))
+    config = new_process(hf_token="hf_secret\n")
+    assert versions(config) == ["a"] * 3
+    with pytest.raises(StartupError, match="one word") as split:
+        new_process(hf_token="hf_secret\nmore")
+    assert "hf_secret" not in repr([refusal.value, split.value, config, config.source, hub.resolve(config.source)])
+
+
+def test_the_tokenizer_may_come_from_another_commit(publish, new_process):
+    old, new = publish("a"), publish("b")
+    config = new_process(tokenizer_revision=old)
+    assert [hub.resolve(each).commit for each in (config.source, config.tokenizer_source)] == [new, old]
+
+
+def test_overrides_leave_the_cached_files_alone(publish, new_process, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    publish("a")
+    assert versions(new_process(hf_overrides={"version": "mine"})) == ["mine", "a", "a"]
+    assert versions(new_process()) == ["a"] * 3

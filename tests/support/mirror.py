@@ -18,6 +18,7 @@ class Mirror(http.server.ThreadingHTTPServer):
         self.asked = []  # (revision, file)
         self.before_reply = lambda revision, name: None  # may wait, or return a status to answer with
         self.cut_short = set()
+        self.token = None  # that a private model needs
 
     def publish(self, folder):
         self.main = f"{len(self.commits) + 1:x}" * 40
@@ -33,6 +34,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         mirror.asked += [(revision, name)] if found else []
         body = mirror.commits.get(commit, {}).get(name) if found else None
         status = mirror.before_reply(revision, name) or (404 if body is None else 200)
+        status = 401 if mirror.token and self.headers["Authorization"] != f"Bearer {mirror.token}" else status
         body = body if status == 200 else b""
         self.send_response(status)
         self.send_header("Content-Length", len(body))
