@@ -15,8 +15,10 @@ from spillgate.kernels.limits import MAX_LOGPROBS
 class ServerConfig(EngineConfig):
     """Serve a model over the OpenAI API."""
 
-    host: str = setting("127.0.0.1", "the address to listen on; 0.0.0.0 is every interface")
+    host: str = setting("127.0.0.1", "the address to listen on; 0.0.0.0 is every interface", section="HTTP")
     port: int = setting(8000, "the port to listen on; 0 picks a free one")
+    uds: str | None = setting(None, "a Unix socket to listen on, instead of --host and --port")
+    root_path: str | None = setting(None, "the prefix under which a proxy serves the API, such as /llm")
     served_model_name: tuple[str, ...] = setting((), "the names that clients may ask for (default: the model's)")
     api_key: tuple[str, ...] = setting(
         (), "require one of these bearer tokens; each has its own cache (default: $VLLM_API_KEY, if set)", secret=True
@@ -38,11 +40,15 @@ class ServerConfig(EngineConfig):
         None, "seconds without a request after which the device's memory is given back, until the next one"
     )
     enable_sleep_mode: bool = setting(True, "serve /sleep and /wake_up")
-    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "the least that is logged")
+    log_level: Literal["debug", "info", "warning", "error"] = setting(
+        "info", "the least that is logged", section="Logs"
+    )
     enable_log_requests: bool = setting(False, "log a line for each request, without any of its text")
     disable_log_stats: bool = setting(False, "do not log a line every few seconds while busy")
 
-    chat_template: str | None = setting(None, "a Jinja file, or its text, to use instead of the tokenizer's")
+    chat_template: str | None = setting(
+        None, "a Jinja file, or its text, to use instead of the tokenizer's", section="Text"
+    )
     default_chat_template_kwargs: dict[str, Any] | None = setting(
         None, "JSON variables for the chat template; a request's chat_template_kwargs win"
     )
@@ -83,12 +89,19 @@ class ServerConfig(EngineConfig):
         return self.served_model_name or (self.model,)
 
     @property
+    def path_prefix(self) -> str:
+        return f"/{(self.root_path or '').strip('/')}".rstrip("/")
+
+    @property
     def transfer_host(self) -> Any:
         """Where peers fetch pages."""
         return (self.kv_transfer_config or {}).get("kv_ip") or self.host
 
     @property
     def is_loopback(self) -> bool:
+        """A Unix socket does not count: it is there for a proxy, whose callers may be anybody."""
+        if self.uds:
+            return False
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:

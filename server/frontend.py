@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spillgate.server.api.app import create_app
 from spillgate.server.api.errors import ApiError
+from spillgate.server.api.root_path import RootPath
 from spillgate.server.config import ServerConfig
 from spillgate.server.connections import Connections
 from spillgate.server.ipc.client import EngineClient
@@ -61,9 +62,10 @@ class _Frontend:
     async def _serve(self, engine: EngineClient, http: "_HttpServer") -> None:
         info = await engine.ready()
         self._service = service = Service(self._config, info, engine, self._tokenizer, self._template)
-        http.app = create_app(service)
+        app, prefix = create_app(service), self._config.path_prefix
+        http.app = RootPath(app, prefix) if prefix else app
         gc.freeze()  # a full collection of the libraries' objects would stall every stream
-        print_summary(service, self._listener.getsockname()[1])
+        print_summary(service, self._listener.getsockname())
         duties = [engine.dispatch(), service.sleep.retry_waking()]
         if not self._config.disable_log_stats:
             duties.append(log_activity(service))

@@ -6,7 +6,10 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import NoReturn
 
 from spillgate.engine.errors import RankLostError, StartupError
@@ -34,7 +37,8 @@ def main(argv: list[str]) -> int:
         config = replace(config, kv_transfer_config=config.kv_transfer_config | {"kv_ip": config.transfer_host})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes both signals over
     try:
-        with listen(config.host, config.port) as listener, EngineProcess() as engine:
+        listening = listen_at_path(Path(config.uds)) if config.uds else listen(config.host, config.port)
+        with listening as listener, EngineProcess() as engine:
             engine.configure(config)
             # Imported only now, so that the two processes load their libraries side by side.
             from spillgate.server import frontend
@@ -70,3 +74,30 @@ def listen(host: str, port: int) -> socket.socket:
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that takes none of our bytes for that long
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
     return listener
+
+
+@contextmanager
+def listen_at_path(path: Path) -> Iterator[socket.socket]:
+    """Takes the place of a socket that a killed server left, and of nothing else."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            if path.is_socket() and _is_abandoned(path):
+                path.unlink()
+            listener.bind(str(path))
+        except OSError as error:
+            cause = "a server or a file is there already" if error.errno == errno.EADDRINUSE else error.strerror
+            raise StartupError(f"cannot listen on the socket {path}: {cause or error}") from error
+        listener.listen()
+        ours = path.stat()
+        try:
+            yield listener
+        finally:
+            with suppress(OSError):
+                if os.path.samestat(path.stat(), ours):
+                    path.unlink()
+
+
+def _is_abandoned(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(str(path)) == errno.ECONNREFUSED

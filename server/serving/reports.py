@@ -16,7 +16,8 @@ logger = logging.getLogger(__name__)
 INTERVAL_SECONDS = 5
 
 
-def print_summary(service: Service, port: int) -> None:
+def print_summary(service: Service, address: str | tuple[str, int]) -> None:
+    """`address` is the listening socket's."""
     config, info, tiers = service.config, service.info, service.engine.stats.tiers
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
@@ -62,10 +63,12 @@ def print_summary(service: Service, port: int) -> None:
     table.add_row("Memory", "\n".join(f"{size / 2**20:9,.1f} MiB  {part}" for part, size in info.memory.items()))
 
     host = f"[{config.host}]" if ":" in config.host else config.host
+    api = f"{config.path_prefix}/v1"
+    where = f"http://localhost{api} on the socket {address}" if config.uds else f"http://{host}:{address[1]}{api}"
     guard = " (API key required)" if config.accepted_keys else "" if config.is_loopback else " (no API key)"
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     console.print(table)
-    console.print(f"Ready at http://{host}:{port}/v1{guard}", style="bold green", soft_wrap=True)
+    console.print(f"Ready at {where}{guard}", style="bold green", soft_wrap=True)
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,7 @@ def test_a_new_field_is_a_flag(capsys):
         (["m", "--max-model-len", "lots"], "a number of tokens"),
         (["m", "--default-chat-template-kwargs", "[1]"], "must be a JSON object"),
         (["m", "--api-key", ""], "--api-key must not be empty"),
-        (["m", "-q", "gguf"], "--quantization must be int8, int4"),
+        (["m", "-q", "int3"], "--quantization must be int8, int4"),
         (["m", "--enable-lora"], "--enable-lora is not supported"),
         (["m", "--data_parallel_size=2"], "--data-parallel-size is not supported"),
         (["m", "--config", "/no/such.yaml"], "cannot read /no/such.yaml"),
