@@ -7,8 +7,24 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from spillgate.engine.config import EngineConfig, setting
-from spillgate.engine.errors import StartupError
+from spillgate.engine.errors import StartupError, suggestion
 from spillgate.kernels.limits import MAX_LOGPROBS
+
+# vLLM's names. The text tools say which of them mean more than `auto` does.
+_TOOL_PARSERS = """
+    apertus beam cohere_command3 cohere_command4 deepseek_v3 deepseek_v31 deepseek_v32 deepseek_v4 deepseek_v41 dots
+    ergo ernie45 functiongemma gemma4 gigachat3 glm45 glm47 granite granite-20b-fc granite4 granite_toolcall_parser
+    hermes hf hunyuan_a13b hy_v3 hy_v4 inkling internlm jamba k2_horizon kimi_k2 kimi_k3 lfm2 ling3 llama3_json
+    llama4_json llama4_pythonic longcat mimo minicpm5 minimax minimax_m2 minimax_m3 mistral muse muse_glimmer musespark
+    olmo3 openai phi4_mini_json plamo3 poolside_v1 pythonic qwen3_coder qwen3_json qwen3_xml qwen4 ripple seed_oss step3
+    step3p5 step5 xlam zaya zaya_xml
+"""
+_REASONING_PARSERS = """
+    beam cohere_command3 cohere_command4 deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 ergo ernie45 gemma4 glm45
+    glm47 glm4_moe granite granite_thinking_parser hf holo2 hunyuan_a13b hy_v3 hy_v4 inkling k2_horizon kimi_k2 kimi_k3
+    ling3 mimo minicpmv minimax_m2 minimax_m2_append_think minimax_m3 mistral muse muse_glimmer musespark nano_v3
+    nemotron_v3 olmo3 openai_gptoss plamo3 poolside_v1 qwen3 qwen4 ripple seed_oss step3 step3p5 step5 super_v3 zaya
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +49,7 @@ class ServerConfig(EngineConfig):
     scheduling_policy: Literal["priority", "fcfs"] = setting("priority", "fcfs refuses a request that has a priority")
     max_logprobs: int = setting(MAX_LOGPROBS, f"the alternatives that a request may ask for, up to {MAX_LOGPROBS}")
     sse_keep_alive_interval: float = setting(15, "seconds of silence after which a stream gets a comment; 0 is never")
+    response_store_size: float = setting(0.25, "GiB of memory for the replies that /v1/responses stores; 0 stores none")
     shutdown_delay: float = setting(0, "seconds after SIGTERM in which /ready fails, but new requests are still taken")
     shutdown_timeout: float = setting(30, "seconds that open requests get to finish after SIGTERM")
     stall_timeout: float = setting(120, "seconds that one step may take before /health fails")
@@ -52,12 +69,8 @@ class ServerConfig(EngineConfig):
     default_chat_template_kwargs: dict[str, Any] | None = setting(
         None, "JSON variables for the chat template; a request's chat_template_kwargs win"
     )
-    tool_call_parser: Literal[
-        "auto", "hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml", "step3p5", "openai"
-    ] = setting("auto", "how the model writes tool calls; auto reads that from the chat template")
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "step3p5", "mistral", "openai_gptoss"] = setting(
-        "auto", "how the model marks its reasoning; auto reads that from the chat template"
-    )
+    tool_call_parser: str = setting("auto", "vLLM's name for how calls are written; auto learns it from the template")
+    reasoning_parser: str = setting("auto", "the same for reasoning; none leaves it in the content")
     enable_auto_tool_choice: bool = setting(True, "has no effect: tools always work")
     enable_prompt_tokens_details: bool = setting(True, "has no effect: usage always reports cached_tokens")
 
@@ -67,13 +80,17 @@ class ServerConfig(EngineConfig):
         self._require(
             "max_num_queued_reqs", self.max_num_queued_reqs is None or self.max_num_queued_reqs > 0, "positive"
         )
-        for name in "shutdown_delay", "shutdown_timeout", "sse_keep_alive_interval":
+        for name in "shutdown_delay", "shutdown_timeout", "sse_keep_alive_interval", "response_store_size":
             self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
         self._require("stall_timeout", self.stall_timeout > 0, "positive")
         self._require(
             "idle_sleep_after", self.idle_sleep_after is None or 0 < self.idle_sleep_after < 2**30, "positive"
         )
         self._require("max_logprobs", self.max_logprobs >= -1, "0 or more")
+        for name, known in ("tool_call_parser", _TOOL_PARSERS), ("reasoning_parser", f"none {_REASONING_PARSERS}"):
+            if (parser := getattr(self, name)) not in ("auto", *known.split()):
+                hint = suggestion(parser, known.split()) or "; leave it out, as the chat template shows the syntax"
+                raise StartupError(f"--{name.replace('_', '-')} {parser} is unknown{hint}")
         if self.idle_sleep_after and not self.enable_sleep_mode:
             raise StartupError("--idle-sleep-after cannot be combined with --no-enable-sleep-mode")
         # An empty key is most likely an unset variable, which must not leave the server open.
