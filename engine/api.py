@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 FinishReason = Literal["stop", "length", "error"]
 
+NOTHING_TO_PICK = "no token could be picked: the logits held a NaN, or every token was ruled out"  # an Output's error
 MAX_MASKED_TOP_K = 4096  # a sampling mask lists about top_k ids for every token
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow, and would pick the same token
 
@@ -44,6 +45,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] | None = None  # no other token is generated, not even one that stops
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply never completes
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     seed: int | None = None
@@ -55,6 +58,10 @@ class SamplingParams:
     @property
     def is_greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW
+
+    @property
+    def has_bans(self) -> bool:
+        return self.allowed_token_ids is not None or bool(self.bad_words_ids)
 
     def check(self) -> None:
         """Raise RequestError if a value is out of range."""
@@ -80,6 +87,10 @@ class SamplingParams:
         for param, limit in ("logit_bias", MAX_LOGIT_BIASES), ("stop_token_ids", MAX_STOP_TOKENS):
             if len(getattr(self, param)) > limit:
                 raise RequestError(param, f"{param} may hold at most {limit} tokens")
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise RequestError("allowed_token_ids", "allowed_token_ids must hold at least one token")
+        if not all(self.bad_words_ids):
+            raise RequestError("bad_words", "bad_words holds a word with no tokens")
         if self.return_sampling_mask and not (self.is_greedy or 0 < self.top_k <= MAX_MASKED_TOP_K):
             raise RequestError("top_k", f"return_sampling_mask needs a top_k between 1 and {MAX_MASKED_TOP_K}")
 
@@ -290,6 +301,8 @@ class EngineInfo:
         self._check_ids("prompt", (min(request.prompt), max(request.prompt)))
         self._check_ids("logit_bias", sampling.logit_bias)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
+        self._check_ids("allowed_token_ids", sampling.allowed_token_ids or ())
+        self._check_ids("bad_words", (token for word in sampling.bad_words_ids for token in word))
 
     def _check_ids(self, param: str, ids: Iterable[int]) -> None:
         for token in ids:

@@ -22,7 +22,7 @@ from spillgate.engine.api import (
     TransferStats,
 )
 from spillgate.engine.config import EngineConfig
-from spillgate.engine.constraints import GrammarState
+from spillgate.engine.constraints import Bans, GrammarState
 from spillgate.engine.devices import open_device
 from spillgate.engine.errors import RequestError
 from spillgate.engine.kv.page_table import SeqPages
@@ -85,6 +85,8 @@ class Engine:
         salt = (request.cache_salt or "").encode(errors="surrogatepass")
         salt = salt if self._config.enable_prefix_caching else os.urandom(16)
         prompt = SeqPages(array("i", request.prompt), salt, request.priority)
+        if request.sampling.has_bans:
+            constraint = Bans(request.sampling, self.info.vocab_size, constraint)
         choices = {
             index: Sequence(
                 request,

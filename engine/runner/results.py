@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spillgate.engine.api import TokenLogprobs
+from spillgate.engine.api import NOTHING_TO_PICK, TokenLogprobs
 from spillgate.engine.batch import ScheduledBatch, SeqResult
 from spillgate.engine.devices.arena import Arena
 from spillgate.engine.runner.inputs import Capacity
@@ -60,11 +60,7 @@ class Results:
             logprobs = _read_scores(self.scores, sample, len(tokens), seq.logprobs)
             first_scored = row + seq.scored.start - seq.start
             prompt_logprobs = _read_scores(self.prompt_scores, first_scored, len(seq.scored), seq.prompt_logprobs)
-            error = (
-                "no token could be picked: the logits held a NaN, or every token was ruled out"
-                if NO_TOKEN in tokens
-                else None
-            )
+            error = NOTHING_TO_PICK if NO_TOKEN in tokens else None
             masks = _read_masks(self.masks, sample, len(tokens)) if seq.reports_masks else None
             seq_results.append(SeqResult(tokens, logprobs, prompt_logprobs, error, masks))
             sample += seq.samples

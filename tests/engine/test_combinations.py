@@ -32,6 +32,9 @@ def draw_request(rng, name):
     }
     chosen = {key: value for key, value in optional.items() if rng.random() < 0.4}
     chosen |= {"return_sampling_mask": "top_k" in chosen, "watermarking": "min_tokens" not in chosen}
+    if int(name) % 3 == 0:
+        chosen["allowed_token_ids"] = tuple(token for token in range(VOCAB) if token % 4)
+        chosen["bad_words_ids"] = tuple((token, (token + step) % VOCAB) for token in range(VOCAB) for step in (0, 1))
     sampling = SamplingParams(
         seed=rng.randrange(99), max_tokens=rng.randint(6, 30), ignore_eos=rng.random() < 0.7, **chosen
     )

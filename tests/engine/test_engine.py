@@ -10,6 +10,7 @@ import torch
 
 from counting import Counting
 from spillgate.engine import Request, RequestError, SamplingParams, StartupError
+from spillgate.engine.api import NOTHING_TO_PICK
 from spillgate.engine.runner.stages import Stages
 from spillgate.kernels.cpu.backend import CpuKernels
 from tiny import VOCAB, greedy_tokens, logprobs_of, random_prompt, run, tokens_in
@@ -223,6 +224,24 @@ def test_a_constraint_holds_at_every_step_and_spares_its_neighbours(start):
     score = outputs["held", 0][0].logprobs[0]
     assert (set(score.top_ids), score.top_logprobs[2]) == ({21, 22, 0}, -math.inf)
     assert [tokens_in(outputs["free", 0])] == start().generate([PROMPTS[2]], SAMPLED)
+
+
+@pytest.mark.parametrize("drafts", [{"method": "none"}, {"method": "ngram", "num_speculative_tokens": 3}])
+def test_bans_hold_beside_drafts_and_a_constraint(start, drafts):
+    engine, words = start(speculative_config=drafts), ((31,), (32, 32), (33, 34, 33), (34, 34, 34, 34))
+    sampling = replace(SAMPLED, allowed_token_ids=(31, 32, 33, 34), bad_words_ids=words, return_sampling_mask=True)
+    sampling = replace(sampling, temperature=2, top_k=8, top_p=1, min_p=0)
+    engine.add(Request(id="both", prompt=[5], sampling=sampling), Counting(30, vocab_size=VOCAB, choices=3))
+    outputs = run(engine, Request(id="bans", prompt=[33, 34, 33, 32, 32] * 3, sampling=sampling, n=2))
+    for index in range(2):
+        tokens = tokens_in(outputs["bans", index])
+        masks = [mask for output in outputs["bans", index] for mask in output.sampling_masks]
+        assert len(masks) == 30
+        for place, mask in enumerate(masks):  # the prompt's end does not count
+            said = {token: (*tokens[:place], token) for token in (31, 32, 33, 34)}
+            assert mask == [token for token in said if not any(said[token][-len(word) :] == word for word in words)]
+    assert tokens_in(outputs["both", 0]) in ([32, 33, 34], [32, 34], [33, 34])
+    assert outputs["both", 0][-1].error == NOTHING_TO_PICK
 
 
 @pytest.mark.parametrize("broken", ["fill_mask", "accept"])
