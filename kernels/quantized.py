@@ -27,9 +27,6 @@ class QuantFormat:
         return "fp8" if self.is_float else f"int{self.bits}"
 
 
-MXFP4 = QuantFormat(4, 32, torch.uint8)  # for the reader of gpt-oss, until it makes `Blocks`
-
-
 @dataclass(frozen=True)
 class Quantized:
     """A weight on the host. Entry [o, i] is (codes[o, i] - zeros[o, g]) * scales[o, g], where g is i's group."""

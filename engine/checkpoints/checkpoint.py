@@ -12,22 +12,24 @@ from torch import Tensor
 
 from spillgate.engine.checkpoints.schemes import SMALLEST_GROUP, UNQUANTIZED, Scheme
 from spillgate.engine.checkpoints.tensor_files import TensorFiles
-from spillgate.engine.checkpoints.unpacking import MARKS, Mxfp4, StoredMatrix, Weight
+from spillgate.engine.checkpoints.unpacking import MARKS, Bits, StoredMatrix, Weight
 from spillgate.engine.errors import StartupError
+from spillgate.kernels.blocks import Blocks
 from spillgate.kernels.quantized import Quantized
 
 logger = logging.getLogger(__name__)
 
-# A copy of a tied head, old RoPE tables, the parts of a drafter that serve other engines, and what reads images.
+# A copy of a tied head, old RoPE tables, drafters and their parts that serve other engines, and what reads images.
 _SPARE = re.compile(
     r"^(language_model\.)?lm_head\.|rotary_emb|^[dt]2[dt]$|^confidence_head\."
-    r"|^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|vit_large_projector)\."
+    r"|^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|vit_large_projector|mm_projector)\."
+    r"|^(model\.)?(embed_vision|embed_audio|audio_tower|vision_embedder)\.|^model\.mtp(_layers)?\.|^mtp\.layers\."
 )
 _TIED = re.compile(r"(language_model\.)?(lm_head|model\.(language_model\.)?embed_tokens)\.weight")
 _MTP = re.compile(r"(.*\.)eh_proj\.|(mtp\.)fc\.")  # an MTP layer's first matrix, and the layer's prefix
 # For engines that round activations or KV as the checkpoint's writer did, and a shape that config.json gives too.
 _UNUSED_SCALES = re.compile(
-    r"\.((input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)|input_scale_ub|weight_shape)$"
+    r"\.((input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)|input_scale_ub|weight_shape|[kv]_bias)$"
 )
 
 
@@ -38,8 +40,8 @@ class Checkpoint(Protocol):
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         """With `expert`, that entry of a stack."""
 
-    def stored_bits(self, module: str) -> int | None:
-        """4 or 8 if the module's weight was published quantized: the packed form that suits it."""
+    def stored_bits(self, module: str) -> Bits:
+        """If the module's weight was published quantized, the packed form that suits it: 4, 8 or a block format."""
 
     def read_matrix(self, module: str, shape: tuple[int, int], expert: int | None = None) -> Weight:
         """A module's weight. It comes as codes if a packed form of `stored_bits` can keep those as they are."""
@@ -86,7 +88,7 @@ class SafetensorsCheckpoint:
             raise StartupError(f"{name} is stored as {tensor.dtype}, with no scales to decode it by")
         return tensor
 
-    def stored_bits(self, module: str) -> int | None:
+    def stored_bits(self, module: str) -> Bits:
         return stored.bits if (stored := self._stored(module)) else None
 
     def read_matrix(self, module: str, shape: tuple[int, int], expert: int | None = None) -> Weight:
@@ -145,16 +147,15 @@ class RandomCheckpoint:
             tensor.fill_(1) if name.endswith("norm.weight") else tensor.uniform_(-0.03, 0.03, generator=self._generator)
         )
 
-    def stored_bits(self, module: str) -> int | None:
+    def stored_bits(self, module: str) -> Bits:
         return encoding.likely_bits if (encoding := self._scheme.likely_encoding(module)) else None
 
     def read_matrix(self, module: str, shape: tuple[int, int], expert: int | None = None) -> Weight:
         encoding = self._scheme.likely_encoding(module)
         if not (encoding and encoding.likely_kept) or shape[1] % SMALLEST_GROUP:
             return self.read(f"{module}.weight", shape)
-        if encoding.packing == "mxfp4":
-            blocks = torch.empty(shape[0], shape[1] // 32, 16, dtype=torch.uint8, device=self._device)
-            return Mxfp4(blocks.random_(generator=self._generator), torch.full_like(blocks[..., 0], 127 - 8))
+        if encoding.form:
+            return Blocks.random(encoding.form, shape, 0.03, self._generator)
         middle, groups = 1 << encoding.bits - 1, shape[1] // math.gcd(shape[1], encoding.block[1] or 0)
         codes = torch.empty(shape, dtype=torch.uint8, device=self._device)
         scales = torch.full((shape[0], groups), 0.03 / middle, device=self._device)
@@ -162,7 +163,9 @@ class RandomCheckpoint:
         if encoding.is_float:
             codes = (self.read(f"{module}.weight", shape) * (middle / 0.03)).to(torch.float8_e4m3fn).view(torch.uint8)
             return Quantized(8, codes, scales, zeros, True, encoding.block_rows(shape[0]))
-        return Quantized(encoding.bits, codes.random_(1, 2 * middle, generator=self._generator), scales, zeros)
+        order = torch.arange(shape[1], dtype=torch.int32, device=self._device) if encoding.reordered else None
+        codes.random_(1, 2 * middle, generator=self._generator)
+        return Quantized(encoding.bits, codes, scales, zeros, order=order)
 
     def read_indices(self, name: str, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.long)

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from spillgate.engine.checkpoints.checkpoint import Checkpoint
-from spillgate.engine.checkpoints.unpacking import Weight, rows_of
+from spillgate.engine.checkpoints.checkpoint import Checkpoint, RandomCheckpoint
+from spillgate.engine.checkpoints.unpacking import Bits, Weight, rows_of
+from spillgate.engine.errors import StartupError
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Renamed:
     def read_indices(self, name: str, size: int) -> Tensor:
         return self._checkpoint.read_indices(self._find(name).name, size)
 
-    def stored_bits(self, module: str) -> int | None:
+    def stored_bits(self, module: str) -> Bits:
         return self._checkpoint.stored_bits(self._find(f"{module}.weight").module)
 
     def read_matrix(self, module: str, shape: tuple[int, int]) -> Weight:
@@ -84,16 +87,28 @@ class Renamed:
         if self._latest and self._latest[0] == key:
             whole = self._latest[1]
         elif place.cut.transposed and not self._checkpoint.stored_bits(place.module):
-            whole = self._checkpoint.read(place.name, (inputs, outputs), place.expert).T.contiguous()
+            whole = self._read_transposed(place, outputs, inputs)
         else:
             whole = self._checkpoint.read_matrix(place.module, (outputs, inputs), place.expert)
         self._latest = (key, whole) if outputs != shape[0] else None
         return rows_of(whole, place.rows(outputs))
 
+    def _read_transposed(self, place: _Place, outputs: int, inputs: int) -> Tensor:
+        """transformers saves some such stacks the usual way round, and tells them apart by their shapes."""
+        try:
+            return self._checkpoint.read(place.name, (inputs, outputs), place.expert).T.contiguous()
+        except StartupError:
+            with suppress(StartupError):
+                return self._checkpoint.read(place.name, (outputs, inputs), place.expert)
+            raise
+
     def _find(self, name: str) -> _Place:
         """If it is nowhere, the likeliest place."""
-        places = list(self._places(_Place(name), 0))
-        return next((place for place in places if place.name in self._checkpoint), places[0])
+        places = self._places(_Place(name), 0)
+        likeliest = next(places)
+        if isinstance(self._checkpoint, RandomCheckpoint):  # it takes any name
+            return likeliest
+        return next((place for place in chain([likeliest], places) if place.name in self._checkpoint), likeliest)
 
     def _places(self, place: _Place, first: int) -> Iterator[_Place]:
         for index, rename in enumerate(self.renames[first:], first):

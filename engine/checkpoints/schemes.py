@@ -2,26 +2,30 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import translate
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
 from spillgate.engine.checkpoints.hub import SCHEME_FILES, read_json
 from spillgate.engine.errors import StartupError
+from spillgate.kernels.blocks import MXFP4, MXFP8, NVFP4, BlockFormat
 
 SMALLEST_GROUP = 32  # the packed forms take groups of any multiple of this
 
 # A scheme covers what its writer took for linear layers, and most writers leave the head alone too.
 _NOT_LINEAR = r".*(embed_tokens|\.gate|shared_expert_gate|\.router|\.router\.layer)$"
 _HEAD = r"(.*\.)?(lm_)?head$"
+_TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model|model)\.|^(language_model\.)?(?=lm_head)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Encoding:
     # "plain" has one value an element; the others are named for whose way of filling int32 words they follow.
-    packing: Literal["plain", "awq", "gptq_v1", "gptq_v2", "compressed-tensors", "mxfp4"]
+    packing: Literal["plain", "awq", "gptq_v1", "gptq_v2", "compressed-tensors", "blocks"]
     bits: int
+    form: BlockFormat | None = None  # of "blocks"
     is_float: bool = False
     symmetric: bool = True
     block: tuple[int | None, int | None] = (1, None)  # the outputs and inputs that share a scale; None is all
@@ -36,17 +40,17 @@ class Encoding:
         return 128 if self.block[0] == 128 and outputs % 128 == 0 else 1
 
     @property
-    def likely_bits(self) -> int:
+    def likely_bits(self) -> int | BlockFormat:
         """Of the packed form that suits it. Only the tensors can say for sure."""
-        return self.bits if self.likely_kept else 8
+        return self.form or (self.bits if self.likely_kept else 8)
 
     @property
     def likely_kept(self) -> bool:
         """Whether that form takes its codes as they are."""
-        if self.packing == "mxfp4":
+        if self.form:
             return True
-        regular = not (self.reordered or (self.block[1] or 0) % SMALLEST_GROUP)
-        return regular and (self.bits == 4 or self.symmetric)
+        is_regular = not (self.block[1] or 0) % SMALLEST_GROUP
+        return is_regular and (self.bits == 4 or (self.symmetric and not self.reordered))
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,30 @@ class Scheme:
 
     rules: list[tuple[re.Pattern[str], Encoding]]  # the first that matches holds
     skipped: list[re.Pattern[str]]
+    # These come first, and hold for all that is within a module. There may be one for each of 40,000 experts.
+    named: dict[str, Encoding] = field(default_factory=dict)
 
     def encoding(self, module: str) -> Encoding | None:
         """How the module is stored, if it is quantized at all."""
-        return next((encoding for pattern, encoding in self.rules if pattern.match(module)), None)
+        for name in _spellings(module) if self.named else ():
+            parents = list(accumulate(name.split("."), "{}.{}".format))
+            if found := next(filter(None, map(self.named.get, reversed(parents))), None):
+                return found
+        names = _spellings(module)
+        return next((encoding for pattern, encoding in self.rules if any(map(pattern.match, names))), None)
 
     def likely_encoding(self, module: str) -> Encoding | None:
         """For when there are no tensors to say which modules are quantized."""
-        return None if any(pattern.match(module) for pattern in self.skipped) else self.encoding(module)
+        is_skipped = any(pattern.match(name) for name in _spellings(module) for pattern in self.skipped)
+        return None if is_skipped else self.encoding(module)
+
+
+def _spellings(module: str) -> list[str]:
+    """Writers name a text model's modules as their release of transformers did, and not always as they are stored."""
+    if not (match := _TEXT_MODEL.match(module)):
+        return [module]
+    prefixes = ("model.", "model.language_model.", "language_model.model.") if match[1] else ("", "language_model.")
+    return list(dict.fromkeys([module, *(prefix + module[match.end() :] for prefix in prefixes)]))
 
 
 UNQUANTIZED = Scheme([], [])
@@ -73,14 +93,20 @@ def declared_quantization(folder: Path) -> dict[str, Any] | None:
     config = read_json(folder / "config.json")
     places = config, config.get("text_config") or {}
     fields = (place.get(key) for place in places for key in ("quantization_config", "compression_config"))
-    if stated := next(filter(None, fields), None):
-        if not isinstance(stated, dict):
-            raise StartupError("the checkpoint's quantization_config cannot be read: it is no JSON object")
-        return stated
+    stated: Any = next(filter(None, fields), {})
+    if not isinstance(stated, dict):
+        raise StartupError("the checkpoint's quantization_config cannot be read: it is no JSON object")
     modelopt, gptq = (folder / name for name in SCHEME_FILES)
-    if modelopt.exists() and (theirs := read_json(modelopt).get("quantization") or {}).get("quant_algo"):
-        return {"quant_method": "modelopt", **theirs}
-    return {"quant_method": "gptq"} | read_json(gptq) if gptq.exists() else None
+    if str(stated.get("quant_method", "modelopt")).lower().startswith("modelopt"):
+        # Its own file came first, and still has keys that config.json lacks.
+        beside = _unnested(read_json(modelopt)) if modelopt.exists() else {}
+        if (theirs := beside | _unnested(stated)).get("quant_algo"):
+            return theirs | {"quant_method": "modelopt"}
+    return stated or ({"quant_method": "gptq"} | read_json(gptq) if gptq.exists() else None)
+
+
+def _unnested(fields: dict[str, Any]) -> dict[str, Any]:
+    return nested if isinstance(nested := fields.get("quantization"), dict) else fields
 
 
 def read_scheme(fields: dict[str, Any] | None) -> Scheme:
@@ -103,19 +129,44 @@ class _Unsupported(Exception):
     pass
 
 
-def _fp8(fields: dict[str, Any]) -> Scheme:
+def _in_blocks(form: BlockFormat, group: int | None = None) -> Encoding:
+    _require(f"{form.name} and group_size", group or form.group, *sorted({form.group, 32}))
+    return Encoding(packing="blocks", form=form, bits=form.bits, is_float=True, block=(1, group or form.group))
+
+
+def _fp8(fields: dict[str, Any], encoding: Encoding | None = None) -> Scheme:
     _require("expert_dtype", fields.get("expert_dtype", "fp8"), "fp8")
     _forbid(fields, "weight_scale_semantics")  # GPTQModel's weight_scale_inv divides, where everybody else's multiplies
     rows, columns = fields.get("weight_block_size") or (1, None)
-    encoding = Encoding(packing="plain", bits=8, is_float=True, block=(rows, columns))
+    encoding = encoding or Encoding(packing="plain", bits=8, is_float=True, block=(rows, columns))
     skipped = fields.get("modules_to_not_convert") or fields.get("ignored_layers") or ()
-    return _scheme([("", encoding)], [_NOT_LINEAR, _HEAD, *map(_containing, skipped)])
+    scheme = _scheme([("", encoding)], [_NOT_LINEAR, _HEAD, *map(_containing, skipped)])
+    return replace(scheme, named=_modelopt_layers(fields.get("quantized_layers") or {}))  # NVIDIA's, made from FP8
 
 
 def _modelopt(fields: dict[str, Any]) -> Scheme:
-    _require("quant_algo", fields["quant_algo"], "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
-    skipped = map(translate, fields.get("exclude_modules") or fields.get("ignore") or ())
-    return _scheme([("", Encoding(packing="plain", bits=8, is_float=True))], [_NOT_LINEAR, *skipped])
+    if fields["quant_algo"] == "MIXED_PRECISION":
+        return Scheme([], [], _modelopt_layers(fields["quantized_layers"]))
+    skipped = [translate(each) for each in fields.get("exclude_modules") or fields.get("ignore") or ()]
+    return _scheme([("", _modelopt_encoding(fields))], [_NOT_LINEAR, "|".join(skipped) or _HEAD])
+
+
+def _modelopt_layers(layers: dict[str, Any]) -> dict[str, Encoding]:
+    """One expert also speaks for a stack of them, which is what a model may ask for."""
+    named = {module: _modelopt_encoding(fields) for module, fields in layers.items()}
+    return {re.sub(r"(?<=\.experts)\.\d+\b.*", "", module): each for module, each in named.items()} | named
+
+
+def _modelopt_encoding(fields: dict[str, Any]) -> Encoding:
+    """Activations are not rounded here, so the ways in which they are all come to the same."""
+    forms = dict.fromkeys(("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"), NVFP4) | {"MXFP8": MXFP8}
+    forms |= dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), MXFP4)
+    algorithm, group = str(fields["quant_algo"]).upper(), fields.get("group_size")
+    _require("quant_algo", algorithm, *forms, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
+    if algorithm in forms:
+        return _in_blocks(forms[algorithm], group)
+    block = (group or 128,) * 2 if algorithm == "FP8_PB_WO" else (1, None)
+    return Encoding(packing="plain", bits=8, is_float=True, block=block)
 
 
 def _awq(fields: dict[str, Any]) -> Scheme:
@@ -178,8 +229,14 @@ def _compressed_tensors(fields: dict[str, Any]) -> Scheme:
 
 
 def _compressed_encoding(format: str, weights: dict[str, Any]) -> Encoding:
-    _require("format", format, "pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+    forms = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4, "mxfp8-quantized": MXFP8}
+    _require("format", format, "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", *forms)
     kind, bits, group = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("group_size")
+    if form := forms.get(format):
+        _require(f"{form.name} and weights of type", f"{kind}{bits}", f"float{form.bits}")
+        _require(f"{form.name} and symmetric", weights.get("symmetric", True), True)
+        _require(f"{form.name} and actorder", weights.get("actorder") or None, None, "static", "weight")
+        return _in_blocks(form, group)
     _require("weights of type", f"{kind}{bits}", "int4", "int8", "float8")
     if kind == "float":
         _require("float weights and symmetric", weights.get("symmetric", True), True)
@@ -203,7 +260,7 @@ def _compressed_encoding(format: str, weights: dict[str, Any]) -> Encoding:
 
 def _mxfp4(fields: dict[str, Any]) -> Scheme:
     """As gpt-oss has it: only the experts."""
-    return _scheme([(r".*\.experts\.", Encoding(packing="mxfp4", bits=4, is_float=True, block=(1, 32)))], [])
+    return _scheme([(r".*\.experts\.", _in_blocks(MXFP4))], [])
 
 
 _METHODS: dict[str, Callable[[dict[str, Any]], Scheme]] = {
@@ -214,6 +271,7 @@ _METHODS: dict[str, Callable[[dict[str, Any]], Scheme]] = {
     "gptq": _gptq,
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,
+    "mxfp8": lambda fields: _fp8(fields, _in_blocks(MXFP8)),
 }
 
 

@@ -16,7 +16,7 @@ from spillgate.engine.errors import StartupError
 # every tensor: opening one parses its whole header, and a mixture of experts lists thousands of tensors there.
 _REMAP_AFTER = 64 << 20
 # Some stacks of experts are published as bare parameters. They are known here by the names that a module's would have.
-_BARE = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(bias|blocks|scales|scale_inv))?")
+_BARE = re.compile(r"(.*\.experts\.(?:gate_up|down)_proj)(?:_(bias|blocks|scales|scale_inv|\w+_scale(?:_2)?))?")
 
 
 class TensorFiles:

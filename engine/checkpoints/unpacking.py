@@ -1,38 +1,35 @@
 """Turns the tensors of a module that was published quantized into codes, or into floats."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from spillgate.engine.checkpoints.schemes import SMALLEST_GROUP, Encoding
 from spillgate.engine.checkpoints.tensor_files import TensorFiles
 from spillgate.engine.errors import StartupError
-from spillgate.kernels.quantized import MXFP4, SLAB, Quantized
+from spillgate.kernels.blocks import NVFP4, BlockFormat, Blocks
+from spillgate.kernels.quantized import SLAB, Quantized, split_nibbles
 
-MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv", "blocks")  # of a module that is quantized
+MARKS = (
+    "qweight",
+    "weight_packed",
+    "weight_scale",
+    "weight_scale_2",
+    "weight_scale_inv",
+    "blocks",
+)  # of quantized ones
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the output that each nibble of a word belongs to, lowest first
 
-
-@dataclass(frozen=True)
-class Mxfp4:
-    """A weight as it is published, which the kernels read too."""
-
-    blocks: Tensor  # uint8 [outputs, inputs / 32, 16]
-    scales: Tensor  # uint8 [outputs, inputs / 32]
-    form = MXFP4
-
-
-Weight = Tensor | Quantized | Mxfp4
+Weight = Tensor | Quantized | Blocks
+Bits = int | BlockFormat | None
 
 
 def rows_of(weight: Weight, rows: Tensor | slice) -> Weight:
-    if isinstance(weight, Quantized):
-        return weight.rows(rows)
-    return Mxfp4(weight.blocks[rows], weight.scales[rows]) if isinstance(weight, Mxfp4) else weight[rows]
+    return weight[rows] if isinstance(weight, Tensor) else weight.rows(rows)
 
 
 class StoredMatrix:
@@ -46,10 +43,10 @@ class StoredMatrix:
         return StoredMatrix(self._tensors, self._module, self._encoding, expert)
 
     @cached_property
-    def bits(self) -> int:
+    def bits(self) -> int | BlockFormat:
         """Of the packed form that suits it. A second rounding to 4 bits would lose too much."""
-        if self._encoding.bits == 8 or self._encoding.packing == "mxfp4":
-            return self._encoding.bits
+        if self._encoding.form or self._encoding.bits == 8:
+            return self._encoding.form or 8
         return 8 if self._runs(self._stored_inputs())[0] % SMALLEST_GROUP else 4
 
     @property
@@ -63,18 +60,19 @@ class StoredMatrix:
 
     def read(self, shape: tuple[int, ...], *, as_codes: bool) -> Weight:
         """Float32, unless codes are wanted and a packed form can keep them."""
-        if len(shape) != 2 or (self._encoding.packing == "mxfp4" and not as_codes):
+        if len(shape) != 2:
             raise StartupError(f"{self._module} is stored quantized, which is not supported for such a module")
         (outputs, inputs), encoding = shape, self._encoding
-        if encoding.packing == "mxfp4":
-            return self._mxfp4(outputs, inputs)
+        if encoding.form:
+            blocks = self._blocks(encoding.form, outputs, inputs)
+            return blocks if as_codes and blocks.inputs == inputs else blocks.dequantize()[:, :inputs]
         grid = -(-outputs // (encoding.block[0] or outputs)), -(-inputs // (encoding.block[1] or inputs))
         readers = {"plain": self._plain, "compressed-tensors": self._compressed, "awq": self._awq}
         values, scales, zeros = readers.get(encoding.packing, self._gptq)(outputs, inputs, grid)
         if len(scales) != outputs:
             rows = torch.arange(outputs) // (encoding.block[0] or outputs)
             scales, zeros = scales[rows], zeros[rows]
-        run, groups = self._runs(inputs)
+        run, groups, order = self._runs(inputs)
         if groups.min() < 0 or groups.max() >= scales.shape[1]:
             raise StartupError(f"{self._module} puts inputs in groups that it has no scales for")
 
@@ -83,20 +81,25 @@ class StoredMatrix:
             codes = values.contiguous().view(torch.uint8)
             weight = Quantized(8, codes, scales[:, groups], zeros[:, groups], True, encoding.block_rows(outputs))
             return weight if keepable else weight.dequantize()
+        if order is not None:
+            weight = Quantized(4, values.index_select(1, order), scales[:, groups], zeros[:, groups], order=order)
+            return weight if keepable else weight.dequantize()
         if keepable and not encoding.is_float and (encoding.bits == 4 or (zeros == 128).all()):
             return Quantized(encoding.bits, values.contiguous(), scales[:, groups], zeros[:, groups])
         return _dequantize(values, scales, None if encoding.is_float else zeros, groups)
 
-    def _runs(self, inputs: int) -> tuple[int, Tensor]:
-        """A row as equal runs of inputs that share a scale: their length, and each one's group."""
-        group = self._encoding.block[1] or inputs
+    def _runs(self, inputs: int) -> tuple[int, Tensor, Tensor | None]:
+        """A row as equal runs of inputs that share a scale: their length, each one's group, and the inputs' order."""
+        group, order = self._encoding.block[1] or inputs, None
         in_order = torch.arange(inputs) // group
         if name := self._first_of("g_idx", "weight_g_idx"):
             stored = self._read(name, (inputs,)).long()
             if not torch.equal(stored, in_order) and (stored != -1).any():  # all -1 stands for no reordering
-                return 1, stored
+                order = stored.argsort(stable=True).int()
+                if self._encoding.bits != 4 or not torch.equal(stored[order], in_order):
+                    return 1, stored, None
         run = math.gcd(group, inputs)  # the last group may be short
-        return run, in_order[::run]
+        return run, in_order[::run], order
 
     def _stored_inputs(self) -> int:
         if self._encoding.packing == "compressed-tensors":
@@ -105,12 +108,38 @@ class StoredMatrix:
             return self._read("weight").shape[-1]
         return self._read("qweight").shape[-2] * (1 if self._encoding.packing == "awq" else 32 // self._encoding.bits)
 
-    def _mxfp4(self, outputs: int, inputs: int) -> Mxfp4:
-        grid = outputs, -(-inputs // MXFP4.group)
-        weight = Mxfp4(self._read("blocks", (*grid, MXFP4.group // 2)), self._read("scales", grid))
-        if inputs % MXFP4.group or {weight.blocks.dtype, weight.scales.dtype} != {torch.uint8}:
-            raise StartupError(f"{self._module} is not stored as bytes, in whole blocks of {MXFP4.group} inputs")
-        return weight
+    def _blocks(self, form: BlockFormat, outputs: int, inputs: int) -> Blocks:
+        """With zeros after the last input, if the packed form has no such width."""
+        group = self._encoding.block[1] or form.group
+        grid, width = (outputs, inputs // group), inputs * form.bits // 8
+        if self._first_of("blocks"):
+            codes, scales = self._read("blocks", (*grid, group // 2)).flatten(1), self._read("scales", grid)
+        else:
+            names = self._first_of("weight_packed") or "weight", self._first_of("weight_scale_inv") or "weight_scale"
+            # ModelOpt leaves a stack of experts transposed if the model has it so.
+            shapes = [(width, outputs), grid[::-1]]
+            if self._expert is not None and [self._read(name).shape for name in names] == shapes:
+                codes, scales = (self._read(name).T for name in names)
+            else:
+                codes, scales = self._read(names[0], (outputs, width)), self._read(names[1], grid)
+        code_type = torch.float8_e4m3fn if form.is_float else torch.uint8
+        scale_types = (torch.float8_e4m3fn,) if form == NVFP4 else (torch.uint8, torch.float8_e8m0fnu)
+        if inputs % group or codes.dtype != code_type or scales.dtype not in scale_types:
+            raise StartupError(f"{self._module} is not stored as bytes of {form.name}, in whole groups of {group}")
+        codes, scales = codes.view(torch.uint8), scales.view(torch.uint8).repeat_interleave(group // form.group, 1)
+        if spare := -inputs % SMALLEST_GROUP:
+            codes, scales = pad(codes, (0, spare * form.bits // 8)), pad(scales, (0, spare // form.group))
+        return Blocks.from_bytes(form, codes, scales, self._factor(outputs) if form == NVFP4 else None)
+
+    def _factor(self, outputs: int) -> Tensor:
+        """ModelOpt's scale for the whole tensor multiplies, and compressed-tensors' divides."""
+        if not (name := self._first_of("weight_scale_2", "weight_global_scale")):
+            raise StartupError(f"{self._module} is stored as NVFP4, with no weight_scale_2 or weight_global_scale")
+        factor = self._read(name).float().flatten()
+        factor = factor if name == "weight_scale_2" else 1 / factor
+        if len(factor) not in (1, outputs) or not factor.isfinite().all():
+            raise StartupError(f"{self._module}.{name} is not one finite scale, or one for each output")
+        return factor
 
     # Each of these returns values [outputs, inputs], then float32 scales and uint8 zero points, shaped like `grid`.
 
@@ -151,6 +180,7 @@ class StoredMatrix:
     def _scales(self, name: str, grid: tuple[int, int]) -> Tensor:
         scales = self._read(name)
         scales = torch.exp2(scales - 127.0) if scales.dtype == torch.uint8 else scales.float()  # a bare exponent
+        scales = scales[:, 0, :, 0] if scales.ndim == 4 else scales  # ModelOpt keeps the axes that it reduced
         if scales.numel() == 1:  # an FP8 config does not say whether it is for the tensor or for each output
             return scales.reshape(1, 1).expand(grid)
         if (scales[:, None] if scales.ndim == 1 else scales).shape != grid:
@@ -173,10 +203,7 @@ class StoredMatrix:
     def _split(self, words: Tensor) -> Tensor:
         """Each row's words as the codes that fill them, lowest bits first."""
         octets = words.flatten().view(torch.uint8).view(len(words), -1)
-        if self._encoding.bits == 8:
-            return octets
-        wide = octets.to(torch.int16)  # quicker than interleaving two tensors
-        return (wide << 4).bitwise_or_(wide).bitwise_and_(0x0F0F).view(torch.uint8)
+        return octets if self._encoding.bits == 8 else split_nibbles(octets)
 
     def _word_count(self, codes: int) -> int:
         return -(-codes * self._encoding.bits // 32)

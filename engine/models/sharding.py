@@ -12,8 +12,8 @@ from typing import Any, Self
 from torch import Tensor
 
 from spillgate.engine.checkpoints.naming import Renamed
-from spillgate.engine.checkpoints.unpacking import Mxfp4, Weight, rows_of
-from spillgate.kernels.blocks import MXFP4, BlockFormat, Blocks
+from spillgate.engine.checkpoints.unpacking import Weight, rows_of
+from spillgate.kernels.blocks import BlockFormat, Blocks
 from spillgate.kernels.quantized import RUN
 
 
@@ -109,12 +109,9 @@ class CutCheckpoint(Renamed):
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return super().read(name, tuple(map(whole_size, shape)))[tuple(map(_run, shape))]
 
-    def read_matrix(self, module: str, shape: tuple[int, int]) -> Weight | Blocks:  # type: ignore[override]
+    def read_matrix(self, module: str, shape: tuple[int, int]) -> Weight:
         outputs, inputs = shape
-        weight: Weight | Blocks = super().read_matrix(module, (whole_size(outputs), whole_size(inputs)))
-        if isinstance(weight, Mxfp4):
-            weight = Blocks.from_bytes(MXFP4, weight.blocks, weight.scales)
-        weight = weight.rows(_run(outputs)) if isinstance(weight, Blocks) else rows_of(weight, _run(outputs))
+        weight = rows_of(super().read_matrix(module, (whole_size(outputs), whole_size(inputs))), _run(outputs))
         return _columns_of(weight, inputs) if isinstance(inputs, ShardedDim) else weight
 
 
@@ -123,10 +120,9 @@ def share_format(form: BlockFormat, inputs: int) -> BlockFormat | None:
     return form.cut_at(inputs, *inputs.starts) if isinstance(inputs, ShardedDim) else form
 
 
-def _columns_of(weight: Weight | Blocks, inputs: ShardedDim) -> Weight | Blocks:
+def _columns_of(weight: Weight, inputs: ShardedDim) -> Weight:
     """With zeros in the overlap."""
     columns, overlap = _run(inputs), inputs.overlap(inputs.rank)
-    assert not isinstance(weight, Mxfp4)
     if isinstance(weight, Blocks):
         if form := share_format(weight.form, inputs):
             return weight.columns(form, columns.start, columns.stop, overlap)

@@ -32,6 +32,7 @@ from spillgate.engine.models.parts import (
 from spillgate.engine.models.parts import NotNativeError as NotNativeError
 from spillgate.engine.models.plain_config import read_plain_config
 from spillgate.engine.models.sharding import WHOLE, RankInfo
+from spillgate.kernels.blocks import MXFP4
 from spillgate.kernels.shapes import AttentionKind
 from spillgate.kernels.types import Activation, MlaShape
 
@@ -150,7 +151,7 @@ def load_spec(folder: Path) -> ModelSpec:
     aliased, read_as = ALIASES.get(model_type, (None, ""))
     if architecture != aliased and not architecture.replace("_", "").lower().startswith(f"{stem}for"):
         raise NotNativeError(f"{architecture} with the model type {model_type or None} is not supported")
-    mxfp4 = any(encoding.packing == "mxfp4" for _, encoding in read_scheme(declared_quantization(folder)).rules)
+    mxfp4 = any(encoding.form == MXFP4 for _, encoding in read_scheme(declared_quantization(folder)).rules)
     with _blaming(folder, architecture):
         if aliased:
             config = _config_as(read_as, raw)

@@ -154,7 +154,7 @@ class Weights:
         form = self._published_form(module, 4, shape) if form == 4 else form
         if not isinstance(form, BlockFormat) or form.bits > (self._bits or 8) or not self._kernels.keeps(form):
             return None
-        return share_format(form, shape[1])
+        return None if whole_size(shape[1]) % RUN else share_format(form, shape[1])
 
     def _is_reordered(self, module: str, shape: tuple[int, int]) -> bool:
         form = self._published_form(module, 4, (shape[0], whole_size(shape[1])))

@@ -85,7 +85,7 @@ def open_checkpoint(folder: Path, config: EngineConfig, device: torch.device) ->
 
 def expects_quantized(folder: Path, config: EngineConfig) -> bool:
     """Whether the target will have quantized weights. Refuses the name of a scheme that its checkpoint lacks."""
-    scheme = declared_quantization(folder)
+    read_scheme(scheme := declared_quantization(folder))  # it refuses what could not be decoded
     method = str(scheme.get("quant_method")).lower() if scheme else None
     if (asked := config.quantization) in PUBLISHED_SCHEMES and method not in PUBLISHED_SCHEMES[asked]:
         remedy = f"is quantized with {method}; leave the flag out" if scheme else "is not quantized; use int8 or int4"

@@ -16,6 +16,7 @@ from spillgate.engine.checkpoints.checkpoint import RandomCheckpoint, Safetensor
 from spillgate.engine.checkpoints.schemes import read_scheme
 from spillgate.engine.startup.loading import open_checkpoint
 from spillgate.kernels import quantized
+from spillgate.kernels.blocks import MXFP4, MXFP8, NVFP4
 from spillgate.kernels.quantized import Quantized
 from tiny import logprobs_of, prompt_scores, random_prompt, run, save_tiny_model
 
@@ -31,8 +32,10 @@ KEPT = {
     **dict.fromkeys(["ct-packed-4-group", "ct-packed-4-group-asym", "ct-int-4-group"], 4),
     **dict.fromkeys(["gptq-8-sym-channel", "gptq-v2-8-sym", "ct-packed-8-channel", "ct-int-8-channel"], 8),
     **dict.fromkeys(["fp8-block", "fp8-block-ue8m0", "fp8-tensor", "ct-float-tensor", "ct-float-channel"], 8),
-    "ct-float-ragged-block": 8,
+    **dict.fromkeys(["ct-float-ragged-block", "modelopt-fp8-block"], 8),
+    **dict.fromkeys(["gptq-4-act-order", "ct-packed-4-act-order"], 4),
 }
+FORMS = {layout: form for form in (NVFP4, MXFP4, MXFP8) for layout in CONFIGS if layout.endswith(form.name)}
 
 
 def written(layout):
@@ -53,9 +56,9 @@ def stored(tmp_path):
     return stored
 
 
-def assert_decodes(checkpoint, answer):
+def assert_decodes(checkpoint, answer, rtol=2**-10):
     # The answer was rounded to float16, at most twice.
-    torch.testing.assert_close(checkpoint.read(f"{MODULE}.weight", SHAPE), answer, rtol=2**-10, atol=1e-7)
+    torch.testing.assert_close(checkpoint.read(f"{MODULE}.weight", SHAPE), answer, rtol=rtol, atol=1e-7)
 
 
 @pytest.mark.parametrize("layout", CONFIGS)
@@ -67,20 +70,27 @@ def test_each_layout_decodes_as_in_its_own_library(layout, stored, caplog, monke
     checkpoint = stored(CONFIGS[layout], tensors)
     dummy = RandomCheckpoint(0, torch.device("cpu"), read_scheme(CONFIGS[layout]))
     assert f"{MODULE}.weight" in checkpoint
-    assert checkpoint.stored_bits(MODULE) == dummy.stored_bits(MODULE) == KEPT.get(layout, 8)
-    assert_decodes(checkpoint, answer)
+    assert checkpoint.stored_bits(MODULE) == dummy.stored_bits(MODULE) == (KEPT | FORMS).get(layout, 8)
+    assert_decodes(checkpoint, answer, 2**-7 if layout == "ct-nvfp4" else 2**-10)  # that library decodes in bfloat16
 
     matrix, made_up = checkpoint.read_matrix(MODULE, SHAPE), dummy.read_matrix(MODULE, SHAPE)
     assert isinstance(matrix, Quantized) == isinstance(made_up, Quantized) == (layout in KEPT)
     if layout in KEPT:
-        assert made_up.scales.shape == matrix.scales.shape
+        assert made_up.form == matrix.form and matrix.form.reordered == layout.endswith("act-order")
         assert (matrix.bits, matrix.codes.dtype, matrix.zeros.dtype) == (KEPT[layout], torch.uint8, torch.uint8)
         assert int(matrix.codes.max()) < 2**matrix.bits
         assert SHAPE[1] / matrix.scales.shape[1] % 32 == 0
+    if layout in FORMS:
+        assert made_up.form == matrix.form == FORMS[layout]
+    if layout in KEPT | FORMS:
         matrix = matrix.dequantize()
     assert torch.equal(matrix, checkpoint.read(f"{MODULE}.weight", SHAPE))
     checkpoint.report_unread()
     assert not caplog.records
+
+
+def mixed_precision(layers):
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
 
 
 def other_spellings():
@@ -98,6 +108,15 @@ def other_spellings():
     yield "gptq-4-sym", CONFIGS["gptq-4-sym"] | {"desc_act": True}, lambda t: {}
     mixed = CONFIGS["gptq-v2-4-asym"] | {"group_size": 128, "dynamic": {r"+:.*\.up_": {"bits": 8, "group_size": 32}}}
     yield "gptq-v2-8-sym", mixed, lambda t: {}
+    yield (
+        "modelopt-mxfp8",
+        {"quant_method": "mxfp8"},
+        lambda t: {"weight_scale": None, "weight_scale_inv": t["weight_scale"]},
+    )
+    yield "modelopt-nvfp4", None, lambda t: {"weight_scale_2": t["weight_scale_2"].expand(32)}
+    layers = {"model.language_model.layers.0.mlp": {"quant_algo": "NVFP4"}, "model.layers.0": {"quant_algo": "FP8"}}
+    yield "modelopt-nvfp4", mixed_precision(layers | {MODULE: {"quant_algo": "W4A16_NVFP4"}}), lambda t: {}
+    yield "modelopt-nvfp4", fp8 | {"quantized_layers": dict(list(layers.items())[:1])}, lambda t: {}
     placeholders = {"weight_g_idx": torch.full((96,), -1), "weight_zero_point": torch.zeros(32, 3, dtype=torch.int8)}
     yield "ct-packed-4-group", None, lambda t: placeholders
 
@@ -107,7 +126,7 @@ def test_other_spellings_decode_alike(layout, config, change, stored, caplog):
     tensors, answer = written(layout)
     checkpoint = stored(config or CONFIGS[layout], tensors | change(tensors))
     assert_decodes(checkpoint, answer)
-    assert checkpoint.stored_bits(MODULE) == KEPT.get(layout, 8)
+    assert checkpoint.stored_bits(MODULE) == (KEPT | FORMS).get(layout, 8)
     checkpoint.report_unread()
     assert not caplog.records
 
@@ -125,6 +144,10 @@ def test_a_tensor_that_would_have_changed_the_answer_is_still_reported(kind, sto
     [
         ("awq", {}, {}, "up_proj is stored quantized, but config.json has no quantization_config"),
         ("awq", CONFIGS["gptq-4-sym"], {}, r"qweight has shape \[96, 4\], but config.json calls for \[12, 32\]"),
+        ("modelopt-nvfp4", None, {"weight_scale_2": None}, "with no weight_scale_2 or weight_global_scale"),
+        ("ct-nvfp4", None, {"weight_global_scale": torch.zeros(1)}, "weight_global_scale is not one finite scale"),
+        ("modelopt-nvfp4", None, {"weight_scale": torch.ones(32, 6)}, "not stored as bytes of nvfp4"),
+        ("modelopt-mxfp4", CONFIGS["modelopt-nvfp4"], {}, r"weight_scale has shape \[32, 3\], but .* \[32, 6\]"),
         ("awq", None, {"qzeros": None}, "has no tensor .*qzeros"),
         ("awq", None, {"qweight": torch.zeros(96, 4)}, "qweight is stored as torch.float32"),
         ("gptq-4-sym", None, {"g_idx": torch.arange(96)}, "groups that it has no scales for"),
@@ -158,7 +181,10 @@ REFUSED = {
     "pack_dtype = int16": GPTQ | {"pack_dtype": "int16"},
     "expert_dtype = fp4": {"quant_method": "fp8", "expert_dtype": "fp4"},
     "weight_scale_semantics": {"quant_method": "fp8", "weight_scale_semantics": "inverse"},
-    "format = nvfp4-pack-quantized": compressed(INT4, format="nvfp4-pack-quantized"),
+    "format = mxfp6-pack-quantized": compressed(INT4, format="mxfp6-pack-quantized"),
+    "nvfp4 and weights of type = int4": compressed(INT4, format="nvfp4-pack-quantized"),
+    "quant_algo = NVFP4_AWQ": mixed_precision({"lm_head": {"quant_algo": "NVFP4_AWQ"}}),
+    "nvfp4 and group_size = 64": CONFIGS["modelopt-nvfp4"] | {"group_size": 64},
     "format = dense": compressed(INT4 | {"format": "dense"}),
     "type = int6": compressed({"weights": {"num_bits": 6}}),
     "strategy = tensor_group": compressed({"weights": {"strategy": "tensor_group"}}),
@@ -192,6 +218,12 @@ def test_what_cannot_be_decoded_is_refused_by_name_before_any_weights_are_looked
         (GPTQ | {"lm_head": True, "dynamic": {"-:.*attn": {}}}, [None, None, 4, None, 4]),
         ({"quant_method": "awq", "modules_to_not_convert": ["self_attn", "up"]}, [None, None, 4, None, None]),
         ({"quant_method": "fp8", "ignored_layers": [MODULE]}, [None, 8, None, None, None]),
+        ({"quant_algo": "NVFP4"}, [None, NVFP4, NVFP4, None, None]),
+        ({"quant_algo": "MXFP8", "ignore": ["language_model.model.*_attn*"]}, [None, None, MXFP8, None, MXFP8]),
+        (
+            mixed_precision({"lm_head": {"quant_algo": "NVFP4"}, "model.layers.0.self_attn": {"quant_algo": "FP8"}}),
+            [None, 8, None, None, NVFP4],
+        ),
     ],
 )
 def test_a_config_alone_says_which_modules_are_quantized(config, bits, tmp_path):
@@ -224,6 +256,37 @@ def test_a_model_with_quantized_modules_scores_as_transformers_does_with_their_a
 
     assert_scores_alike(start(tmp_path), model)
     assert "no place" not in caplog.text
+
+
+def test_fused_modules_each_keep_their_own_format_and_scale(start, tmp_path, caplog):
+    """Queries, keys and values are one product here, and so are gate and up."""
+    sizes = {"hidden_size": 96, "intermediate_size": 32, "num_attention_heads": 2, "head_dim": 16}
+    model, layers = save_tiny_model(tmp_path, **sizes, num_hidden_layers=1), {}
+    weights = load_file(tmp_path / "model.safetensors")
+    for name, layout, gain in [
+        ("self_attn.q_proj", "modelopt-nvfp4", 0.5),
+        ("self_attn.k_proj", "modelopt-mxfp8", 1),
+        ("mlp.gate_proj", "modelopt-nvfp4", 3),
+        ("mlp.up_proj", "modelopt-nvfp4", 1),
+    ]:
+        (tensors, answer), module = written(layout), f"model.layers.0.{name}"
+        tensors |= {"weight_scale_2": tensors["weight_scale_2"] * gain} if gain != 1 else {}
+        weights |= {f"{module}.{kind}": tensor.clone() for kind, tensor in tensors.items()}
+        model.get_submodule(module).weight.data, layers[module] = answer * gain, CONFIGS[layout]
+    save_file(weights, tmp_path / "model.safetensors")
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": mixed_precision(layers)}))
+
+    engine = start(tmp_path, quantization="modelopt_mixed")
+    assert_scores_alike(engine, model)
+    assert "no place" not in caplog.text
+    assert start(tmp_path, load_format="dummy").info.memory["weights"] == engine.info.memory["weights"]
+
+
+def test_nvfp4_of_a_width_that_cannot_be_packed_is_widened(stored):
+    tensors, answer = written("modelopt-nvfp4")
+    narrow = tensors | {"weight": tensors["weight"][:, :40], "weight_scale": tensors["weight_scale"][:, :5]}
+    weight = stored(CONFIGS["modelopt-nvfp4"], narrow).read_matrix(MODULE, (32, 80))
+    torch.testing.assert_close(weight, answer[:, :80], rtol=2**-10, atol=1e-7)
 
 
 def test_deepseek_runs_in_fp8_blocks_that_its_matrices_do_not_fill(start, tmp_path, caplog):

@@ -1,6 +1,7 @@
 """Makes the fixtures beside it: one layer in each published layout, written and decoded by that layout's own library.
 
     python write.py                # needs compressed-tensors, autoawq, auto-gptq, gptqmodel and transformers; no GPU
+    python write.py --blocks       # adds the microscaled floats, and needs compressed-tensors and nvidia-modelopt
     python write.py --actorder     # adds the layout that needs compressed-tensors 0.12, as later ones dropped it
 
 layouts.json has each layout's writer and quantization_config. layouts.safetensors has `<layout>/<tensor>`, and the
@@ -11,6 +12,7 @@ import importlib.util
 import json
 import sys
 import tempfile
+from copy import deepcopy
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -108,7 +110,7 @@ def transformers_fp8(block, scale_fmt="float"):
 def compressed_tensors(format, activations=None, **weights):
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model = torch.nn.ModuleDict({"layer": linear()})
     group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
@@ -123,9 +125,13 @@ def compressed_tensors(format, activations=None, **weights):
     rows, columns = args.block_structure or usual
     blocks = [band.split(columns, 1) for band in ordered.split(rows)]
     low, high = (torch.tensor([[pick(each) for each in band] for band in blocks]) for pick in (torch.min, torch.max))
-    scales, zeros = calculate_qparams(low, high, args)
+    factor = {}
+    if args.strategy == "tensor_group":
+        factor = {"global_scale": layer.weight_global_scale.data.copy_(generate_gparam(low.min(), high.max()))}
+    scales, zeros = calculate_qparams(low, high, args, **factor)
     layer.weight_scale.data.copy_(scales.view_as(layer.weight_scale))
-    layer.weight_zero_point.data.copy_(zeros.view_as(layer.weight_zero_point))
+    if hasattr(layer, "weight_zero_point"):
+        layer.weight_zero_point.data.copy_(zeros.view_as(layer.weight_zero_point))
     if activations:
         layer.input_scale.data.fill_(0.1)
 
@@ -138,6 +144,55 @@ def compressed_tensors(format, activations=None, **weights):
         config = json.loads(path.read_text())["quantization_config"]
     compressor.decompress_model(model)
     return "compressed-tensors", config, tensors, model.layer.weight.data
+
+
+def modelopt(preset, block_sizes=None):
+    """Its exporter takes only whole models. The answer is what its own class of tensor makes of the exported ones."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization import qtensor
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": INPUTS, "intermediate_size": OUTPUTS, "num_attention_heads": 3, "vocab_size": 32}
+    config = LlamaConfig(**sizes, num_hidden_layers=1, architectures=["LlamaForCausalLM"], dtype=torch.float16)
+    model, settings = LlamaForCausalLM(config).half(), deepcopy(getattr(mtq, preset))
+    model.model.layers[0].mlp.up_proj = linear()
+    for entry in settings["quant_cfg"] if block_sizes else ():
+        if entry["quantizer_name"] == "*weight_quantizer":
+            entry["cfg"]["block_sizes"] = block_sizes
+    mtq.quantize(model, settings, lambda model: model(torch.arange(32)[None]))
+    with tempfile.TemporaryDirectory() as folder:
+        export_hf_checkpoint(model, torch.float16, export_dir=folder)
+        config = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
+        everything = load_file(Path(folder, "model.safetensors"))
+        tensors = {name.rpartition(".")[2]: each.clone() for name, each in everything.items() if "up_proj" in name}
+    kind = next(name for name in ("NVFP4", "MXFP4", "MXFP8", "FP8") if name in config["quant_algo"])
+    weight = getattr(qtensor, f"{kind}QTensor")(torch.Size([OUTPUTS, INPUTS]), torch.float32, tensors["weight"].clone())
+    scale = tensors["weight_scale"]
+    answer = weight.dequantize(
+        scale=scale.view(-1, 1) if kind == "MXFP4" else scale.flatten(1),
+        double_scale=tensors.get("weight_scale_2"),
+        block_sizes=block_sizes or {-1: config["group_size"]},
+    )
+    return "nvidia-modelopt", config, tensors, answer.view(OUTPUTS, INPUTS)
+
+
+def block_layouts():
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    def preset(format, name):
+        return compressed_tensors(format, **preset_name_to_scheme(name, []).weights.model_dump())
+
+    return {
+        "ct-nvfp4": preset("nvfp4-pack-quantized", "NVFP4A16"),
+        "ct-mxfp4": preset("mxfp4-pack-quantized", "MXFP4A16"),
+        "ct-mxfp8": preset("mxfp8-quantized", "MXFP8A16"),
+        "modelopt-nvfp4": modelopt("NVFP4_DEFAULT_CFG"),
+        "modelopt-groups-of-32-nvfp4": modelopt("W4A8_NVFP4_FP8_CFG"),
+        "modelopt-mxfp4": modelopt("MXFP4_DEFAULT_CFG"),
+        "modelopt-mxfp8": modelopt("MXFP8_DEFAULT_CFG"),
+        "modelopt-fp8-block": modelopt("FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", {-1: 32, -2: 32}),
+    }
 
 
 def current_layouts():
@@ -173,11 +228,14 @@ def current_layouts():
 
 def main():
     described, tensors = {}, {}
-    if "--actorder" in sys.argv:
+    if sys.argv[1:]:
         described, tensors = json.loads((HERE / "layouts.json").read_text()), load_file(HERE / "layouts.safetensors")
+    if "--actorder" in sys.argv:
         layouts = {
             "ct-packed-4-act-order": compressed_tensors("pack-quantized", num_bits=4, group_size=32, actorder=True)
         }
+    elif "--blocks" in sys.argv:
+        layouts = block_layouts()
     else:
         layouts = current_layouts()
     for name, (library, config, stored, answer) in layouts.items():
