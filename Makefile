@@ -25,11 +25,12 @@ bench-gpu: build/typing/spillgate
 bench: $(INSTALLED)
 	PYTHONPATH=tests/support $(BIN)/python tests/benchmarks/$(NAME).py $(ARGS)
 
+# With -S, the editable install's import hook does not hide build/typing.
 lint: $(INSTALLED) build/typing/spillgate
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	PYTHONPATH=build/typing $(BIN)/lint-imports
+	PYTHONPATH="build/typing$$($(BIN)/python -c 'import sys; print(*sys.path, sep=":")')" $(BIN)/python -S $(BIN)/lint-imports
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only
@@ -52,7 +53,7 @@ $(FLASHINFER): requirements-flashinfer.txt | $(INSTALLED)
 	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install --no-deps --no-compile --requirement $<; fi
 	touch $@
 
-# The checkers and the benchmark need the three folders in their installed shape.
-build/typing/spillgate:
-	mkdir -p $@
-	ln -s ../../../server ../../../engine ../../../kernels $@
+# The checkers and the benchmark need the package in its installed shape.
+build/typing/spillgate: library/spillgate
+	rm -rf $@ && mkdir -p $@
+	ln -s $(addprefix ../../../,server engine kernels $(filter-out %__pycache__,$(wildcard $</*))) $@

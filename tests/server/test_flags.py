@@ -185,7 +185,7 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
         (BenchConfig, "performance.md"),
         (SweepConfig, "performance.md"),
         (QuantizeConfig, "models.md"),
-        (ChatConfig, "deployment.md"),
+        (ChatConfig, "chat.md"),
     ],
 )
 def test_every_flag_is_documented(config, page):

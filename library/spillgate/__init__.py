@@ -1,0 +1,37 @@
+"""Run a model inside a Python program, by vLLM's names. `spillgate.engine` is the level below, with no text."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from spillgate.arguments import EngineArgs
+    from spillgate.engine.errors import RequestError, StartupError
+    from spillgate.inputs import TextPrompt, TokensPrompt
+    from spillgate.llm import LLM
+    from spillgate.outputs import CompletionOutput, RequestOutput
+    from spillgate.sampling_params import SamplingParams
+    from spillgate.server.serving.generation import GenerationFailed
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineArgs",
+    "GenerationFailed",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StartupError",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+_MODULES = "engine.errors", "inputs", "outputs", "sampling_params", "arguments", "server.serving.generation", "llm"
+
+
+def __getattr__(name: str) -> Any:
+    # Every part of the package imports this file first, and the engine must do without the server's packages.
+    if name in __all__:
+        for module in (import_module(f"{__name__}.{each}") for each in _MODULES):
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

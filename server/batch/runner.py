@@ -1,0 +1,60 @@
+"""Run a batch's lines through the server's own routes."""
+
+import asyncio
+import json
+import logging
+import sys
+
+from tqdm import tqdm
+
+from spillgate.server.batch.requests import Line
+from spillgate.server.batch.results import Results
+from spillgate.server.embedded import Embedded
+from spillgate.server.serving.generation import EngineGone
+
+logger = logging.getLogger(__name__)
+
+MAX_LOGGED_FAILURES = 20
+
+
+class Runner:
+    def __init__(self, results: Results, total: int) -> None:
+        self._results, self._total = results, total
+        for line in results.missing:
+            if line.fault:
+                self._fail(line, line.fault)
+
+    def run(self, server: Embedded, at_once: int | None) -> None:
+        """Lines that begin alike run side by side, so their prefix is computed once however small the cache is."""
+        lines = sorted(self._results.missing, key=lambda line: (line.url, line.body))
+        # Those that take a body. The operator's, such as /sleep, take none.
+        urls = [route.path for route in server.app.routes if getattr(route, "body_field", None)]  # type: ignore[attr-defined]
+        done, pace = self._total - len(lines), 0.1 if sys.stderr.isatty() else 10
+        with tqdm(total=self._total, initial=done, unit="line", mininterval=pace, smoothing=0, miniters=1) as bar:
+
+            async def answer(line: Line) -> None:
+                if line.url in urls:
+                    await self._post(server, line)
+                else:
+                    self._fail(line, f"url must be one of {', '.join(urls)}")
+                bar.update()
+
+            server.run(server.map(answer, lines, at_once))
+
+    async def _post(self, server: Embedded, line: Line) -> None:
+        reply = bytearray()
+        while (status := await server.post(line.url, line.body, reply.extend)) == 503:  # no fault of the line's
+            if reason := server.service.engine.unavailable:
+                raise EngineGone(reason)
+            reply.clear()
+            await asyncio.sleep(0.1)
+        if status == 200:
+            self._results.add(line, status, bytes(reply))
+        else:
+            self._fail(line, json.loads(reply)["error"]["message"], status, bytes(reply))
+
+    def _fail(self, line: Line, cause: str, status: int | None = None, body: bytes = b"") -> None:
+        self._results.add(line, status, body, cause)
+        if self._results.failures <= MAX_LOGGED_FAILURES:
+            with tqdm.external_write_mode(sys.stderr):
+                logger.warning("Line %d: %s", line.number, cause)
