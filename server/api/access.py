@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from spillgate.server.api.errors import ApiError
 from spillgate.server.config import ServerConfig
 
-OPEN_PATHS = {"/health", "/ready", "/metrics"}
+OPEN_PATHS = {"/", "/health", "/ready", "/metrics"}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,17 @@ from fastapi import APIRouter, FastAPI, Header, Request
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from spillgate.server.api import admin, anthropic, chat_completions, completions, errors, responses, tokens, transfer
+from spillgate.server.api import (
+    admin,
+    anthropic,
+    chat_completions,
+    completions,
+    errors,
+    page,
+    responses,
+    tokens,
+    transfer,
+)
 from spillgate.server.api.access import Access
 from spillgate.server.api.bodies import ChatBody, CompletionBody, GenerationBody
 from spillgate.server.api.errors import ApiError
@@ -32,6 +42,7 @@ def create_app(service: Service) -> FastAPI:
     app.router.route_class = StrictJsonRoute
     _add_routes(app.router, service)
     admin.add_routes(app.router, service)
+    page.add_route(app.router)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.handle)
     if service.info.transfer_port is not None:
