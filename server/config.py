@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from spillgate.engine.config import EngineConfig, setting
 from spillgate.engine.errors import StartupError, suggestion
+from spillgate.engine.startup.speculative_config import parse_speculative_config
 from spillgate.kernels.limits import MAX_LOGPROBS
 
 # vLLM's names. The text tools say which of them mean more than `auto` does.
@@ -29,7 +30,12 @@ _REASONING_PARSERS = """
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig(EngineConfig):
-    """Serve a model over the OpenAI API."""
+    """Serve a model over the OpenAI API. A `vllm serve` line works as it is, or each of its faults is named.
+
+      spillgate serve Qwen/Qwen3-4B --max-model-len 32K --port 8000
+
+    A flag may be cut short, and a JSON flag's keys given one by one, as in --speculative-config.method ngram.
+    """
 
     host: str = setting("127.0.0.1", "the address to listen on; 0.0.0.0 is every interface", section="HTTP")
     port: int = setting(8000, "the port to listen on; 0 picks a free one")
@@ -91,6 +97,8 @@ class ServerConfig(EngineConfig):
             if (parser := getattr(self, name)) not in ("auto", *known.split()):
                 hint = suggestion(parser, known.split()) or "; leave it out, as the chat template shows the syntax"
                 raise StartupError(f"--{name.replace('_', '-')} {parser} is unknown{hint}")
+        if self.speculative_config:
+            parse_speculative_config(self.speculative_config)
         if self.idle_sleep_after and not self.enable_sleep_mode:
             raise StartupError("--idle-sleep-after cannot be combined with --no-enable-sleep-mode")
         # An empty key is most likely an unset variable, which must not leave the server open.

@@ -1,5 +1,6 @@
 """--speculative-config: the drafter that it names, then the Speculator."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,8 +25,10 @@ from spillgate.engine.speculation.proposer import NgramProposer, Proposer
 from spillgate.engine.speculation.speculator import Speculator
 from spillgate.engine.startup.backends import check_backend_on, model_shapes
 from spillgate.engine.startup.loading import Loaded, expects_quantized, fetch_description, load
-from spillgate.engine.startup.speculative_config import parse_speculative_config
+from spillgate.engine.startup.speculative_config import IDLE_KEYS, parse_speculative_config
 from spillgate.kernels.interface import Kernels
+
+logger = logging.getLogger(__name__)
 
 _NGRAM_LENGTH = 15
 # First guesses at drafting's share of a step's time.
@@ -41,6 +44,8 @@ class SpeculationSetup:
             device.tuning.speculation if config.hisparse_config is None else "none"
         )  # drafts need a larger hot buffer
         self._settings = settings = parse_speculative_config(config.speculative_config or {"method": usual})
+        if idle := sorted(IDLE_KEYS.intersection(config.speculative_config or ())):
+            logger.warning("--speculative-config: these keys mean nothing here, and are ignored: %s", ", ".join(idle))
         self.recipe: DrafterRecipe | None = None
         self.longest = 0 if settings.method == "none" else settings.num_speculative_tokens or _NGRAM_LENGTH
         if settings.method not in ("none", "ngram"):

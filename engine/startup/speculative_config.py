@@ -1,14 +1,11 @@
 """--speculative-config, checked. It needs no torch, so a command line's other faults can be told with its own."""
 
-import logging
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from spillgate.engine.config import PUBLISHED_SCHEMES, WEIGHT_BITS
 from spillgate.engine.errors import StartupError
 from spillgate.engine.json_flags import Range, read_json_flag
-
-logger = logging.getLogger(__name__)
 
 MAX_DRAFT_LENGTH = 32
 _Length = Annotated[int, Range(1, MAX_DRAFT_LENGTH)]
@@ -48,10 +45,7 @@ class SpeculativeConfig:
 
 
 def parse_speculative_config(given: dict[str, Any]) -> SpeculativeConfig:
-    given = {key: value for key, value in given.items() if value is not None}
-    for key in given.keys() & IDLE_KEYS:
-        logger.warning("--speculative-config: %s is ignored, as it has no meaning here", key)
-        del given[key]
+    given = {key: value for key, value in given.items() if value is not None and key not in IDLE_KEYS}
     if given.get("model") in ("ngram", "[ngram]", "mtp"):  # vLLM's older spellings
         given["method"] = given.pop("model").strip("[]")
     if given.get("method") in ("ngram_gpu", "suffix"):  # other ways to draft from text that has been seen

@@ -1,206 +1,33 @@
-"""Make a command line, its --help and its --config file out of a config dataclass."""
+"""Reads a command line and its --config file into a config dataclass, by vLLM's rules, and tells all faults at once."""
 
 import argparse
 import dataclasses
 import json
+import logging
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from decimal import Decimal
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
-import yaml
 
 from spillgate.engine.errors import StartupError, suggestion
-from spillgate.server.cli.vllm_flags import Foreign
+from spillgate.server.cli.config_file import read_entries
+from spillgate.server.cli.foreign import Foreign, Takes
+from spillgate.server.cli.help import format_help
+from spillgate.server.cli.settings import BOOLEANS, Setting, flag_of, quantity, settings_of
+from spillgate.server.cli.vllm_flags import SHORT_FLAGS
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_QUANTITY = re.compile(r"(-?\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?(b?)", re.IGNORECASE)
+__all__ = ["Parser", "parse", "settings_of"]
 
-_LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?(e[-+]?[0-9]+)?", re.IGNORECASE)
+logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config")
 
-_ALIASES = {
-    "tensor_parallel_size": ["-tp"],
-    "pipeline_parallel_size": ["-pp"],
-    "data_parallel_size": ["-dp"],
-    "quantization": ["-q"],
-    "requests": ["--conversations"],
-}
-
-
-@dataclass(frozen=True)
-class Setting:
-    name: str
-    kind: Any  # the field's type, less None
-    default: Any
-    help: str
-    unit: str | None
-    is_secret: bool
-
-    @property
-    def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
-
-    @property
-    def takes_several(self) -> bool:
-        return get_origin(self.kind) in (tuple, list)
-
-    @property
-    def takes_json(self) -> bool:
-        return get_origin(self.kind) is dict or dataclasses.is_dataclass(self.kind)
-
-    @property
-    def item_kind(self) -> Any:
-        return get_args(self.kind)[0] if self.takes_several else self.kind
-
-    @property
-    def choices(self) -> list[str]:
-        return [str(choice) for choice in get_args(self.item_kind)] if get_origin(self.item_kind) is Literal else []
-
-    def read(self, given: Any) -> Any:
-        """The value that `given` stands for: text, a list of texts, or a mapping. Raises ValueError with the cause."""
-        if self.is_secret and given in (None, []):  # to YAML, a key that starts with # is a comment
-            raise ValueError(f"{self.flag} has no value; put it in quotes, or leave the line out")
-        try:
-            return msgspec.convert(self._interpret(given), self.kind | None, strict=False)
-        except ValueError as error:
-            found = f": {error}" if self.takes_json else "" if self.is_secret else f", not {given!r}"
-            raise ValueError(f"{self.flag} must be {self._expectation()}{found}") from None
-
-    def _interpret(self, given: Any) -> Any:
-        if self.takes_several and self.unit:
-            return [_quantity(str(each)) for each in (given if isinstance(given, list) else [given])]
-        if self.takes_several and isinstance(given, list) and len(given) == 1:
-            given = given[0] if isinstance(given[0], str) else given  # it may be a JSON list, as some of vLLM's are
-        if not isinstance(given, str):
-            return given
-        if self.takes_several:
-            return json.loads(given) if given.startswith('["') else [given]
-        if self.takes_json:
-            return json.loads(given, object_pairs_hook=self._without_repeats)
-        if self.kind is bool:
-            return _BOOLEANS.get(given.lower(), given)
-        if self.unit:
-            return self.default if given == "auto" else _quantity(given)
-        if given.lower() in self.choices:
-            return given.lower()
-        return self.kind(given) if self.kind in (int, float) else given
-
-    def _without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-            raise ValueError(f"{'a key' if self.is_secret else repeated[0]} is set twice")
-        return dict(pairs)
-
-    def _expectation(self) -> str:
-        if self.choices:
-            return f"one of {', '.join(self.choices)}"
-        if self.unit:
-            return f"a number of {self.unit}, such as {'4GiB' if self.unit == 'bytes' else '8192 or 8K'}"
-        if self.takes_json:
-            return "a JSON object"
-        return {bool: "true or false", int: "a whole number", float: "a number"}.get(self.item_kind, "text")
-
-
-def settings_of(config: type) -> dict[str, Setting]:
-    hints = get_type_hints(config)
-    return {
-        field.name: Setting(
-            field.name,
-            _without_none(hints[field.name]),
-            field.default,
-            field.metadata["help"],
-            field.metadata.get("unit"),
-            not field.repr,
-        )
-        for field in dataclasses.fields(config)
-    }
-
-
-def _without_none(hint: Any) -> Any:
-    kinds = [kind for kind in get_args(hint) if kind is not NoneType]
-    return kinds[0] if get_origin(hint) in (Union, UnionType) and len(kinds) == 1 else hint
-
-
-def _quantity(text: str) -> int:
-    """As in vLLM, 1k is 1000 and 1K is 1024. Spelled out, 1KB is 1000 and 1KiB is 1024."""
-    if not (match := _QUANTITY.fullmatch(text.strip().replace("_", ""))):
-        return int(text)
-    number, prefix, binary, byte = match.groups("")
-    if not prefix:
-        return int(number)
-    base = 1024 if binary or (prefix.isupper() and not byte) else 1000
-    return int(Decimal(number) * base ** ("kmgt".index(prefix.lower()) + 1))
-
-
-def read_entries(path: Path) -> Iterator[tuple[str, Any, str]]:
-    """Each key, its value or None, and where it stands.
-
-    Scalars stay text, so that they are read exactly as a flag's would be. YAML's own guesses would turn the
-    revision 0123456 into an octal number, and the model name `no` into false. Within a mapping, which stands
-    for a flag's JSON, a scalar is a number, a boolean or null only if JSON would spell it so.
-    """
-    try:
-        content = path.expanduser().read_bytes()
-        yield from _entries(yaml.SafeLoader(content), path)
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    except RecursionError:
-        raise StartupError(f"{path} is nested too deeply, or a value holds itself") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        unseen = "; the file holds a no-break space, which looks like a plain one" * ("\xa0".encode() in content)
-        raise StartupError(f"{path}{line}: not valid YAML: {error.problem}{unseen}") from error
-    except yaml.YAMLError as error:
-        raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-
-
-def _entries(loader: yaml.SafeLoader, path: Path) -> Iterator[tuple[str, Any, str]]:
-    root = loader.get_single_node()
-    if root is None or _is_null(root):
-        return
-    if not isinstance(root, yaml.MappingNode):
-        raise StartupError(f"{path} must hold lines of the form `key: value`")
-    seen = set()
-    for key, node in root.value:
-        name = str(key.value).strip().lstrip("-").replace("-", "_")
-        where = f"{path}, line {key.start_mark.line + 1}"
-        if name in seen:
-            raise StartupError(f"{where}: {key.value} is set twice")
-        seen.add(name)
-        yield name, None if _is_null(node) else _value(node, path, is_json=False), where
-
-
-def _value(node: yaml.Node, path: Path, *, is_json: bool) -> Any:
-    if isinstance(node, yaml.SequenceNode):
-        return [_value(item, path, is_json=is_json) for item in node.value]
-    if isinstance(node, yaml.ScalarNode):
-        if is_json and node.style is None:  # not quoted
-            return None if _is_null(node) else _literal(node.value)
-        return node.value
-    mapping: dict[str, Any] = {}
-    merged: dict[str, Any] = {}  # by `<<: *anchor`
-    for key, value in node.value:
-        if (name := str(key.value)) in mapping:
-            raise StartupError(f"{path}, line {key.start_mark.line + 1}: this key is set twice")
-        if key.tag == "tag:yaml.org,2002:merge" and isinstance(value, yaml.MappingNode):
-            merged |= _value(value, path, is_json=True)
-        else:
-            mapping[name] = _value(value, path, is_json=True)
-    return merged | mapping
-
-
-def _literal(text: str) -> Any:
-    return json.loads(text.lower()) if _LITERAL.fullmatch(text) else text
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return node.tag == "tag:yaml.org,2002:null"
+_FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)  # so -1 is a value
+_ALIASES = SHORT_FLAGS | {"-h": "help", "-i": "input_file", "-o": "output_file", "--conversations": "requests"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -209,97 +36,208 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(
-    config: type[Config], argv: list[str], *, command: str, foreign: Mapping[str, Foreign] | None = None
+    config: type[Config],
+    argv: list[str],
+    *,
+    command: str,
+    foreign: Mapping[str, Foreign] | None = None,
+    common: Sequence[str] = (),
 ) -> Config:
     """Flags beat the file, which beats the defaults. The first field may also be given without its flag."""
-    settings = settings_of(config)
-    foreign = {name: flag for name, flag in (foreign or {}).items() if name not in settings}
-    first = next(iter(settings.values()))
-    parser = _build_parser(command, config.__doc__, first, settings, foreign)
-    namespace, unknown = parser.parse_known_args([_with_dashes(word) for word in argv])
-    # A shell splits unquoted JSON. Refuse its first piece now, or the others, a key among them, would be echoed below.
-    for name in (name for name, setting in settings.items() if setting.takes_json and name in namespace):
-        try:
-            settings[name].read(getattr(namespace, name))
-        except ValueError as error:
-            raise StartupError(str(error)) from error
-    if unknown:
-        word = unknown[0].partition("=")[0]
-        raise StartupError(f"unknown argument {word}{suggestion(word, (s.flag for s in settings.values()))}")
+    reading = _Reading(settings_of(config), foreign or {})
+    flags = list(reading.split(argv))
+    if any(flag.name == "help" for flag in flags):
+        print(format_help(config, command, _ALIASES, common), end="")
+        sys.exit(0)
+    for file in [flag.value for flag in flags if flag.name == "config"][-1:]:
+        with reading.noting_faults():
+            overruled = {flag.name for flag in flags if not flag.keys} - reading.settings.keys()
+            reading.take(entry for entry in reading.read_file(Path(file)) if entry.name not in overruled)
+    reading.take(flag for flag in flags if flag.name != "config")
 
-    given = vars(namespace)
-    if (positional := given.pop("positional")) and given.setdefault(first.name, positional) != positional:
-        raise StartupError(f"the {first.name} is given twice, as {positional} and as {given[first.name]}")
-    entries = list(read_entries(Path(given.pop("config")))) if "config" in given else []
-    entries += [(name, value, "") for name, value in given.items()]
+    first = reading.first
+    if first.default is dataclasses.MISSING and not reading.values.get(first.name):
+        if not reading.has_skipped:
+            example = f"spillgate {command} {first.name.upper()}"
+            reading.faults.append(f"name a {first.name}, as in `{example}`: {first.help}")
+        reading.values[first.name] = first.read(first.name.upper())  # so that the rest can be checked
+    return reading.build(config)
 
-    values = {}
-    for name, value, where in entries:
+
+class _Entry(NamedTuple):
+    name: str
+    keys: tuple[str, ...]  # a path into the flag's JSON
+    value: Any
+    where: str = ""
+
+
+class _Reading:
+    """A word that has no place is never repeated in a message, as it may be a piece of a secret."""
+
+    def __init__(self, settings: dict[str, Setting], foreign: Mapping[str, Foreign]) -> None:
+        self.settings, self.first = settings, next(iter(settings.values()))
+        self._foreign = {name: flag for name, flag in foreign.items() if name not in settings or flag.name == name}
+        self.values: dict[str, Any] = {}
+        self.faults: list[str] = []
+        self.has_skipped = False  # words after an unknown flag
+        self._ignored: dict[str, str] = {}
+        self._notes: list[str] = []
+        self._takes: dict[str, Takes] = {"help": "nothing", "config": "one"}
+        for name, each in settings.items():
+            self._takes[name] = "nothing" if each.kind is bool else "several" if each.takes_several else "one"
+        self._takes |= {name: flag.takes for name, flag in self._foreign.items()}
+        # Each way to write a flag, with its name and whether that turns it on.
+        self._spellings = {name: (name, True) for name in self._takes}
+        for name in (name for name, takes in self._takes.items() if takes == "nothing" and name != "help"):
+            opposite = re.sub("^(en|dis)able_", lambda word: "disable_" if word[1] == "en" else "enable_", name)
+            for spelling, is_on in (f"no_{name}", False), (opposite, False), (f"no_{opposite}", True):
+                self._spellings.setdefault(spelling, (name, is_on))
+
+    @contextmanager
+    def noting_faults(self, where: str = "") -> Iterator[None]:
         try:
-            if value is None and not (name in settings and settings[name].is_secret):
+            yield
+        except (ValueError, StartupError) as error:
+            self.faults.append(f"{where}: {error}" if where else str(error))
+
+    def split(self, argv: list[str]) -> Iterator[_Entry]:
+        end = argv.index("--") if "--" in argv else len(argv)
+        starts = [at for at, word in enumerate(argv[:end]) if _FLAG.fullmatch(word)]
+        free, named, is_hidden = argv[: [*starts, end][0]], None, False
+        for start, stop in zip(starts, [*starts[1:], end], strict=False):
+            head, *attached = re.sub(r"^-O(\d)", r"-O=\1", argv[start]).split("=", 1)
+            flag, *keys = head.split(".")
+            try:
+                name, is_on = self._resolve(flag)
+            except ValueError as error:
+                self.faults += [] if is_hidden else [str(error)]
+                self.has_skipped |= stop > start + 1
                 continue
-            if name in foreign:
-                foreign[name].answer(name, value)
+            words = [*attached, *argv[start + 1 : stop]]
+            takes = "one" if keys else self._takes[name]
+            is_hidden = not words and name in self.settings and self.settings[name].is_secret and takes != "one or none"
+            count = len(words) if takes == "several" and not attached else min(1, len(words))
+            if takes == "nothing":  # but for true or false
+                count = int(bool(attached) or " ".join(words[:1]).lower() in ("true", "false"))
+            if rest := words[count:]:
+                if len(free + rest) > 1 and not self.first.takes_several:
+                    self.faults.append(f"{flag_of(name)} is followed by too many words; put a value in quotes")
+                else:
+                    free += rest
+            if takes == "nothing":
+                yield _switch(name, is_on, words[0] if count else "true")
+            elif not words and takes != "one or none":
+                self.faults.append(f"{flag_of(name)}: expected one argument")
             else:
-                values.update(_read(settings, name, value))
-        except ValueError as error:
-            raise StartupError(f"{where}: {error}" if where else str(error)) from error
-    if first.default is dataclasses.MISSING and not values.get(first.name):
-        raise StartupError(f"name a {first.name}, as in `spillgate {command} {first.name.upper()}`: {first.help}")
-    return config(**values)
+                value = words[:count] if takes == "several" else words[0] if words else "true"
+                named = value if name == self.first.name else named
+                yield _Entry(name, tuple(keys), value)
+        if free := free + argv[end + 1 :]:
+            value = free if self.first.takes_several else free[0]
+            if named not in (None, value) or (len(free) > 1 and not self.first.takes_several):
+                self.faults.append(f"the {self.first.name} is given twice")
+            elif named is None:
+                yield _Entry(self.first.name, (), value)
+
+    def _resolve(self, flag: str) -> tuple[str, bool]:
+        given = _ALIASES.get(flag) or (flag[2:].replace("-", "_") if flag.startswith("--") else flag)
+        if given in self._spellings:
+            return self._spellings[given]
+        longer = {meaning: each for each, meaning in reversed(self._spellings.items()) if each.startswith(given)}
+        if len(longer) == 1:
+            return next(iter(longer))
+        if longer:
+            ours_first = sorted(longer, key=lambda meaning: (meaning[0] not in self.settings, meaning))
+            options = ", ".join(flag_of(longer[meaning]) for meaning in ours_first[:4])
+            raise ValueError(f"{flag} is ambiguous: it may be {options}{' or others' * (len(longer) > 4)}")
+        raise ValueError(f"unknown argument {flag}{suggestion(flag, map(flag_of, self._takes))}")
+
+    def read_file(self, path: Path) -> Iterator[_Entry]:
+        """A key is never an abbreviation, so that a slip in a file that lasts cannot come to mean something."""
+        for key, value, where in read_entries(path):
+            spelling, *keys = key.split(".")
+            name, is_on = self._spellings.get(spelling, ("", True))
+            if name in ("", "help", "config"):
+                key = spelling.replace("_", "-")
+                hint = suggestion(key.lower(), (flag_of(each)[2:] for each in self.settings))
+                self.faults += [f"{where}: unknown key {key!r}{hint}"] * (value is not None)
+            elif value is not None or (name in self.settings and self.settings[name].is_secret):
+                entry = _Entry(name, tuple(keys), value) if is_on else _switch(name, is_on, str(value))
+                yield entry._replace(where=where)
+
+    def take(self, entries: Iterable[_Entry]) -> None:
+        """A dotted key is laid over its flag's JSON, wherever that stands."""
+        ours: list[_Entry] = []
+        for entry in entries:
+            with self.noting_faults(entry.where):
+                ours += self._translate(entry)
+        listed: set[str] = set()
+        for name, keys, value, where in sorted(ours, key=lambda entry: bool(entry.keys)):
+            with self.noting_faults(where):
+                setting = self.settings[name]
+                if keys and not setting.takes_json:
+                    raise ValueError(f"{setting.flag} is not JSON, so it has no keys")
+                value = _with_key(msgspec.to_builtins(self.values.get(name)), keys, value) if keys else value
+                value = setting.read(value)
+                self.values[name] = self.values[name] + value if name in listed else value
+                listed |= {name} if setting.takes_several else set()
+
+    def _translate(self, entry: _Entry) -> list[_Entry]:
+        name, keys, value, where = entry
+        if not (flag := self._foreign.get(name)):
+            return [entry]
+        settings = flag.translate(flag_of(name), _with_key(None, keys, value) if keys else value)
+        if settings is None:
+            self._ignored[flag_of(name)] = flag.hint
+            return []
+        if settings.get(name, value) != value:
+            self._notes.append(f"{flag_of(name)} {value} is taken as {settings[name]}")
+        paths = {tuple(path.split(".")): each for path, each in settings.items()}
+        return [_Entry(path[0], path[1:], each, where) for path, each in paths.items()]
+
+    def build(self, config: type[Config]) -> Config:
+        """A config stops at its first fault. Without the setting that this names, it shows the next."""
+        while True:
+            try:
+                built = config(**self.values)
+                break
+            except StartupError as error:
+                named = _flags_in(str(error))
+                if not set(named) & {flag for fault in self.faults for flag in _flags_in(fault)[:1]}:
+                    self.faults.append(str(error))
+                culprit = next((name for name in named if name in self.values and name != self.first.name), None)
+                if not culprit:
+                    break
+                del self.values[culprit]
+        if faults := list(dict.fromkeys(self.faults)):
+            raise StartupError(faults[0] if len(faults) == 1 else "\n  ".join([f"{len(faults)} faults:", *faults]))
+        if self._ignored:
+            listed = ", ".join(f"{flag} ({hint})" if hint else flag for flag, hint in self._ignored.items())
+            logger.warning("These flags of vLLM's mean nothing here, and are ignored: %s", listed)
+        for note in self._notes:
+            logger.warning("%s", note)
+        return built
 
 
-def _read(settings: dict[str, Setting], name: str, given: Any) -> dict[str, Any]:
-    if name in settings:
-        return {name: settings[name].read(given)}
-    if (negated := settings.get(name.removeprefix("no_"))) and negated.kind is bool:
-        return {negated.name: not negated.read(given)}
-    key = name.replace("_", "-")
-    raise ValueError(f"unknown key {key!r}{suggestion(key.lower(), (s.flag[2:] for s in settings.values()))}")
+def _switch(name: str, is_on: bool, text: str) -> _Entry:
+    return _Entry(name, (), BOOLEANS[text.lower()] == is_on if text.lower() in BOOLEANS else text)
 
 
-def _build_parser(
-    command: str, description: str | None, first: Setting, settings: dict[str, Setting], foreign: Mapping[str, Foreign]
-) -> Parser:
-    parser = Parser(
-        prog=f"spillgate {command}",
-        usage=f"%(prog)s [{first.name.upper()}{' ...' * first.takes_several}] [options]",
-        description=description,
-        allow_abbrev=False,  # an abbreviation would break as soon as a similar flag is added
-        argument_default=argparse.SUPPRESS,
-    )
-    count = "*" if first.takes_several else "?"
-    parser.add_argument("positional", nargs=count, default=None, metavar=first.name.upper(), help=_help(first))
-    parser.add_argument("--config", metavar="FILE", help="a YAML file whose keys are these flags' names; flags win")
-    for setting in settings.values():
-        flags = [setting.flag, *_ALIASES.get(setting.name, [])]
-        text = f"the same as {first.name.upper()}" if setting is first else _help(setting)
-        if setting.kind is bool:
-            parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
-        elif setting.takes_several:
-            parser.add_argument(*flags, action="extend", nargs="+", metavar=_metavar(setting), help=text)
-        else:
-            parser.add_argument(*flags, metavar=_metavar(setting), help=text)
-    for name, flag in foreign.items():
-        options: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if flag.is_switch else {}
-        parser.add_argument("--" + name.replace("_", "-"), *_ALIASES.get(name, []), **options, help=argparse.SUPPRESS)
-    return parser
+def _flags_in(message: str) -> list[str]:
+    return [flag.replace("-", "_") for flag in re.findall(r"--([a-z][a-z0-9-]*)", message)]
 
 
-def _help(setting: Setting) -> str:
-    shown = {True: "on", False: "off"}[setting.default] if isinstance(setting.default, bool) else setting.default
-    suffix = f" (default: {shown})" if isinstance(shown, str | int | float) else ""
-    return (setting.help + suffix).replace("%", "%%")
-
-
-def _metavar(setting: Setting) -> str:
-    if setting.choices:
-        return "{" + ",".join(setting.choices) + "}"
-    if setting.takes_json:
-        return "JSON"
-    return (setting.unit or {int: "N", float: "X"}.get(setting.item_kind) or setting.name.rpartition("_")[2]).upper()
-
-
-def _with_dashes(word: str) -> str:
-    flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if flag.startswith("--") else word
+def _with_key(earlier: Any, keys: tuple[str, ...], given: Any) -> dict[str, Any]:
+    """The `earlier` JSON with a value at a path. A last key that ends in + adds items, between commas, to a list."""
+    whole: dict[str, Any] = earlier if isinstance(earlier, dict) else {}
+    key = keys[0]
+    if keys[1:]:
+        return whole | {key: _with_key(whole.get(key), keys[1:], given)}
+    if key.endswith("+"):
+        items = whole.get(key[:-1])
+        return whole | {key[:-1]: [*(items if isinstance(items, list) else []), *str(given).split(",")]}
+    if isinstance(given, str):
+        with suppress(ValueError):
+            given = quantity(given) if re.fullmatch(r"[0-9.]+[kKmMgGtT]", given) else json.loads(given)
+    are_objects = isinstance(given, dict) and isinstance(whole.get(key), dict)
+    return whole | {key: whole[key] | given if are_objects else given}

@@ -23,10 +23,14 @@ from spillgate.server.ipc.process import EngineProcess
 logger = logging.getLogger(__name__)
 
 UNREAD_SECONDS = 60
+_COMMON = (
+    *("host", "port", "api_key", "served_model_name", "max_model_len", "quantization", "tensor_parallel_size"),
+    *("gpu_memory_utilization", "kv_offloading_size", "kv_disk_dir", "kv_disk_size"),
+)
 
 
 def main(argv: list[str]) -> int:
-    config = flags.parse(ServerConfig, argv, command="serve", foreign=VLLM_FLAGS)
+    config = flags.parse(ServerConfig, argv, command="serve", foreign=VLLM_FLAGS, common=_COMMON)
     logs.set_level(config.log_level)
     if config.torchrun_rank:
         _follow(config)

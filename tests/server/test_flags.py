@@ -1,4 +1,5 @@
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -7,7 +8,7 @@ import pytest
 
 from spillgate.engine.config import setting
 from spillgate.engine.errors import StartupError
-from spillgate.server.cli import flags
+from spillgate.server.cli import flags, serve
 from spillgate.server.cli.bench.command import BenchConfig
 from spillgate.server.cli.bench.sweep import SweepConfig
 from spillgate.server.cli.chat import ChatConfig
@@ -105,9 +106,127 @@ def test_mistakes_are_named(argv, message):
         parse(*argv)
 
 
-def test_a_retired_vllm_flag_warns(caplog):
-    assert parse("--disable-log-requests", "m", "--swap-space", 4) == ServerConfig(model="m")
-    assert "--swap-space is ignored" in caplog.text
+def test_flags_for_vllms_insides_get_one_warning(caplog):
+    line = """--async-scheduling m --swap-space 4 -O3 -cc.pass_config.fuse true -ep --no-enable-chunked-prefill
+        --cudagraph-capture-sizes 1 2 --limit-mm-per-prompt.video 0 --attention-config.backend X --swap-space 8"""
+    assert parse(*line.split()) == ServerConfig(model="m")
+    (warning,) = caplog.messages
+    assert warning.count("--swap-space (see --kv-offloading-size)") == 1
+    assert "--optimization-level" in warning and "--attention-config" in warning
+
+
+@pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        (
+            "--tensor-parallel 2 --max-model 1k --served a",
+            {"tensor_parallel_size": 2, "max_model_len": 1000, "served_model_name": ("a",)},
+        ),
+        ("-tp=2 --max-model-len -1 --seed 1 --seed 2", {"tensor_parallel_size": 2, "max_model_len": -1, "seed": 2}),
+        ("--disable-prefix-caching --enable-log-requests --disable-log-requests", {"enable_prefix_caching": False}),
+        (
+            "--no-enable-prefix --trust-remote-code=True --enforce-eager false",
+            {"enable_prefix_caching": False, "trust_remote_code": True},
+        ),
+        ("--api-key a --api-key b c", {"api_key": ("a", "b", "c")}),
+        ("--revision None --tokenizer '' --hf-token --max-model-len AUTO", {}),
+        ("--hf-token hf_x --device-memory-utilization 0.5", {"hf_token": "hf_x", "gpu_memory_utilization": 0.5}),
+        ("--tokenizer_mode mistral --config_format mistral --load_format mistral", {}),
+        ("--attention-backend TRITON_ATTN --model-impl vllm --log-level INFO", {"attention_backend": "triton"}),
+        ("--attention-backend FLASH_ATTN --kv-cache-dtype fp8_e5m2", {"kv_cache_dtype": "fp8"}),
+        ("-q int8_per_channel_weight_only", {"quantization": "int8"}),
+        ("--structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
+        (
+            """-sc.num_speculative_tokens=2 --speculative_config '{"method": "mtp", "num_speculative_tokens": 1}'""",
+            {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}},
+        ),
+        (
+            "--spec-model org/d.1 --spec-tokens 3",
+            {"speculative_config": {"model": "org/d.1", "num_speculative_tokens": 3}},
+        ),
+        (
+            """--rope-scaling.factor 4.0 --rope-scaling.rope_type yarn --rope-theta 5 --hf-overrides '{"a": {"b": 1}}'
+            --hf-overrides.a.c 8K --hf-overrides.d+ x,y --hf-overrides.d+=z""",
+            {
+                "hf_overrides": {
+                    "rope_scaling": {"factor": 4, "rope_type": "yarn"},
+                    "rope_theta": 5,
+                    "a": {"b": 1, "c": 8192},
+                    "d": ["x", "y", "z"],
+                }
+            },
+        ),
+    ],
+)
+def test_vllms_spellings(line, settings):
+    assert parse("m", *shlex.split(line)) == ServerConfig(model="m", **settings)
+
+
+def test_a_value_that_is_taken_as_another_says_so(caplog):
+    parse("m", "--kv-cache-dtype", "fp8_e5m2", "--hf-token", "hunter2")
+    assert caplog.messages == ["--kv-cache-dtype fp8_e5m2 is taken as fp8"]
+
+
+def test_all_faults_are_told_at_once(from_file):
+    line = """m -dp 8 --port 70000 --block-size 3 --dtype int8 --max-num 4 --tool-call-parser hermse --nonsense 1
+        --kv-disk-dir d --kv-disk-size -1 -sc.method eagle3 --async-scheduling --seed"""
+    with pytest.raises(StartupError) as refusal:
+        from_file("enable-lora: true\nprot: 1", *line.split())
+    heading, *faults = str(refusal.value).splitlines()
+    causes = [
+        *("--data-parallel-size is not supported: start a server for each", "--port must", "--block-size must"),
+        *("--dtype must", "--max-num is ambiguous", "did you mean hermes?", "--nonsense", "--kv-disk-size must"),
+        *("eagle3 needs a model", "--seed: expected", "line 1: --enable-lora is not", "line 2: unknown key 'prot'"),
+    ]
+    assert heading == f"{len(causes)} faults:" and all(any(cause in each for each in faults) for cause in causes)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --hf-tokn hunter2",
+        "m --hf-tokn=hunter2",
+        "m --admin-key two hunter2",
+        "m --api-key -hunter2",
+        "--model m --hf-token a hunter2",
+        'm --watermark-config {"key": hunter2}',
+        "m --hf-token.x hunter2",
+    ],
+)
+def test_a_slip_beside_a_secret_does_not_show_it(line):
+    with pytest.raises(StartupError) as refusal:
+        parse(*line.split())
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_the_command_line_overrules_what_a_file_would_be_refused_for(from_file):
+    config = from_file("data-parallel-size: 8\nspeculative-config: {method: ngram}", "m", "-dp", 1, "-sc.method", "mtp")
+    assert config == ServerConfig(model="m", speculative_config={"method": "mtp"})
+
+
+def test_help_begins_with_an_example_and_the_common_flags(capsys):
+    with pytest.raises(SystemExit):
+        serve.main(["--no-such-flag", "--help"])
+    text = capsys.readouterr().out
+    marks = [
+        "\n  spillgate serve ",
+        "\nCommon:",
+        "\n  --port",
+        "\nModel:",
+        "\nKV cache:",
+        "\n  --block-size",
+        "\nHTTP:",
+    ]
+    assert sorted(marks, key=text.index) == marks
+    listed = re.findall(r"^  --(?:\[no-\])?([a-z-]+)", text, re.MULTILINE)
+    assert sorted(listed) == sorted(
+        {name.replace("_", "-") for name in settings_of(ServerConfig)} ^ {"model", "config"}
+    )
+
+
+def test_every_remedy_names_real_flags():
+    hints = " ".join(flag.hint for flag in VLLM_FLAGS.values())
+    assert set(re.findall(r"--[a-z-]+", hints)) <= {each.flag for each in settings_of(ServerConfig).values()}
 
 
 def test_a_refused_flag_may_ask_for_nothing(from_file):
