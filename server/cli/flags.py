@@ -57,10 +57,10 @@ def parse(
 
     first = reading.first
     if first.default is dataclasses.MISSING and not reading.values.get(first.name):
-        if not reading.has_skipped:
+        if not (reading.has_skipped or any(flag.name == first.name and flag.value for flag in flags)):
             example = f"spillgate {command} {first.name.upper()}"
             reading.faults.append(f"name a {first.name}, as in `{example}`: {first.help}")
-        reading.values[first.name] = first.read(first.name.upper())  # so that the rest can be checked
+        reading.values[first.name] = first.read([*first.choices, "?"][0])  # so that the rest can be checked
     return reading.build(config)
 
 
