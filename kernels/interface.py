@@ -236,6 +236,14 @@ class Kernels(ABC):
         """out = silu(first half of a row) * its second half, or the variant of that which `activation` gives."""
 
     @abstractmethod
+    def squared_relu(self, x: Tensor, live: Tensor) -> None:
+        """x = max(x, 0) ** 2."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float, live: Tensor) -> None:
+        """x = cap * tanh(x / cap)."""
+
+    @abstractmethod
     def gate(self, x: Tensor, gates: Tensor, live: Tensor) -> None:
         """x *= sigmoid(gates), where each of a row's gates has an equal run of its columns. `gates` may have gaps."""
 
@@ -261,20 +269,28 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def gated_norm(self, x: Tensor, gates: Tensor, norm: Norm, gate_first: bool, live: Tensor) -> None:
+    def gated_norm(self, x: Tensor, gates: Tensor | None, norm: Norm, gate_first: bool, live: Tensor) -> None:
         """x = norm(x) * silu(gates), or norm(x * silu(gates)), where x is [rows, groups, size] and groups are normed.
 
-        `gates` is [rows, groups * size], and may have gaps. The weight is for one group, or for all of them.
+        `gates` is [rows, groups * size], or None for a plain norm. Both may have gaps between rows. The weight is for
+        one group, or for all of them.
         """
 
     @abstractmethod
     def rope_and_cache(
-        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
+        self,
+        qkv: Tensor,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+        rotary: Rotary | None,
+        kv: PagedKV,
+        batch: Batch,
+        values: Tensor | None = None,
     ) -> None:
         """Norm and rotate queries in place, and put the normed, rotated keys and the values in the cache.
 
         `qkv` is [rows, query heads + 2 * kv heads, head size], and may have gaps between rows. Its key heads are left
-        undefined.
+        undefined. Values that are shorter than keys are not in it but in `values`, which may have gaps too.
         For a quantized cache, keys then lose their center, and both they and the queries are mixed by a Hadamard
         transform. Neither changes attention's result, and both leave less to rounding.
         """
@@ -290,7 +306,10 @@ class Kernels(ABC):
         scratch: Tensor,
         softmax: Softmax | None = None,
     ) -> None:
-        """Causal attention over the cache. Both tensors are [rows, query heads, head size]; `queries` may have gaps."""
+        """Causal attention over the cache. Both tensors are [rows, query heads, size], and `queries` may have gaps.
+
+        `out` has the size of the cache's values, which is at most that of its keys.
+        """
 
     @abstractmethod
     def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor) -> None:

@@ -16,7 +16,13 @@ class AttentionKind:
     kv_heads: int
     head_size: int
     rotated: int  # of a head's channels
+    value_size: int = 0  # if it is stated apart from the head's; the cache is then in cells
     window: int = 0
+    chunked: bool = False
+    interleaved: bool = False
+    ramp: bool = False  # whether its `Rotary` has one,
+    long: bool = False  # or other frequencies for long sequences
+    shared: bool = False  # whether some of its layers read another's cache
     sinks: bool = False
     cap: float = 0.0
     bounded: bool = False  # whether its cache has `seen_from` (with a window) or `stored_from` (without)
@@ -45,6 +51,11 @@ class Shapes:
     activations: tuple[Activation, ...] = ()  # other than SiLU
     gates: bool = False  # whether the model has sigmoid gates
     post_norms: bool = False  # or norms with float32 weights
+    head_norms: bool = False  # or norms of values, or over all heads at once
+    stream_scales: bool = False
+    squared_relu: bool = False
+    logit_cap: float = 0.0
+    expert_gains: bool = False
     expert_bias: bool = False
     mxfp4: bool = False
     recurrent: Recurrent | None = None

@@ -101,6 +101,8 @@ class PagedKV:
     # If set, a row sees only so many positions, its own among them. Entries of `pages` that lie wholly before the
     # window of a run's first row may name any page.
     window: int = 0
+    chunked: bool = False  # the window does not slide: it begins anew at each multiple of its size
+    read_only: bool = False  # another layer stores the rows, so `rope_and_cache` is given only queries
     # Positions, by the batch's sequence. No row sees one before the first, and pages that end there may be any page.
     seen_from: Tensor | None = None
     stored_from: Tensor | None = None  # `rope_and_cache` writes no row before this one
@@ -114,6 +116,10 @@ class PagedKV:
     @property
     def planes(self) -> list[Tensor]:
         return [each for each in (self.keys, self.values, self.key_scales, self.value_scales) if each is not None]
+
+    def query_heads(self, qkv: Tensor, values: Tensor | None) -> int:
+        """How many are among the heads that `rope_and_cache` is given."""
+        return qkv.shape[1] - self.keys.shape[1] * (0 if self.read_only else 2 if values is None else 1)
 
 
 @dataclass(frozen=True)
@@ -252,7 +258,8 @@ class Norm:
 
     weight: Tensor
     eps: float
-    update_scale: float = 1.0  # for `add_rms_norm`
+    update_scale: float = 1.0  # for `add_rms_norm`, like
+    stream_scale: Tensor | None = None  # this float32 [1], which multiplies the sum of the residual and an update
 
 
 @dataclass(frozen=True)
@@ -261,7 +268,12 @@ class Rotary:
 
     frequencies: Tensor  # float32 [rotated channels / 2]
     scale: float  # multiplies the rotated channels
-    interleaved: bool = False  # pair neighbours instead; only the latent and indexer kernels can
+    interleaved: bool = False  # pair neighbours instead
+    # The rest are for `rope_and_cache` alone.
+    ramp: float = 0.0  # queries are multiplied by 1 + ramp * log(1 + (position + 1) // ramp_span)
+    ramp_span: int = 1
+    long_frequencies: Tensor | None = None  # LongRoPE's other set, for
+    is_long: Tensor | None = None  # each of the batch's sequences where this is not 0
 
 
 @dataclass(frozen=True)
@@ -306,7 +318,8 @@ class Router:
     groups: int = 1  # equal runs of experts, each worth the sum of its two best merits
     open_groups: int = 1  # only so many of the worthiest are picked from
     normalize: bool = False  # a pick's share is its score, over the sum of the picks' scores if this is set,
-    scale: float = 1.0  # times this
+    scale: float = 1.0  # times this,
+    gains: Tensor | None = None  # and times its expert's among these, which are float32
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,8 @@ class _Tiling:
 
 @cache
 def _tiling(few_rows: bool, heads: int, kv_heads: int, head_size: int, card: Card) -> _Tiling:
-    height = max(16 if few_rows else 64 if head_size <= 128 else 32, triton.next_power_of_2(heads // kv_heads))
+    tallest = 64 if head_size <= 128 else 32 if head_size <= 256 else 16
+    height = max(16 if few_rows else tallest, triton.next_power_of_2(heads // kv_heads))
     channels = max(16, triton.next_power_of_2(head_size))
     # A block must fit in 99 KiB of shared memory. Before Hopper and on consumer cards it also passes through
     # registers, which a tall tile has mostly taken.
@@ -69,7 +70,7 @@ def scratch_bytes(rows: int, heads: int, kv_heads: int, head_size: int, card: Ca
 def attend(
     out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor, card: Card, softmax: Softmax
 ) -> None:
-    rows, heads, head_size = out.shape
+    (rows, heads, head_size), value_size = queries.shape, out.shape[2]
     _, kv_heads, page_size, _ = kv.keys.shape
     group, capacity = heads // kv_heads, len(batch.row_starts) - 1
     tiling = _tiling(rows <= _FEW_ROWS, heads, kv_heads, head_size, card)
@@ -77,8 +78,8 @@ def attend(
         [tiling.partial_rows * tiling.channels, tiling.partial_rows * (tiling.channels + 1)]
     )
     row_parts = row_parts.view(torch.int32)
-    shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD": head_size}
-    shape |= {"HEIGHT": tiling.height, "CHANNELS": tiling.channels}
+    shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEIGHT": tiling.height}
+    shape |= {"VALUE": value_size, "VALUE_CHANNELS": max(16, triton.next_power_of_2(value_size))}
     sequences = min(rows, capacity)
     most_tiles = sequences + (rows - sequences) // (tiling.height // group)
     _attend[((most_tiles + tiling.shares) * kv_heads,)](
@@ -87,6 +88,9 @@ def attend(
         batch.rows.live, batch.rows.positions, batch.sequences, batch.row_starts, capacity,
         kv.window or None, kv.seen_from, softmax.sinks, softmax.cap * LOG2_E or None,
         **shape,
+        HEAD=head_size,
+        CHANNELS=tiling.channels,
+        CHUNKED=kv.chunked,
         PAGE=page_size,
         SHARES=tiling.shares,
         SEQUENCES=max(256, triton.next_power_of_2(capacity)),
@@ -94,7 +98,9 @@ def attend(
         KEY_ENCODING=kv.format.keys.value,
         VALUE_ENCODING=kv.format.values.value,
         HAS_E4M3=card.capability >= 89,
-        num_stages=5 if tiling.height == 16 else 3,  # the page look-up takes half; decodes need the deeper prefetch
+        # The page look-up takes half the stages. Decodes need the deeper prefetch, if it fits.
+        num_stages=5 if tiling.height == 16 and head_size <= 256 else 3,
+        num_warps=4 if head_size <= 256 else 8,
         maxnreg=255,  # or the assembler may spill a few registers, to fit one more block
     )  # fmt: skip
     members = triton.next_power_of_2(group)
@@ -114,6 +120,7 @@ def _attend(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, HEIGHT: tl.constexpr, CHANNELS: tl.constexpr,
     PAGE: tl.constexpr, SHARES: tl.constexpr, SEQUENCES: tl.constexpr, KEYS: tl.constexpr,
     KEY_ENCODING: tl.constexpr, VALUE_ENCODING: tl.constexpr, HAS_E4M3: tl.constexpr,
+    VALUE: tl.constexpr, VALUE_CHANNELS: tl.constexpr, CHUNKED: tl.constexpr,
 ):  # fmt: skip
     TOKENS: tl.constexpr = HEIGHT // GROUP
     kv_head, live_rows = tl.program_id(0) % KV_HEADS, tl.load(live)
@@ -139,7 +146,7 @@ def _attend(
     span = tl.cdiv(blocks, parts) * KEYS
     oldest = 0 if seen_from is None else tl.load(seen_from + sequence)
     if window is not None:
-        oldest = tl.maximum(oldest, first_position + 1 - window)
+        oldest = tl.maximum(oldest, _oldest(first_position, window, CHUNKED))
     end = tl.minimum(oldest + (part + 1) * span, first_position + tokens)
 
     lanes, channels = tl.arange(0, HEIGHT), tl.arange(0, CHANNELS)
@@ -150,7 +157,7 @@ def _attend(
 
     peak = tl.full([HEIGHT], -1e30, tl.float32)  # finite, as a part may lie wholly in a row's future
     total = tl.zeros([HEIGHT], tl.float32)
-    weighted = tl.zeros([HEIGHT, CHANNELS], tl.float32)
+    weighted = tl.zeros([HEIGHT, VALUE_CHANNELS], tl.float32)
     if sinks is not None:
         peak = tl.maximum(peak, tl.load(sinks + head, (token < tokens) & (part == 0), -INF) * _LOG2_E)
         total += (part == 0).to(tl.float32)
@@ -163,29 +170,36 @@ def _attend(
         if cap is not None:
             scores = (2 * tl.sigmoid(scores * (2 / cap)) - 1) * cap
         if window is not None:
-            scores = tl.where(at[None, :] > (first_position + token - window)[:, None], scores, -INF)
+            scores = tl.where(at[None, :] >= _oldest(first_position + token, window, CHUNKED)[:, None], scores, -INF)
         scores = tl.where(at[None, :] <= (first_position + token)[:, None], scores, -INF)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
         block = read_rows(
-            values, value_scales, page_at, entry, present, tile.dtype, VALUE_ENCODING, HEAD, CHANNELS, HAS_E4M3
+            values, value_scales, page_at, entry, present, tile.dtype, VALUE_ENCODING, VALUE, VALUE_CHANNELS, HAS_E4M3
         )
         weighted = dot(weights.to(block.dtype), block, weighted * decay[:, None])
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)
     result = weighted / total[:, None]
+    channels = tl.arange(0, VALUE_CHANNELS)
+    real = (token < tokens)[:, None] & (channels < VALUE)[None, :]
     if parts == 1:
-        tl.store(out + ((row * (KV_HEADS * GROUP) + head) * HEAD)[:, None] + channels[None, :], result, real)
+        tl.store(out + ((row * (KV_HEADS * GROUP) + head) * VALUE)[:, None] + channels[None, :], result, real)
     else:
         partial = ((first_partial + item) * KV_HEADS + kv_head) * HEIGHT + lanes
-        tl.store(partials + partial[:, None] * CHANNELS + channels[None, :], result, real)
+        tl.store(partials + partial[:, None] * VALUE_CHANNELS + channels[None, :], result, real)
         tl.store(sums + partial, peak + tl.log2(total), token < tokens)
     if (part == 0) & (kv_head == 0):
         leads = (token < tokens) & (lanes % GROUP == 0)
         tl.store(row_parts + 2 * row, parts, leads)
         tl.store(row_parts + 2 * row + 1, (first_partial + item) * KV_HEADS * HEIGHT + lanes, leads)
+
+
+@triton.jit
+def _oldest(position, window, CHUNKED: tl.constexpr):
+    return position - position % window if CHUNKED else position + 1 - window
 
 
 @triton.jit
@@ -232,28 +246,28 @@ def dot(a, b, accumulator):
 @triton.jit
 def _merge(
     out, partials, sums, row_parts, live,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, HEIGHT: tl.constexpr, CHANNELS: tl.constexpr,
-    MEMBERS: tl.constexpr, PARTS: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE: tl.constexpr, HEIGHT: tl.constexpr,
+    VALUE_CHANNELS: tl.constexpr, MEMBERS: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     kv_head = tl.program_id(1)
-    members, channels = tl.arange(0, MEMBERS)[None, :, None], tl.arange(0, CHANNELS)[None, None, :]
-    real = (members < GROUP) & (channels < HEAD)
+    members, channels = tl.arange(0, MEMBERS)[None, :, None], tl.arange(0, VALUE_CHANNELS)[None, None, :]
+    real = (members < GROUP) & (channels < VALUE)
     for row in range(tl.program_id(0), tl.load(live), tl.num_programs(0)):
         parts, first = tl.load(row_parts + 2 * row), tl.load(row_parts + 2 * row + 1)
         if parts > 1:
             peak = tl.full([1, MEMBERS, 1], -1e30, tl.float32)
             total = tl.zeros([1, MEMBERS, 1], tl.float32)
-            weighted = tl.zeros([1, MEMBERS, CHANNELS], tl.float32)
+            weighted = tl.zeros([1, MEMBERS, VALUE_CHANNELS], tl.float32)
             for start in range(0, parts, PARTS):
                 part = start + tl.arange(0, PARTS)[:, None, None]
                 partial = first + (part * KV_HEADS + kv_head) * HEIGHT + members
                 present = (part < parts) & (members < GROUP)
                 logs = tl.load(sums + partial, present, -INF)
-                results = tl.load(partials + partial * CHANNELS + channels, present & real, 0.0)
+                results = tl.load(partials + partial * VALUE_CHANNELS + channels, present & real, 0.0)
                 new_peak = tl.maximum(peak, tl.max(logs, 0, keep_dims=True))
                 weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
                 total = total * decay + tl.sum(weights, 0, keep_dims=True)
                 weighted = weighted * decay + tl.sum(weights * results, 0, keep_dims=True)
                 peak = new_peak
             heads = (row * KV_HEADS + kv_head) * GROUP + members
-            tl.store(out + heads.to(tl.int64) * HEAD + channels, weighted / tl.maximum(total, 1e-30), real)
+            tl.store(out + heads.to(tl.int64) * VALUE + channels, weighted / tl.maximum(total, 1e-30), real)

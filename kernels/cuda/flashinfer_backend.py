@@ -98,9 +98,9 @@ class FlashInferKernels(TritonKernels):
             super().attend_latent(latents, queries, rotary, kv, selection, batch, scale, scratch)
 
     def _can_read(self, plan: AttentionPlan) -> bool:
-        """Cells are our own layout, and it has no bound on a context's start but the window."""
+        """Cells are our own layout, and it has no bound on a context's start but a sliding window."""
         kv, take = plan.kv, self.fast_paths.take
-        if kv.format not in _FORMATS or kv.cell_bytes or kv.seen_from is not None:
+        if kv.format not in _FORMATS or kv.cell_bytes or kv.chunked or kv.seen_from is not None:
             return False
         return (not kv.format.quantized or take("FlashInfer on FP8 KV")) and (
             not plan.cap or take("FlashInfer's soft cap")

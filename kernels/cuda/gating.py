@@ -16,21 +16,22 @@ def gate(x, gates, gate_stride, WIDTH: tl.constexpr, RUN: tl.constexpr, BLOCK: t
 
 @triton.jit
 def gated_norm(
-    x, gates, gate_stride, weight, eps, GATE_FIRST: tl.constexpr,
+    x, x_stride, gates, gate_stride, weight, eps, GATE_FIRST: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, GAINS: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     groups = tl.program_id(1) * GROUP_BLOCK + tl.arange(0, GROUP_BLOCK)[:, None]
     columns, inside = groups * SIZE + channels, (groups < GROUPS) & (channels < SIZE)
-    values = tl.load(x + row * (GROUPS * SIZE) + columns, inside, 0.0).to(tl.float32)
-    opened = _silu(tl.load(gates + row * gate_stride + columns, inside, 0.0).to(tl.float32))
+    values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
     gains = tl.load(weight + groups * SIZE % GAINS + channels, inside, 0.0).to(tl.float32)
-    if GATE_FIRST:
-        values *= opened
-    else:
-        gains *= opened
+    if gates is not None:
+        opened = _silu(tl.load(gates + row * gate_stride + columns, inside, 0.0).to(tl.float32))
+        if GATE_FIRST:
+            values *= opened
+        else:
+            gains *= opened
     scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / SIZE + eps)
-    tl.store(x + row * (GROUPS * SIZE) + columns, values * scale * gains, inside)
+    tl.store(x + row * x_stride + columns, values * scale * gains, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])

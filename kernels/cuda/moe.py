@@ -10,7 +10,7 @@ _LOWEST = tl.constexpr(-1e38)
 
 @triton.jit
 def pick_experts(
-    picks, shares, logits, bias, scale, live,
+    picks, shares, logits, bias, scale, gains, live,
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, PICKS: tl.constexpr, OPEN: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr,
     PICK_BLOCK: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
@@ -48,6 +48,8 @@ def pick_experts(
             merits = tl.where(is_it, -INF, merits)
         if NORMALIZE:
             kept /= tl.sum(kept) + 1e-20
+        if gains is not None:
+            kept *= tl.load(gains + chosen)
         tl.store(picks + row * PICKS + slots, chosen, slots < PICKS)
         tl.store(shares + row * PICKS + slots, kept * scale, slots < PICKS)
 

@@ -17,10 +17,10 @@ def embed(out, table, slot_table, slot_stride, live, slots, positions, WIDTH: tl
 
 
 @triton.jit
-def gather(out, out_stride, x, index, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def gather(out, out_stride, x, x_stride, index, live, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
-        _copy_block(out + row * out_stride, x + tl.load(index + row).to(tl.int64) * WIDTH, WIDTH, BLOCK)
+        _copy_block(out + row * out_stride, x + tl.load(index + row).to(tl.int64) * x_stride, WIDTH, BLOCK)
 
 
 @triton.jit
@@ -64,9 +64,11 @@ def apply_token_mask(logits, masks, mask_stride, masked, live, WIDTH: tl.constex
             tl.store(logits + row * WIDTH + ids, tl.full([BLOCK], -INF, tl.float32), (words >> ids % 32) & 1 == 0)
 
 
-# The next two also compute padding rows. That is harmless, and waiting for the live count would delay every real row.
+# The next four also compute padding rows. That is harmless, and waiting for the live count would delay every real row.
 @triton.jit
-def add_rms_norm(out, residual, update, SCALE: tl.constexpr, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def add_rms_norm(
+    out, residual, update, SCALE: tl.constexpr, stream_scale, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -75,6 +77,8 @@ def add_rms_norm(out, residual, update, SCALE: tl.constexpr, weight, eps, WIDTH:
     if update is not None:
         change = tl.load(update + at, inside, 0.0).to(tl.float32) * SCALE
         stream = (stream.to(tl.float32) + change).to(stream.dtype)
+        if stream_scale is not None:
+            stream = (stream.to(tl.float32) * tl.load(stream_scale)).to(stream.dtype)
     x = stream.to(tl.float32)
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, inside)
     if update is not None:
@@ -109,14 +113,35 @@ def gated_silu(
 
 
 @triton.jit
+def squared_relu(x, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(at, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(at, tl.where(values < 0, 0.0, values * values), columns < WIDTH)
+
+
+@triton.jit
+def soft_cap(x, cap, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(at, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(at, (2 * tl.sigmoid(values * (2 / cap)) - 1) * cap, columns < WIDTH)
+
+
+@triton.jit
 def rope_and_cache(
-    qkv, qkv_stride, q_gain, q_eps, k_gain, k_eps, frequencies, rotary_scale,
+    qkv, qkv_stride, new_values, value_stride, q_gain, q_eps, k_gain, k_eps,
+    frequencies, long_frequencies, is_long, rotary_scale, ramp, ramp_span,
     keys, values, key_scales, value_scales, key_centers, page_stride, page_starts, pages, stored_from,
     live, positions, sequences,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, KEY_ENCODING: tl.constexpr, VALUE_ENCODING: tl.constexpr,
+    VALUE: tl.constexpr, VALUE_BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
-    """One warp takes one token's KV head and the query heads that share it. A head is held as [2 halves, channels]."""
+    """One warp takes one token's KV head and the query heads that share it. A head is held as [2 halves, channels].
+
+    Without `new_values` there are only queries.
+    """
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position, sequence = tl.load(positions + row), tl.load(sequences + row)
     if row < tl.load(live):
@@ -128,32 +153,45 @@ def rope_and_cache(
         token = qkv + row * qkv_stride + channels
         query_at = token + (kv_head * GROUP + members) * HEAD
         queries = tl.load(query_at, inside & (members < GROUP), 0.0)
-        key = tl.load(token + (GROUP * KV_HEADS + kv_head) * HEAD, inside, 0.0)
-        value = tl.load(token + ((GROUP + 1) * KV_HEADS + kv_head) * HEAD, inside, 0.0)
+        key = tl.zeros(channels.shape, tl.float32)
+        if new_values is not None:
+            key = tl.load(token + (GROUP * KV_HEADS + kv_head) * HEAD, inside, 0.0)
+            places = tl.arange(0, VALUE_BLOCK)[None, None, :]
+            value_at = new_values + row * value_stride + kv_head * VALUE + tl.arange(0, 2)[None, :, None] * (VALUE // 2)
+            value = tl.load(value_at + places, places < VALUE // 2, 0.0)
+        if is_long is not None:
+            frequencies = tl.where(tl.load(is_long + sequence) != 0, long_frequencies, frequencies)
 
         queries = _normalize(queries, q_gain, q_eps, channels, inside, HEAD)
         key = _normalize(key, k_gain, k_eps, channels, inside, HEAD)
-        if 2 * PAIRS == HEAD:
+        if 2 * PAIRS == HEAD and not INTERLEAVED:
             angles = position.to(tl.float32) * tl.load(frequencies + pairs, inside, 0.0)
             cos, sin = tl.cos(angles) * rotary_scale, tl.sin(angles) * rotary_scale
             queries, key = _rotate(queries, cos, sin), _rotate(key, cos, sin)
         elif PAIRS > 0:
             turned = inside & (channels < 2 * PAIRS)
-            angles = position.to(tl.float32) * tl.load(frequencies + channels % PAIRS, turned, 0.0)
+            if INTERLEAVED:
+                pair, leads, twins = channels // 2, channels % 2 == 0, channels ^ 1
+            else:
+                pair, leads, twins = channels % PAIRS, channels < PAIRS, (channels + PAIRS) % (2 * PAIRS)
+            angles = position.to(tl.float32) * tl.load(frequencies + pair, turned, 0.0)
             cos = tl.where(turned, tl.cos(angles) * rotary_scale, 1.0)
-            sin = tl.sin(angles) * tl.where(channels < PAIRS, -rotary_scale, rotary_scale)
-            twins = tl.where(turned, (channels + PAIRS) % (2 * PAIRS), 0)
+            sin = tl.sin(angles) * tl.where(leads, -rotary_scale, rotary_scale)
+            twins = tl.where(turned, twins, 0)
             queries = queries * cos + _take_channels(queries, twins, HEAD) * sin
             key = key * cos + _take_channels(key, twins, HEAD) * sin
+        if ramp is not None:
+            queries *= 1 + ramp * tl.log(1 + ((position + 1) // ramp_span).to(tl.float32))
         if key_centers is not None:
             key -= tl.load(key_centers + kv_head * HEAD + channels, inside, 0.0)
         if KEY_ENCODING != PLAIN:
             queries, key = mix(queries, HEAD), mix(key, HEAD)
         tl.store(query_at, queries, inside & (members < GROUP))
         page_at, entry = page.to(tl.int64) * page_stride, kv_head * PAGE + position % PAGE
-        if position >= (0 if stored_from is None else tl.load(stored_from + sequence)):
-            write_row(keys, key_scales, page_at, entry, key, KEY_ENCODING, HEAD)
-            write_row(values, value_scales, page_at, entry, value, VALUE_ENCODING, HEAD)
+        if new_values is not None:  # noqa: SIM102 (only this one is settled as the kernel compiles)
+            if position >= (0 if stored_from is None else tl.load(stored_from + sequence)):
+                write_row(keys, key_scales, page_at, entry, key, KEY_ENCODING, HEAD)
+                write_row(values, value_scales, page_at, entry, value, VALUE_ENCODING, VALUE)
 
 
 @triton.jit

@@ -36,6 +36,7 @@ from spillgate.kernels.types import (
 _COLUMNS = 1024  # that a program copies or activates: 16 bytes for each of its threads
 # Few enough processors to be quick, and enough that long contexts are still split.
 _INTERPRETER = Card(4, 90, has_libraries=False)
+_UNROTATED = Rotary(torch.empty(0), 1.0)
 
 
 class TritonKernels(TritonProducts, TritonSparse):
@@ -64,12 +65,12 @@ class TritonKernels(TritonProducts, TritonSparse):
             packed.embed_quantized[_by_columns(out)](out, *packed.planes(table, width)[:5], *tokens, width, _COLUMNS)
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
-        rowwise.gather[_by_columns(out)](out, out.stride(0), x, index, live, out.shape[1], _COLUMNS)
+        rowwise.gather[_by_columns(out)](out, out.stride(0), x, x.stride(0), index, live, out.shape[1], _COLUMNS)
 
     def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
         picks, size = routes.picks.shape[1], logits.shape[1] // router.groups
         moe.pick_experts[(len(logits),)](
-            routes.picks, routes.shares, logits, router.bias, float(router.scale), live,
+            routes.picks, routes.shares, logits, router.bias, float(router.scale), router.gains, live,
             router.sigmoid, router.normalize, picks, router.open_groups, router.groups, size,
             *map(triton.next_power_of_2, (picks, router.groups, size)), num_warps=1,
         )  # fmt: skip
@@ -87,13 +88,19 @@ class TritonKernels(TritonProducts, TritonSparse):
     def add_rms_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
         block = triton.next_power_of_2(out.shape[1])
         rowwise.add_rms_norm[(len(out),)](
-            out, residual, update, float(norm.update_scale), *_parts(norm), out.shape[1], block,
+            out, residual, update, float(norm.update_scale), norm.stream_scale, *_parts(norm), out.shape[1], block,
             num_warps=min(16, max(1, block // 512)),
         )  # fmt: skip
 
     def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor, activation: Activation | None = None) -> None:
         how = map(float, astuple(activation or Activation()))
         rowwise.gated_silu[_by_columns(out)](out, gate_up, *how, activation is None, out.shape[1], _COLUMNS)
+
+    def squared_relu(self, x: Tensor, live: Tensor) -> None:
+        rowwise.squared_relu[_by_columns(x)](x, x.shape[1], _COLUMNS)
+
+    def soft_cap(self, x: Tensor, cap: float, live: Tensor) -> None:
+        rowwise.soft_cap[_by_columns(x)](x, float(cap), x.shape[1], _COLUMNS)
 
     def gate(self, x: Tensor, gates: Tensor, live: Tensor) -> None:
         gating.gate[_by_columns(x)](x, gates, gates.stride(0), x.shape[1], x.shape[1] // gates.shape[1], _COLUMNS)
@@ -113,29 +120,39 @@ class TritonKernels(TritonProducts, TritonSparse):
     ) -> None:
         recurrent.recur(out, signals, recurrence, paged, batch, scratch)
 
-    def gated_norm(self, x: Tensor, gates: Tensor, norm: Norm, gate_first: bool, live: Tensor) -> None:
+    def gated_norm(self, x: Tensor, gates: Tensor | None, norm: Norm, gate_first: bool, live: Tensor) -> None:
         rows, groups, size = x.shape
         block = triton.next_power_of_2(size)
         together = max(1, _COLUMNS // block)
         gating.gated_norm[rows, triton.cdiv(groups, together)](
-            x, gates, gates.stride(0), *_parts(norm), gate_first, groups, size, len(norm.weight), together, block,
+            x, x.stride(0), gates, 0 if gates is None else gates.stride(0), *_parts(norm), gate_first,
+            groups, size, len(norm.weight), together, block,
             num_warps=min(16, max(4, block // 512)),
         )  # fmt: skip
 
     def rope_and_cache(
-        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
+        self,
+        qkv: Tensor,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+        rotary: Rotary | None,
+        kv: PagedKV,
+        batch: Batch,
+        values: Tensor | None = None,
     ) -> None:
         (_, kv_heads, page_size, _), head_size = kv.keys.shape, qkv.shape[2]
-        group = qkv.shape[1] // kv_heads - 2
-        frequencies, scale = (rotary.frequencies, float(rotary.scale)) if rotary else ((), 1.0)
+        group, rotary = kv.query_heads(qkv, values) // kv_heads, rotary or _UNROTATED
+        values, pairs = qkv[:, -kv_heads:] if values is None else values, len(rotary.frequencies)
+        members, half = map(triton.next_power_of_2, (group, head_size // 2))
         rowwise.rope_and_cache[(len(qkv), kv_heads)](
-            qkv, qkv.stride(0), *_parts(q_norm), *_parts(k_norm), frequencies if len(frequencies) else None, scale,
+            qkv, qkv.stride(0), None if kv.read_only else values, values.stride(0), *_parts(q_norm), *_parts(k_norm),
+            rotary.frequencies if pairs else None, rotary.long_frequencies, rotary.is_long, float(rotary.scale),
+            float(rotary.ramp) or None, rotary.ramp_span,
             kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.key_centers, kv.keys.stride(0),
             kv.page_starts, kv.pages, kv.stored_from, batch.rows.live, batch.rows.positions, batch.sequences,
-            kv_heads, group, head_size, len(frequencies), page_size,
-            triton.next_power_of_2(group), triton.next_power_of_2(head_size // 2),
-            kv.format.keys.value, kv.format.values.value,
-            num_warps=1,
+            kv_heads, group, head_size, pairs, page_size, members, half, kv.format.keys.value, kv.format.values.value,
+            values.shape[2], triton.next_power_of_2(values.shape[2] // 2), rotary.interleaved,
+            num_warps=1 if head_size <= 256 else 4,
         )  # fmt: skip
 
     def attend(
@@ -191,6 +208,6 @@ def describe_card(device: torch.device) -> Card:
 
 
 def load(device: torch.device, shapes: Shapes) -> Kernels:
-    if (size := max(shapes.head_sizes)) > 256:
+    if (size := max(shapes.head_sizes)) > 512:
         raise UnavailableError(f"heads of size {size} do not fit in its attention's tiles")
     return TritonKernels(shapes.kv_heads, describe_card(device))

@@ -33,6 +33,8 @@ class ReferenceLayers(Kernels):
         count = int(live)
         if update is not None:
             residual[:count] += update[:count].float() * norm.update_scale
+            if norm.stream_scale is not None:
+                residual[:count] *= norm.stream_scale
         out[:count] = normalize(residual[:count], norm)
 
     def gated_silu(self, out: Tensor, gate_up: Tensor, live: Tensor, activation: Activation | None = None) -> None:
@@ -41,20 +43,40 @@ class ReferenceLayers(Kernels):
         gate = (gate * torch.sigmoid(gate * (how.slope + how.cubic * gate * gate))).clamp(max=how.ceiling)
         out[: int(live)] = gate * (up.clamp(-how.up_limit, how.up_limit) + how.up_offset)
 
+    def squared_relu(self, x: Tensor, live: Tensor) -> None:
+        x[: int(live)].relu_().square_()
+
+    def soft_cap(self, x: Tensor, cap: float, live: Tensor) -> None:
+        x[: int(live)] = (x[: int(live)].float() / cap).tanh() * cap
+
     def gate(self, x: Tensor, gates: Tensor, live: Tensor) -> None:
         x[: int(live)].unflatten(1, (gates.shape[1], -1)).mul_(gates[: int(live), :, None].float().sigmoid())
 
     def rope_and_cache(
-        self, qkv: Tensor, q_norm: Norm | None, k_norm: Norm | None, rotary: Rotary | None, kv: PagedKV, batch: Batch
+        self,
+        qkv: Tensor,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+        rotary: Rotary | None,
+        kv: PagedKV,
+        batch: Batch,
+        values: Tensor | None = None,
     ) -> None:
         live = slice(int(batch.rows.live))
         _, kv_heads, page_size, _ = kv.keys.shape
-        queries, keys, values = qkv[live].split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-        positions = batch.rows.positions[live]
+        heads = kv.query_heads(qkv, values)
+        queries, keys, rest = qkv[live].tensor_split([heads, heads + kv_heads], dim=1)
+        positions, sequences = batch.rows.positions[live], batch.sequences[live]
+        if rotary and rotary.is_long is not None and rotary.long_frequencies is not None:
+            is_long = rotary.is_long[sequences, None, None] != 0
+            rotary = replace(rotary, frequencies=torch.where(is_long, rotary.long_frequencies, rotary.frequencies))
         rotated = rotate(normalize(queries, q_norm), positions, rotary)
+        if rotary:
+            rotated = rotated * (1 + rotary.ramp * ((positions + 1) // rotary.ramp_span).log1p())[:, None, None]
         queries.copy_(hadamard(rotated) if kv.format.quantized else rotated)
-        keys = rotate(normalize(keys, k_norm), positions, rotary)
-        sequences = batch.sequences[live]
+        if kv.read_only:
+            return
+        keys, values = rotate(normalize(keys, k_norm), positions, rotary), rest if values is None else values[live]
         if kv.stored_from is not None:
             stored = positions >= kv.stored_from[sequences]
             keys, values, positions, sequences = (each[stored] for each in (keys, values, positions, sequences))
@@ -83,7 +105,8 @@ class ReferenceLayers(Kernels):
             pages = kv.pages[slice(*kv.page_starts[sequence : sequence + 2].tolist())]
             positions = batch.rows.positions[run]
             length, window = int(positions[-1]) + 1, kv.window or 2**30
-            first = max(0 if kv.seen_from is None else int(kv.seen_from[sequence]), int(positions[0]) + 1 - window)
+            oldest = positions - positions % window if kv.chunked else positions + 1 - window
+            first = max(0 if kv.seen_from is None else int(kv.seen_from[sequence]), int(oldest[0]))
             keys, values = (
                 part.transpose(0, 1).flatten(1, 2)[:, first:length].repeat_interleave(group, dim=0)
                 for part in read_pages(kv, pages)
@@ -91,8 +114,8 @@ class ReferenceLayers(Kernels):
             scores = torch.einsum("qhd,hkd->hqk", queries[run].float(), keys) * scale
             if softmax and softmax.cap:
                 scores = (scores / softmax.cap).tanh() * softmax.cap
-            back = positions[:, None] - torch.arange(first, length, device=out.device)
-            scores = scores.masked_fill((back < 0) | (back >= window), -math.inf)
+            seen = torch.arange(first, length, device=out.device)
+            scores = scores.masked_fill((seen > positions[:, None]) | (seen < oldest[:, None]), -math.inf)
             if softmax and softmax.sinks is not None:
                 scores = torch.cat([scores, softmax.sinks[:, None, None].expand(-1, len(positions), 1)], -1)
             out[run] = torch.einsum("hqk,hkd->qhd", scores.softmax(-1)[..., : length - first], values)
@@ -134,7 +157,7 @@ def rotate(heads: Tensor, positions: Tensor, rotary: Rotary | None) -> Tensor:
     """Turns as many leading channels as there are frequencies for."""
     if rotary is None:
         return heads.float()
-    half, heads = len(rotary.frequencies), heads.float().clone()
+    half, heads = rotary.frequencies.shape[-1], heads.float().clone()
     angles = positions[:, None, None].float() * rotary.frequencies
     cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
     turned = heads[..., : 2 * half]

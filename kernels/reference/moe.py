@@ -23,6 +23,8 @@ class ReferenceExperts(Kernels):
         shares = scores.gather(1, picks)
         if router.normalize:
             shares /= shares.sum(-1, keepdim=True) + 1e-20
+        if router.gains is not None:
+            shares *= router.gains[picks]
         routes.picks[rows], routes.shares[rows] = picks, shares * router.scale
 
     def group_by_expert(self, routes: Routes, live: Tensor) -> None:

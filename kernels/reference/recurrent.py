@@ -47,10 +47,10 @@ class ReferenceRecurrent(Kernels):
                 if target >= 0:
                     paged.state[target] = state
 
-    def gated_norm(self, x: Tensor, gates: Tensor, norm: Norm, gate_first: bool, live: Tensor) -> None:
+    def gated_norm(self, x: Tensor, gates: Tensor | None, norm: Norm, gate_first: bool, live: Tensor) -> None:
         rows = slice(int(live))
-        gate = functional.silu(gates[rows].float()).unflatten(1, x.shape[1:])
-        values = x[rows] * gate if gate_first else x[rows].float()
+        gate = 1.0 if gates is None else functional.silu(gates[rows].float()).unflatten(1, x.shape[1:])
+        values = x[rows].float() * gate if gate_first else x[rows].float()
         normed = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + norm.eps)
         x[rows] = normed * norm.weight.view(-1, x.shape[2]) * (1 if gate_first else gate)
 
