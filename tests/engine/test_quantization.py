@@ -218,7 +218,8 @@ def test_vllms_name_must_be_the_checkpoints_scheme(start, llama, tmp_path):
     with pytest.raises(StartupError, match=r"awq is for .* is not quantized; use int8 or int4"):
         start(quantization="awq")
     path = shutil.copytree(llama[0], tmp_path / "model") / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": {"quant_method": "gptq"}}))
+    scheme = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | scheme))
     config = EngineConfig(model="")
     assert all(expects_quantized(path.parent, replace(config, quantization=name)) for name in (None, "gptq_marlin"))
     with pytest.raises(StartupError, match="is quantized with gptq"):
