@@ -16,7 +16,7 @@ from spillgate.server.api.app import create_app
 from spillgate.server.api.root_path import RootPath
 from spillgate.server.serving.service import Service
 
-MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script> &amp;\n  é'
+MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script> &amp;\n```html\n  <b>é</b>\n```\n.'
 
 
 @pytest.fixture
@@ -67,6 +67,7 @@ def test_a_conversation_in_a_browser(url, engine, tmp_path):
             [MARKUP],
             [],
         )
+        assert page.texts("code") == ["```html\n  <b>é</b>\n```"]
         page.click("summary")
         assert page.texts(".thought") == [f"{MARKUP} hm"]
         assert page.evaluate("[window.ran, document.querySelector('main img, main script, i, b')]") == [None, None]
