@@ -18,7 +18,6 @@ from spillgate.server.api import (
     completions,
     errors,
     page,
-    responses,
     tokens,
     transfer,
 )
@@ -28,6 +27,9 @@ from spillgate.server.api.errors import ApiError
 from spillgate.server.api.fields import Int64
 from spillgate.server.api.replies import Admitted, Json
 from spillgate.server.api.request_log import MAX_ID_LENGTH, RequestLog
+from spillgate.server.api.responses.body import ResponsesBody
+from spillgate.server.api.responses.reply import respond_with_items
+from spillgate.server.api.responses.store import Store
 from spillgate.server.api.uploads import SPARE_VALUES, StrictJsonRoute, Uploads
 from spillgate.server.serving.admission import MAX_CHOICES
 from spillgate.server.serving.service import Service
@@ -56,6 +58,7 @@ def create_app(service: Service) -> FastAPI:
 
 def _add_routes(router: APIRouter, service: Service) -> None:
     names, started = service.config.model_names, int(time.time())
+    store = Store(int(service.config.response_store_size * 2**30))
 
     def resolve(name: str | None) -> str:
         if name and name not in names:
@@ -110,9 +113,29 @@ def _add_routes(router: APIRouter, service: Service) -> None:
         )
 
     @router.post("/v1/responses")
-    async def response(body: responses.ResponsesBody, http: Request, priority: Priority = None) -> Response:
-        apply_headers(translated := await asyncio.to_thread(body.as_chat), http, None, priority)
-        return admit(1, translated.priority, lambda: responses.respond(service, body, translated))
+    async def response(body: ResponsesBody, http: Request, priority: Priority = None) -> Response:
+        translated = await asyncio.to_thread(body.recalled_as_chat, store, caller := http.scope["caller"])
+        apply_headers(translated, http, None, priority)
+        return admit(1, translated.priority, lambda: respond_with_items(service, body, translated, store, caller))
+
+    @router.post("/v1/responses/input_tokens")
+    async def input_tokens(body: ResponsesBody, http: Request) -> Response:
+        def count() -> Json:
+            prompt = tokens.of_chat(service, body.recalled_as_chat(store, http.scope["caller"]))
+            return {"object": "response.input_tokens", "input_tokens": len(prompt)}
+
+        return compute(body.model, count)
+
+    @router.get("/v1/responses/{name}")
+    async def stored_response(name: str, http: Request, stream: bool = False) -> Response:
+        if stream:
+            raise ApiError(400, "A stored response cannot be streamed again.", param="stream")
+        return Response(store.get(http.scope["caller"], name, "response_id").response, media_type="application/json")
+
+    @router.delete("/v1/responses/{name}")
+    async def delete_response(name: str, http: Request) -> Json:
+        store.delete(http.scope["caller"], name)
+        return {"id": name, "object": "response.deleted", "deleted": True}
 
     @router.post("/v1/messages")
     async def message(body: anthropic.MessagesBody, http: Request, priority: Priority = None) -> Response:
@@ -136,10 +159,12 @@ def _add_routes(router: APIRouter, service: Service) -> None:
         return compute(body.model, lambda: tokens.detect_watermark(service, body))
 
     @router.get("/v1/models")
-    async def models() -> Json:
+    async def models(http: Request) -> Json:
         admin.require_engine(service)
-        return {"object": "list", "data": [describe(name) for name in names]}
+        cards = [describe(name) for name in names]
+        return anthropic.list_models(cards) if errors.is_anthropic(http.scope) else {"object": "list", "data": cards}
 
     @router.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
-        return describe(resolve(name))
+    async def model(name: str, http: Request) -> Json:
+        card = describe(resolve(name))
+        return anthropic.describe_model(card) if errors.is_anthropic(http.scope) else card

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
+import pydantic_core
 from starlette.responses import Response
 
 from spillgate.server.api.errors import ApiError, as_api_error
+from spillgate.server.api.logprobs import TextScores
 from spillgate.server.api.replies import Json, event_response, whole_response
 from spillgate.server.serving.generation import Delta, Generation, GenerationFailed
 from spillgate.server.text.parser import merged
@@ -19,6 +21,7 @@ class Block:
     kind: Literal["reasoning", "text", "call"]
     index: int
     pieces: list[str] = field(default_factory=list)
+    scores: list[msgspec.Raw] = field(default_factory=list)  # of a text's tokens, if asked for
     name: str = ""
     call_id: str = ""
 
@@ -27,14 +30,30 @@ class Block:
         """Of a call, its arguments."""
         return "".join(self.pieces)
 
+    def arguments(self, partial: Literal["on", "trailing-strings"] = "on") -> Json:
+        """Those that are complete, and on request a string that is not."""
+        try:
+            parsed = pydantic_core.from_json(self.text, allow_partial=partial, allow_inf_nan=False)
+        except ValueError:
+            return {}
+        return parsed if isinstance(parsed, dict) else {}
+
 
 class BlockFormat(ABC):
     """A subclass gives the events for each happening, and the whole reply."""
 
-    def __init__(self, generation: Generation) -> None:
-        self.generation = generation
+    def __init__(self, generation: Generation, *, shows_reasoning: bool, scores: TextScores | None = None) -> None:
+        self.generation, self._shows_reasoning, self._scores = generation, shows_reasoning, scores
         self.blocks: list[Block] = []
         self.last: Delta | None = None  # once the choice has ended
+        self._whole: Json = {}
+
+    @property
+    def is_cut(self) -> bool:
+        return self.last is not None and self.last.finish_reason == "length"
+
+    def shows(self, block: Block) -> bool:
+        return self._shows_reasoning or block.kind != "reasoning"
 
     @abstractmethod
     def begun(self) -> Iterator[Json]: ...
@@ -43,19 +62,20 @@ class BlockFormat(ABC):
     def opened(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def grown(self, block: Block, text: str) -> Iterator[Json]: ...
+    def grown(self, block: Block, text: str, scores: list[msgspec.Raw]) -> Iterator[Json]: ...
 
     @abstractmethod
     def closed(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def ended(self) -> Iterator[Json]: ...
+    def ended(self, whole: Json) -> Iterator[Json]: ...
 
     @abstractmethod
     def failed(self, error: ApiError) -> Iterator[Json]: ...
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def finish(self) -> Json:
+        """The whole reply. It is asked for once."""
 
     def response(self, *, stream: bool) -> Response:
         if stream:
@@ -65,7 +85,7 @@ class BlockFormat(ABC):
     def _build(self, choices: list[Delta]) -> Json:
         for _ in self._events(choices[0]):
             pass
-        return self.whole()
+        return self._whole
 
     async def _stream(self) -> AsyncIterator[bytes]:
         try:
@@ -78,6 +98,8 @@ class BlockFormat(ABC):
         blocks = self.blocks
         if delta.is_first:
             yield from self.begun()
+        if self._scores:
+            self._scores.push(delta)
         for kind, text in merged(delta.parts):
             if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
                 if blocks:
@@ -87,13 +109,17 @@ class BlockFormat(ABC):
                     blocks[-1].name, blocks[-1].call_id = text, self.generation.new_call_id()
                 yield from self.opened(blocks[-1])
             if kind != "call":
+                scores = self._scores.take(kind, text) if self._scores else []
                 blocks[-1].pieces.append(text)
-                yield from self.grown(blocks[-1], text)
+                blocks[-1].scores += scores
+                if self.shows(blocks[-1]):
+                    yield from self.grown(blocks[-1], text, scores)
         if delta.finish_reason:
             self.last = delta
             if blocks:
                 yield from self.closed(blocks[-1])
-            yield from self.ended()
+            self._whole = self.finish()
+            yield from self.ended(self._whole)
 
 
 def _encode(events: Iterable[Json]) -> bytes:

@@ -45,8 +45,14 @@ class ApiError(HTTPException):
 
     def response(self, scope: Scope) -> Response:
         scope["refusal"] = self
-        body = self.anthropic_body() if scope.get("path", "").startswith("/v1/messages") else self.body()
+        body = self.anthropic_body() if is_anthropic(scope) else self.body()
         return Response(msgspec.json.encode(body), self.status_code, self.headers, "application/json")
+
+
+def is_anthropic(scope: Scope) -> bool:
+    """Whether the client expects Anthropic's shapes. Both APIs list their models at the same path."""
+    has_header = any(name == b"anthropic-version" for name, _ in scope.get("headers", ()))
+    return has_header or scope.get("path", "").startswith("/v1/messages")
 
 
 # The last is a bug of ours: it is answered like the others, and then logged with its traceback.

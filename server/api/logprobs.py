@@ -1,14 +1,17 @@
-"""Token scores in the three shapes that clients expect."""
+"""Token scores in the shapes that clients expect."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import Raw, json
 
 from spillgate.engine.api import TokenLogprobs
+from spillgate.server.serving.generation import Delta, Generation
 from spillgate.server.text.tokenizer import Tokenizer
 
 FLOOR = -9999.0  # JSON has no -Infinity
+_LONGEST_GAP = 128  # characters of a marker and the space after it
 
 
 class LogprobWriter:
@@ -20,14 +23,13 @@ class LogprobWriter:
         self._bytes, self._tokens_as_ids = tokenizer.token_bytes, tokens_as_ids
 
     def for_chat(self, tokens: list[int], scores: list[TokenLogprobs]) -> dict[str, Any]:
+        return {"content": [self.for_token(*pair) for pair in zip(tokens, scores, strict=True)], "refusal": None}
+
+    def for_token(self, token: int, score: TokenLogprobs) -> Raw:
         def entry(token: int, logprob: float) -> dict[str, Any]:
             return {"token": self._name(token), "logprob": _floor(logprob), "bytes": list(self._bytes(token))}
 
-        content = [
-            _raw(entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in _top(score)]})
-            for token, score in zip(tokens, scores, strict=True)
-        ]
-        return {"content": content, "refusal": None}
+        return _raw(entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in _top(score)]})
 
     def for_completion(
         self, tokens: list[int], scores: Sequence[TokenLogprobs | None], offsets: list[int], count: int
@@ -67,6 +69,42 @@ class LogprobWriter:
             return self._bytes(token).decode()
         except UnicodeDecodeError:  # part of a character, spelled as OpenAI does so that names stay distinct
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(token))
+
+
+class TextScores:
+    """Picks out the scores of the tokens that spell a reply's text, without its reasoning, markers and calls."""
+
+    def __init__(self, generation: Generation, *, tokens_as_ids: bool) -> None:
+        tokenizer, rules = generation.service.tokenizer, generation.rules
+        self._writer = LogprobWriter(tokenizer, tokens_as_ids=tokens_as_ids)
+        self._hidden = tokenizer.special_ids if rules.skip_special_tokens else frozenset()
+        self._text, self._taken = "", 0  # all that the model wrote, and how far its parts have come
+        self._tokens: deque[tuple[int, int, TokenLogprobs]] = deque()  # each after where it starts
+
+    def push(self, delta: Delta) -> None:
+        self._text += delta.text
+        self._tokens += zip(delta.text_offsets, delta.token_ids, delta.logprobs, strict=True)
+
+    def take(self, kind: str, text: str) -> list[Raw]:
+        """For each part of the reply, in order."""
+        if kind == "arguments" or (start := self._find(text)) < 0:
+            return []
+        self._taken, tokens = start + len(text), []
+        while self._tokens and self._tokens[0][0] < self._taken:
+            tokens.append(self._tokens.popleft())
+        first = max((offset for offset, _, _ in tokens if offset <= start), default=start)
+        spelling = ((token, score) for offset, token, score in tokens if offset >= first and token not in self._hidden)
+        return [self._writer.for_token(*pair) for pair in spelling] if kind == "text" else []
+
+    def _find(self, text: str) -> int:
+        """Between parts stand markers, which may spell `text` too. So a place right after one is preferred."""
+        earliest = start = self._text.find(text, self._taken)
+        while start >= 0:
+            before = self._text[max(self._taken, start - _LONGEST_GAP) : start].rstrip()
+            if not before or before.endswith((">", "]")):
+                return start
+            start = self._text.find(text, start + 1)
+        return earliest
 
 
 def _raw(value: object) -> Raw:

@@ -1,12 +1,40 @@
 """What the bodies of /v1/responses and /v1/messages share."""
 
+from base64 import b64decode, b64encode
+from contextlib import suppress
 from typing import Any
 
-from pydantic import ConfigDict
+from pydantic import BeforeValidator, ConfigDict
 
 from spillgate.engine.errors import RequestError
 from spillgate.server.api.bodies import ChatBody
 from spillgate.server.api.fields import Body
+
+OR_STRING = BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given)
+# In place of what a tool returned. A refusal would end the conversation, as every later request holds the same result.
+UNREADABLE = {"type": "text", "text": "[An image or a file, which this model cannot read.]"}
+
+_HOSTED = "web_search", "web_fetch", "image_generation", "code_interpreter", "code_execution", "tool_search"
+_PACKED = "spillgate:"
+
+
+def is_hosted(tool_type: str) -> bool:
+    """Whether the API's maker would run the tool. Agents offer some by default, and do without them."""
+    return tool_type.startswith(_HOSTED)
+
+
+def pack_thought(text: str) -> str:
+    """For the opaque field in which clients carry reasoning. It keeps nothing secret from them, as they may ask for
+    the text, so it needs no key that replicas and restarts would have to share.
+    """
+    return _PACKED + b64encode(text.encode()).decode()
+
+
+def unpack_thought(packed: str) -> str:
+    """Nothing, if another server wrote it."""
+    with suppress(ValueError):
+        return b64decode(packed.removeprefix(_PACKED)).decode() if packed.startswith(_PACKED) else ""
+    return ""
 
 
 class TranslatedBody(Body):

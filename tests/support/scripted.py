@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import json
 import time
 
 import httpx
@@ -74,21 +73,28 @@ class ScriptedEngine:
         return b"".join(map(self.tokenizer.token_bytes, self.requests[-1].prompt)).decode()
 
     def transport(self, script):
-        """For OpenAI's and Anthropic's clients."""
+        """For OpenAI's and Anthropic's clients. Its calls all go to one server, which can thus store responses."""
+        app = self.new_app()
 
         def answer(request):
-            reply = self.call(request.url.path, json.loads(request.content), script)
+            sent = {"content": request.content, "headers": dict(request.headers)}
+            reply = self.send(app, script, request.method, str(request.url), **sent)
             return httpx2.Response(reply.status_code, headers=dict(reply.headers), content=reply.content)
 
         return httpx2.Client(transport=httpx2.MockTransport(answer))
 
+    def new_app(self):
+        return create_app(Service(self.config, self.info, self, self.tokenizer, self.template))
+
     def call(self, route, body, script=None, headers=None):
+        return self.send(self.new_app(), script, "POST", route, json=body, headers=headers)
+
+    def send(self, app, script, method, url, **request):
         self._script = script or [first([5], finish_reason="length")]
-        app = create_app(Service(self.config, self.info, self, self.tokenizer, self.template))
 
         async def call():
             async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
-                return await http.post(route, json=body, headers=headers)
+                return await http.request(method, url, **request)
 
         reply = asyncio.run(call())
         assert not self.open
