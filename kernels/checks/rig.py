@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spillgate.kernels.blocks import BlockFormat, Blocks
 from spillgate.kernels.interface import Kernels, Replay
 from spillgate.kernels.quantized import RUN, QuantFormat, Quantized
 from spillgate.kernels.reference.encodings import encode
@@ -75,16 +76,19 @@ class Rig:
     def scratch(self, size: int) -> Tensor:
         return torch.full((size,), 0xFF, dtype=torch.uint8, device=self.device)
 
-    def matrix(self, outputs: int, inputs: int, stacked: int = 0, bits: int = 16) -> Matrix:
-        dtype = self.shapes.dtype
-        form = QuantFormat(bits, RUN, torch.bfloat16) if bits == 4 else QuantFormat(bits, math.gcd(inputs, 128))
-        take = partial(torch.empty, device=self.device)
-        stack = self.kernels.take_stack(take, stacked or 1, outputs, inputs, dtype if bits == 16 else form)
-        for index in range(stacked or 1):
-            if bits == 16:
-                self.kernels.pack(stack[index], self.floats(outputs, inputs, scale=inputs**-0.5, dtype=dtype))
+    def matrix(
+        self, outputs: int, inputs: int, stacked: int = 0, form: QuantFormat | BlockFormat | None = None
+    ) -> Matrix:
+        dtype, take = self.shapes.dtype, partial(torch.empty, device=self.device)
+        stack = self.kernels.take_stack(take, stacked or 1, outputs, inputs, form or dtype)
+        for matrix in (stack[index] for index in range(stacked or 1)):
+            if isinstance(form, BlockFormat):
+                generator = torch.Generator().manual_seed(int(self.random.integers(2**31)))
+                self.kernels.pack_blocks(matrix, Blocks.random(form, (outputs, inputs), 3 * inputs**-0.5, generator))
+            elif form:
+                self.kernels.pack_quantized(matrix, self._quantized(outputs, inputs, form))
             else:
-                self.kernels.pack_quantized(stack[index], self._quantized(outputs, inputs, form))
+                self.kernels.pack(matrix, self.floats(outputs, inputs, scale=inputs**-0.5, dtype=dtype))
         return stack if stacked else stack[0]
 
     def _quantized(self, outputs: int, inputs: int, form: QuantFormat) -> Quantized:
@@ -93,10 +97,24 @@ class Rig:
             self.random.integers(2**form.bits, size=size, dtype=np.uint8) for size in ((outputs, inputs), groups)
         )
         scales = self.floats(*groups, scale=inputs**-0.5 / 2**form.bits, dtype=torch.float32)
-        return Quantized(form.bits, torch.from_numpy(codes), scales, torch.from_numpy(zeros)).to(self.device)
+        weight = Quantized(form.bits, torch.from_numpy(codes), scales, torch.from_numpy(zeros)).to(self.device)
+        if not form.reordered:
+            return weight
+        # Each run gets one input from the start of a run, where `lossless_rows` puts the largest.
+        order = self.random.permuted(np.arange(inputs).reshape(-1, RUN), axis=0)
+        return replace(weight, order=self.ints(self.random.permuted(order, axis=1).ravel()))
 
     def scratch_for(self, x: Tensor, weight: Matrix) -> Tensor:
         return self.scratch(self.kernels.product_scratch(len(x), x.shape[1], weight, x.dtype))
+
+    def lossless_rows(self, inputs: int, reordered: bool = False) -> Tensor:
+        """Whole runs that lose nothing when each is rounded, so that a check can be as strict as ever."""
+        steps = self.random.integers(-127, 128, size=(self.size, -(-inputs // RUN), RUN))
+        runs = self.size, 1 if reordered else steps.shape[1], 1
+        np.put_along_axis(steps, self.random.integers(1 if reordered else RUN, size=runs), -127, axis=2)
+        rows = steps * 2.0 ** self.random.integers(-8, -4, size=runs)
+        rows[self.count :] = np.nan
+        return torch.from_numpy(rows).flatten(1).to(self.activations).to(self.device)
 
     def operands(self, stacked: int = 0) -> Iterator[tuple[Tensor, Matrix]]:
         """Rows and a matrix to multiply them by, for each of the weights' forms."""
@@ -104,13 +122,9 @@ class Rig:
             if bits == 16:
                 yield self.exact(self.shapes.inputs), self.matrix(self.shapes.outputs, self.shapes.inputs, stacked)
                 continue
-            # These rows lose nothing when each run is rounded, so a check can be as strict as ever.
-            steps = self.random.integers(-127, 128, size=(self.size, -(-self.shapes.inputs // RUN), RUN))
-            np.put_along_axis(steps, self.random.integers(RUN, size=(*steps.shape[:2], 1)), -127, axis=2)
-            rows = steps * 2.0 ** self.random.integers(-8, -4, size=(*steps.shape[:2], 1))
-            rows[self.count :] = np.nan
-            x = torch.from_numpy(rows).flatten(1).to(self.activations).to(self.device)
-            yield x, self.matrix(self.shapes.outputs, x.shape[1], stacked, bits)
+            x = self.lossless_rows(self.shapes.inputs)
+            form = QuantFormat(4, RUN, torch.bfloat16) if bits == 4 else QuantFormat(8, math.gcd(x.shape[1], 128))
+            yield x, self.matrix(self.shapes.outputs, x.shape[1], stacked, form)
 
     def norm(self, size: int) -> Norm:
         return Norm(self.floats(size), 1e-5)

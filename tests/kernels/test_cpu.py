@@ -17,6 +17,7 @@ from spillgate.kernels.checks import Rig
 from spillgate.kernels.cpu import backend
 from spillgate.kernels.cpu.backend import CpuKernels, instruction_sets, units
 from spillgate.kernels.cpu.topology import numa_nodes
+from spillgate.kernels.quantized import QuantFormat
 from spillgate.kernels.shapes import AttentionKind, Shapes
 from spillgate.kernels.types import MlaShape
 
@@ -130,7 +131,7 @@ def test_no_bit_of_attention_depends_on_the_steps(unit):
 )
 def test_other_forms_give_the_same_bits_with_no_unit(unit, dtype, bits):
     rig = rig_for(unit, dtype=dtype, runs=((0, 37),), padding=0)
-    x, matrix = rig.buffer(256), rig.matrix(45, 256, bits=bits)
+    x, matrix = rig.buffer(256), rig.matrix(45, 256, form=QuantFormat(bits, 32 * bits // 4) if bits < 16 else None)
     assert torch.equal(product(unit, x, matrix), product(CpuKernels(BEST, ""), x, matrix))
 
 

@@ -98,6 +98,21 @@ struct FallbackDot<8> : ByteDot<8> {
   }
 };
 
+// For inputs that stay bytes. A pair of products fits in 16 bits if the codes have 7.
+template <int WeightBits, int Largest>
+struct WideningDot : ByteDot<WeightBits> {
+  static INLINE Ints add(Ints sum, Bits codes, Bits inputs) {
+    if (Largest < 128) return in_order(sum + add_half_pairs(add_byte_pairs(codes, inputs), Halves{} + 1));
+    sum += add_half_pairs((Halves)(codes & 0x00FF00FF), (Halves)((HalfBits)inputs << 8) >> 8);
+    return in_order(sum + add_half_pairs((Halves)((HalfBits)codes >> 8), (Halves)inputs >> 8));
+  }
+};
+
+// For sums of so many inputs, by bytes up to Largest.
+template <int WeightBits, int Largest, int Inputs>
+using FallbackDotUpTo =
+    std::conditional_t<Largest * 127 * Inputs / 2 < 32768, FallbackDot<4>, WideningDot<WeightBits, Largest>>;
+
 #elif defined(USE_NEON)
 
 #if defined(__APPLE__)
@@ -136,6 +151,11 @@ using NativeDot = PlainDot<WeightBits>;
 template <int WeightBits>
 using FallbackDot = PlainDot<WeightBits>;
 
+#endif
+
+#if !defined(__AVX2__)
+template <int WeightBits, int Largest, int Inputs>
+using FallbackDotUpTo = PlainDot<WeightBits>;
 #endif
 
 }  // namespace ISA

@@ -33,7 +33,7 @@ constexpr int input_in_second_vector(int i) {
 
 // Up to kLanes runs of one row, which share their reductions and divisions. They are stored `step` apart.
 template <class Dot>
-INLINE void round_runs(Run<Dot>* out, long step, const float* x, long runs) {
+INLINE void round_runs(auto* out, long step, const float* x, long runs) {
   Vec parts[kLanes] = {};
   for (long run = 0; run < runs; ++run)
     UNROLLED for (int i = 0; i < kRun; i += kLanes) parts[run] = max(parts[run], magnitude(load(x + run * kRun + i)));
@@ -60,11 +60,11 @@ INLINE void round_runs(Run<Dot>* out, long step, const float* x, long runs) {
 
 // In the order that tiles of this height read them: by tile, then run, then row.
 template <class Dot>
-void round_rows(Run<Dot>* out, const float* x, long stride, long rows, long runs, long height) {
+void round_rows(auto* out, const float* x, long stride, long rows, long runs, long height) {
   for (long row = 0; row < rows; ++row) {
     const long first = row / height * height, step = std::min(height, rows - first);
     for (long run = 0; run < runs; run += kLanes)
-      round_runs(out + first * runs + run * step + row - first, step, x + row * stride + run * kRun,
+      round_runs<Dot>(out + first * runs + run * step + row - first, step, x + row * stride + run * kRun,
                  std::min<long>(kLanes, runs - run));
   }
 }

@@ -1,5 +1,5 @@
 // Everything that touches packed weights.
-#include "mxfp4_tile.h"
+#include "blocks.h"
 #include "slots.h"
 #include "units.h"
 
@@ -13,13 +13,13 @@ T* panel_of(const Stack& stack, long matrix, long panel) {
   return static_cast<T*>(stack.data) + matrix * stack.stride[0] + panel * stack.stride[1];
 }
 
-bool is_mxfp4(const Matrix& weight) { return weight.scales && weight.scales->type == Type::u8; }
-
 bool has_pairs(const Matrix& weight) { return !weight.scales && weight.data.type == Type::i32; }
 
 bool takes(const Matrix& weight, long inputs) {
+  if (weight.order && weight.order->shape[1] != inputs) return false;
+  if (weight.form) return block_kernel(weight, inputs);
   if (has_pairs(weight)) return round_up(inputs, kPairDepth) == 2 * weight.data.shape[2];
-  return inputs == weight.data.shape[2] * (weight.zeros || is_mxfp4(weight) ? 8 : weight.scales ? 4 : 1);
+  return inputs == weight.data.shape[2] * (weight.zeros ? 8 : weight.scales ? 4 : 1);
 }
 
 struct Operands {
@@ -79,6 +79,19 @@ void multiply_bf16(const Operands& all, const Task& task) {
                  unit, is_rounded(x[task.row]));
 }
 
+Floats in_weights_order(const Operands& all, const Task& task) {
+  Floats rows = all.x;
+  rows.data = rows[task.row];
+  if (!all.weight.order) return rows;
+  thread_local Scratch memory;
+  const long inputs = rows.shape[1];
+  float* copy = memory.take(task.rows * inputs);
+  const int32_t* order = (*all.weight.order)[task.matrix];
+  for (long r = 0; r < task.rows; ++r)
+    for (long i = 0; i < inputs; ++i) copy[r * inputs + i] = rows[r][order[i]];
+  return {copy, rows.type, {task.rows, inputs}, {inputs, 1}};
+}
+
 template <class Dot>
 void multiply_quantized(const Operands& all, const Task& task) {
   const auto& [out, x, weight, bias, unit] = all;
@@ -92,7 +105,10 @@ void multiply_quantized(const Operands& all, const Task& task) {
     }
   const long runs = x.shape[1] / kRun, groups = weight.scales->shape[2];
   auto* rounded = reinterpret_cast<Run<Dot>*>(scratch((task.rows * runs + kSpareRows) * sizeof(Run<Dot>) / 4));
-  if (!is_rounded(x[task.row])) round_rows(rounded, x[task.row], x.stride[0], task.rows, runs, height);
+  if (!is_rounded(x[task.row])) {
+    const Floats rows = in_weights_order(all, task);
+    round_rows<Dot>(rounded, rows.data, rows.stride[0], task.rows, runs, height);
+  }
   const auto product = [&, &out = out, &weight = weight, bias = bias](long panel, long panels) -> IntegerProduct<Dot> {
     const long at = (task.matrix * weight.data.shape[1] + panel) * groups * kPanel;  // of its first scale and zero
     const long column = panel * kPanel;
@@ -115,13 +131,12 @@ void multiply_quantized(const Operands& all, const Task& task) {
   for (long panel = task.panel; panel < task.panel + task.panels; ++panel) multiply(product(panel, 1), task.rows);
 }
 
-void multiply_microscaled(const Operands& all, const Task& task) {
+void multiply_blocks(BlockKernel kernel, const Operands& all, const Task& task) {
   const auto& [out, x, weight, bias, unit] = all;
-  for (long panel = task.panel, column = panel * kPanel; panel < task.panel + task.panels; ++panel, column += kPanel)
-    multiply_mxfp4({out[task.row] + column, out.stride[0], out.shape[1] - column, bias ? bias + column : nullptr,
-                    x[task.row], x.stride[0], panel_of<uint32_t>(weight.data, task.matrix, panel),
-                    panel_of<uint8_t>(*weight.scales, task.matrix, panel), x.shape[1] / kRun},
-                   task.rows);
+  const long column = task.panel * kPanel;
+  kernel({out[task.row] + column, out.stride[0], std::min(task.panels * kPanel, out.shape[1] - column),
+          bias ? bias + column : nullptr, x[task.row], x.stride[0], task.rows, x.shape[1], weight, task.matrix,
+          task.panel, is_rounded(x[task.row])});
 }
 
 // Into how many strips each block of rows is cut, during this op.
@@ -133,8 +148,6 @@ Op product(const Operands& all, auto rows_of, auto move_on) {
   const long matrices = weight.data.shape[0], panels = weight.data.shape[1];
   REQUIRE(all.out.shape[0] == all.x.shape[0] && takes(weight, all.x.shape[1]));
   REQUIRE(ceil_div(all.out.shape[1], kPanel) == panels && weight.data.shape[3] == kPanel);
-  REQUIRE(!weight.scales || all.x.shape[1] % (weight.scales->shape[2] * kRun) == 0);
-  REQUIRE(!weight.scales || weight.scales->type == Type::f32 || weight.scales->type == Type::bf16 || is_mxfp4(weight));
   const long task_rows = all.unit && has_pairs(weight) ? 2 * kTaskRows : kTaskRows;  // in half the bytes each
   const auto with = [&](auto multiply) -> Op {
     return {[=] {
@@ -153,10 +166,12 @@ Op product(const Operands& all, auto rows_of, auto move_on) {
                 block -= blocks, move_on(own, rows), ++matrix;
               const long first = rows * block / blocks, last = rows * (block + 1) / blocks;
               const long panel = task % strips * panels / strips, end = (task % strips + 1) * panels / strips;
-              multiply(own, {matrix, first, last - first, panel, end - panel});
+              multiply(own, Task{matrix, first, last - first, panel, end - panel});
             }};
   };
-  if (is_mxfp4(weight)) return with(multiply_microscaled);
+  if (weight.form) return with(std::bind_front(multiply_blocks, block_kernel(weight, all.x.shape[1])));
+  REQUIRE(!weight.scales || all.x.shape[1] % (weight.scales->shape[2] * kRun) == 0);
+  REQUIRE(!weight.scales || weight.scales->type == Type::f32 || weight.scales->type == Type::bf16);
   if (has_pairs(weight)) return with(multiply_bf16);
   static const bool native = has_native_dot();
   if (weight.zeros) return with(native ? multiply_quantized<NativeDot<4>> : multiply_quantized<FallbackDot<4>>);
@@ -182,11 +197,13 @@ void dequantize_row(float* out, const Matrix& table, long row) {
   const long panel = row / kPanel, column = row % kPanel, bits = table.zeros ? 4 : 8, in_word = 32 / bits;
   const long groups = table.scales->shape[2], words = table.data.shape[2] / groups;
   const uint32_t* word = panel_of<uint32_t>(table.data, 0, panel) + column;
-  for (long at = 0; at < groups * kPanel; at += kPanel) {
+  for (long at = 0, input = 0; at < groups * kPanel; at += kPanel) {
     const float scale = load(panel_of<Scale>(*table.scales, 0, panel) + at + panel_index<Scale>(column), 1)[0];
     const int zero = table.zeros ? panel_of<uint8_t>(*table.zeros, 0, panel)[at + column] : 128;
     for (long w = 0; w < words; ++w, word += kPanel)
-      for (long i = 0; i < in_word; ++i) *out++ = (int(*word >> i * bits & ((1 << bits) - 1)) - zero) * scale;
+      for (long i = 0; i < in_word; ++i, ++input)
+        out[table.order ? table.order->data[input] : input] =
+            (int(*word >> i * bits & ((1 << bits) - 1)) - zero) * scale;
   }
 }
 
@@ -200,14 +217,14 @@ Op linear(const Unit* unit, Floats out, Floats x, Matrix weight, std::optional<F
 }
 
 Op grouped_linear(const Unit* unit, Floats out, Floats x, Matrix weights, IntList starts, std::optional<Floats> bias) {
-  REQUIRE(!bias || (bias->shape[0] == weights.data.shape[0] && bias->stride[0] == out.shape[1]));
+  REQUIRE(!bias || (bias->shape[0] == weights.data.shape[0] && bias->shape[1] == out.shape[1]));
   REQUIRE(starts.shape[0] == weights.data.shape[0] + 1);
   return product(
       {out, x, weights, bias ? bias->data : nullptr, unit},
       [=](long at) { return long(starts.data[at + 1]) - starts.data[at]; },
-      [](Operands& own, long rows) {
+      [=](Operands& own, long rows) {
         own.out.data = own.out[rows], own.x.data = own.x[rows];
-        if (own.bias) own.bias += own.out.shape[1];
+        if (own.bias) own.bias += bias->stride[0];
       });
 }
 
@@ -250,7 +267,7 @@ Op pack(Panels out, Tensor<void, 2> weight, bool compress) {
             },
             Op::kOwnShare};
   };
-  return out.type == Type::i32 ? make(int32_t{}) : out.type == Type::u8 ? make(uint8_t{}) : for_type(out.type, make);
+  return out.type == Type::i32 ? make(int32_t{}) : size_of(out.type) == 1 ? make(uint8_t{}) : for_type(out.type, make);
 }
 
 // Reads the packed form, so a tied output head needs no second copy.
@@ -260,6 +277,9 @@ Op embed(Floats out, Matrix table, Table slot_table, Rows rows) {
   if (has_pairs(table))
     return for_rows(rows.live, out.shape[0],
                     [=](long row) { read_pairs(out[row], out.shape[1], table, token_of(row)); });
+  if (table.form)
+    return for_rows(rows.live, out.shape[0],
+                    [=](long row) { read_block_row(out[row], out.shape[1], table, token_of(row)); });
   if (table.scales)
     return for_type(table.scales->type, [&]<class Scale>(Scale) {
       return for_rows(rows.live, out.shape[0],

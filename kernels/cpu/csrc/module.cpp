@@ -16,6 +16,8 @@ Type type_of(nb::handle tensor) {
   if (name == "torch.float32") return Type::f32;
   if (name == "torch.int32") return Type::i32;
   if (name == "torch.uint8") return Type::u8;
+  if (name == "torch.int8") return Type::i8;
+  if (name == "torch.float8_e4m3fn") return Type::e4m3;
   if (name == "torch.bfloat16") return Type::bf16;
   REQUIRE(name == "torch.float16");
   return Type::f16;
@@ -54,9 +56,18 @@ void unwrap(nb::handle from, HotBuffers& to) { FIELD(state), FIELD(counts); }
 
 void unwrap(nb::handle from, Quantized& to) { FIELD(bits), FIELD(codes), FIELD(scales), FIELD(zeros); }
 
+void unwrap(nb::handle from, BlockFormat& to) {
+  FIELD(bits), FIELD(group), FIELD(zero), FIELD(block), FIELD(is_float), FIELD(has_mins);
+  const auto table = nb::cast<std::vector<float>>(from.attr("table"));
+  REQUIRE(table.empty() || (table.size() == 16 && to.bits == 4));
+  to.has_table = !table.empty();
+  std::ranges::copy(table, to.table);
+}
+
 void unwrap(nb::handle given, Matrix& to) {
   const nb::object from = nb::cast<int>(given.attr("data").attr("ndim")) == 4 ? nb::borrow(given) : given[nb::none()];
-  FIELD(data), FIELD(scales), FIELD(zeros);
+  REQUIRE(!nb::len(nb::object(from.attr("parts"))));
+  FIELD(data), FIELD(scales), FIELD(zeros), FIELD(factors), FIELD(tops), FIELD(order), FIELD(form);
 }
 
 void unwrap(nb::handle from, Router& to) {

@@ -9,7 +9,9 @@
 
 namespace ISA {
 
-enum class Type { f32, bf16, f16, i32, u8 };
+enum class Type { f32, bf16, f16, i32, u8, i8, e4m3 };
+
+constexpr long size_of(Type type) { return type == Type::f32 || type == Type::i32 ? 4 : type <= Type::f16 ? 2 : 1; }
 
 // A borrowed tensor whose last axis is contiguous. Python keeps it alive for as long as the program.
 template <class T, int Axes>
@@ -29,11 +31,19 @@ using Table = Tensor<int32_t, 2>;
 using Panels = Tensor<void, 3>;  // [panels, inputs, kPanel]
 using Stack = Tensor<void, 4>;   // the Panels of one matrix or more
 
-// bf16 is in words of pairs. With scales, `data` holds words of 8-bit codes, or with zeros too, of 4-bit ones. Scales
-// of a byte mean MXFP4.
+struct BlockFormat {
+  long bits, group, zero, block;
+  bool is_float, has_mins, has_table;
+  float table[16];
+};
+
+// bf16 is in words of pairs. With scales and no form, `data` holds words of 8-bit codes, or with zeros too, of 4-bit
+// ones.
 struct Matrix {
   Stack data;
-  std::optional<Stack> scales, zeros;
+  std::optional<Stack> scales, zeros, factors, tops;
+  std::optional<Table> order;
+  std::optional<BlockFormat> form;
 };
 
 struct Quantized {
@@ -160,7 +170,7 @@ Op for_rows(IntList live, long capacity, Task task) {
 // Calls `make` with a value of the C++ type that `type` names.
 template <class Make>
 Op for_type(Type type, Make make) {
-  REQUIRE(type != Type::i32 && type != Type::u8);
+  REQUIRE(type == Type::f32 || size_of(type) == 2);
   return type == Type::bf16 ? make(bf16{}) : type == Type::f16 ? make(f16{}) : make(float{});
 }
 

@@ -72,6 +72,12 @@ INLINE Vec from_lanes(auto lane) {
              INLINED { return Vec{lane(I)...}; }(std::make_integer_sequence<int, kLanes>{});
 }
 
+#if defined(__AVX2__) || defined(USE_NEON)
+constexpr bool kFusesFma = true;
+#else
+constexpr bool kFusesFma = false;
+#endif
+
 INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -228,6 +234,37 @@ INLINE Vec widen_e2m1(Bits codes) {
 #else
   const Vec normal = (Vec)(((codes & 7) << 22) + 0x3F000000), subnormal = normal + normal - 1;
   return (Vec)((Bits)(subnormal < normal ? subnormal : normal) | codes >> 3 << 31);
+#endif
+}
+
+// The same for an e4m3 in the low byte. It never passes through a subnormal float, which would be slow.
+INLINE Vec widen_e4m3(Bits codes) {
+  const Vec normal = (Vec)(((codes & 0x7F) << 20) + (120 << 23)), subnormal = normal + normal - 0x1p-6f;
+  return (Vec)((Bits)min(subnormal, normal) | (codes << 24 & 0x80000000));
+}
+
+INLINE Vec widen_e8m0(Bits codes) { return (Vec)((codes & 0xFF) << 23); }
+
+// Sixteen bytes, in each 128 bits of a vector.
+using ByteTable = Bits;
+
+INLINE ByteTable byte_table(const uint8_t* entries) {
+  return (Bits)from_lanes([&](int lane) { return read<float>(entries + lane % 4 * 4); });
+}
+
+// The entry for each byte, which is below 16.
+INLINE Bits look_up(ByteTable table, Bits bytes) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)bytes);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)bytes);
+#elif defined(USE_NEON)
+  return (Bits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes);
+#else
+  typedef uint8_t Octets __attribute__((vector_size(kLanes * 4)));
+  Octets found = (Octets)bytes;
+  for (int i = 0; i < kLanes * 4; ++i) found[i] = ((Octets)table)[found[i]];
+  return (Bits)found;
 #endif
 }
 

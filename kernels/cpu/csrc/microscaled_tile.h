@@ -1,4 +1,4 @@
-// The register tile for MXFP4 weights, whose panels hold 32-bit words of codes. Nothing is rounded: codes widen to
+// The register tile for MXFP4 and MXFP8, whose panels hold 32-bit words of codes. Nothing is rounded: codes widen to
 // float32, and a run's sum is scaled by a power of two. The order of the sums does not depend on the batch.
 #pragma once
 
@@ -7,7 +7,7 @@
 namespace ISA {
 
 // out = bias + x @ one panel.
-struct Mxfp4Product {
+struct MicroscaledProduct {
   float* out;
   long out_stride, columns;
   const float *bias, *x;
@@ -18,15 +18,21 @@ struct Mxfp4Product {
   const float* widened = nullptr;  // the same codes as [inputs, kPanel], for a tile that does not widen them itself
 };
 
-constexpr int kCodesPerWord = 8, kMxfp4Lead = 512;
+constexpr int kMicroscaledLead = 512;
+
+template <int WeightBits>
+INLINE Vec widen_code(Bits words, int index) {
+  return WeightBits == 4 ? widen_e2m1(words >> 4 * index) : widen_e4m3(words >> 8 * index);
+}
 
 INLINE void prefetch_codes(const uint32_t* codes) {
-  for (int at = 0; at < kPanel; at += kCacheLine / 4) __builtin_prefetch(codes + kMxfp4Lead + at, 0, 2);
+  for (int at = 0; at < kPanel; at += kCacheLine / 4) __builtin_prefetch(codes + kMicroscaledLead + at, 0, 2);
 }
 
 // Adds to the totals in `out`, which leaves every register to the current run.
-template <int Rows, bool Widened>
-void mxfp4_tile(const Mxfp4Product& p) {
+template <int WeightBits, int Rows, bool Widened>
+void microscaled_tile(const MicroscaledProduct& p) {
+  constexpr int kCodesPerWord = 32 / WeightBits;
   const uint32_t* codes = p.codes;
   const float *x = p.x, *widened = p.widened;
   for (const uint8_t *scales = p.scales, *end = scales + p.runs * kPanel; scales != end; scales += kPanel) {
@@ -37,7 +43,7 @@ void mxfp4_tile(const Mxfp4Product& p) {
         sums[r][0] = fma(input, low, sums[r][0]), sums[r][1] = fma(input, high, sums[r][1]);
       }
     };
-    __builtin_prefetch(scales + kMxfp4Lead, 0, 2);
+    __builtin_prefetch(scales + kMicroscaledLead, 0, 2);
     if constexpr (Widened) {
       _Pragma("GCC unroll 2") for (int i = 0; i < kRun; ++i, ++x, widened += kPanel)
           add(load(widened), load(widened + kLanes), 0);
@@ -45,11 +51,12 @@ void mxfp4_tile(const Mxfp4Product& p) {
       _Pragma("GCC unroll 1") for (int at = 0; at < kRun; at += kCodesPerWord, codes += kPanel, x += kCodesPerWord) {
         prefetch_codes(codes);
         const Bits lows = read<Bits>(codes), highs = read<Bits>(codes + kLanes);
-        UNROLLED for (int i = 0; i < kCodesPerWord; ++i) add(widen_e2m1(lows >> 4 * i), widen_e2m1(highs >> 4 * i), i);
+        UNROLLED for (int i = 0; i < kCodesPerWord; ++i)
+            add(widen_code<WeightBits>(lows, i), widen_code<WeightBits>(highs, i), i);
       }
     }
     UNROLLED for (int c = 0; c < 2; ++c) {
-      const Vec scale = (Vec)(((Bits)sign_extend_bytes(scales + c * kLanes) & 0xFF) << 23);
+      const Vec scale = widen_e8m0((Bits)sign_extend_bytes(scales + c * kLanes));
       const long left = p.columns - c * kLanes;
       UNROLLED for (int r = 0; r < Rows; ++r) {
         float* total = p.out + r * p.out_stride + c * kLanes;
@@ -59,21 +66,22 @@ void mxfp4_tile(const Mxfp4Product& p) {
   }
 }
 
-template <int Rows, bool Widened>
-void mxfp4_tiles(Mxfp4Product p, long rows) {
+template <int WeightBits, int Rows, bool Widened>
+void microscaled_tiles(MicroscaledProduct p, long rows) {
   for (; rows >= Rows; rows -= Rows, p.out += Rows * p.out_stride, p.x += Rows * p.x_stride)
-    mxfp4_tile<Rows, Widened>(p);
+    microscaled_tile<WeightBits, Rows, Widened>(p);
   if constexpr (Rows > 1)
-    if (rows) mxfp4_tiles<Rows - 1, Widened>(p, rows);
+    if (rows) microscaled_tiles<WeightBits, Rows - 1, Widened>(p, rows);
 }
 
 // Few rows widen the codes in registers, which makes their tile smaller. Many share a piece in the L1 cache.
-inline void multiply_mxfp4(Mxfp4Product p, long rows) {
+template <int WeightBits>
+void multiply_microscaled(MicroscaledProduct p, long rows) {
   for (long r = 0; r < rows; ++r)
     std::copy_n(p.bias ? p.bias : kZeros, std::min<long>(kPanel, p.columns), p.out + r * p.out_stride);
-  if (rows < 2 * kTileRows) return mxfp4_tiles<kTileRows * 2 / 3, false>(p, rows);
+  if (rows < 2 * kTileRows) return microscaled_tiles<WeightBits, kTileRows * 2 / 3, false>(p, rows);
 
-  constexpr long kPieceRuns = 4096 / (kRun * kPanel);
+  constexpr long kCodesPerWord = 32 / WeightBits, kPieceRuns = 4096 / (kRun * kPanel);
   alignas(kCacheLine) float piece[kPieceRuns * kRun * kPanel];
   p.widened = piece;
   for (long left = p.runs; left; left -= p.runs, p.x += p.runs * kRun, p.scales += p.runs * kPanel) {
@@ -81,9 +89,9 @@ inline void multiply_mxfp4(Mxfp4Product p, long rows) {
     for (float* to = piece; to != piece + p.runs * kRun * kPanel; to += kCodesPerWord * kPanel, p.codes += kPanel) {
       prefetch_codes(p.codes);
       UNROLLED for (int c = 0; c < kPanel; c += kLanes) UNROLLED for (int i = 0; i < kCodesPerWord; ++i)
-          store(to + i * kPanel + c, widen_e2m1(read<Bits>(p.codes + c) >> 4 * i));
+          store(to + i * kPanel + c, widen_code<WeightBits>(read<Bits>(p.codes + c), i));
     }
-    mxfp4_tiles<kTileRows, true>(p, rows);
+    microscaled_tiles<WeightBits, kTileRows, true>(p, rows);
   }
 }
 
