@@ -1,6 +1,7 @@
 """The server without a socket, inside another program: a batch, a chat in the terminal, or a user's script."""
 
 import asyncio
+import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -21,6 +22,8 @@ from spillgate.server.ipc.process import EngineProcess
 from spillgate.server.serving.generation import EngineGone
 from spillgate.server.serving.service import Service
 from spillgate.server.text.loading import load_text_tools
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -87,7 +90,10 @@ class Embedded:
             status = message.get("status", status)
             write(message.get("body", b""))
 
-        await self.app(scope, inbox.get, send)
+        try:
+            await self.app(scope, inbox.get, send)
+        except Exception:  # it has been answered with a 500, and must cost no other request
+            logger.exception("A request failed.")
         return status
 
     async def map(self, work: Callable[[T], Awaitable[None]], items: Iterable[T], at_once: int | None = None) -> None:

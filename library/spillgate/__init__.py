@@ -25,13 +25,19 @@ __all__ = [
     "TokensPrompt",
 ]
 
-_MODULES = "engine.errors", "inputs", "outputs", "sampling_params", "arguments", "server.serving.generation", "llm"
+_HOMES = {
+    "LLM": "llm",
+    "EngineArgs": "arguments",
+    "SamplingParams": "sampling_params",
+    "GenerationFailed": "server.serving.generation",
+    **dict.fromkeys(["RequestError", "StartupError"], "engine.errors"),
+    **dict.fromkeys(["TextPrompt", "TokensPrompt"], "inputs"),
+    **dict.fromkeys(["CompletionOutput", "RequestOutput"], "outputs"),
+}
 
 
 def __getattr__(name: str) -> Any:
     # Every part of the package imports this file first, and the engine must do without the server's packages.
-    if name in __all__:
-        for module in (import_module(f"{__name__}.{each}") for each in _MODULES):
-            if hasattr(module, name):
-                return getattr(module, name)
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,30 +8,24 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json, to_json
 from tqdm.auto import tqdm
 
 from spillgate.arguments import EngineArgs, read_keywords
-from spillgate.engine.api import TokenLogprobs
 from spillgate.engine.checkpoints import hub
 from spillgate.engine.errors import RequestError
-from spillgate.inputs import Prompt
-from spillgate.outputs import CompletionOutput, Logprob, RequestOutput
+from spillgate.inputs import Json, Prompt, for_each, read_prompt, several, validated
+from spillgate.outputs import RequestOutput, from_generation
 from spillgate.sampling_params import SamplingParams
 from spillgate.server.api import chat, completions
 from spillgate.server.api.bodies import ChatBody, CompletionBody
-from spillgate.server.api.errors import as_api_error
 from spillgate.server.embedded import Embedded
-from spillgate.server.serving.generation import Delta, Generation
+from spillgate.server.serving.generation import Generation
 from spillgate.server.text.loading import load_text_tools
 from spillgate.server.text.tokenizer import decode_pieces
 
-Json = dict[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
-Body = TypeVar("Body", bound=BaseModel)
 
 
 class LLM:
@@ -56,10 +50,10 @@ class LLM:
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in their order. No prompt runs unless all are valid."""
-        given = [_read_prompt(each) for each in _several(prompts, int)]
+        given = [read_prompt(each) for each in several(prompts, int)]
 
         async def prepare(given: Json) -> Generation:
-            body = _validated(CompletionBody, given)
+            body = validated(CompletionBody, given)
             return (await asyncio.to_thread(completions.prepare, self._service, body, time.monotonic()))[0]
 
         outputs = self._complete(prepare, given, sampling_params, priority, use_tqdm)
@@ -96,9 +90,9 @@ class LLM:
         async def prepare(given: Json) -> Generation:
             count = given["logprobs"]
             given |= {"logprobs": count is not None, "top_logprobs": count}
-            return await chat.prepare(service, _validated(ChatBody, given))
+            return await chat.prepare(service, validated(ChatBody, given))
 
-        given = [shared | {"messages": each} for each in _several(messages, Mapping)]
+        given = [shared | {"messages": each} for each in several(messages, Mapping)]
         outputs = self._complete(prepare, given, sampling_params, priority, use_tqdm)
         for output in outputs:
             output.prompt = "".join(
@@ -153,8 +147,8 @@ class LLM:
         use_tqdm: bool,
     ) -> list[RequestOutput]:
         sampling_params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        params = _for_each("sampling_params", sampling_params, len(prompts))
-        priorities = _for_each("priority", priority, len(prompts))
+        params = for_each("sampling_params", sampling_params, len(prompts))
+        priorities = for_each("priority", priority, len(prompts))
         if not all(isinstance(each, SamplingParams) for each in params):
             raise RequestError(
                 "sampling_params", "sampling_params must be a spillgate.SamplingParams, or a list of them"
@@ -165,7 +159,7 @@ class LLM:
 
         async def run(at: int) -> None:
             with _blamed(at, len(prompts)), generations[at] as generation:
-                outputs[at] = _output(ids[at], generation, await generation.collect(), params[at].detokenize)
+                outputs[at] = from_generation(ids[at], generation, await generation.collect(), params[at].detokenize)
             bar.update()
 
         async def run_all() -> None:
@@ -187,53 +181,11 @@ def _order(generations: list[Generation], params: list[SamplingParams]) -> list[
     return sorted(range(len(params)), key=lambda at: (at not in leaders, requests[at].priority, requests[at].prompt))
 
 
-def _several(given: Any, part: type) -> list[Any]:
-    """A list of `part`s is a single item."""
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, str | bytes | Mapping) or not hasattr(given, "__iter__"):
-        return [given]
-    items = list(given)
-    return [items] if items and isinstance(items[0], part) else items
-
-
-def _for_each(name: str, given: Any, count: int) -> list[Any]:
-    if not isinstance(given, Sequence):
-        return [given] * count
-    if len(given) != count:
-        raise RequestError(name, f"{name} holds {len(given)} items, for {count} prompts")
-    return list(given)
-
-
-def _read_prompt(given: Any) -> Json:
-    others = dict(given) if isinstance(given, Mapping) else {"prompt": given}
-    salt, prompt = others.pop("cache_salt", None), others.pop("prompt_token_ids", others.pop("prompt", None))
-    if others and "role" not in others:
-        raise RequestError("prompts", f"A prompt's {next(iter(others))} is not supported.")
-    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    is_ids = isinstance(prompt, list | tuple) and all(hasattr(each, "__index__") for each in prompt[:1])
-    if not (is_ids or isinstance(prompt, str)):
-        raise RequestError("prompts", "A prompt must be text or a list of token ids. For conversations, use `chat`.")
-    return {"prompt": prompt, "cache_salt": salt}
-
-
 def _fields(params: SamplingParams) -> Json:
     """As in vLLM's library, a reply that would outgrow the context ends there."""
     given = vars(params) | {"cuts_max_tokens": True}
     del given["detokenize"], given["spaces_between_special_tokens"]
     return given | {"max_tokens": 2**62} if params.max_tokens is None else given
-
-
-def _validated(kind: type[Body], given: Json) -> Body:
-    """By way of JSON, so that it holds nothing that a client could not have sent."""
-    try:
-        plain = from_json(to_json(given, fallback=lambda array: array.tolist()))
-    except (ValueError, AttributeError) as error:
-        raise RequestError("prompts", f"A prompt and its parameters must be plain data: {error}") from None
-    try:
-        return kind.model_validate(plain)
-    except ValidationError as error:
-        refusal = as_api_error(error)
-        raise RequestError(refusal.param or "prompts", refusal.detail) from None
 
 
 @contextmanager
@@ -242,36 +194,3 @@ def _blamed(at: int, count: int) -> Iterator[None]:
         yield
     except RequestError as error:
         raise RequestError(error.param, f"Prompt {at}: {error}" if count > 1 else str(error)) from None
-
-
-def _output(request_id: str, generation: Generation, choices: list[Delta], has_text: bool) -> RequestOutput:
-    (request,), token_bytes = generation.requests, generation.service.tokenizer.token_bytes
-
-    def by_id(token: int, score: TokenLogprobs) -> dict[int, Logprob]:
-        likeliest = zip(score.top_ids, score.top_logprobs, itertools.count(1))
-        return {
-            each: Logprob(logprob, rank, token_bytes(each).decode(errors="replace"))
-            for each, logprob, rank in [(token, score.logprob, score.rank), *likeliest]
-        }
-
-    def reply(choice: Delta) -> CompletionOutput:
-        is_scored = request.sampling.logprobs is not None
-        return CompletionOutput(
-            index=choice.index,
-            text=choice.text if has_text else "",
-            token_ids=choice.token_ids,
-            cumulative_logprob=sum(score.logprob for score in choice.logprobs) if is_scored else None,
-            logprobs=list(map(by_id, choice.token_ids, choice.logprobs)) if is_scored else None,
-            finish_reason=choice.finish_reason,
-            stop_reason=choice.stop_reason,
-        )
-
-    scores = [None, *map(by_id, request.prompt[1:], generation.prompt_scores[0])]
-    return RequestOutput(
-        request_id=request_id,
-        prompt=None,
-        prompt_token_ids=request.prompt,
-        prompt_logprobs=None if request.sampling.prompt_logprobs is None else scores,
-        outputs=list(map(reply, choices)),
-        num_cached_tokens=generation.usage.cached_tokens,
-    )

@@ -1,6 +1,10 @@
 """What `LLM` returns, with vLLM's fields."""
 
+import itertools
 from dataclasses import dataclass
+
+from spillgate.engine.api import TokenLogprobs
+from spillgate.server.serving.generation import Delta, Generation
 
 
 @dataclass(slots=True)
@@ -35,3 +39,36 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = True
     num_cached_tokens: int = 0
+
+
+def from_generation(request_id: str, generation: Generation, choices: list[Delta], has_text: bool) -> RequestOutput:
+    (request,), token_bytes = generation.requests, generation.service.tokenizer.token_bytes
+
+    def by_id(token: int, score: TokenLogprobs) -> dict[int, Logprob]:
+        likeliest = zip(score.top_ids, score.top_logprobs, itertools.count(1))
+        return {
+            each: Logprob(logprob, rank, token_bytes(each).decode(errors="replace"))
+            for each, logprob, rank in [(token, score.logprob, score.rank), *likeliest]
+        }
+
+    def reply(choice: Delta) -> CompletionOutput:
+        is_scored = request.sampling.logprobs is not None
+        return CompletionOutput(
+            index=choice.index,
+            text=choice.text if has_text else "",
+            token_ids=choice.token_ids,
+            cumulative_logprob=sum(score.logprob for score in choice.logprobs) if is_scored else None,
+            logprobs=list(map(by_id, choice.token_ids, choice.logprobs)) if is_scored else None,
+            finish_reason=choice.finish_reason,
+            stop_reason=choice.stop_reason,
+        )
+
+    scores = [None, *map(by_id, request.prompt[1:], generation.prompt_scores[0])]
+    return RequestOutput(
+        request_id=request_id,
+        prompt=None,
+        prompt_token_ids=request.prompt,
+        prompt_logprobs=None if request.sampling.prompt_logprobs is None else scores,
+        outputs=list(map(reply, choices)),
+        num_cached_tokens=generation.usage.cached_tokens,
+    )

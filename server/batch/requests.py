@@ -10,8 +10,7 @@ from pydantic_core import from_json, to_json
 ID_PREFIX = "spillgate-"
 
 # What a prompt is made of, in the order in which it shows.
-_PROMPT_FIELDS = "cache_salt", "tools", "system", "instructions", "messages", "prompt", "input", "query", "text_1"
-_FIELDS = {"custom_id": ((str, int), "text"), "url": (str, "text"), "body": (dict, "a JSON object")}
+_PROMPT_FIELDS = "cache_salt", "tools", "system", "instructions", "messages", "prompt", "input", "query", "queries"
 
 
 @dataclass(slots=True)
@@ -53,17 +52,20 @@ def _parse(text: bytes) -> dict[str, Any]:
 
 
 def _read(line: Line, given: dict[str, Any], numbers: dict[str | int, int]) -> None:
-    for name, (kind, description) in _FIELDS.items():
-        if name not in given:
-            raise ValueError(f"{name} is missing")
-        if not isinstance(given[name], kind):  # type: ignore[arg-type]
-            raise ValueError(f"{name} must be {description}")
-        if name == "custom_id":
-            # A repeat's result has no custom_id, or it would take the place of the first's in a table.
-            if (earlier := numbers.setdefault(given[name], line.number)) != line.number:
-                raise ValueError(f"custom_id {given[name]!r} is already that of line {earlier}")
-            line.custom_id = given[name]
-    if str(given.get("method") or "POST").upper() != "POST":
-        raise ValueError("method must be POST")
-    body = {name: value for name, value in given["body"].items() if name != "stream"}  # a result is always whole
-    line.url, line.body = given["url"], to_json({name: body[name] for name in _PROMPT_FIELDS if name in body} | body)
+    name = _field(given, "custom_id", str | int, "text")
+    if (earlier := numbers.setdefault(name, line.number)) != line.number:
+        # Its result has no custom_id, or it would take the place of the first one's in a table.
+        raise ValueError(f"custom_id {name!r} is already that of line {earlier}")
+    line.custom_id = name
+    line.url = _field(given, "url", str, "text")
+    if str(method := given.get("method") or "POST").upper() != "POST":
+        raise ValueError(f"method must be POST, not {method!r}")
+    body = _field(given, "body", dict, "a JSON object")
+    body.pop("stream", None)  # a result is always whole
+    line.body = to_json({name: body[name] for name in _PROMPT_FIELDS if name in body} | body)
+
+
+def _field(given: dict[str, Any], name: str, kind: Any, description: str) -> Any:
+    if not isinstance(given.get(name), kind):
+        raise ValueError(f"{name} must be {description}" if name in given else f"{name} is missing")
+    return given[name]

@@ -22,7 +22,7 @@ _REMEDY = "It is left as it is: name another output file, or delete this one"
 
 class _Result(msgspec.Struct):
     id: str
-    custom_id: str | int | None
+    custom_id: Any
     response: msgspec.Raw
     error: dict[str, Any] | None
 

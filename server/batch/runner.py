@@ -4,7 +4,9 @@ import asyncio
 import json
 import logging
 import sys
+from typing import Any
 
+from fastapi.routing import APIRoute
 from tqdm import tqdm
 
 from spillgate.server.batch.requests import Line
@@ -15,6 +17,7 @@ from spillgate.server.serving.generation import EngineGone
 logger = logging.getLogger(__name__)
 
 MAX_LOGGED_FAILURES = 20
+_BAR_IN_A_LOG = {"mininterval": 10, "miniters": 1, "bar_format": "{percentage:.0f}% {r_bar}\n"}
 
 
 class Runner:
@@ -28,9 +31,9 @@ class Runner:
         """Lines that begin alike run side by side, so their prefix is computed once however small the cache is."""
         lines = sorted(self._results.missing, key=lambda line: (line.url, line.body))
         # Those that take a body. The operator's, such as /sleep, take none.
-        urls = [route.path for route in server.app.routes if getattr(route, "body_field", None)]  # type: ignore[attr-defined]
-        done, pace = self._total - len(lines), 0.1 if sys.stderr.isatty() else 10
-        with tqdm(total=self._total, initial=done, unit="line", mininterval=pace, smoothing=0, miniters=1) as bar:
+        urls = [route.path for route in server.app.routes if isinstance(route, APIRoute) and route.body_field]
+        style: dict[str, Any] = {} if sys.stderr.isatty() else _BAR_IN_A_LOG
+        with tqdm(total=self._total, initial=self._total - len(lines), unit="line", smoothing=0, **style) as bar:
 
             async def answer(line: Line) -> None:
                 if line.url in urls:

@@ -27,14 +27,16 @@ from spillgate.server.serving.generation import EngineGone
 logger = logging.getLogger(__name__)
 
 # A run resumes only if these are as they were. Those of speed and memory may change.
-_SHAPE_REPLIES = """revision tokenizer quantization generation_config override_generation_config chat_template
-default_chat_template_kwargs"""
+_SHAPE_REPLIES = """revision hf_overrides tokenizer tokenizer_revision quantization generation_config
+override_generation_config chat_template default_chat_template_kwargs"""
 _HTTP_SECONDS = 300
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchConfig(ServerConfig):
-    """Answer a file in OpenAI's batch format: spillgate run-batch MODEL -i requests.jsonl -o results.jsonl
+    """Answer a file in OpenAI's batch format.
+
+      spillgate run-batch MODEL -i requests.jsonl -o results.jsonl
 
     The same command resumes a run that was stopped. The exit code is 1 if any line failed.
     """
@@ -58,7 +60,9 @@ def main(argv: list[str]) -> int:
         logging.getLogger("spillgate.server.api.request_log").disabled = True
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     lines = read_lines(_read_input(str(config.input_file)), _describe_model(config))
-    if lines and all(line.fault for line in lines):
+    if not lines:
+        logger.warning("The input is empty.")
+    elif all(line.fault for line in lines):
         cause = f"line {lines[0].number}: {lines[0].fault}"
         raise StartupError(f"no line of the input is a request with a custom_id, a url and a body ({cause})")
     try:
@@ -72,6 +76,9 @@ def main(argv: list[str]) -> int:
     except EngineGone as error:
         logger.error("%s %d of %d lines are left.", error, len(results.missing), len(lines))
         return 1
+    except KeyboardInterrupt:
+        logger.warning("Stopped. If the results go to a file, the same command resumes.")
+        raise
     if results.failures:
         logger.error("%d of %d lines failed; the `error` of each says why.", results.failures, len(lines))
     return int(results.failures > 0)

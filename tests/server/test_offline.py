@@ -23,6 +23,7 @@ from spillgate import LLM, EngineArgs, GenerationFailed, RequestError, SamplingP
 from spillgate.arguments import read_keywords
 from spillgate.sampling_params import StructuredOutputsParams
 from spillgate.server import embedded
+from spillgate.server.api import tokens
 from spillgate.server.cli import chat, run_batch
 from spillgate.utils.argparse_utils import FlexibleArgumentParser
 
@@ -208,8 +209,8 @@ print(len(output.outputs[0].token_ids), "torch" in sys.modules, psutil.Process()
 """)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
-    tokens, has_torch, engine = done.stdout.split()
-    assert (tokens, has_torch, psutil.pid_exists(int(engine))) == ("16", "False", False)
+    length, has_torch, engine = done.stdout.split()
+    assert (length, has_torch, psutil.pid_exists(int(engine))) == ("16", "False", False)
 
 
 @pytest.fixture
@@ -251,7 +252,7 @@ class Batch:
     def run(self, lines=None, *flags, model="m"):
         if lines is not None:
             self.input.write_bytes(lines if isinstance(lines, bytes) else jsonl(lines))
-        return run_batch.main([model, "--input-file", str(self.input), "--output-file", str(self.output), *flags])
+        return run_batch.main([model, "-i", str(self.input), "-o", str(self.output), *flags])
 
     @property
     def results(self):
@@ -293,6 +294,12 @@ def test_a_batch_answers_each_line_by_its_url_and_names_the_bad_ones(batch, llm,
         assert (result["error"]["line"], cause in result["error"]["message"]) == (number, True), result
         assert f"Line {number}: {result['error']['message']}" in caplog.text
     assert [each["response"] and each["response"]["status_code"] for each in failed[-3:]] == [None, 404, 400]
+
+
+def test_a_bug_that_one_line_meets_costs_no_other(batch, monkeypatch):
+    monkeypatch.setattr(tokens, "tokenize", None)
+    assert batch.run([request("a", url="/tokenize"), request("b")]) == 1
+    assert [result["response"]["status_code"] for result in batch.results] == [500, 200]
 
 
 def test_lines_that_share_a_prefix_compute_it_once(batch):
@@ -376,7 +383,7 @@ def test_a_batch_from_a_url_to_a_url_survives_a_failed_upload(loads, tmp_path):
 
 def test_a_batch_between_pipes(loads, monkeypatch, capfdbinary):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(jsonl([request("b", "b"), request("a", "a")]))))
-    assert run_batch.main(["m", "--input-file", "-", "--output-file", "-"]) == 0
+    assert run_batch.main(["--model", "m", "-i", "-", "-o", "-"]) == 0
     assert [json.loads(line)["custom_id"] for line in capfdbinary.readouterr().out.splitlines()] == ["b", "a"]
 
 
