@@ -74,7 +74,7 @@ class Metrics:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         labels = {"model_name": config.model_names[0], "engine": "0"}
         self.generated = 0  # for the log line: a Prometheus counter cannot be read back
-        self._registry = registry = prometheus.CollectorRegistry()
+        self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         registry.register(_EngineCollector(config, info, stats, labels))
 
@@ -116,7 +116,7 @@ class Metrics:
         self.longest_reply = histogram("request_max_num_generation_tokens", "A request's longest choice.", sizes)
 
     def render(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+        return prometheus.generate_latest(self.registry)
 
 
 class ChoiceMeter:
