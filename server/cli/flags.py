@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 Config = TypeVar("Config")
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)  # so -1 is a value
-_ALIASES = SHORT_FLAGS | {"-h": "help", "-i": "input_file", "-o": "output_file", "--conversations": "requests"}
+_ALIASES = SHORT_FLAGS | {"-h": "help", "-i": "input_file", "-o": "output_file"}
+_ALIASES |= {"--conversations": "requests", "--dataset-path": "workload"}
 
 
 class Parser(argparse.ArgumentParser):

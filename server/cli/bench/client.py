@@ -83,7 +83,11 @@ class LoadClient:
     async def send(self, texts: list[str], output_tokens: int) -> Trace:
         messages = [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), texts)]
         body = {"messages": messages} if self.chat else {"prompt": "".join(texts)}
-        fixed = {"max_tokens": output_tokens, "stream": True, "stream_options": {"include_usage": True}}
+        return await self.post(body, max_tokens=output_tokens)
+
+    async def post(self, body: dict[str, Any], **fixed: Any) -> Trace:
+        """The client's own fields beat those of `body`, and `fixed` ones beat both."""
+        fixed |= {"stream": True, "stream_options": {"include_usage": True}}
         trace = Trace()
         try:
             async with asyncio.timeout(self.timeout):
@@ -99,7 +103,9 @@ class LoadClient:
     async def _stream(self, body: dict[str, Any], trace: Trace) -> str | None:
         """Fill in `trace`, and return what went wrong, if anything did."""
         sent_at, finished = time.perf_counter(), False
-        async with self.http.stream("POST", "chat/completions" if self.chat else "completions", json=body) as reply:
+        route = "chat/completions" if "messages" in body else "completions"
+        headers = {"Content-Type": "application/json"}  # httpx's own encoding fails on half of a surrogate pair
+        async with self.http.stream("POST", route, content=json.dumps(body), headers=headers) as reply:
             if reply.status_code != 200:
                 await reply.aread()
                 return describe_refusal(reply)

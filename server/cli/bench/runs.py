@@ -3,6 +3,8 @@
 import dataclasses
 import random
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from spillgate.server.cli.bench.client import LoadClient, Trace
+from spillgate.server.cli.bench.replay import Script, replay
 from spillgate.server.cli.bench.workloads import (
     TASKS,
     Workload,
@@ -48,17 +51,29 @@ async def run_workload(
     client = dataclasses.replace(client, chat=client.chat or name in TASKS, fields=fields)
     conversations, runs = open_conversations(name, load.requests, rng), []
     for label, says, turns in _parts(name, load):
-        columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-        console = Console(stderr=True)
-        # Drawing is rare, as it takes time from a server on the same machine.
-        with Progress(
-            *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
-        ) as progress:
-            bar = progress.add_task(note + label, total=load.requests * turns)
+        with _progress(note + label, load.requests * turns) as advance:
             began = time.perf_counter()
-            traces = await client.run(conversations, load, says, turns, partial(progress.advance, bar))
+            traces = await client.run(conversations, load, says, turns, advance)
             runs.append(Run(label, load, traces, time.perf_counter() - began))
     return runs
+
+
+async def run_scripts(client: LoadClient, label: str, scripts: list[Script], load: Workload, rng: random.Random) -> Run:
+    with _progress(label, len(scripts)) as advance:
+        began = time.perf_counter()
+        traces = await replay(client, scripts, load, rng, advance)
+        return Run(label, load, traces, time.perf_counter() - began)
+
+
+@contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console = Console(stderr=True)
+    # Drawing is rare, as it takes time from a server on the same machine.
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+    ) as bar:
+        yield partial(bar.advance, bar.add_task(label, total=total))
 
 
 def _parts(name: str, load: Workload) -> list[tuple[str, int, int]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import cycle, islice
 
-_CHARACTERS_A_TOKEN = 4.2  # of Python's language reference, in the common vocabularies
+CHARACTERS_A_TOKEN = 4.2  # of Python's language reference, in the common vocabularies
 
 # Speculation's gain depends on the text, so some prompts must mean something.
 _NOTE = (
@@ -72,7 +72,7 @@ def background(tokens: int) -> tuple[str, ...]:
         return ()
     from pydoc_data.topics import topics
 
-    text, length = " ".join(" ".join(topics.values()).split()), round(tokens * _CHARACTERS_A_TOKEN)
+    text, length = " ".join(" ".join(topics.values()).split()), round(tokens * CHARACTERS_A_TOKEN)
     return (text * (1 + length // len(text)))[:length], "Noted."
 
 
