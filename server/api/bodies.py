@@ -176,7 +176,7 @@ class ToolCall(Body):
 class Message(Body):
     unsupported = {"function_call": [], "audio": [], "images": [[]], "prefix": [False], "partial": [False]}
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]  # a template may have roles of its own
     content: Annotated[
         str | List[TextPart] | None, must_be("a string or a list of text parts; other parts are not supported")
     ] = None
@@ -188,7 +188,7 @@ class Message(Body):
 
     @model_validator(mode="after")
     def _check_content(self) -> "Message":
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role not in ("assistant", "tool"):
             raise ValueError(f"a {self.role} message must have content")
         return self
 

@@ -3,9 +3,8 @@
 import asyncio
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
-
-import pydantic_core
 
 from spillgate.engine.errors import RequestError
 from spillgate.server.api.bodies import ChatBody, Message, Tool, ToolCall
@@ -15,8 +14,12 @@ from spillgate.server.grammar.budget import ThinkingBudget
 from spillgate.server.grammar.writing import Grammar
 from spillgate.server.serving.generation import Generation
 from spillgate.server.serving.service import Service
+from spillgate.server.text.literals import as_arguments
 from spillgate.server.text.parser import ReplySyntax
-from spillgate.server.text.syntax import HARMONY, HERMES, explain_tools, fit_to_harmony
+from spillgate.server.text.probes import THOUGHT_KEYS, switches
+from spillgate.server.text.prompter import Prompter
+from spillgate.server.text.syntax import Markers
+from spillgate.server.text.template import Turn
 
 _NO_PARAMETERS = {"additionalProperties": False}
 
@@ -26,36 +29,50 @@ async def prepare(service: Service, body: ChatBody) -> Generation:
 
 
 def render(service: Service, body: ChatBody) -> str:
-    if service.template is None:
-        message = "This model has no chat template. Use /v1/completions, or start the server with --chat-template."
-        raise RequestError("messages", message)
-    if body.documents and "documents" not in service.template.names:
+    prompter = _prompter(service, body)
+    if body.documents and "documents" not in prompter.template.names:
         raise RequestError("documents", "This model's chat template shows no documents. Put them in a message.")
-    messages = [_for_template(service, message) for message in body.messages]
-    variables = service.escape(body.model_dump(include={"reasoning_effort", "documents"}, exclude_none=True))
-    if body.reasoning_effort == "none":
-        variables["enable_thinking"] = False
-    tools = service.escape([tool.model_dump(exclude_none=True) for tool in body.tools])
-    if service.syntax.calls == HARMONY:
-        messages = fit_to_harmony(messages)
-        for tool in tools:
-            tool["function"].setdefault("description", "")  # or the template fails
-    if not service.template.takes_tools:  # past calls need words even if no tool is offered now
-        messages = explain_tools(messages, [] if body.tool_choice == "none" else tools)
-    elif tools:
-        variables["tools"] = tools
-    return service.template.render(
+    messages = [_for_template(prompter, message) for message in body.messages]
+    variables = prompter.variables(body.reasoning_effort, body.chat_template_kwargs)
+    variables = prompter.escape(body.model_dump(include={"documents"}, exclude_none=True)) | variables
+    tools = prompter.escape([tool.model_dump(exclude_none=True) for tool in body.tools])
+    write = partial(prompter.render, tools=tools, may_call=body.tool_choice != "none")
+    if (thinking := prompter.syntax.thinking) and (thought := _unfinished_thought(body, thinking)) is not None:
+        # A template would close it, or drop it.
+        prompt = write(messages[:-1], variables=variables | switches(True), add_generation_prompt=True)
+        opening = "" if prompt.rstrip().endswith(thinking.opening) else thinking.opening
+        thought = thought if opening else thought.lstrip("\n")
+        return f"{prompt}{opening}{prompter.escape(thought)}"
+    return write(
         messages,
-        variables | body.chat_template_kwargs,
+        variables=variables,
         add_generation_prompt=body.add_generation_prompt is not False and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
     )
 
 
+def _prompter(service: Service, body: ChatBody) -> Prompter:
+    if service.template is None:
+        message = "This model has no chat template. Use /v1/completions, or start the server with --chat-template."
+        raise RequestError("messages", message)
+    return service.prompters[service.template.for_tools if body.tools else service.template]
+
+
+def _unfinished_thought(body: ChatBody, thinking: Markers) -> str | None:
+    """That of a final message which is to be continued."""
+    last = body.messages[-1]
+    if not (body.continue_final_message and last.role == "assistant" and body.messages[1:]):
+        return None
+    text = _text(last).lstrip()
+    if thinking.opening and text.startswith(thinking.opening) and thinking.closing not in text:
+        return text.removeprefix(thinking.opening)
+    return last.reasoning_content or last.reasoning if last.content is None else None
+
+
 def _prepare(service: Service, body: ChatBody, arrived_at: float) -> Generation:
     prompt = render(service, body)
-    syntax = _reply_syntax(service, body, prompt)
     answer = answer_grammar(body)
+    syntax = _reply_syntax(_prompter(service, body), body, prompt, answer)
     if grammar := _grammar(service, body, answer, syntax):
         fit_to_grammar(body, body.n)
     request = engine_request(
@@ -72,24 +89,37 @@ def _prepare(service: Service, body: ChatBody, arrived_at: float) -> Generation:
     rules = replace(
         text_rules(service, body),
         starts_text=not (answer or body.continue_final_message),  # a grammar's text is shown to the byte
-        syntax=syntax if syntax.thinking or syntax.calls else None,
-        budget=_budget(body.thinking_token_budget, syntax, request.sampling.max_tokens),
+        syntax=syntax if syntax.thinking or syntax.calls or syntax.answer != Markers() else None,
+        budget=_budget(
+            0 if body.reasoning_effort == "none" else body.thinking_token_budget, syntax, request.sampling.max_tokens
+        ),
     )
     return Generation(service, [request], rules, arrived_at, grammar)
 
 
-def _reply_syntax(service: Service, body: ChatBody, prompt: str) -> ReplySyntax:
-    thinking, calls, tools = service.syntax.thinking, service.syntax.calls, body.callable_tools
-    if tools and not calls and body.tool_choice == "auto":
-        message = "This model's way of calling tools is not known. Force a call, or start with --tool-call-parser."
-        raise RequestError("tool_choice", message)
-    # A template may open the reasoning itself, or close it at once to turn it off.
-    starts_thinking = thinking is not None and prompt.rstrip().endswith(thinking.opening)
-    has_thought = thinking is not None and (body.continue_final_message or prompt.rstrip().endswith(thinking.closing))
+def _reply_syntax(prompter: Prompter, body: ChatBody, prompt: str, answer: Grammar | None) -> ReplySyntax:
+    own, tools, end = prompter.syntax, body.callable_tools, prompt.rstrip()
+    is_exact = bool(
+        answer or (tools and (body.tool_choice != "auto" or body.allowed_tools or any(t.strict for t in tools)))
+    )
+    may_wait = not (body.stream or body.stop or is_exact or body.thinking_token_budget is not None)
+    # A template may open the reasoning itself, close it at once to turn it off, or open the answer.
+    has_opened = body.continue_final_message or bool(own.answer.opening and end.endswith(own.answer.opening.rstrip()))
+    thinking, starts_thinking = own.thinking, False
+    if thinking and body.continue_final_message:
+        starts_thinking = _unfinished_thought(body, thinking) is not None
+        thinking, has_opened = (thinking, False) if starts_thinking else (None, True)
+    elif thinking and (has_opened or end.endswith(thinking.closing)):
+        thinking = None
+    elif thinking:
+        starts_thinking = end.endswith(thinking.opening) or (prompter.always_thinks and not (may_wait or is_exact))
     return ReplySyntax(
-        thinking=None if has_thought and not starts_thinking else thinking,
+        thinking=thinking,
         starts_thinking=starts_thinking,
-        calls=(calls or HERMES) if tools else None,
+        answer=own.answer._replace(opening="") if has_opened else own.answer,
+        calls=own.calls if tools else None,
+        may_wait=may_wait,
+        is_exact=is_exact,
         tools={tool.name: tool.parameters or _NO_PARAMETERS for tool in tools},
         single_call=not body.parallel_tool_calls or isinstance(body.tool_choice, Tool),
     )
@@ -103,36 +133,35 @@ def _budget(tokens: int | None, syntax: ReplySyntax, max_tokens: int) -> Thinkin
 
 def _grammar(service: Service, body: ChatBody, answer: Grammar | None, syntax: ReplySyntax) -> Grammar | None:
     """A forced call rules out an answer. An optional one is constrained if the answer is too, or its tool is strict."""
-    markers = service.tokenizer.markers
+    if not syntax.is_exact:
+        return None
+    markers, strict = service.tokenizer.markers, {tool.name for tool in body.callable_tools if tool.strict}
     if body.tool_choice not in ("auto", "none"):
-        return writing.for_reply(None, syntax, markers)
+        return writing.for_reply(None, syntax, markers, strict=strict)
     if answer:
-        return writing.for_reply(answer, syntax, markers)
-    if any(tool.strict for tool in body.callable_tools):
-        schemas = {tool.name: syntax.tools[tool.name] if tool.strict else {} for tool in body.callable_tools}
-        return writing.for_reply(None, replace(syntax, tools=schemas), markers, with_prose=True)
-    return None
+        return writing.for_reply(answer, syntax, markers, strict=strict)
+    schemas = {name: schema if name in strict else {} for name, schema in syntax.tools.items()}
+    return writing.for_reply(None, replace(syntax, tools=schemas), markers, with_prose=True, strict=strict)
 
 
-def _for_template(service: Service, message: Message) -> dict[str, Any]:
-    """Templates expect content as one string, arguments as objects, and absent keys rather than nulls."""
-    turn: dict[str, Any] = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-    turn = {"role": message.role} | {key: service.escape(text) for key, text in turn.items()}
+def _text(message: Message) -> str:
     content = message.content or ""
-    escape = service.escape if message.role in ("user", "tool") else service.escape_all_but_tags
-    turn["content"] = escape(content if isinstance(content, str) else "\n".join(part.text for part in content))
-    if reasoning := service.escape(message.reasoning_content or message.reasoning):
-        turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+def _for_template(prompter: Prompter, message: Message) -> Turn:
+    """Templates expect content as one string, arguments as objects, and absent keys rather than nulls."""
+    escape, has_tags = prompter.escape, message.role in ("system", "developer", "assistant")
+    turn: Turn = {"role": message.role} | escape(
+        message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+    )
+    turn["content"] = (prompter.escape_all_but_tags if has_tags else escape)(_text(message))
+    if reasoning := message.reasoning_content or message.reasoning:
+        turn |= dict.fromkeys(THOUGHT_KEYS, escape(reasoning))
     if message.tool_calls:
-        turn["tool_calls"] = service.escape([_call_for_template(call) for call in message.tool_calls])
+        turn["tool_calls"] = escape([_call_for_template(call) for call in message.tool_calls])
     return turn
 
 
 def _call_for_template(call: ToolCall) -> dict[str, Any]:
-    plain = call.model_dump(exclude_none=True)
-    if isinstance(arguments := call.function.arguments, str):
-        try:
-            plain["function"]["arguments"] = pydantic_core.from_json(arguments or "{}")
-        except ValueError as error:
-            raise RequestError("messages", f"A tool call's arguments are not valid JSON: {error}") from error
-    return plain
+    return {"id": call.id, "function": {"name": call.function.name, "arguments": as_arguments(call.function.arguments)}}

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,20 +11,16 @@ from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from spillgate.engine.errors import RequestError
-from spillgate.server.grammar.unions import with_tagged_unions_as_any_of
+from spillgate.server.grammar.arguments import arguments_rule
+from spillgate.server.grammar.rules import ANY_TEXT, NOTHING, Rules, check_length, quoted, with_options
 from spillgate.server.text.parser import ReplySyntax
-from spillgate.server.text.syntax import HARMONY_THINKING, CallSyntax, Thinking
-
-MAX_GRAMMAR_LENGTH = 2**20  # characters
+from spillgate.server.text.syntax import NAME, CallSyntax, start_of, units
 
 Json = dict[str, Any]
 
-# Enough for indented JSON. Without a bound, a model may spend its whole budget on space.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\r?\n[ \t]{0,32}"}
 _LARK = re.compile(
     r"^[ \t]*(%llguidance\b|start[ \t]*:)", re.MULTILINE
 )  # llguidance's test is quadratic in blank lines
-_ANY_TEXT = "/(?s:.*)/"
 
 
 @dataclass(frozen=True)
@@ -37,11 +33,11 @@ class Grammar:
         return json.dumps({"grammars": self.definitions}, ensure_ascii=False)
 
     def __post_init__(self) -> None:
-        _check_length(self.param, self.text)
+        check_length(self.param, self.text)
 
 
 def from_schema(param: str, schema: Json) -> Grammar:
-    return Grammar(param, [{"json_schema": _with_options(schema)}])
+    return Grammar(param, [{"json_schema": with_options(schema)}])
 
 
 def from_regex(param: str, pattern: str) -> Grammar:
@@ -49,12 +45,12 @@ def from_regex(param: str, pattern: str) -> Grammar:
 
 
 def from_choices(param: str, choices: list[str]) -> Grammar:
-    return _lark(param, "start: CHOICE\nCHOICE: " + " | ".join(map(_quoted, choices)))
+    return _lark(param, "start: CHOICE\nCHOICE: " + " | ".join(map(quoted, choices)))
 
 
 def from_rules(param: str, text: str) -> Grammar:
     """GBNF or Lark."""
-    _check_length(param, text)
+    check_length(param, text)
     try:
         return _lark(param, text if _LARK.search(text) else gbnf_to_lark(text))
     except Exception as error:  # the converter raises nothing more specific
@@ -62,86 +58,78 @@ def from_rules(param: str, text: str) -> Grammar:
 
 
 def for_reply(
-    answer: Grammar | None, syntax: ReplySyntax, markers: Mapping[str, int], *, with_prose: bool = False
+    answer: Grammar | None,
+    syntax: ReplySyntax,
+    markers: Mapping[str, int],
+    *,
+    with_prose: bool = False,
+    strict: Container[str] = (),
 ) -> Grammar:
-    """Any reasoning, and then either `answer` or calls to the syntax's tools, or else prose that calls may follow."""
+    """Any reasoning, and then either `answer` or calls to the syntax's tools, or else prose that calls may follow.
 
-    def mark(text: str) -> str:
-        parts = re.split(r"(<\|\w+\|>)", text)
-        return " ".join(f"<[{markers[part]}]>" if part in markers else _quoted(part) for part in parts if part)
-
-    thinking, tools = syntax.thinking, syntax.tools
-    is_message = thinking == HARMONY_THINKING  # the answer is a message of its own, after that of the reasoning
-    header = mark("<|channel|>final<|message|>") * is_message
-    answers = [f"{header} @answer"] * bool(answer)
-    rules = {"start": "reply", "reply": " | ".join(answers + ["calls"] * bool(tools))}
-    if tools and syntax.calls:
-        rules |= _call_rules(tools, syntax.calls, mark, single=syntax.single_call or syntax.is_harmony)
+    The schemas of tools that are not `strict` are followed as far as they can be, and never refused.
+    """
+    rules, thinking, calls = Rules(markers, syntax.spelling()), syntax.thinking, syntax.calls
+    opening, closing = map(rules.text, syntax.answer)
+    replies = [f"{opening} @answer ({closing})?"] * bool(answer)
+    if calls and syntax.tools:
+        tools = _Calls(rules, calls, syntax, strict)
+        closes_answer = calls.opening and start_of(calls.opening) == start_of(syntax.answer.closing)
+        empty_answer = opening if closes_answer else ""
+        replies.append(rf"{empty_answer} /[\n ]{{0,4}}/ {tools.after((calls.opening + calls.head).lstrip())}")
         if with_prose:
-            rules |= (
-                {"reply": f"{header} {_ANY_TEXT} | calls"}
-                if is_message
-                else _prose_rules(syntax.calls, thinking, markers)
-            )
+            replies += [f"{opening} {each}" for each in _prose(rules, syntax, calls, tools)]
+    start = rules.add(" | ".join(replies))
     if thinking:
-        rules["start"] = "thought reply" if syntax.starts_thinking else f"({mark(thinking.opening)} thought)? reply"
-        rules["thought"] = f"musing {mark('<|start|>assistant')}" if is_message else r"musing /\n{0,2}/"
-        if thinking.closing in markers:
-            rules["musing"] = f"{_ANY_TEXT} {mark(thinking.closing)}"
-        else:
-            rules["musing[lazy]"] = f"{_ANY_TEXT} {_quoted(thinking.closing)}"
-    main = {"lark_grammar": "\n".join(f"{name}: {rule}" for name, rule in rules.items())}
+        thought = rf"{rules.until(thinking.closing)} /\n{{0,2}}/"
+        start = (
+            f"{thought} {start}" if syntax.starts_thinking else f"({rules.text(thinking.opening)} {thought})? {start}"
+        )
     inner = [answer.definitions[0] | {"name": "answer"}] if answer else []
-    return Grammar(answer.param if answer else "tools", [main, *inner])
+    return Grammar(answer.param if answer else "tools", [{"lark_grammar": rules.lark(start)}, *inner])
 
 
-def _call_rules(
-    tools: Mapping[str, Mapping[str, Any]], syntax: CallSyntax, mark: Callable[[str], str], *, single: bool
-) -> dict[str, str]:
-    rules = {}
-    for number, (name, schema) in enumerate(tools.items()):
-        arguments = f"%json {json.dumps(_with_options({**schema, 'type': 'object'}))}"
-        if syntax.name_ending:
-            rules[f"tool_{number}"] = f"{_quoted(name)} {mark(syntax.name_ending)} {arguments}"
-        else:
-            head = f'{{"name": {_quoted(name)}, "{syntax.arguments_key}": '
-            rules[f"tool_{number}"] = f'{_quoted(head)} {arguments} "}}"'
-    rules["tool"] = " | ".join(rules)
-    more = "" if single else f"({_quoted(syntax.separator)} call)*"
-    if syntax.is_list:
-        rules |= {"call": "tool", "opened": f'" "? "[" call {more} "]"'}
-    else:
-        rest = f"{_quoted(syntax.padding)} tool {_quoted(syntax.padding)} {mark(syntax.closing)}"
-        rules |= {"call": f"{mark(syntax.opening)} {rest}", "opened": f"{rest} {more}"}
-    return rules | {"calls": f"{mark(syntax.opening)} opened"}
+class _Calls:
+    def __init__(self, rules: Rules, calls: CallSyntax, syntax: ReplySyntax, strict: Container[str]) -> None:
+        self._rules, self._calls = rules, calls
+        self._arguments = {
+            name: rules.add(arguments_rule(rules, calls.arguments, schema, is_strict=name in strict))
+            for name, schema in syntax.tools.items()
+        }
+        self._more = "" if syntax.single_call or syntax.is_harmony else f"{self._one(calls.separator + calls.head)}*"
+
+    def after(self, head: str) -> str:
+        """All of them, with `head` before the first one's arguments."""
+        return f"{self._one(head)} {self._more} {self._rules.text(self._calls.closing)}"
+
+    def _one(self, head: str) -> str:
+        pieces = units(head)  # what all tools share is written once, or the parser would track it for each
+        shared = next((place for place, unit in enumerate(pieces) if NAME in unit), len(pieces))
+        own, text = "".join(pieces[shared:]), self._rules.text
+        each = (
+            f"{text(own.replace(NAME, name))} {arguments} {text(self._calls.tail.replace(NAME, name))}"
+            for name, arguments in self._arguments.items()
+        )
+        return self._rules.add(f"{text(''.join(pieces[:shared]))} ({' | '.join(each)})")
 
 
-def _prose_rules(syntax: CallSyntax, thinking: Thinking | None, markers: Mapping[str, int]) -> dict[str, str]:
+def _prose(rules: Rules, syntax: ReplySyntax, calls: CallSyntax, tools: _Calls) -> list[str]:
     """Whatever the parser would take for the start of a call must go on as one."""
-    if not syntax.opening:
-        starts = " | ".join(map(_quoted, ["{", thinking.opening] if thinking else ["{"]))
-        return {"reply": "PROSE | calls", "PROSE": rf"{_ANY_TEXT} & ~(/\s*/ ({starts}) {_ANY_TEXT})"}
-    marked = f" | PROSE <[{markers[syntax.opening]}]> opened" if syntax.opening in markers else ""
-    return {
-        "reply": f"PROSE | spelled opened{marked}",
-        "spelled[lazy]": f"PROSE {_quoted(syntax.opening)}",
-        "PROSE": _ANY_TEXT,
-    }
-
-
-def _with_options(schema: Json) -> Json:
-    own = schema.get("x-guidance")
-    return with_tagged_unions_as_any_of(schema) | {"x-guidance": (own if isinstance(own, dict) else {}) | _JSON_OPTIONS}
+    prose, closing = ANY_TEXT, rules.text(syntax.answer.closing)
+    if calls.is_bare and not syntax.answer.opening:
+        starts = [(calls.opening + calls.head).lstrip()[0], *(syntax.thinking or ())[:1]]
+        prose += rf" & ~(/\s*/ ({' | '.join(map(quoted, filter(None, starts)))}) {ANY_TEXT})"
+    if trigger := start_of(calls.after_text):
+        prose += f" & ~({ANY_TEXT} {quoted(trigger)} {ANY_TEXT})"
+    replies = [f"{rules.add(prose, is_terminal=True)} ({closing})?"]
+    if trigger:
+        rest = rules.add(tools.after(calls.after_text.removeprefix(trigger)))
+        if not syntax.is_harmony:
+            replies.append(f"{rules.until(trigger, prose)} {rest}")
+        if closing != NOTHING:
+            replies.append(f"{rules.until(syntax.answer.closing, prose)} {rules.text(trigger)} {rest}")
+    return replies
 
 
 def _lark(param: str, text: str) -> Grammar:
     return Grammar(param, [{"lark_grammar": text}])
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark's strings take no raw DEL
-
-
-def _check_length(param: str, text: str) -> None:
-    if len(text) > MAX_GRAMMAR_LENGTH:
-        raise RequestError(param, f"The grammar of {param} may hold at most {MAX_GRAMMAR_LENGTH:,} characters.")

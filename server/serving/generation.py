@@ -1,6 +1,7 @@
 """One call's work in the engine, as a stream of text. It knows nothing of any wire format."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
@@ -163,8 +164,7 @@ class Generation:
         return [choices[index] for index in sorted(choices)]
 
     def new_call_id(self) -> str:
-        assert self.rules.syntax and self.rules.syntax.calls
-        return self.rules.syntax.calls.new_id()
+        return f"call_{secrets.token_hex(12)}"
 
     def cancel(self) -> None:
         self._fail(GenerationFailed("The request was cancelled."), "abort")
@@ -257,16 +257,14 @@ class _Choice:
         self.tokens = 0
         self._index = prompt_index * request.n + sample
         self._characters = 0
-        markers = rules.syntax.markers if rules.syntax else ()
         self._detokenizer = Detokenizer(
             service.tokenizer,
             skip_special_tokens=rules.skip_special_tokens,
             starts_text=rules.starts_text,
-            shown=markers,
+            shown=service.tokenizer.markers_in(rules.syntax.spelling()) if rules.syntax else (),
         )
         self._parser = ReplyParser(rules.syntax) if rules.syntax else None
-        thought = rules.syntax.new_thought() if rules.syntax else None
-        self._scanner = StopScanner(rules.stop, keep_stop=rules.include_stop_str_in_output, thought=thought)
+        self._scanner = StopScanner(rules.stop, keep_stop=rules.include_stop_str_in_output)
 
     def advance(self, output: Output, usage: Usage) -> Delta:
         """Decode `output`, as far as a stop string. Tokens after one are dropped, and not counted."""
@@ -282,7 +280,7 @@ class _Choice:
             self._characters += len(piece)
             usage.completion_tokens += 1
             usage.reasoning_tokens += bool(self._parser and self._parser.is_thinking)
-            self._show(delta, scanner.push(piece, may_stop=self.tokens > sampling.min_tokens))
+            self._show(delta, piece)
             if scanner.found:
                 break
         if output.logprobs:
@@ -290,15 +288,13 @@ class _Choice:
         if output.sampling_masks:
             delta.sampling_masks = output.sampling_masks[: len(delta.token_ids)]
 
-        if scanner.found:
-            delta.finish_reason, delta.stop_reason = "stop", scanner.found
-            self._show(delta, "")
-        elif output.finish_reason:
+        if output.finish_reason and not scanner.found:
             delta.finish_reason = output.finish_reason
-            may_stop = self.tokens > sampling.min_tokens
-            self._show(delta, scanner.push(self._detokenizer.flush(), may_stop=may_stop, is_last=True))
+            self._show(delta, self._detokenizer.flush())
             if output.finish_reason == "stop" and output.token_ids[-1] in sampling.stop_token_ids:
                 delta.stop_reason = output.token_ids[-1]
+        if scanner.found:
+            delta.finish_reason, delta.stop_reason = "stop", scanner.found
 
         self.meter.record_output(len(delta.token_ids), output.prefill)
         if delta.finish_reason:
@@ -306,8 +302,22 @@ class _Choice:
         return delta
 
     def _show(self, delta: Delta, text: str) -> None:
-        delta.pieces.append(text)
+        """Stop strings apply to the answer: in a thought they mean nothing, and a call that they cut would be wrong."""
+        found: list[tuple[str, Part | None]] = [(text, Part("text", text))]
         if self._parser:
-            delta.parts += self._parser.push(text, is_last=delta.finish_reason is not None)
-        elif text:
+            found = self._parser.push(text, is_last=bool(delta.finish_reason), is_cut=delta.finish_reason == "length")
+        for source, part in found:
+            is_answer = part is not None and part.kind == "text"
+            self._answer(delta, part.text if part and is_answer else "", is_last=not is_answer)
+            if self._scanner.found:
+                return
+            if not is_answer:
+                delta.pieces.append(source)
+                delta.parts += filter(None, [part])
+        if delta.finish_reason:
+            self._answer(delta, "", is_last=True)
+
+    def _answer(self, delta: Delta, text: str, *, is_last: bool) -> None:
+        if text := self._scanner.push(text, may_stop=self.tokens > self.request.sampling.min_tokens, is_last=is_last):
+            delta.pieces.append(text)
             delta.parts.append(Part("text", text))

@@ -54,10 +54,11 @@ def print_summary(service: Service, address: str | tuple[str, int]) -> None:
     if mark := service.watermark:
         table.add_row("Watermark", mark.algorithm + ", enforced" * mark.enforce)
     if service.template:
-        calls, thinking = service.syntax.calls, service.syntax.thinking
-        table.add_row("Tools", f"{calls.name} syntax" if calls else "forced calls only; see --tool-call-parser")
-        if thinking:
-            table.add_row("Reasoning", f"between {thinking.opening} and {thinking.closing}")
+        syntax = service.prompters[service.template.for_tools].syntax
+        if syntax.calls:
+            table.add_row("Tools", " ".join(syntax.calls.write([("f", {"a": 1})]).split()))
+        if syntax.thinking:
+            table.add_row("Reasoning", " ... ".join(syntax.thinking))
     if info.sampling_defaults:
         table.add_row("Defaults", ", ".join(f"{name} {value}" for name, value in info.sampling_defaults.items()))
     table.add_row("Memory", "\n".join(f"{size / 2**20:9,.1f} MiB  {part}" for part, size in info.memory.items()))

@@ -10,10 +10,9 @@ from spillgate.server.ipc.client import EngineClient
 from spillgate.server.serving.admission import Admission
 from spillgate.server.serving.metrics import Metrics
 from spillgate.server.serving.sleep import Sleep
-from spillgate.server.text.parser import ReplySyntax
-from spillgate.server.text.syntax import ModelSyntax, infer_syntax
+from spillgate.server.text.prompter import Prompter
 from spillgate.server.text.template import ChatTemplate
-from spillgate.server.text.tokenizer import Escaper, Tokenizer
+from spillgate.server.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -25,23 +24,10 @@ class Service:
     template: ChatTemplate | None
 
     @cached_property
-    def syntax(self) -> ModelSyntax:
-        return infer_syntax(self.config, self.template)
-
-    @cached_property
-    def escape(self) -> Escaper:
-        """For what users and tools wrote."""
-        return Escaper(self._control_tokens)
-
-    @cached_property
-    def escape_all_but_tags(self) -> Escaper:
-        """For the model's own turns, and instructions that show it how to write thoughts and calls."""
-        syntax = ReplySyntax(thinking=self.syntax.thinking, calls=self.syntax.calls)
-        return Escaper(self._control_tokens.difference(() if syntax.is_harmony else syntax.markers))
-
-    @property
-    def _control_tokens(self) -> set[str]:
-        return self.tokenizer.control_tokens(self.template.source if self.template else "")
+    def prompters(self) -> dict[ChatTemplate, Prompter]:
+        """A model may have a second template, for conversations with tools."""
+        templates = {self.template, self.template.for_tools} if self.template else ()
+        return {each: Prompter(each, self.tokenizer, self.config, self.info.eos_token_ids) for each in templates}
 
     @cached_property
     def watermark(self) -> Watermark | None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +23,20 @@ _OLDER_VOCABULARIES = ["*.model", "*.tiktoken", "tekken.json", "vocab.json", "vo
 def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | None]:
     name, folder = config.tokenizer_source.name, hub.fetch(config.tokenizer_source, hub.TOKENIZER_FILES)
     tokenizer, special_tokens = _read_tokenizer(folder, config)
-    source = _given_template(config.chat_template) if config.chat_template else _own_template(folder)
-    if source is None:
+    sources = _own_templates(folder)
+    if given := config.chat_template:
+        sources = {"default": sources.get(given) or _given_template(given)}
+    if not (source := sources.get("default", sources.get("tool_use"))):
         logger.warning("%s has no chat template: only /v1/completions works. Pass one with --chat-template.", name)
         return tokenizer, None
     defaults = config.default_chat_template_kwargs or {}
-    template = ChatTemplate(source, special_tokens | defaults)
-    if unread := next((key for key in defaults if key not in template.names), None):
+    read = partial(
+        ChatTemplate,
+        variables=special_tokens | defaults,
+        response_template=None if given else hub.read_tokenizer_settings(folder).get("response_template"),
+    )
+    template = read(source, for_tools=read(sources["tool_use"]) if "tool_use" in sources else None)
+    if unread := next((key for key in defaults if key not in template.names | template.for_tools.names), None):
         hint = suggestion(unread, template.names)
         raise StartupError(f"--default-chat-template-kwargs sets {unread}, which the chat template never reads{hint}")
     return tokenizer, template
@@ -125,13 +133,17 @@ def _holds_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in ["tokenizer*.json", *_OLDER_VOCABULARIES])
 
 
-def _own_template(folder: Path) -> str | None:
+def _own_templates(folder: Path) -> dict[str, str]:
+    """By name. As in transformers, any file of templates puts those in the settings out of use."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (path := folder / "chat_template.jinja").exists():
-        return _read_text(path)
+        files["default"] = path
+    if files:
+        return {name: _read_text(path) for name, path in files.items()}
     source = hub.read_tokenizer_settings(folder).get("chat_template")
     if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}
-    return source.get("default") if isinstance(source, dict) else source
+        return {entry["name"]: entry["template"] for entry in source}
+    return source if isinstance(source, dict) else {"default": source} if source else {}
 
 
 def _given_template(given: str) -> str:

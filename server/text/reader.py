@@ -1,111 +1,156 @@
 """The steps that parsers of a growing text are made of. Each is a generator, so it can pause where the text ends."""
 
-import json
-from abc import ABC, abstractmethod
-from collections.abc import Generator
-from typing import Any, Literal, TypeVar
+import functools
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
 
 from spillgate.server.text.stops import start_of_partial
+from spillgate.server.text.syntax import HOLE, HOLES, ID, KEY, NAME, NUMBER, TYPE, units
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # yields whenever it needs more text
-Kind = Literal["reasoning", "text", "call", "arguments"]
+Emit = Callable[[str], None]
+Holes = dict[str, str]  # what filled each
+
+_LONGEST_HOLE = 256
+_FILLINGS = {NAME: r"[\w.:/-]", ID: r"[\w.:-]", NUMBER: r"\d", KEY: r'[^\n"<>]', TYPE: r"\w"}
 
 
-class Reader(ABC):
-    """Text before the cursor has been looked at but is not settled: it is then shown, dropped, or read again."""
+class Reader:
+    """Text before the cursor has been looked at but is not settled, so a step that fails can go back."""
 
-    def __init__(self) -> None:
-        self._text, self._cursor, self._ended = "", 0, False
+    def __init__(self, text: str = "", *, is_whole: bool = False) -> None:
+        self._text, self._cursor, self._ended = text, 0, is_whole
 
-    @abstractmethod
-    def _report(self, kind: Kind, text: str) -> None: ...
-
-    def _read_until(self, marker: str) -> Reading[str | None]:
-        """Move past `marker`, and return what stood before it. If it never comes, stay."""
-        start = searched = self._cursor
-        while (end := self._text.find(marker, searched)) < 0:
-            if self._ended:
-                return None
-            searched = max(start, len(self._text) - len(marker))
+    def _scan(self, markers: tuple[str, ...], emit: Emit, *, trims: bool = False) -> Reading[str]:
+        """Emit the text up to the first marker and return that, or "" at the end. `trims` stops before its space."""
+        pattern, longest = _any_of(markers), max(map(len, markers), default=0)
+        while True:
+            found, start = pattern.search(self._text, self._cursor), self._cursor
+            end = len(self._text)
+            if not self._ended and markers:
+                near = max(start, end - longest)
+                end = near + min(start_of_partial(self._text[near:], marker) for marker in markers)
+            marker = found[0] if found and found.start() < end else ""
+            piece = self._text[start : found.start() if found and marker else end]
+            if piece := piece.rstrip() if trims and markers and (marker or not self._ended) else piece:
+                self._cursor += len(piece)
+                emit(piece)
+            if marker or self._ended:
+                return marker
             yield
-        self._cursor = end + len(marker)
-        return self._text[start:end]
 
-    def _value(self) -> Reading[Any]:
-        """The next JSON value, or None if there is no valid one."""
-        yield from self._pass_space()
-        start = self._cursor
-        yield from self._pass_value(streaming=False)
-        try:
-            value = json.loads(self._text[start : self._cursor])
-            json.dumps(value, ensure_ascii=False).encode()  # an escape may spell a lone surrogate
-        except (ValueError, RecursionError):
-            return None
-        return value
-
-    def _pass_value(self, *, streaming: bool) -> Reading[None]:
-        """Move past a JSON value, minding only its strings and brackets."""
-        depth, in_string, escaped = 0, False, False
-        while character := (yield from self._peek()):
-            if not in_string and not depth and character in ",}]":
-                break
-            self._cursor += 1
-            if in_string:
-                in_string, escaped = escaped or character != '"', not escaped and character == "\\"
-            else:
-                in_string = character == '"'
-                depth += (character in "{[") - (character in "}]")
-            is_over = not in_string and not depth and character in '"}]'
-            if streaming and (is_over or self._cursor == len(self._text)):
-                self._show("arguments")
-            if is_over:
-                break
-
-    def _show_until(self, marker: str, kind: Kind) -> Reading[bool]:
-        """Show the text before `marker`, less the space next to it. Returns whether it came."""
-        while (start := self._text.find(marker)) < 0 and not self._ended:
-            self._cursor = len(self._text[: start_of_partial(self._text, marker)].rstrip())
-            self._show(kind)
+    def _find(self, markers: tuple[str, ...], start: int) -> Reading[re.Match[str] | None]:
+        """Look ahead, as far as it takes."""
+        while not (found := _any_of(markers).search(self._text, start)) and not self._ended:
+            start = max(start, len(self._text) - max(map(len, markers)))
             yield
-        self._cursor = len(self._text if start < 0 else self._text[:start].rstrip())
-        self._show(kind)
-        return start >= 0
-
-    def _take(self, literal: str) -> Reading[bool]:
-        """Move past any space and `literal`, or else stay."""
-        start = self._cursor
-        found = yield from self._is_next(literal)
-        self._cursor = self._cursor + len(literal) if found else start
         return found
 
-    def _is_next(self, literal: str) -> Reading[bool]:
-        """Move past any space, and look."""
-        yield from self._pass_space()
-        while not self._text.startswith(literal, self._cursor):
-            if self._ended or not literal.startswith(self._text[self._cursor :]):
+    def _match(self, pattern: str, holes: Holes | None = None) -> Reading[bool]:
+        """Move past all of `pattern`, with any space between its units, or else stay."""
+        start = self._cursor
+        for unit in _steps(pattern):
+            if not (yield from self._unit(unit, holes)):
+                self._cursor = start
                 return False
-            yield
         return True
+
+    def _skip(self, pattern: str, holes: Holes | None = None) -> Reading[list[str]]:
+        """Move past those of the pattern's units that are there, and return them."""
+        found = []
+        for unit in _steps(pattern):
+            if (yield from self._unit(unit, holes)):
+                found.append("".join(piece for piece, _ in unit))
+        return found
+
+    def _unit(self, unit: tuple[tuple[str, str], ...], holes: Holes | None) -> Reading[bool]:
+        start, filled = self._cursor, {}
+        for piece, following in unit:
+            if piece in HOLES:
+                filled[piece] = yield from self._hole(piece, following)
+            if not (filled[piece] if piece in HOLES else (yield from self._take(piece))):
+                self._cursor = start
+                return False
+        if holes is not None:
+            holes |= filled
+        return True
+
+    def _hole(self, hole: str, following: str) -> Reading[str]:
+        is_quoted = yield from self._take('"')
+        yield from self._pass_space()
+        filling = yield from self._run(_FILLINGS[hole], _LONGEST_HOLE)
+        if not is_quoted and following and following in filling:  # as the colon in `functions.f:0`
+            end = filling.rindex(following) if hole == NAME else filling.index(following)
+            self._cursor, filling = self._cursor - len(filling) + end, filling[:end]
+        is_closed = not is_quoted or (yield from self._take('"'))
+        return filling.strip() if is_closed and not filling.startswith("/") else ""  # which is a closing tag's
+
+    def _run(self, character: str, longest: int) -> Reading[str]:
+        start = self._cursor
+        while self._cursor < start + longest and re.match(character, (yield from self._peek())):
+            self._cursor += 1
+        return self._text[start : self._cursor]
+
+    def _take(self, literal: str) -> Reading[bool]:
+        """Move past any space and `literal`, or else stay. An empty one is never there."""
+        start = self._cursor
+        if literal:
+            yield from self._pass_space()
+            while not (found := self._text.startswith(literal, self._cursor)) and not self._ended:
+                if not literal.startswith(self._text[self._cursor : self._cursor + len(literal)]):
+                    break
+                yield
+            self._cursor = self._cursor + len(literal) if found else start
+        return self._cursor > start
+
+    def _sees(self, step: Reading[T]) -> Reading[T]:
+        """What `step` finds, without moving."""
+        start = self._cursor
+        found = yield from step
+        self._cursor = start
+        return found
+
+    def _next(self) -> Reading[str]:
+        """The first character after any space, without moving."""
+        start = self._cursor
+        yield from self._pass_space()
+        found, self._cursor = self._text[self._cursor : self._cursor + 1], start
+        return found
 
     def _pass_space(self) -> Reading[None]:
         while (yield from self._peek()).isspace():
             self._cursor += 1
 
-    def _drop_space(self) -> Reading[None]:
-        yield from self._pass_space()
-        self._drop()
-
     def _peek(self) -> Reading[str]:
-        """The character at the cursor, or "" at the reply's end."""
+        """The character at the cursor, or "" at the end."""
         while self._cursor == len(self._text) and not self._ended:
             yield
         return self._text[self._cursor : self._cursor + 1]
 
-    def _show(self, kind: Kind) -> None:
-        if self._cursor:
-            self._report(kind, self._text[: self._cursor])
-        self._drop()
 
-    def _drop(self) -> None:
-        self._text, self._cursor = self._text[self._cursor :], 0
+def finished(reading: Reading[T]) -> T:
+    """What a step finds in a text that is whole."""
+    try:
+        while True:
+            next(reading)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(256)
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
+
+
+@functools.lru_cache(256)
+def _steps(pattern: str) -> list[tuple[tuple[str, str], ...]]:
+    """For each unit, its literals and holes, each with the character after it. Quotes around a hole are optional."""
+    pattern = re.sub(f'"({HOLE})"', r"\1", pattern)
+    steps, start = [], 0
+    for unit in units(pattern):
+        pieces = re.finditer(rf"{HOLE}|(?:(?!{HOLE})\S)+", unit)
+        steps.append(tuple((each[0], pattern[start + each.end() :][:1]) for each in pieces))
+        start += len(unit)
+    return [step for step in steps if step]

@@ -1,146 +1,166 @@
-"""How a model marks reasoning and tool calls in its replies, as far as its chat template shows."""
+"""How a model marks its reasoning, answer and tool calls. The parser, the grammar and past turns all follow this.
 
+A pattern is literal text with holes, each of which is one private-use character.
+"""
+
+import functools
 import json
-import random
-import string
-from collections import OrderedDict
-from dataclasses import dataclass, replace
-from typing import Any
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from spillgate.server.config import ServerConfig
-from spillgate.server.text.template import ChatTemplate, with_one_instruction
+HOLES = NAME, ID, NUMBER, KEY, TYPE = "\ue000", "\ue001", "\ue002", "\ue003", "\ue004"
+HOLE = f"[{NAME}-{TYPE}]"
+
+_TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z][A-Z_ ]+\]")
+_UNIT = re.compile(rf"{_TAG.pattern}|\w+|(?s:.)")
+_NAME_MEMBER = re.compile(rf'"(\w+)":\s*"{NAME}"')
+_LAST_MEMBER = re.compile(r'\{[^{]*"(\w+)":\s*$')
+_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
 
-@dataclass(frozen=True)
-class Thinking:
-    opening: str
-    closing: str
+@functools.lru_cache(1024)
+def units(pattern: str) -> tuple[str, ...]:
+    """Its tags, its words and its other characters."""
+    return tuple(_UNIT.findall(pattern))
+
+
+def is_tag(unit: str) -> bool:
+    return bool(_TAG.fullmatch(unit))
+
+
+def start_of(pattern: str) -> str:
+    """What to look for in a text: the pattern as far as its first tag's end, space or hole."""
+    pattern = pattern.lstrip()
+    return re.split(rf'\s|"?{HOLE}', pattern[: tag.end()] if (tag := _TAG.search(pattern)) else pattern)[0]
+
+
+def type_of(value: object) -> str:
+    return _TYPES.get(type(value), "null")
+
+
+class Markers(NamedTuple):
+    opening: str = ""
+    closing: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Literals:
+    """Arguments as JSON, or as its kin: Python's `(a='x', b=True)`, or Gemma's `{a:<|"|>x<|"|>}`."""
+
+    brackets: str = "{}"
+    assignment: str = ": "
+    comma: str = ", "
+    quote: str = '"'  # if it is longer than a character, strings have no escapes
+    has_bare_keys: bool = False
+    is_sorted: bool = False  # by key
+
+    @property
+    def is_python(self) -> bool:
+        return self.brackets == "()"
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        if not self.has_bare_keys:
+            return json.dumps(arguments, ensure_ascii=False)
+        members = (f"{key}{self.assignment}{self.value(each)}" for key, each in arguments.items())
+        return self.brackets[0] + self.comma.join(members) + self.brackets[1]
+
+    def value(self, value: Any) -> str:
+        if self.is_python and not isinstance(value, str):
+            return repr(value)
+        if isinstance(value, dict):
+            return self.write(value)
+        if isinstance(value, list):
+            return f"[{self.comma.join(map(self.value, value))}]"
+        is_raw = isinstance(value, str) and len(self.quote) > 1
+        return f"{self.quote}{value}{self.quote}" if is_raw else json.dumps(value, ensure_ascii=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tags:
+    """Each argument between tags of its own. A string is bare text, so only the tool's schema says what `1` is."""
+
+    head: str  # holds KEY, and perhaps TYPE
+    tail: str
+    separator: str = ""
+    labels: tuple[tuple[str, str], ...] = ()  # for each of JSON's types, what stands for TYPE
+    quotes_strings: bool = False
+    has_cdata: bool = False  # a string may stand in XML's CDATA
+    item_key: str = ""  # if set, lists and objects are made of such tags too, and a list's have this key
+    is_sorted: bool = False
+
+    @property
+    def is_readable(self) -> bool:
+        return KEY in self.head and bool(start_of(self.head) and self.tail.strip())
+
+    def around(self, key: str, kind: str) -> Markers:
+        return Markers(
+            self.head.replace(TYPE, dict(self.labels).get(kind, kind)).replace(KEY, key), self.tail.replace(KEY, key)
+        )
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        def text(value: Any) -> str:
+            if self.item_key and isinstance(value, dict | list):
+                members = value.items() if isinstance(value, dict) else [(self.item_key, each) for each in value]
+                return "".join(self.write({key: each}) for key, each in members)
+            return (
+                value if isinstance(value, str) and not self.quotes_strings else json.dumps(value, ensure_ascii=False)
+            )
+
+        return self.separator.join(text(each).join(self.around(key, type_of(each))) for key, each in arguments.items())
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallSyntax:
-    """The parser takes the variants that models write; a grammar forces the one that is spelled out here."""
+    """The opening; each call's head, arguments and tail, with the separator between calls; and the closing."""
 
-    name: str  # as --tool-call-parser has it
-    opening: str  # empty if calls are bare JSON, which then must start the answer
+    opening: str = ""
+    head: str
+    arguments: Literals | Tags = Literals()
+    tail: str = ""
+    separator: str = ""
     closing: str = ""
-    padding: str = ""  # inside the two
-    separator: str  # between calls
-    arguments_key: str = "arguments"
-    is_list: bool = False  # one opening, then a JSON list of calls
-    name_ending: str = ""  # if set, the name stands bare before this, and the arguments follow
-    takes_xml: bool = False  # the model writes <function=f><parameter=a>..., unless a grammar makes it write JSON
-    id_prefix: str = "call_"
-    id_length: int = 24
 
-    def new_id(self) -> str:
-        return self.id_prefix + "".join(random.choices(string.ascii_letters + string.digits, k=self.id_length))
+    @functools.cached_property
+    def keys(self) -> tuple[str, str] | None:
+        """If a call is one JSON object, those of its name and its arguments."""
+        last = _LAST_MEMBER.search(self.head)
+        name = last and _NAME_MEMBER.search(last[0] + self.tail)
+        return (name[1], last[1]) if last and name and NAME not in self.head[: last.start()] else None
 
+    @functools.cached_property
+    def is_bare(self) -> bool:
+        """Nothing announces the calls, so they must start the answer and name real tools."""
+        return not re.search(r"[\w<]", re.split(f"[{{{NAME}]", self.opening + self.head)[0])
 
-HERMES = CallSyntax(name="hermes", opening="<tool_call>", closing="</tool_call>", padding="\n", separator="\n")
-LLAMA = CallSyntax(name="llama3_json", opening="", separator="; ", arguments_key="parameters")
-# Mistral's templates refuse any id but nine letters and digits.
-MISTRAL_LIST = CallSyntax(
-    name="mistral", opening="[TOOL_CALLS]", separator=", ", is_list=True, id_prefix="", id_length=9
-)
-MISTRAL = replace(MISTRAL_LIST, separator="", is_list=False, name_ending="[ARGS]")
-XML = replace(HERMES, name="qwen3_coder", takes_xml=True)
-# A call is a message of its own, which ends the reply.
-HARMONY = CallSyntax(
-    name="openai",
-    opening="<|channel|>commentary to=functions.",
-    separator="",
-    name_ending=" <|constrain|>json<|message|>",
-)
-HARMONY_MARKERS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+    @functools.cached_property
+    def after_text(self) -> str:
+        """All before a call's arguments, where text precedes it. Empty if none may."""
+        if not self.is_bare:
+            return (self.opening + self.head).lstrip()
+        return (self.separator + self.head).lstrip() if len(self.separator.strip()) > 1 else ""
 
-THINK_TAGS = Thinking("<think>", "</think>")
-MISTRAL_THINKING = Thinking("[THINK]", "[/THINK]")
-HARMONY_THINKING = Thinking("<|channel|>analysis<|message|>", "<|end|>")
+    def write(self, calls: list[tuple[str, Mapping[str, Any]]]) -> str:
+        def one(number: int, name: str, arguments: Mapping[str, Any]) -> str:
+            holes = str.maketrans({NAME: name, NUMBER: str(number), ID: f"call{number:05}"})
+            return self.head.translate(holes) + self.arguments.write(arguments) + self.tail.translate(holes)
 
+        written = self.separator.join(one(number, *call) for number, call in enumerate(calls))
+        return f"{self.opening}{written}{self.closing}".strip()
 
-@dataclass(frozen=True)
-class ModelSyntax:
-    thinking: Thinking | None = None
-    calls: CallSyntax | None = None  # None if the template teaches a syntax that is not known here
+    def spelling(self) -> str:
+        own = self.arguments
+        inner = own.quote if isinstance(own, Literals) else f"{own.head} {own.tail} {own.separator}"
+        return f"{self.opening} {self.head} {inner} {self.tail} {self.separator} {self.closing}"
 
 
-def infer_syntax(config: ServerConfig, template: ChatTemplate | None) -> ModelSyntax:
-    if template is None:
-        return ModelSyntax()
-    source = template.source
-    harmony = HARMONY_THINKING.opening in source
-    usual = next((pair for pair in (THINK_TAGS, MISTRAL_THINKING) if pair.closing in source), None)
-    thinking = {
-        "auto": HARMONY_THINKING if harmony else usual,
-        "openai_gptoss": HARMONY_THINKING,
-        "none": None,
-        "mistral": MISTRAL_THINKING,
-    }.get(config.reasoning_parser, THINK_TAGS)
-    if thinking == HARMONY_THINKING or (harmony and config.tool_call_parser == "auto"):
-        return ModelSyntax(thinking, HARMONY)
-    if not template.takes_tools:
-        return ModelSyntax(thinking, HERMES)  # which `explain_tools` teaches
-    mistral = MISTRAL if "[ARGS]" in source else MISTRAL_LIST
-    if config.tool_call_parser != "auto":
-        named = (each for each in (HERMES, LLAMA, mistral, HARMONY) if each.name == config.tool_call_parser)
-        return ModelSyntax(thinking, next(named, XML))  # which goes by several names
-    if "[TOOL_CALLS]" in source:
-        return ModelSyntax(thinking, mistral)
-    if "<tool_call>" in source and "<arg_key>" not in source:  # that is GLM's own XML
-        return ModelSyntax(thinking, XML if "<function=" in source else HERMES)
-    return ModelSyntax(thinking, LLAMA if "<|start_header_id|>" in source else None)
+@dataclass(frozen=True, kw_only=True)
+class Syntax:
+    thinking: Markers | None = None
+    answer: Markers = Markers()  # most models have none around it
+    calls: CallSyntax | None = None
 
-
-def explain_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that knows no tools: the same conversation, with tools, calls and results as plain text."""
-    turns: list[dict[str, Any]] = []
-    texts: list[list[str]] = []  # of each turn
-    previous = None
-    for message in messages:
-        role, text = message["role"], message["content"]
-        if role == "tool":
-            role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
-        if previous != "tool" or role != "user":  # many templates insist that roles alternate
-            rest = {name: value for name, value in message.items() if name != "tool_calls"}  # or they may show twice
-            turns.append(rest | {"role": role})
-            texts.append([])
-        texts[-1] += filter(None, [text, *(_written_call(call["function"]) for call in message.get("tool_calls", []))])
-        previous = message["role"]
-    for turn, lines in zip(turns, texts, strict=True):
-        turn["content"] = "\n".join(lines)
-    if tools:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = _written_call({"name": "NAME", "arguments": {"PARAMETER": "VALUE"}})
-        guide = f"You have these tools:\n{listing}\n\nTo use one, write:\n{example}"
-        first = turns[0]  # not a system message of its own, which some templates refuse and others already write
-        is_system = first["role"] in ("system", "developer")
-        first["content"] = f"{first['content']}\n\n{guide}" if is_system else f"{guide}\n\n{first['content']}"
-    return turns
-
-
-def fit_to_harmony(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """gpt-oss's template shows only a first instruction and a turn's first call, and no text beside that call."""
-    turns: list[dict[str, Any]] = []
-    waiting: OrderedDict[int, dict[str, Any]] = OrderedDict()  # calls, each of which goes right before its result
-    places: dict[str | None, int] = {}  # of those, by id
-    thoughts: dict[str, str] = {}  # these go with the first
-    for message in with_one_instruction(messages):
-        if message["role"] == "tool" and waiting:
-            call = waiting.pop(places.get(message.get("tool_call_id"), -1), None) or waiting.popitem(last=False)[1]
-            turns.append(call | thoughts)
-            thoughts = {}
-        else:
-            turns += waiting.values()
-            waiting.clear()
-        if calls := message.get("tool_calls"):
-            waiting.update(enumerate({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls))
-            places = {call.get("id"): place for place, call in reversed(list(enumerate(calls)))}
-            thoughts = {"thinking": "\n".join(filter(None, [message.get("thinking"), message["content"]]))}
-        else:
-            turns.append(message)
-    return [*turns, *waiting.values()]
-
-
-def _written_call(function: dict[str, Any]) -> str:
-    return f"{HERMES.opening}\n{json.dumps(function, ensure_ascii=False)}\n{HERMES.closing}"
+    def spelling(self) -> str:
+        """All of its markup, in which to look for special tokens."""
+        return " ".join([*(self.thinking or ()), *self.answer, self.calls.spelling() if self.calls else ""])

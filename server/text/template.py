@@ -1,7 +1,9 @@
 """Render a conversation with a model's Jinja chat template, as transformers does."""
 
 import json
+import re
 from collections.abc import Mapping
+from copy import deepcopy
 from datetime import datetime
 from functools import cached_property
 from itertools import groupby
@@ -11,17 +13,20 @@ from uuid import uuid4
 import jinja2
 from jinja2 import ext, nodes
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from spillgate.engine.errors import RequestError, StartupError
 from spillgate.server.text.tokenizer import SEAM
 
+Turn = dict[str, Any]
+
 _INSTRUCTING = "system", "developer"
+_MUTATION = re.compile(r"\.(append|extend|insert|pop|remove|clear|update|setdefault|sort|reverse)\b")
 _PROBE = "a5f0c3"
 _USER = {"role": "user", "content": "Hello"}
 _CALL = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {}}}
 # For each role, the turns before and after one of its messages in a conversation that any template should take.
-_SETTINGS: dict[str, tuple[list[dict[str, Any]], list[dict[str, Any]]]] = {
+_SETTINGS: dict[str, tuple[list[Turn], list[Turn]]] = {
     "user": ([], []),
     "system": ([], [_USER]),
     "developer": ([], [_USER]),
@@ -31,10 +36,17 @@ _SETTINGS: dict[str, tuple[list[dict[str, Any]], list[dict[str, Any]]]] = {
 
 
 class ChatTemplate:
-    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        source: str,
+        variables: Mapping[str, Any],
+        for_tools: "ChatTemplate | None" = None,
+        response_template: Any = None,
+    ) -> None:
         """`variables` are the special tokens and the operator's defaults. A request may override them."""
+        self.for_tools, self.response_template = for_tools or self, response_template
         # A template is a stranger's code, hence the sandbox.
-        environment = ImmutableSandboxedEnvironment(
+        environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -47,20 +59,22 @@ class ChatTemplate:
             ) from error
         self.source = source
         self.names = {name.name for name in environment.parse(source).find_all(nodes.Name)}  # that it mentions
-        self.takes_tools = "tools" in self.names
+        self._mutates = bool(_MUTATION.search(source))
         self._variables = {"tools": None, "documents": None, **variables}
         self._knows_developer = "'developer'" in source or '"developer"' in source
 
     def render(
         self,
-        messages: list[dict[str, Any]],
+        messages: list[Turn],
         variables: Mapping[str, Any],
         *,
         add_generation_prompt: bool,
-        continue_final_message: bool,
+        continue_final_message: bool = False,
     ) -> str:
         if not self._knows_developer:
             messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
+        if any(turn["role"] in _INSTRUCTING for turn in messages[1:]) and self._drops_later_instructions:
+            messages = _with_one_instruction(messages)
         if "user" in self._forms and "system" not in self._forms:  # it would drop the instructions, or refuse them
             messages = _with_instructions_from_the_user(messages)
         context = {**self._variables, **variables, "add_generation_prompt": add_generation_prompt}
@@ -75,15 +89,27 @@ class ChatTemplate:
             raise RequestError("continue_final_message", "The chat template drops the message to be continued.")
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _render(self, messages: list[dict[str, Any]], context: dict[str, Any]) -> str:
+    def _render(self, messages: list[Turn], context: dict[str, Any]) -> str:
         try:
-            return self._template.render(context | {"messages": _in_forms(messages, self._forms)})
+            return self._rendered(context | {"messages": _in_forms(messages, self._forms)})
         except Exception as error:  # a template may raise anything at messages that it does not expect
             # Qwen3.5's and Gemma's take one instruction, and Gemma's one user turn at a time. Agents send several.
-            if (joined := _with_users_joined(with_one_instruction(messages))) != messages:
+            if (joined := _with_users_joined(_with_one_instruction(messages))) != messages:
                 return self._render(joined, context)
             cause = str(error).replace(SEAM, "")
             raise RequestError("messages", f"The chat template refused these messages: {cause}") from error
+
+    def _rendered(self, context: dict[str, Any]) -> str:
+        """Unlike transformers, this lets a template change a list, as those that were written for llama.cpp do."""
+        return self._template.render(deepcopy(context) if self._mutates else context)
+
+    @cached_property
+    def _drops_later_instructions(self) -> bool:
+        late = [_USER, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": _PROBE}, _USER]
+        try:
+            return _PROBE not in self._rendered(self._variables | {"messages": _in_forms(late, self._forms)})
+        except Exception:  # then it says so itself
+            return False
 
     @cached_property
     def _forms(self) -> dict[str, type]:
@@ -99,34 +125,36 @@ class ChatTemplate:
         before, after = _SETTINGS[role]
         messages = _in_forms([*before, {"role": role, "content": _PROBE, "tool_call_id": _CALL["id"]}, *after], forms)
         try:
-            return _PROBE in self._template.render(self._variables | {"messages": messages})
+            return _PROBE in self._rendered(self._variables | {"messages": messages})
         except Exception:
             return False
 
 
-def with_one_instruction(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _with_one_instruction(messages: list[Turn]) -> list[Turn]:
     """All system and developer messages, joined at the start."""
     instructions = [each["content"] for each in messages if each["role"] in _INSTRUCTING]
     first = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
     return first + [each for each in messages if each["role"] not in _INSTRUCTING]
 
 
-def _with_users_joined(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    turns: list[dict[str, Any]] = []
+def _with_users_joined(messages: list[Turn]) -> list[Turn]:
+    turns: list[Turn] = []
     for role, group in groupby(messages, lambda turn: turn["role"]):
         run = list(group)
         turns += [run[-1] | {"content": "\n\n".join(turn["content"] for turn in run)}] if role == "user" else run
     return turns
 
 
-def _with_instructions_from_the_user(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    first, *others = with_one_instruction(messages)
+def _with_instructions_from_the_user(messages: list[Turn]) -> list[Turn]:
+    first, *others = _with_one_instruction(messages)
     return _with_users_joined([first | {"role": "user"}, *others]) if first["role"] == "system" else messages
 
 
-def _in_forms(messages: list[dict[str, Any]], forms: Mapping[str, type]) -> list[dict[str, Any]]:
+def _in_forms(messages: list[Turn], forms: Mapping[str, type]) -> list[Turn]:
     return [
-        turn | {"content": [{"type": "text", "text": turn["content"]}]} if forms.get(turn["role"]) is list else turn
+        turn | {"content": [{"type": "text", "text": turn["content"]}]}
+        if forms.get(turn["role"], forms.get("user")) is list and turn["content"] is not None
+        else turn
         for turn in messages
     ]
 

@@ -76,6 +76,7 @@ class Tokenizer:
         self._is_byte_level = self._joins(["a", "Ġb"], "a b")
         self._has_byte_pieces = self._joins(["a", "<0x62>"], "ab")
         self._adds_leading_space = self._joins(["▁a", "▁b"], "a b")  # to the text it encodes, as SentencePiece does
+        self.markers_in = functools.lru_cache(16)(lambda text: [each for each in self.markers if each in text])
         self.token_bytes = functools.cache(self._token_bytes)  # filled as ids turn up: most never do
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -27,7 +27,7 @@ BROKEN_CALL = {"function": {"name": "f", "arguments": "{"}}
         ({"prompt": "a", "best_of": 3}, "best_of"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": ""}] * 20_000, "truncate_prompt_tokens": 5}, "messages"),
-        ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user\nrobot", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0]"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content"),
         ({"messages": [{"role": "assistant", "tool_calls": [BROKEN_CALL]}]}, "messages"),

@@ -15,19 +15,13 @@ from spillgate.engine.config import EngineConfig
 from spillgate.server.grammar import writing
 from spillgate.server.grammar.budget import BudgetConstraint, ThinkingBudget
 from spillgate.server.grammar.compiler import Compiler
+from spillgate.server.text.known import CALLS, HARMONY, HERMES, THINK_TAGS
 from spillgate.server.text.loading import load_tokenizer
-from spillgate.server.text.parser import ReplyParser, ReplySyntax, merged
-from spillgate.server.text.syntax import (
-    HARMONY,
-    HARMONY_MARKERS,
-    HARMONY_THINKING,
-    HERMES,
-    LLAMA,
-    MISTRAL,
-    MISTRAL_LIST,
-    THINK_TAGS,
-)
+from spillgate.server.text.parser import ReplySyntax
+from spillgate.server.text.syntax import NAME, CallSyntax
+from templates import parse
 
+LLAMA, MISTRAL_LIST, MISTRAL = CALLS["llama3_json"], CALLS["mistral"], CallSyntax(head=f"[TOOL_CALLS]{NAME}[ARGS]")
 EOS = 2
 SCHEMA = {
     "$defs": {"pet": {"enum": ["cat", "🦊"]}},
@@ -139,7 +133,7 @@ def test_the_parser_reads_whatever_the_grammar_allows(tools, calls):
             assert constraint.accept(token)
             tokens.append(token)
         text = b"".join(map(tokenizer.token_bytes, tokens)).decode()
-        thought, *parts = merged(ReplyParser(syntax).push(text, is_last=True))
+        thought, *parts = parse(syntax, [text])
         assert thought == ("reasoning", "one cat")
         assert {*parts[::2]} <= {("call", "f"), ("call", "g")}
         assert all(json.loads(part.text) in ANSWERS for part in parts[1::2])
@@ -163,10 +157,10 @@ def test_reasoning_is_optional_before_an_answer_or_a_call(tools):
 
 def test_harmonys_answer_and_call_are_messages(tmp_path):
     saved, config = save_byte_fallback_tokenizer(tmp_path), EngineConfig(model=str(tmp_path))
-    saved.add_special_tokens(HARMONY_MARKERS)
+    saved.add_special_tokens(["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"])
     saved.save(str(tmp_path / "tokenizer.json"))
     compiler = Compiler(tokenizer := load_tokenizer(config), INFO)
-    syntax = ReplySyntax(thinking=HARMONY_THINKING, calls=HARMONY, tools={"f": SCHEMA})
+    syntax = ReplySyntax(**vars(HARMONY), tools={"f": SCHEMA})
     grammar = writing.for_reply(writing.from_choices("", ["yes"]), syntax, tokenizer.markers)
     thought, answer = "<|channel|>analysis<|message|>no<|end|><|start|>assistant", "<|channel|>final<|message|>yes"
     call = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"pet": "cat"}'
@@ -197,7 +191,7 @@ def test_drafts_can_be_refused_and_taken_back(tools, pattern):
     assert EOS in allowed(other)
 
 
-@pytest.mark.parametrize("calls", [HERMES, LLAMA, MISTRAL, MISTRAL_LIST], ids=lambda calls: calls.name)
+@pytest.mark.parametrize("calls", [HERMES, LLAMA, MISTRAL, MISTRAL_LIST], ids=["hermes", "llama", "mistral", "list"])
 def test_beside_prose_whatever_reads_as_a_call_fits_its_schema(tools, calls):
     tokenizer, compiled = tools
     syntax = ReplySyntax(thinking=THINK_TAGS, calls=calls, tools={"f": SCHEMA})
@@ -215,7 +209,7 @@ def test_beside_prose_whatever_reads_as_a_call_fits_its_schema(tools, calls):
     assert all(map(allows, ["", "one <cat> [a] {b}", call, f"<think>no</think>\n\n{call}", "<think>no</think>a dog"]))
     wrong = call.replace("cat", "dog")
     assert not (allows(wrong) or allows(wrong[0], wrong[1:]) or allows(f"<think>no</think>\n{wrong}"))
-    if calls.opening:
+    if not calls.is_bare:
         assert allows(f"Let me see.\n{call}") and not allows(f"Let me see.\n{wrong}")
 
 

@@ -6,30 +6,22 @@ from dataclasses import replace
 
 import pytest
 
-from spillgate.server.config import ServerConfig
+from spillgate.server.text.known import CALLS, HARMONY, HERMES, THINK_TAGS
 from spillgate.server.text.parser import ReplyParser, ReplySyntax, merged
-from spillgate.server.text.syntax import (
-    HARMONY,
-    HARMONY_THINKING,
-    HERMES,
-    LLAMA,
-    MISTRAL,
-    MISTRAL_LIST,
-    MISTRAL_THINKING,
-    THINK_TAGS,
-    XML,
-    ModelSyntax,
-    infer_syntax,
-)
-from spillgate.server.text.template import ChatTemplate
+from spillgate.server.text.syntax import NAME, CallSyntax, Markers
+from templates import calls_in, parse
 
 ARGUMENTS = json.dumps({"q": 'a "}" \\', "tags": ["</tool_call>", {"é": [1, None]}]}, ensure_ascii=False)
 F, G = [("call", "f"), ("arguments", ARGUMENTS)], [("call", "g"), ("arguments", "{}")]
 CALL_F, CALL_G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name":"g","arguments":{}}'
 
 hermes = ReplySyntax(thinking=THINK_TAGS, calls=HERMES, tools={"f": {}, "g": {}})
-llama, mistral, mistral_list = (replace(hermes, calls=calls) for calls in (LLAMA, MISTRAL, MISTRAL_LIST))
-harmony = replace(hermes, thinking=HARMONY_THINKING, calls=HARMONY)
+llama, mistral_list, python, glm = (
+    replace(hermes, calls=CALLS[name]) for name in ("llama3_json", "mistral", "pythonic", "glm45")
+)
+mistral = replace(hermes, calls=CallSyntax(head=f"[TOOL_CALLS]{NAME}[ARGS]"))
+harmony = replace(hermes, **vars(HARMONY))
+wrapped = replace(hermes, answer=Markers("<say>", "</say>"))
 PARAMETERS = {
     "s": {"type": "string"},
     "n": {"type": "integer"},
@@ -40,7 +32,9 @@ PARAMETERS = {
 }
 LIST = {"anyOf": [{"type": "array"}, {"$ref": "#/$defs/list"}]}
 xml = replace(
-    hermes, calls=XML, tools={"f": {"properties": PARAMETERS, "$defs": {"list": LIST}}, "g": {"properties": 7}}
+    hermes,
+    calls=CALLS["qwen3_coder"],
+    tools={"f": {"properties": PARAMETERS, "$defs": {"list": LIST}}, "g": {"properties": 7}},
 )
 THOUGHT, NEXT = "<|channel|>analysis<|message|>Is a < b?", "<|end|><|start|>assistant"
 
@@ -83,7 +77,7 @@ CASES = [
     (hermes, tagged(json.dumps({"name": "f", "arguments": ARGUMENTS})), F),
     (hermes, tagged('{"arguments": {"a": 1}, "name": "f"}'), [("call", "f"), ("arguments", '{"a": 1}')]),
     (hermes, f"<tool_call>{CALL_G}", G),
-    (hermes, '<tool_call>{"name": "f", "arguments": {"a": "b', [("call", "f"), ("arguments", '{"a": "b')]),
+    (hermes, '<tool_call>{"name": "f", "arguments": {"a": "b', called("f", a="b")),
     (llama, f'{{"type": "function", "name": "f", "parameters": {ARGUMENTS}}}; {CALL_G}\n{CALL_G}', F + G + G),
     unchanged(llama, ' {"name": "Ada", "parameters": {}}'),
     unchanged(llama, '{"name": "f", "age": 3}'),
@@ -98,8 +92,73 @@ CASES = [
     (xml, function("f", n="many", s=""), called("f", n="many", s="")),
     (xml, function("g", a=1.5, b="NaN", c='"\\ud800"'), called("g", a=1.5, b="NaN", c='"\\ud800"')),
     (xml, "<tool_call><function=f><parameter=s>a</parameter></tool_call>", called("f", s="a")),
-    (xml, "<tool_call>\n<function=f>\n<parameter=s>\na\nb", [("call", "f"), ("arguments", '{"s": "a\\nb')]),
+    (xml, "<tool_call>\n<function=f>\n<parameter=s>\na\nb", called("f", s="a\nb")),
     (xml, tagged(CALL_F), F),
+    # JSON as models write it
+    (hermes, tagged('{"name": "f", "arguments": {"a": "x\ny\t\\d\\ud83e\\udd8a"}}'), called("f", a="x\ny\t\\d🦊")),
+    (
+        hermes,
+        tagged("{'name': 'f', 'arguments': {'a': 'it\\'s', 'b': [True, None,],}}"),
+        called("f", a="it's", b=[True, None]),
+    ),
+    (
+        hermes,
+        tagged('{"name": "f", "arguments": {"a": "say "hi" now", b: so}}}'),
+        called("f", a='say "hi" now', b="so"),
+    ),
+    (
+        hermes,
+        tagged('{"name": "f", "arguments": {"a": [1, 1e999') + tagged(CALL_G),
+        called("f", a=[1, 1.7976931348623157e308]) + G,
+    ),
+    (hermes, tagged('{"name": "f", "arguments": {"a": "b') + tagged(CALL_G), called("f", a="b\n") + G),
+    (
+        hermes,
+        tagged(json.dumps({"name": "f", "arguments": {"a": tagged(CALL_G) * 2}})),
+        called("f", a=tagged(CALL_G) * 2),
+    ),
+    (hermes, '<tool_call>{"name": "f", "arguments": {"a": 1, "b', called("f", a=1)),
+    (hermes, f"<tool_call>{CALL_G}<tool_call>{CALL_F}", G + F),
+    # No opening tag
+    (hermes, f"{CALL_G}\n</tool_call>", G),
+    (hermes, f"So:\n{CALL_G}\n</tool_call>", [("text", "So:"), *G]),
+    unchanged(hermes, f"So:\n{CALL_G}\n"),
+    unchanged(replace(hermes, is_exact=True), CALL_G),
+    (hermes, tagged(CALL_G) + '{"name": "Ada"}', [*G, ("text", '{"name": "Ada"}')]),
+    (xml, "So " + function("f", s="a").removeprefix("<tool_call>"), [("text", "So"), *called("f", s="a")]),
+    unchanged(xml, "So <function=h>\n</function>"),
+    (glm, "f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>", called("f", a=1)),
+    unchanged(glm, "f is for <tool_call> and so on"),
+    # Closing tags that are left out, or quoted
+    (
+        xml,
+        function("f", s="a").replace("</parameter>\n", "") + function("f", s="b"),
+        called("f", s="a") + called("f", s="b"),
+    ),
+    (xml, function("f", s="a", n=1).replace("</parameter>\n", "", 1), called("f", s="a", n=1)),
+    (xml, "<tool_call><function=f><parameter=s>a\n" + function("f", s="b"), called("f", s="a") + called("f", s="b")),
+    *(
+        (xml, function("f", s=text, n=1), called("f", s=text, n=1))
+        for text in ("a </parameter> b", "a <parameter=x> b", "a\n</function>\nb", f"Do:\n{function('g', a=1)}\nOK")
+    ),
+    (xml, function("f", o="['x', '</parameter>\\n</function>']"), called("f", o=["x", "</parameter>\n</function>"])),
+    (xml, "<tool_call><function=f><parameter=n>1</parameter><parameter=s", called("f", n=1)),
+    # Python
+    (python, "[f(a='x', b=[1.5, {'c': None}]), g()]", called("f", a="x", b=[1.5, {"c": None}]) + G),
+    unchanged(python, "[f (the first), g]"),
+    # Thoughts
+    (hermes, f"<think>So.\n{tagged(CALL_G)}", [("reasoning", "So."), *G]),
+    (hermes, "<think>Use <tool_call> here", [("reasoning", "Use <tool_call> here")]),
+    (hermes, "</think>Yes", [("text", "Yes")]),
+    (replace(hermes, may_wait=True), "So\n</think>\n\nYes", [("reasoning", "So"), ("text", "Yes")]),
+    unchanged(replace(hermes, may_wait=True), "It ends with `</think>`."),
+    unchanged(replace(hermes, may_wait=True), "Like <think>this</think>."),
+    (wrapped, f"<think>So</think><say>Yes</say>{tagged(CALL_G)}", [("reasoning", "So"), ("text", "Yes"), *G]),
+    (
+        replace(harmony, starts_thinking=True),
+        f"so{NEXT}<|channel|>final<|message|>Yes",
+        [("reasoning", "so"), ("text", "Yes")],
+    ),
     unchanged(xml, "<tool_call><function=f and so on"),
     unchanged(hermes, function("g")),
     (harmony, f"{THOUGHT}{NEXT}<|channel|>final<|message|> Yes. ", [("reasoning", "Is a < b?"), ("text", " Yes. ")]),
@@ -115,11 +174,6 @@ CASES = [
     (replace(harmony, calls=None), "<|channel|>commentary to=functions.g<|message|>{}", [("text", "{}")]),
     unchanged(harmony, " a continued message, to=day"),
 ]
-
-
-def parse(syntax, pieces):
-    parser = ReplyParser(syntax)
-    return merged([*(part for piece in pieces for part in parser.push(piece)), *parser.push("", is_last=True)])
 
 
 @pytest.mark.parametrize(("syntax", "text", "expected"), CASES, ids=range(len(CASES)))
@@ -138,35 +192,22 @@ def test_a_damaged_reply_reads_the_same_whole_and_by_character():
         assert parts == parse(syntax, [text]), text
         kinds = [part.kind for part in parts]
         assert all(kinds[place - 1] == "call" for place, kind in enumerate(kinds) if kind == "arguments"), text
+        assert all(isinstance(arguments, dict) for _, arguments in calls_in(parts)), text
 
 
 def test_arguments_stream_before_the_call_ends():
+    def so_far(parser, text):
+        return merged(part for _, part in parser.push(text) if part)
+
     parser = ReplyParser(hermes)
-    assert parser.push('<tool_call>{"name": "f", "arguments": {"a') == [("call", "f"), ("arguments", '{"a')]
-    assert parser.push('": 1') == [("arguments", '": 1')]
-    assert merged(ReplyParser(xml).push("<tool_call><function=f><parameter=s>\na"))[1] == ("arguments", '{"s": "a')
+    assert so_far(parser, '<tool_call>{"name": "f", "arguments": {"a": "b') == [
+        ("call", "f"),
+        ("arguments", '{"a": "b'),
+    ]
+    assert so_far(parser, "c") == [("arguments", "c")]
+    assert so_far(ReplyParser(xml), "<tool_call><function=f><parameter=s>\na")[1] == ("arguments", '{"s": "a')
+    assert so_far(ReplyParser(llama), '{"title": "Of') == [("text", '{"title": "Of')]
 
 
-@pytest.mark.parametrize(
-    ("source", "flags", "expected"),
-    [
-        ("{{ tools }}<tool_call></think>", {}, ModelSyntax(THINK_TAGS, HERMES)),
-        ("{{ tools }}<|start_header_id|>", {}, ModelSyntax(None, LLAMA)),
-        ("{{ tools }}[TOOL_CALLS]", {}, ModelSyntax(None, MISTRAL_LIST)),
-        ("{{ tools }}[TOOL_CALLS][ARGS][/THINK]", {}, ModelSyntax(MISTRAL_THINKING, MISTRAL)),
-        ("{{ tools }}<tool_call><function=", {}, ModelSyntax(None, XML)),
-        ("{{ tools }}<tool_call><arg_key>", {}, ModelSyntax(None, None)),
-        ("{{ tools }}", {"tool_call_parser": "step3p5", "reasoning_parser": "step3p5"}, ModelSyntax(THINK_TAGS, XML)),
-        ("{{ tools }}<|channel|>analysis<|message|>", {}, ModelSyntax(HARMONY_THINKING, HARMONY)),
-        ("{{ tools }}", {"reasoning_parser": "openai_gptoss"}, ModelSyntax(HARMONY_THINKING, HARMONY)),
-        ("no tools <|start_header_id|>", {}, ModelSyntax(None, HERMES)),
-        (
-            "{{ tools }}",
-            {"tool_call_parser": "llama3_json", "reasoning_parser": "qwen3"},
-            ModelSyntax(THINK_TAGS, LLAMA),
-        ),
-        ("{{ tools }}</think>", {"reasoning_parser": "none"}, ModelSyntax(None, None)),
-    ],
-)
-def test_the_syntax_comes_from_the_template_unless_a_flag_says(source, flags, expected):
-    assert infer_syntax(ServerConfig(model="m", **flags), ChatTemplate(source, {})) == expected
+def test_a_call_in_a_thought_that_ran_out_of_tokens_is_only_a_draft():
+    assert parse(hermes, [f"<think>{tagged(CALL_G)}"], is_cut=True) == [("reasoning", tagged(CALL_G))]

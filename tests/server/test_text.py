@@ -2,8 +2,6 @@
 
 import json
 import random
-import re
-from itertools import pairwise
 
 import pytest
 from tokenizers import AddedToken, decoders, normalizers
@@ -15,7 +13,7 @@ from spillgate.engine.api import TokenLogprobs
 from spillgate.engine.errors import RequestError, StartupError
 from spillgate.server.config import ServerConfig
 from spillgate.server.text.loading import load_text_tools
-from spillgate.server.text.stops import StopScanner, Thought
+from spillgate.server.text.stops import StopScanner
 from spillgate.server.text.tokenizer import Detokenizer, Escaper, decode_pieces
 
 TEXTS = ["Hello world", " the cat\n\n  dog\t", "Grüße, 世界 🦊", "<|start|>a<|end|> b</s> c<think>d", "\0\x7f\xad"]
@@ -211,17 +209,6 @@ def test_stop_strings_are_found_however_the_text_is_cut():
         assert bool(scanner.found) == (stop in "".join(pieces))
 
 
-def test_a_thought_is_told_from_the_answer_however_the_text_is_cut():
-    rng = random.Random(0)
-    for _ in range(2000):
-        text = "".join(rng.choices(["<t>", "</t>", "<", "t", ">", " ", "\n", "a"], k=8))
-        cuts = [0, *sorted(rng.choices(range(len(text)), k=4)), len(text)]
-        thought = Thought(opening := rng.choice(["<t>", ""]), "</t>")
-        pairs = [*(thought.split(text[start:end]) for start, end in pairwise(cuts)), thought.split("", is_last=True)]
-        right = re.fullmatch(rf"(\s*{opening}(?:.*?</t>\s*|.*))?(.*)", text, re.DOTALL).groups("")
-        assert tuple(map("".join, zip(*pairs, strict=True))) == right
-
-
 TEMPLATES = {
     "tokens": "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}{{ pad_token }}",
     "blocks": "{% for m in messages %}\n {% if loop.first %}{% continue %}{% endif %}\n{{ m.content }}\n{% endfor %}",
@@ -276,12 +263,21 @@ def test_turns_are_joined_only_for_a_template_that_refuses_them_apart(tmp_path):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"), ("{{ messages.pop() }}", "unsafe")],
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages.__class__() }}", "unsafe"),
+    ],
 )
 def test_a_template_that_fails_refuses_the_request(tmp_path, source, message):
     save_byte_level_tokenizer(tmp_path, chat_template=source)
     with pytest.raises(RequestError, match=message):
         render(load(tmp_path)[1])
+
+
+def test_what_a_template_changes_lasts_for_one_rendering(tmp_path):
+    save_byte_level_tokenizer(tmp_path, chat_template="{{ messages.pop().role }}{{ seen.append(1) or seen }}")
+    template, turns = load(tmp_path, default_chat_template_kwargs={"seen": []})[1], [{"role": "user", "content": "a"}]
+    assert [render(template, turns) for _ in range(2)] == ["user[1]"] * 2
 
 
 def test_start_up_mistakes_are_named(tmp_path):

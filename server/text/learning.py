@@ -1,0 +1,181 @@
+"""Learn a model's syntax by rendering turns through its chat template, and seeing what stands around their words."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product, takewhile
+from typing import Any
+
+from spillgate.server.text.probes import (
+    ANSWER,
+    CALL_IDS,
+    KEYS,
+    NAMES,
+    PAIR,
+    THOUGHT,
+    THOUGHT_KEYS,
+    VALUES,
+    Probes,
+    assistant,
+)
+from spillgate.server.text.syntax import (
+    ID,
+    KEY,
+    NAME,
+    NUMBER,
+    TYPE,
+    CallSyntax,
+    Literals,
+    Markers,
+    Syntax,
+    Tags,
+    is_tag,
+    type_of,
+    units,
+)
+
+_VALUE, _ARGUMENTS = "\ue010", "\ue011"
+_HOLES = dict.fromkeys(NAMES, NAME) | dict.fromkeys(CALL_IDS, ID) | dict.fromkeys(KEYS, KEY)
+_HOLES |= dict.fromkeys(VALUES, _VALUE)
+_LITERALS = re.compile(
+    rf"([{{(])\s*(['\"]?){KEY}\2(\s*[:=]\s*)(\S*?){_VALUE}\4(\s*,?\s*)\2{KEY}\2\3\4{_VALUE}\4\s*([}})])"
+)
+_ITEM = "zitem"
+
+
+def learn(probes: Probes, end_tokens: Sequence[str]) -> tuple[Syntax, str]:
+    """The syntax, as far as the template shows it, and what stands between turns."""
+    lesson = _Lesson(probes, end_tokens)
+    return Syntax(thinking=lesson.thinking, answer=lesson.answer, calls=lesson.calls()), lesson.header + lesson.ending
+
+
+class _Lesson:
+    def __init__(self, probes: Probes, end_tokens: Sequence[str]) -> None:
+        self._probes, self._end_tokens = probes, end_tokens
+        self.thinking: Markers | None = None
+        prompts = [probes.after_question(thinks=thinks) for thinks in (True, False)]
+        turns = [
+            probes.after_question(assistant(ANSWER), *later, thinks=thinks)
+            for later, thinks in product([[], [{"role": "user", "content": "Go on."}]], (True, False))
+        ]
+        starts = [turn.partition(ANSWER)[0] for turn in turns if ANSWER in turn]
+        calling = probes.calling([PAIR])
+        # Some templates show a thought only before a call.
+        thoughts = probes.after_question(assistant(ANSWER, THOUGHT), thinks=True), probes.calling([PAIR], THOUGHT)
+        thought = next((each for each in thoughts if THOUGHT in each and probes.reads(*THOUGHT_KEYS)), "")
+        self.header = _common_start([*starts, *filter(None, [calling, thought])])
+        for prompt in filter(None, prompts):
+            self.header = prompt if self.header.startswith(prompt.rstrip()) else self.header
+        after_answer = turns[1].partition(ANSWER)[2]
+        self.ending = _common_end([after_answer, calling]) if calling else after_answer
+
+        # What no variant of a turn lacks belongs to the answer. The rest, or a lone closing tag, to the thought.
+        opening = min((self._reply(start).lstrip() for start in starts), key=len, default="")
+        if thought:
+            before, _, after = thought.partition(THOUGHT)
+            closing = _first_tag(after)  # before a call
+            if ANSWER in after:
+                between = after.partition(ANSWER)[0].lstrip()
+                opening = opening if between.endswith(opening) and between != opening else ""
+                closing = between.removesuffix(opening).strip()
+            shown = self._reply(before).strip()
+            if not shown and is_tag(last := "".join(units(before.rstrip())[-1:])) and "</" in closing:
+                shown, self.header = last, self.header.rstrip().removesuffix(last)
+            self.thinking = Markers(shown or self._reply(prompts[0]).strip(), closing) if closing else None
+        if re.search("think", opening, re.IGNORECASE) or all(opening.strip() in prompt for prompt in prompts):
+            opening = ""
+        self.answer = Markers(opening, self._without_ending(after_answer).strip() if opening else "")
+
+    def calls(self) -> CallSyntax | None:
+        one, two = self._calling(PAIR), self._calling(PAIR, PAIR)
+        if NAME not in one or one.count(_VALUE) != 2 or not self._probes.reads("tool_calls"):
+            return None
+        arguments, written = self._literals(one) or self._tags(one)
+        if len(pieces := two.split(written)) != 3:  # it takes one call a turn
+            before, _, after = one.partition(written)
+            pieces = [before, after + before, after]
+        keys = self._probes.calling([dict(reversed(PAIR.items()))])
+        arguments = replace(arguments, is_sorted=keys.find(KEYS[0]) < keys.find(KEYS[1]))
+        opening, head, tail, separator, closing = _repetition(*pieces)
+        syntax = CallSyntax(
+            opening=opening.lstrip(), head=head, arguments=arguments, tail=tail, separator=separator, closing=closing
+        )
+        if not (syntax.keys or NAME in head) or (isinstance(arguments, Tags) and not arguments.is_readable):
+            return None
+        return replace(syntax, separator="; ") if syntax.is_bare and not separator and syntax.keys else syntax
+
+    def _literals(self, call: str) -> tuple[Literals | Tags, str] | None:
+        if not (found := _LITERALS.search(call)):
+            return None
+        opening, key_quote, assignment, quote, comma, closing = found.groups()
+        quote, comma = quote or '"', comma if "," in comma else ", "  # a template may be sloppier than its model
+        own = Literals(brackets=opening + closing, assignment=assignment, comma=comma, quote=quote, has_bare_keys=True)
+        return Literals() if key_quote else own, found[0]
+
+    def _tags(self, call: str) -> tuple[Literals | Tags, str]:
+        _, head, tail, separator, _ = _repetition(*call.split(_VALUE))
+        written = f"{head}{_VALUE}{tail}{separator}{head}{_VALUE}{tail}"
+        start = call.find(written)
+
+        def head_of(value: Any) -> str:
+            return self._calling({KEYS[0]: value})[start:]
+
+        quotes = head.endswith('"') and tail.startswith('"') and not head_of(777).startswith(head)
+        tags = Tags(head=head[: len(head) - quotes], tail=tail[quotes:], separator=separator, quotes_strings=quotes)
+        words = _words(tags.head)
+        place = next((n for n, (a, b) in enumerate(zip(words, _words(head_of(777)), strict=False)) if a != b), None)
+        if place is not None:
+            samples: list[Any] = ["a", 777, True, [], {}, None]
+            labels = {type_of(each): _words(head_of(each))[place:][:1] for each in samples}
+            head = "".join([*words[:place], TYPE, *words[place + 1 :]])
+            tags = replace(tags, head=head, labels=tuple((kind, "".join(word)) for kind, word in labels.items()))
+        item = re.search(re.escape(tags.head.strip()).replace(KEY, r"(\w+)") + _ITEM, head_of([_ITEM]))
+        return replace(tags, item_key=item[1] if item else "", has_cdata="<![CDATA[" in head_of("<\n>")), written
+
+    def _calling(self, *arguments: dict[str, Any]) -> str:
+        """What the model would write for these calls, with holes."""
+        text = self._without_ending(self._reply(self._probes.calling(arguments)))
+        if self.thinking and self.thinking.closing in text.partition(NAMES[0])[0]:  # an empty thought
+            text = text.partition(self.thinking.closing)[2]
+        text = re.sub(r"^\s*(<[^<>]*think[^<>]*>\s*)+", "", text, flags=re.IGNORECASE)
+        for wrapper in self.answer if text.lstrip().startswith(self.answer.opening) else ():
+            text = text.lstrip().removeprefix(wrapper) if wrapper else text
+        text = re.sub("|".join(_HOLES), lambda found: _HOLES[found[0]], text)
+        return re.sub(r"\b\d\b", NUMBER, text)
+
+    def _reply(self, turn: str) -> str:
+        return turn[len(_common_start([turn, self.header])) :]
+
+    def _without_ending(self, turn: str) -> str:
+        """Tags between the reply and its last token are the model's to write."""
+        turn = turn.removesuffix(self.ending)
+        ends = [place for token in self._end_tokens if (place := (turn + self.ending).find(token)) >= 0]
+        is_near = ends and " " not in (turn + self.ending)[len(turn) : min(ends)]
+        return ((turn + self.ending)[: min(ends)] if is_near else turn).rstrip()
+
+
+def _repetition(before: str, between: str, after: str) -> tuple[str, str, str, str, str]:
+    """From what stands around two items: the opening, each one's head and tail, the separator and the closing."""
+    head = _common_end([before, between])
+    tail = _common_start([between := between.removesuffix(head), after])
+    return before.removesuffix(head), head, tail, between.removeprefix(tail), after.removeprefix(tail)
+
+
+def _common_start(texts: Sequence[str]) -> str:
+    return "".join(_shared([units(text) for text in texts]))
+
+
+def _common_end(texts: Sequence[str]) -> str:
+    return "".join(reversed(_shared([units(text)[::-1] for text in texts])))
+
+
+def _shared(runs: Sequence[Sequence[str]]) -> list[str]:
+    return [same[0] for same in takewhile(lambda each: len(set(each)) == 1, zip(*runs, strict=False))]
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+|\W", text)
+
+
+def _first_tag(text: str) -> str:
+    return next(filter(is_tag, units(text)), "")
