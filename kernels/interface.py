@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spillgate.kernels.blocks import MXFP4, BlockFormat, Blocks
+from spillgate.kernels.blocks import BlockFormat, Blocks
 from spillgate.kernels.fast_paths import FastPaths
 from spillgate.kernels.quantized import QuantFormat, Quantized, quantize
 from spillgate.kernels.tracing import trace
@@ -66,10 +66,6 @@ class Kernels(ABC):
     def keeps_fp8(self) -> bool:
         """Whether it takes FP8 weights as they were published."""
         return False
-
-    def keeps(self, form: BlockFormat | QuantFormat) -> bool:
-        """Whether it takes a block format, or reordered inputs."""
-        return form == MXFP4 or self.name == "reference"
 
     @property
     def rounds_to_bf16(self) -> bool:

@@ -143,18 +143,17 @@ class Weights:
 
     def _kind(self, module: str, shape: tuple[int, int], place: int) -> object:
         """Modules of different kinds cannot share their planes. GPTQ's writers give fused modules one order."""
-        if form := self._block_format(module, shape):
+        if form := self._block_format(module, shape[1]):
             return form
         is_reordered = not self._alike and self._stored_bits(module, shape) == 4 and self._is_reordered(module, shape)
         return place if is_reordered else None
 
-    def _block_format(self, module: str, shape: tuple[int, int]) -> BlockFormat | None:
+    def _block_format(self, module: str, inputs: int) -> BlockFormat | None:
         """The module's, if it is to be kept."""
-        form: Any = self._checkpoint.stored_bits(module)
-        form = self._published_form(module, 4, shape) if form == 4 else form
-        if not isinstance(form, BlockFormat) or form.bits > (self._bits or 8) or not self._kernels.keeps(form):
+        form = self._checkpoint.stored_bits(module)
+        if not isinstance(form, BlockFormat) or form.bits > (self._bits or 8) or whole_size(inputs) % RUN:
             return None
-        return None if whole_size(shape[1]) % RUN else share_format(form, shape[1])
+        return share_format(form, inputs)
 
     def _is_reordered(self, module: str, shape: tuple[int, int]) -> bool:
         form = self._published_form(module, 4, (shape[0], whole_size(shape[1])))
@@ -164,12 +163,12 @@ class Weights:
         """A rank's columns hold uneven parts of reordered groups, and to round those to 4 bits would lose too much."""
         bits = self._checkpoint.stored_bits(module)
         if bits == 4 and self._is_reordered(module, shape):
-            return 8 if isinstance(shape[1], ShardedDim) or not self._kernels.keeps(_FORMS[4]) else 4
+            return 8 if isinstance(shape[1], ShardedDim) else 4
         return bits if isinstance(bits, int) else 16
 
     def _choose_form(self, modules: dict[str, int], inputs: int, least_bits: int) -> _Form | None:
         """The coarsest form that loses nothing of any of the modules, but for what `bits` asks to give up."""
-        in_blocks = {self._block_format(name, (rows, inputs)) for name, rows in modules.items()}
+        in_blocks = {self._block_format(name, inputs) for name in modules}
         if len(in_blocks) == 1 and None not in in_blocks:
             return in_blocks.pop()
         stored = {name: self._stored_bits(name, (rows, inputs)) for name, rows in modules.items()}

@@ -63,9 +63,6 @@ class CpuKernels(Kernels):
     def rounds_to_bf16(self) -> bool:
         return bool(self._unit) and self._unit not in self.fast_paths.failed
 
-    def keeps(self, form: object) -> bool:
-        return True
-
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float32
 

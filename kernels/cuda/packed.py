@@ -1,9 +1,14 @@
 """Quantized weights as Triton reads them, and rows rounded to 8-bit floats to go with FP8 ones."""
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from spillgate.kernels.cuda import blocks
+from spillgate.kernels.cuda.blocks import widen_blocks
 from spillgate.kernels.cuda.encodings import from_e4m3, to_small_float
 from spillgate.kernels.cuda.fields import INTERPRETED, TOKENS
 from spillgate.kernels.types import Matrix
@@ -11,39 +16,54 @@ from spillgate.kernels.types import Matrix
 BLOCK = 1024  # of a row's columns, for a program
 
 
-def planes(weight: Matrix, inputs: int) -> tuple[Tensor, Tensor | None, Tensor | None, int, int, int]:
-    """The arguments that `read_weights` takes: codes, scales, zeros, then BITS, GROUP and BLOCK_ROWS."""
+class Planes(NamedTuple):
+    """The arguments that `read_weights` takes."""
+
+    words: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    tops: Tensor | None = None
+    factors: Tensor | None = None
+    bits: int = 0
+    group: int = 0
+    block_rows: int = 1
+    form: blocks.Form | None = None
+
+
+def planes(weight: Matrix, inputs: int) -> Planes:
     if weight.scales is None:
-        return weight.data, None, None, 0, 0, 1
+        return Planes(weight.data)
+    if form := weight.form:
+        scales = weight.scales.view(torch.uint8) if form.scale_dtype == torch.float8_e4m3fn else weight.scales
+        own = weight.data, scales, None, weight.tops, weight.factors
+        return Planes(*own, form.bits, form.group, form=blocks.describe(form))
     bits = 8 * weight.data.itemsize * weight.data.shape[-1] // inputs
-    blocks, groups = weight.scales.shape[-2:]
-    return weight.data, weight.scales, weight.zeros, bits, inputs // groups, weight.outputs // blocks
+    rows, groups = weight.scales.shape[-2:]
+    return Planes(weight.data, weight.scales, weight.zeros, None, None, bits, inputs // groups, weight.outputs // rows)
 
 
 @triton.jit
 def read_weights(
-    words, scales, zeros, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    outputs, done, INPUTS: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr, DTYPE: tl.constexpr,
+    words, scales, zeros, tops, factors, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    FORM: tl.constexpr, outputs, done, INPUTS: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
+    DTYPE: tl.constexpr,
 ):  # fmt: skip
     """[outputs, DEPTH] of DTYPE, from input `done` on. Each SPAN of inputs lies within one group."""
     WIDTH: tl.constexpr = outputs.shape[0]
     SHAPE: tl.constexpr = (WIDTH, DEPTH // SPAN, SPAN)
-    starts = words.to(tl.pointer_type(tl.uint8)) + outputs[:, None] * (INPUTS * BITS // 8)
-    codes = tl.load(starts + tl.multiple_of(done // (8 // BITS), 16) + tl.arange(0, DEPTH * BITS // 8)[None, :])
+    LOW: tl.constexpr = 8 if BITS == 8 else 4
+    starts = words.to(tl.pointer_type(tl.uint8)) + outputs[:, None] * (INPUTS * LOW // 8)
+    codes = tl.load(starts + tl.multiple_of(done // (8 // LOW), 16) + tl.arange(0, DEPTH * LOW // 8)[None, :])
     groups = (done + SPAN * tl.arange(0, DEPTH // SPAN)[None, :]) // GROUP
     groups += outputs[:, None] // BLOCK_ROWS * (INPUTS // GROUP)
-    factors = tl.load(scales + groups)[:, :, None]
-    if words.dtype.element_ty != tl.int32:
-        weights = tl.reshape(from_e4m3(codes, True), SHAPE).to(tl.float32) * factors
-    elif factors.dtype == tl.uint8:
-        # MXFP4. Shifted into place, an e2m1 is the right float16 but for its exponent's bias.
-        steps = (tl.reshape(tl.interleave(codes & 15, codes >> 4), SHAPE).to(tl.int16) << 12 >> 3) & -0x7200
-        factors = (factors.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 2.0**14
-        weights = steps.to(tl.float16, bitcast=True).to(tl.float32) * factors
+    if FORM is not None:
+        weights = widen_blocks(codes, scales, tops, factors, FORM, groups, outputs, done, INPUTS, DEPTH)
+    elif words.dtype.element_ty != tl.int32:
+        weights = tl.reshape(from_e4m3(codes, True), SHAPE).to(tl.float32) * tl.load(scales + groups)[:, :, None]
     elif BITS == 8:
         # Put into the mantissa of 2**23, a code is a float without the slow conversion.
         steps = (tl.reshape(codes, SHAPE).to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
-        weights = steps * factors.to(tl.float32)
+        weights = steps * tl.load(scales + groups)[:, :, None].to(tl.float32)
     else:
         # The same in 16 bits, where each instruction takes two weights. Both constants' mantissas count in ones.
         HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
@@ -51,7 +71,7 @@ def read_weights(
         SUMS: tl.constexpr = tl.float32 if INTERPRETED else DTYPE  # the interpreter cannot compute in bfloat16
         raised = tl.reshape(_pairs(codes, BASE), SHAPE).to(HALF, bitcast=True)
         middles = (tl.load(zeros + groups).to(tl.int16) | BASE).to(HALF, bitcast=True)[:, :, None]
-        weights = (raised.to(SUMS) - middles.to(SUMS)) * factors.to(SUMS)
+        weights = (raised.to(SUMS) - middles.to(SUMS)) * tl.load(scales + groups)[:, :, None].to(SUMS)
     return tl.reshape(weights.to(DTYPE), WIDTH, DEPTH)
 
 
@@ -72,30 +92,50 @@ def _pairs(codes, BASE: tl.constexpr):
 
 @triton.jit
 def dequantize(
-    out, words, scales, zeros, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
+    out, words, scales, zeros, tops, factors, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    FORM: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    SPAN: tl.constexpr,
 ):  # fmt: skip
     outputs = tl.minimum(tl.program_id(1).to(tl.int64) * WIDTH + tl.arange(0, WIDTH), OUTPUTS - 1)
     done = tl.program_id(0) * DEPTH
     weights = read_weights(
-        words, scales, zeros, BITS, GROUP, BLOCK_ROWS, outputs, done, INPUTS, DEPTH, SPAN, out.dtype.element_ty
-    )
+        words, scales, zeros, tops, factors, BITS, GROUP, BLOCK_ROWS, FORM, outputs, done, INPUTS, DEPTH, SPAN,
+        out.dtype.element_ty,
+    )  # fmt: skip
     tl.store(out + outputs[:, None] * INPUTS + done + tl.arange(0, DEPTH)[None, :], weights)
 
 
 @triton.jit
 def embed_quantized(
-    out, words, scales, zeros, BITS: tl.constexpr, GROUP: tl.constexpr, slot_table, slot_stride, live, slots, positions,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    out, words, scales, zeros, tops, factors, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    FORM: tl.constexpr, order, slot_table, slot_stride, live, slots, positions,
+    INPUTS: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
+    row, done = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH
     if row < tl.load(live):
         slot = slot_table + tl.load(slots + row).to(tl.int64) * slot_stride
-        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        at, inside = tl.load(slot + TOKENS + tl.load(positions + row)).to(tl.int64) * WIDTH + columns, columns < WIDTH
-        codes = tl.load(words + at // (32 // BITS), inside, 0) >> columns % (32 // BITS) * BITS & (2**BITS - 1)
-        steps = codes - (128 if zeros is None else tl.load(zeros + at // GROUP, inside, 0).to(tl.int32))
-        tl.store(out + row * WIDTH + columns, steps * tl.load(scales + at // GROUP, inside, 0.0).to(tl.float32), inside)
+        token = tl.load(slot + TOKENS + tl.load(positions + row) + tl.arange(0, 1)).to(tl.int64)
+        weights = read_weights(
+            words, scales, zeros, tops, factors, BITS, GROUP, BLOCK_ROWS, FORM, token, done, INPUTS, DEPTH, SPAN,
+            tl.float32,
+        )  # fmt: skip
+        columns = done + tl.arange(0, DEPTH)[None, :]
+        tl.store(out + row * INPUTS + (columns if order is None else tl.load(order + columns)), weights)
+
+
+@triton.jit(do_not_specialize_on_alignment=["live"])
+def reorder(
+    out, x, x_stride, order, live, starts,
+    EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Each row's inputs, in the order of its matrix's columns."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if row < tl.load(live):
+        if starts is not None:
+            later = 1 + tl.arange(0, EXPERT_BLOCK)
+            order += INPUTS * tl.sum((tl.load(starts + later, later < EXPERTS, 2**31 - 1) <= row).to(tl.int32))
+        sources = tl.load(order + columns, columns < INPUTS, 0)
+        tl.store(out + row * INPUTS + columns, tl.load(x + row * x_stride + sources), columns < INPUTS)
 
 
 @triton.jit

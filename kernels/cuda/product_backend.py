@@ -9,10 +9,10 @@ import triton
 from torch import Tensor
 from torch.nn.functional import ScalingType
 
-from spillgate.kernels.cuda import packed, products
+from spillgate.kernels.cuda import packed, products, rowwise
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.interface import Kernels, Replay
-from spillgate.kernels.types import Matrix
+from spillgate.kernels.types import Matrix, Rows
 
 # Up to so many rows for each matrix, a product waits for memory, and rounding the rows would gain nothing.
 _FP8_ROWS = 64
@@ -45,11 +45,22 @@ class TritonProducts(Kernels):
             sizes.append(products.partial_bytes(count, weight.outputs, tiling))
         if weight.fp8:
             return max(sizes) + _aligned(products.rounded_bytes(rows, inputs))
-        return max(*sizes, _dequantized_bytes(rows, inputs, weight, dtype))
+        reordered = 0 if weight.order is None else _aligned(rows * inputs * dtype.itemsize)
+        return reordered + max(*sizes, _dequantized_bytes(rows, inputs, weight, dtype))
 
     def loose_bytes(self, rows: int, weights: Matrix, dtype: torch.dtype) -> int:
         suited = [part for part in weights.parts or [weights] if self._suits_grouped_mm(rows, part)]
         return rows * max((part.outputs for part in suited), default=0) * dtype.itemsize
+
+    def embed(self, out: Tensor, table: Matrix, slot_table: Tensor, rows: Rows) -> None:
+        tokens, width = (slot_table, slot_table.stride(0), rows.live, rows.slots, rows.positions), out.shape[1]
+        if table.scales is None:
+            rowwise.embed[len(out), triton.cdiv(width, packed.BLOCK)](out, table.data, *tokens, width, packed.BLOCK)
+            return
+        planes, depth = packed.planes(table, width), math.gcd(width, packed.BLOCK)
+        packed.embed_quantized[len(out), width // depth](
+            out, *planes, table.order, *tokens, width, depth, math.gcd(depth, planes.group)
+        )
 
     def linear(
         self, out: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None, live: Tensor, scratch: Tensor | None = None
@@ -58,6 +69,9 @@ class TritonProducts(Kernels):
         if weight.parts:
             for columns, part, own_bias in weight.split(out, bias):
                 self.linear(columns, x, part, own_bias, live, scratch)
+        elif weight.order is not None and scratch is not None:
+            rest = scratch[_aligned(x.nbytes) :]
+            self.linear(out, *products.reorder(x, weight, live, None, scratch), bias, live, rest)
         elif weight.scales is None and out.dtype == x.dtype:
             _multiply_plain(out, x, weight.data, bias)
         elif weight.scales is None and bias is None and self._card.has_libraries and take("torch.mm to float32"):
@@ -84,6 +98,9 @@ class TritonProducts(Kernels):
         if weights.parts:
             for columns, part, own_bias in weights.split(out, bias):
                 self.grouped_linear(columns, x, part, starts, own_bias, scratch)
+        elif weights.order is not None and scratch is not None:
+            rest = scratch[_aligned(x.nbytes) :]
+            self.grouped_linear(out, *products.reorder(x, weights, starts[-1:], starts, scratch), starts, bias, rest)
         elif suits and self.fast_paths.take("torch.grouped_mm"):
             out.copy_(torch.nn.functional.grouped_mm(x, weights.data.mT, offs=starts[1:]))
         else:
@@ -103,7 +120,7 @@ class TritonProducts(Kernels):
         tiling = products.tiling_for(rows, x.itemsize, inputs, weight, experts, self._card)
         partials = x_scales = None
         if scratch is not None:
-            in_runs = weight.fp8 and packed.planes(weight, inputs)[4] % 128 == 0
+            in_runs = weight.fp8 and packed.planes(weight, inputs).group % 128 == 0
             if in_runs and tiling.height > _FP8_ROWS and self.fast_paths.take("FP8 arithmetic in Triton"):
                 x, x_scales = products.round_rows(x, 128, scratch)
                 scratch = scratch[_aligned(products.rounded_bytes(rows, inputs)) :]
@@ -119,7 +136,7 @@ class TritonProducts(Kernels):
             card.has_libraries and weight.fp8 and x.itemsize == 2 and rows > _FP8_ROWS and weight.outputs % 16 == 0
         ):
             return 0
-        *_, group, block_rows = packed.planes(weight, inputs)
+        *_, group, block_rows, _ = packed.planes(weight, inputs)
         if (group, block_rows) == (inputs, 1):
             return inputs
         # Only Hopper has scales by block, and it wants four of them at a time each way.
@@ -164,7 +181,7 @@ def _dequantize(weight: Matrix, x: Tensor, scratch: Tensor) -> Tensor:
     plain = scratch[: outputs * inputs * x.itemsize].view(x.dtype).view(outputs, inputs)
     planes, depth, width = packed.planes(weight, inputs), math.gcd(inputs, 256), 32
     packed.dequantize[inputs // depth, triton.cdiv(outputs, width)](
-        plain, *planes, outputs, inputs, width, depth, math.gcd(depth, planes[4])
+        plain, *planes, outputs, inputs, width, depth, math.gcd(depth, planes.group)
     )
     return plain
 

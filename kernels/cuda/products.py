@@ -5,7 +5,7 @@ registers, and as few as 16 rows.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -49,7 +49,7 @@ def _tiling(
 
 
 def tiling_for(rows: int, x_size: int, inputs: int, weight: Matrix, experts: int, card: Card) -> Tiling:
-    bits = packed.planes(weight, inputs)[3]
+    bits = packed.planes(weight, inputs).bits
     return _tiling(triton.next_power_of_2(rows), experts, weight.outputs, inputs, bits, weight.fp8, x_size, card)
 
 
@@ -76,16 +76,26 @@ def multiply(
     columns, parts = triton.cdiv(weight.outputs, tiling.width), 1 if partials is None else tiling.parts
     # Neighbours should share what is larger than the cache: a lone matrix, or else the experts' rows.
     _multiply[(tiles, columns, parts) if starts is None else (columns, tiles, parts)](
-        out, out.stride(0), partials, x, x.stride(0), x_scales, bias, live, starts, rows, *planes,
+        out, out.stride(0), partials, x, x.stride(0), x_scales, bias, live, starts, rows, weight.order, *planes,
         0 if bias is None or starts is None else bias.stride(0),
         experts, triton.next_power_of_2(experts), weight.outputs, inputs,
-        tiling.height, tiling.width, depth, math.gcd(depth, planes[4]),
+        tiling.height, tiling.width, depth, math.gcd(depth, planes.group),
         num_warps=tiling.warps, num_stages=4 if tiling.height < 64 else 3,
     )  # fmt: skip
     if partials is not None:
         _add_parts[rows, triton.cdiv(weight.outputs, packed.BLOCK)](
             out, out.stride(0), partials, parts, live, weight.outputs, packed.BLOCK
         )
+
+
+def reorder(x: Tensor, weight: Matrix, live: Tensor, starts: Tensor | None, scratch: Tensor) -> tuple[Tensor, Matrix]:
+    """Once for all tiles, which could not fetch scattered inputs ahead."""
+    out, experts = scratch[: x.nbytes].view(x.dtype).view(x.shape), 1 if starts is None else len(starts) - 1
+    packed.reorder[len(x), triton.cdiv(x.shape[1], packed.BLOCK)](
+        out, x, x.stride(0), weight.order, live, starts, experts, triton.next_power_of_2(experts), x.shape[1],
+        packed.BLOCK,
+    )  # fmt: skip
+    return out, replace(weight, order=None)
 
 
 def round_rows(x: Tensor, run: int, scratch: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,9 +125,9 @@ def _find_tile(tile, starts, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, 
 
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["live"])
 def _multiply(
-    out, out_stride, partials, x, x_stride, x_scales, bias, live, starts, capacity,
-    weight, scales, zeros, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BIAS_STRIDE: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
+    out, out_stride, partials, x, x_stride, x_scales, bias, live, starts, capacity, order,
+    weight, scales, zeros, tops, block_factors, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    FORM: tl.constexpr, BIAS_STRIDE: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
@@ -137,13 +147,14 @@ def _multiply(
         for step in range(part * STEPS // tl.num_programs(2), (part + 1) * STEPS // tl.num_programs(2)):
             inputs = step * DEPTH + tl.arange(0, DEPTH)[None, :]
             inside = (inputs < INPUTS) | (INPUTS % DEPTH == 0)
-            tile = tl.load(x + read[:, None] * x_stride + inputs, inside, 0.0)
+            columns_of_x = inputs if order is None else tl.load(order + expert * INPUTS + inputs)
+            tile = tl.load(x + read[:, None] * x_stride + columns_of_x, inside, 0.0)
             if scales is None or x_scales is not None:
                 weights = tl.load(weight + stored[:, None] * INPUTS + inputs, inside, 0.0)
             else:
                 weights = read_weights(
-                    weight, scales, zeros, BITS, GROUP, BLOCK_ROWS, stored, step * DEPTH, INPUTS, DEPTH, SPAN,
-                    tile.dtype,
+                    weight, scales, zeros, tops, block_factors, BITS, GROUP, BLOCK_ROWS, FORM, stored, step * DEPTH,
+                    INPUTS, DEPTH, SPAN, tile.dtype,
                 )  # fmt: skip
             if x_scales is None:
                 total = dot(weights, tl.trans(tile), total)

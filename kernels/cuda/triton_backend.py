@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from spillgate.kernels.cuda import attention, gating, moe, packed, recurrent, rowwise, sampling, scoring
+from spillgate.kernels.cuda import attention, gating, moe, recurrent, rowwise, sampling, scoring
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.product_backend import TritonProducts
 from spillgate.kernels.cuda.sparse_backend import TritonSparse
@@ -19,7 +19,6 @@ from spillgate.kernels.shapes import Shapes
 from spillgate.kernels.types import (
     Activation,
     Batch,
-    Matrix,
     Norm,
     PagedKV,
     PagedState,
@@ -56,13 +55,6 @@ class TritonKernels(TritonProducts, TritonSparse):
 
     def sampling_scratch(self, rows: int, vocab_size: int) -> int:
         return sampling.scratch_bytes(rows, vocab_size)
-
-    def embed(self, out: Tensor, table: Matrix, slot_table: Tensor, rows: Rows) -> None:
-        tokens, width = (slot_table, slot_table.stride(0), rows.live, rows.slots, rows.positions), out.shape[1]
-        if table.scales is None:
-            rowwise.embed[_by_columns(out)](out, table.data, *tokens, width, _COLUMNS)
-        else:
-            packed.embed_quantized[_by_columns(out)](out, *packed.planes(table, width)[:5], *tokens, width, _COLUMNS)
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor, live: Tensor) -> None:
         rowwise.gather[_by_columns(out)](out, out.stride(0), x, x.stride(0), index, live, out.shape[1], _COLUMNS)

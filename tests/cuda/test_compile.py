@@ -96,7 +96,7 @@ def test_drafting_needs_no_late_variant(dry_gpu, drafters, name):
 @pytest.mark.parametrize("target", PRODUCT_TARGETS, ids=lambda target: "-".join(map(str, target)))
 def test_experts_and_quantized_products_fit(dry_gpu, target):
     kernels = dry_gpu("products", *target)
-    names = {"_multiply", "_add_parts", "dequantize", "embed_quantized", *["round_rows"] * (target[1] >= 89)}
+    names = {"_multiply", "_add_parts", "dequantize", "embed_quantized", "reorder", *["round_rows"] * (target[1] >= 89)}
     assert {kernel["kernel"] for kernel in kernels} == names | {"pick_experts", "group_by_expert", "combine_experts"}
     assert all(kernel["tensor_cores"] and kernel["prefetches"] for kernel in kernels if kernel["kernel"] == "_multiply")
     assert_within_limits(kernels)

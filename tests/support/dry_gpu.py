@@ -28,6 +28,7 @@ from triton.runtime.jit import JITFunction
 
 from spillgate.engine.devices.arena import endless_arena
 from spillgate.engine.models.cache_layout import PageLayout
+from spillgate.kernels.blocks import GGUF_FORMATS, MXFP8, NVFP4
 from spillgate.kernels.checks import SPARSE_CHECKS, VARIANT_CHECKS, Rig, sparse
 from spillgate.kernels.checks import variants as variant_checks
 from spillgate.kernels.checks.families import FAMILIES, SPARSE_FAMILIES
@@ -46,6 +47,7 @@ MODELS = {
 }
 SPARSE_MODELS = SPARSE_FAMILIES | {"DeepSeek-V3": replace(SPARSE_FAMILIES["DeepSeek-V3.2"], selected=0)}
 PROCESSORS = 132
+REORDERED = QuantFormat(4, 128, reordered=True)
 FP8 = QuantFormat(8, 128, is_float=True, block_rows=128)
 
 
@@ -160,6 +162,9 @@ def compile_products(dtype, capability):
         for form in dtype, QuantFormat(4, 32, torch.bfloat16), QuantFormat(8, 128), *[FP8] * kernels.keeps_fp8:
             stack, out = kernels.take_stack(arena.take, 128, 1536, 2048, form), arena.take(8 * count, 1536, dtype=dtype)
             kernels.grouped_linear(out, copies, stack, routes.starts, None, scratch(copies, stack))
+    for form in *(GGUF_FORMATS[name] for name in ("Q5_K", "Q6_K", "IQ4_XS")), NVFP4, MXFP8, REORDERED:
+        matrix, out = kernels.take_stack(arena.take, 1, 4096, 2048, form)[0], arena.take(64, 4096, dtype=dtype)
+        kernels.linear(out, x[:64], matrix, None, rows.live, scratch(x[:64], matrix))
     awq = kernels.take_stack(arena.take, 1, 4096, 2048, QuantFormat(4, 128))[0]
     kernels.embed(x, awq, ints(256, 35000), rows)
     for count in 1, 32, 64, 512, 2048:
