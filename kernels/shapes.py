@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from spillgate.kernels.blocks import BlockFormat
 from spillgate.kernels.formats import PLAIN, KVFormat
+from spillgate.kernels.quantized import QuantFormat
 from spillgate.kernels.types import Activation, Indexer, MlaShape, Recurrent
 
 Runs = tuple[tuple[int, int], ...]  # each sequence's first position and number of rows
@@ -41,6 +43,7 @@ class Shapes:
     kv_format: KVFormat = PLAIN
     qk_norm: bool = True
     weight_bits: tuple[int, ...] = (16,)  # 16 stands for `dtype`, and any other for a quantized form
+    published: tuple[BlockFormat | QuantFormat, ...] = ()  # forms that only a loaded checkpoint tells of
     experts: int = 12
     picks: int = 3  # of experts, by a row
     latent: MlaShape | None = None
