@@ -232,6 +232,8 @@ _DELTAS = {
 
 
 class _Format(BlockFormat):
+    call_prefix = "toolu"
+
     def __init__(self, generation: Generation, asked: ChatBody) -> None:
         super().__init__(generation, shows_reasoning=asked.include_reasoning)
         self._max_tokens = asked.max_tokens

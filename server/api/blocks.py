@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 import pydantic_core
@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from spillgate.server.api.errors import ApiError, as_api_error
 from spillgate.server.api.logprobs import TextScores
-from spillgate.server.api.replies import Json, event_response, whole_response
+from spillgate.server.api.replies import Json, event_response, new_call_id, whole_response
 from spillgate.server.serving.generation import Delta, Generation, GenerationFailed
 from spillgate.server.text.parser import merged
 
@@ -41,6 +41,8 @@ class Block:
 
 class BlockFormat(ABC):
     """A subclass gives the events for each happening, and the whole reply."""
+
+    call_prefix: ClassVar[str] = "call"
 
     def __init__(self, generation: Generation, *, shows_reasoning: bool, scores: TextScores | None = None) -> None:
         self.generation, self._shows_reasoning, self._scores = generation, shows_reasoning, scores
@@ -106,10 +108,10 @@ class BlockFormat(ABC):
                     yield from self.closed(blocks[-1])
                 blocks.append(Block(kind, len(blocks)))
                 if kind == "call":
-                    blocks[-1].name, blocks[-1].call_id = text, self.generation.new_call_id()
+                    blocks[-1].name, blocks[-1].call_id = text, new_call_id(self.call_prefix)
                 yield from self.opened(blocks[-1])
             if kind != "call":
-                scores = self._scores.take(kind, text) if self._scores else []
+                scores = self._scores.take(len(text)) if self._scores and kind == "text" else []
                 blocks[-1].pieces.append(text)
                 blocks[-1].scores += scores
                 if self.shows(blocks[-1]):

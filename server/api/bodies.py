@@ -23,9 +23,11 @@ MAX_MESSAGES = 2**14
 MAX_TOOLS = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_BAD_WORDS = 1024
 
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+BadWord = Annotated[str, Field(max_length=128)]
 
 
 class StreamOptions(Body):
@@ -79,6 +81,8 @@ class GenerationBody(Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, float] | None, must_be("an object that maps token ids to numbers")] = None
+    allowed_token_ids: List[StrictInt] | None = None
+    bad_words: Annotated[List[BadWord], Field(max_length=MAX_BAD_WORDS)] = []
     seed: Int64 | None = None
     watermarking: bool = True
 

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from spillgate.server.api import chat
 from spillgate.server.api.bodies import ChatBody, Tool
 from spillgate.server.api.logprobs import LogprobWriter
-from spillgate.server.api.replies import Json, openai_response
+from spillgate.server.api.replies import Json, new_call_id, openai_response
 from spillgate.server.serving.generation import Delta, Generation
 from spillgate.server.serving.service import Service
 from spillgate.server.text.parser import merged
@@ -62,7 +62,7 @@ class ChatFormat:
                 if self._body.include_reasoning:  # clients are split over the field's name
                     fields["reasoning"] = fields["reasoning_content"] = fields.get("reasoning", "") + text
             elif kind == "call":
-                identity = {"index": self._calls[delta.index], "id": self._generation.new_call_id(), "type": "function"}
+                identity = {"index": self._calls[delta.index], "id": new_call_id("call"), "type": "function"}
                 calls.append(identity | {"function": {"name": text, "arguments": ""}})
                 self._calls[delta.index] += 1
             elif calls:

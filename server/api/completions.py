@@ -21,6 +21,7 @@ from spillgate.server.serving.service import Service
 from spillgate.server.text.tokenizer import decode_pieces
 
 DEFAULT_MAX_TOKENS = 16
+MAX_BANS = 2**20  # about so many tokens, of which each prompt takes a copy to the engine
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def prepare(service: Service, body: CompletionBody, arrived_at: float) -> tuple[
     prompts = body.prompts
     if len(prompts) * body.n > MAX_CHOICES:
         raise RequestError("prompt", f"The number of prompts times n may be at most {MAX_CHOICES}.")
+    if len(prompts) * (len(body.allowed_token_ids or ()) + 2 * sum(map(len, body.bad_words))) > MAX_BANS:
+        raise RequestError("prompt", "allowed_token_ids and bad_words are too long for so many prompts. Send fewer.")
     if grammar := answer_grammar(body):
         fit_to_grammar(body, len(prompts) * body.n)
     counts = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]

@@ -11,7 +11,6 @@ from spillgate.server.serving.generation import Delta, Generation
 from spillgate.server.text.tokenizer import Tokenizer
 
 FLOOR = -9999.0  # JSON has no -Infinity
-_LONGEST_GAP = 128  # characters of a marker and the space after it
 
 
 class LogprobWriter:
@@ -78,33 +77,25 @@ class TextScores:
         tokenizer, rules = generation.service.tokenizer, generation.rules
         self._writer = LogprobWriter(tokenizer, tokens_as_ids=tokens_as_ids)
         self._hidden = tokenizer.special_ids if rules.skip_special_tokens else frozenset()
-        self._text, self._taken = "", 0  # all that the model wrote, and how far its parts have come
         self._tokens: deque[tuple[int, int, TokenLogprobs]] = deque()  # each after where it starts
+        self._spans: deque[tuple[int, int]] = deque()  # of the text's parts, with their lengths
 
     def push(self, delta: Delta) -> None:
-        self._text += delta.text
         self._tokens += zip(delta.text_offsets, delta.token_ids, delta.logprobs, strict=True)
+        lengths = (len(part.text) for part in delta.parts if part.kind == "text")
+        self._spans += zip(delta.answer_offsets, lengths, strict=True)
 
-    def take(self, kind: str, text: str) -> list[Raw]:
-        """For each part of the reply, in order."""
-        if kind == "arguments" or (start := self._find(text)) < 0:
-            return []
-        self._taken, tokens = start + len(text), []
-        while self._tokens and self._tokens[0][0] < self._taken:
-            tokens.append(self._tokens.popleft())
-        first = max((offset for offset, _, _ in tokens if offset <= start), default=start)
-        spelling = ((token, score) for offset, token, score in tokens if offset >= first and token not in self._hidden)
-        return [self._writer.for_token(*pair) for pair in spelling] if kind == "text" else []
-
-    def _find(self, text: str) -> int:
-        """Between parts stand markers, which may spell `text` too. So a place right after one is preferred."""
-        earliest = start = self._text.find(text, self._taken)
-        while start >= 0:
-            before = self._text[max(self._taken, start - _LONGEST_GAP) : start].rstrip()
-            if not before or before.endswith((">", "]")):
-                return start
-            start = self._text.find(text, start + 1)
-        return earliest
+    def take(self, characters: int) -> list[Raw]:
+        """For the text's next parts, which are so long together."""
+        spelling = []
+        while characters:
+            (start, length), passed = self._spans.popleft(), []
+            while self._tokens and self._tokens[0][0] < start + length:
+                passed.append(self._tokens.popleft())
+            first = max((offset for offset, _, _ in passed if offset <= start), default=start)  # it may start in markup
+            spelling += [(token, score) for offset, token, score in passed if offset >= first]
+            characters -= length
+        return [self._writer.for_token(token, score) for token, score in spelling if token not in self._hidden]
 
 
 def _raw(value: object) -> Raw:

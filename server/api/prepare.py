@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 from uuid import uuid4
 
@@ -14,6 +15,7 @@ from spillgate.server.grammar import writing
 from spillgate.server.grammar.writing import Grammar
 from spillgate.server.serving.generation import MAX_SCORES, TextRules
 from spillgate.server.serving.service import Service
+from spillgate.server.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHOICES = 256  # each takes a copy of the compiled grammar, between two steps
 
@@ -106,6 +108,8 @@ def engine_request(
         values: dict[str, Any] = {"max_tokens": default_max_tokens, **info.sampling_defaults}
         values |= {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         values["logit_bias"] = dict.fromkeys(info.suppressed_token_ids, -100.0) | (body.logit_bias or {})
+        values["allowed_token_ids"] = None if body.allowed_token_ids is None else tuple(body.allowed_token_ids)
+        values["bad_words_ids"] = _encode_bad_words(service.tokenizer, tuple(body.bad_words))
         values["seed"] = None if body.seed == -1 else body.seed  # which is llama.cpp's way to ask for none
         if asked and body.cuts_max_tokens:
             values["max_tokens"], asked = asked, None
@@ -132,6 +136,12 @@ def engine_request(
         error.param = {"prompt": prompt_param, "max_tokens": limit_param}.get(error.param, error.param)
         raise
     return request
+
+
+@lru_cache(1)  # a call's prompts all have the same
+def _encode_bad_words(tokenizer: Tokenizer, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+    """Each as it is spelled at the start of a line, and after a space."""
+    return tuple(tuple(tokenizer.encode_within(space + word.lstrip())) for word in words for space in ("", " "))
 
 
 def _check_policy(config: ServerConfig, request: Request) -> None:

@@ -1,6 +1,7 @@
 """Send a generation to its client, whole or as server-sent events, and cancel it if the client leaves."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
@@ -107,6 +108,10 @@ def event_response(generation: Generation, events: AsyncIterator[bytes]) -> Resp
         await send({"type": "http.response.body", "body": b""})
 
     return GenerationResponse(generation, write)
+
+
+def new_call_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
 
 
 class Format(Protocol):

@@ -4,9 +4,7 @@ from typing import Any
 
 # Fields of other servers that would change the answer, each with the values at which it would not.
 UNSUPPORTED: dict[str, list[Any]] = {
-    "allowed_token_ids": [],
     "audio": [],
-    "bad_words": [[]],
     "best_of": [1],
     "chat_template": [],
     "function_call": ["none", "auto"],

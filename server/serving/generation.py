@@ -1,11 +1,10 @@
 """One call's work in the engine, as a stream of text. It knows nothing of any wire format."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from spillgate.engine.api import DraftStats, Output, Request, TokenLogprobs
+from spillgate.engine.api import NOTHING_TO_PICK, DraftStats, Output, Request, TokenLogprobs
 from spillgate.engine.errors import RequestError
 from spillgate.server.grammar.budget import ThinkingBudget
 from spillgate.server.grammar.writing import Grammar
@@ -51,6 +50,7 @@ class Delta:
     is_first: bool
     pieces: list[str] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)  # the text again, by meaning
+    answer_offsets: list[int] = field(default_factory=list)  # where each part of the kind `text` starts
     token_ids: list[int] = field(default_factory=list)
     text_offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's whole text
     logprobs: list[TokenLogprobs] = field(default_factory=list)
@@ -65,6 +65,7 @@ class Delta:
     def extend(self, later: "Delta") -> None:
         self.pieces += later.pieces
         self.parts += later.parts
+        self.answer_offsets += later.answer_offsets
         self.token_ids += later.token_ids
         self.text_offsets += later.text_offsets
         self.logprobs += later.logprobs
@@ -163,9 +164,6 @@ class Generation:
                     choices[delta.index].extend(delta)
         return [choices[index] for index in sorted(choices)]
 
-    def new_call_id(self) -> str:
-        return f"call_{secrets.token_hex(12)}"
-
     def cancel(self) -> None:
         self._fail(GenerationFailed("The request was cancelled."), "abort")
 
@@ -186,6 +184,9 @@ class Generation:
             return
         if output.by_constraint and self._grammar:
             self._fail(self._refuse_grammar(output.error), "error")
+        elif output.error == NOTHING_TO_PICK and (sampling := choice.request.sampling).has_bans:
+            param = "allowed_token_ids" if sampling.allowed_token_ids else "bad_words"
+            self._fail(AskedTooMuch(param, f"{param} and the other constraints left no token to come next."), "error")
         elif output.finish_reason == "error":
             self._fail(GenerationFailed(output.error or "The engine failed."), "error")
         elif output.index == 0 and output.prefill:
@@ -256,7 +257,7 @@ class _Choice:
         self.meter = ChoiceMeter(service.metrics, request, arrived_at)
         self.tokens = 0
         self._index = prompt_index * request.n + sample
-        self._characters = 0
+        self._characters = self._shown = 0  # decoded, and of those handed on
         self._detokenizer = Detokenizer(
             service.tokenizer,
             skip_special_tokens=rules.skip_special_tokens,
@@ -312,6 +313,7 @@ class _Choice:
             if self._scanner.found:
                 return
             if not is_answer:
+                self._shown += len(source)
                 delta.pieces.append(source)
                 delta.parts += filter(None, [part])
         if delta.finish_reason:
@@ -319,5 +321,7 @@ class _Choice:
 
     def _answer(self, delta: Delta, text: str, *, is_last: bool) -> None:
         if text := self._scanner.push(text, may_stop=self.tokens > self.request.sampling.min_tokens, is_last=is_last):
+            delta.answer_offsets.append(self._shown)
+            self._shown += len(text)
             delta.pieces.append(text)
             delta.parts.append(Part("text", text))

@@ -120,7 +120,7 @@ def test_tools_that_the_client_looks_up_or_adds(engine):
     assert list(offered(engine)) == ["run"]
 
 
-@pytest.mark.parametrize("mode", ["required"])
+@pytest.mark.parametrize("mode", ["auto", "required"])
 def test_allowed_tools_narrow_the_calls_and_not_the_prompt(engine, mode):
     names = {name: {"type": "function", "function": {"name": name}} for name in ("first_one", "second_one")}
     allowed = {"mode": mode, "tools": [names["second_one"]]}
