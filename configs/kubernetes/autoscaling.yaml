@@ -5,13 +5,14 @@ metadata:
   name: spillgate
 spec:
   scaleTargetRef:
+    kind: StatefulSet
     name: spillgate
   minReplicaCount: 1
   maxReplicaCount: 8
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
-        scaleDown: # slowly: an empty queue does not show how much room is left, and a pod takes its cache with it
+        scaleDown: # slowly: an empty queue does not show how much room is left
           stabilizationWindowSeconds: 900
           policies:
             - {type: Pods, value: 1, periodSeconds: 600}

@@ -1,34 +1,50 @@
-# First push the image to your registry and name it below, and make the key:
+# Replicas that share KV pages through store.yaml, so any of them can continue any conversation.
+# First push the image to your registry and name it below, and make the key (add hf-token=TOKEN for a gated model):
 #   kubectl create secret generic spillgate --from-literal=api-key=KEY
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet # each replica keeps its model and compiled kernels, on a volume that any cluster can provide
 metadata:
   name: spillgate
 spec:
+  serviceName: spillgate
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: spillgate}
   template:
     metadata:
-      labels: {app: spillgate}
+      labels: {app: spillgate, job: spillgate} # see monitoring.yaml
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8000"
     spec:
-      terminationGracePeriodSeconds: 105 # the sleep, the drain, and 30 s to flush a disk tier
+      terminationGracePeriodSeconds: 105 # the sleep, the drain, and 30 s to flush pages to the store
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
         runAsGroup: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: spillgate
           image: spillgate:0.1.0
-          args: ["Qwen/Qwen3-8B", "--max-model-len=32K", "--kv-offloading-size=24", "--shutdown-timeout=60"]
+          args:
+            - Qwen/Qwen3-8B
+            - --max-model-len=32K
+            - --kv-offloading-size=24
+            - --shutdown-timeout=60
+            - --kv-store-url=valkey://:$(STORE_PASSWORD)@kv-store
           env:
             - name: VLLM_API_KEY
               valueFrom:
                 secretKeyRef: {name: spillgate, key: api-key}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: spillgate, key: hf-token, optional: true}
+            - name: STORE_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: kv-store, key: password}
           ports:
             - {name: http, containerPort: 8000}
           resources:
@@ -54,9 +70,12 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: cache, mountPath: /cache}
-      volumes:
-        - name: cache
-          emptyDir: {}
+  volumeClaimTemplates:
+    - metadata: {name: cache}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 50Gi}
 ---
 apiVersion: v1
 kind: Service

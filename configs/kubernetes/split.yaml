@@ -1,21 +1,24 @@
-# Prefill and decode servers behind vllm-router, with a store that they share. Scale each Deployment by itself.
+# Prefill and decode servers behind vllm-router, sharing store.yaml. Scale each kind by itself.
 # First push two images to your registry and name them below: Spillgate's, and one with `pip install vllm-router`. Then:
 #   kubectl create secret generic spillgate-kv --from-literal=secret=$(openssl rand -hex 32)
 # The router checks no key, so only pods labelled spillgate-client=true, such as your gateway, may call it.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: prefill
 spec:
+  serviceName: prefill
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: spillgate-prefill}
   template:
     metadata:
-      labels: {app: spillgate-prefill}
+      labels: {app: spillgate-prefill, job: spillgate}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
     spec:
       terminationGracePeriodSeconds: 105
       automountServiceAccountToken: false
+      securityContext: {runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: spillgate
           image: spillgate:0.1.0
@@ -24,12 +27,17 @@ spec:
             - --max-model-len=32K
             - --kv-offloading-size=24
             - --shutdown-timeout=60
-            - --kv-store-url=valkey://kv-store
+            - --kv-store-url=valkey://:$(STORE_PASSWORD)@kv-store
             - '--kv-transfer-config={}'
           env:
             - name: SPILLGATE_KV_SECRET
               valueFrom:
                 secretKeyRef: {name: spillgate-kv, key: secret}
+            - name: STORE_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: kv-store, key: password}
+          ports:
+            - {name: http, containerPort: 8000}
           resources:
             requests: {cpu: "4", memory: 48Gi}
             limits: {memory: 48Gi, nvidia.com/gpu: 1}
@@ -38,21 +46,32 @@ spec:
           readinessProbe: {httpGet: {path: /ready, port: 8000}, periodSeconds: 2, timeoutSeconds: 2}
           lifecycle:
             preStop: {exec: {command: [sleep, "10"]}}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+  volumeClaimTemplates:
+    - metadata: {name: cache}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 50Gi}
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: decode
 spec:
+  serviceName: decode
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: spillgate-decode}
   template:
     metadata:
-      labels: {app: spillgate-decode}
+      labels: {app: spillgate-decode, job: spillgate}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
     spec:
       terminationGracePeriodSeconds: 105
       automountServiceAccountToken: false
+      securityContext: {runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: spillgate
           image: spillgate:0.1.0
@@ -61,12 +80,17 @@ spec:
             - --max-model-len=32K
             - --kv-offloading-size=24
             - --shutdown-timeout=60
-            - --kv-store-url=valkey://kv-store
+            - --kv-store-url=valkey://:$(STORE_PASSWORD)@kv-store
             - '--kv-transfer-config={"peers": ["prefill"]}'
           env:
             - name: SPILLGATE_KV_SECRET
               valueFrom:
                 secretKeyRef: {name: spillgate-kv, key: secret}
+            - name: STORE_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: kv-store, key: password}
+          ports:
+            - {name: http, containerPort: 8000}
           resources:
             requests: {cpu: "4", memory: 48Gi}
             limits: {memory: 48Gi, nvidia.com/gpu: 1}
@@ -75,6 +99,14 @@ spec:
           readinessProbe: {httpGet: {path: /ready, port: 8000}, periodSeconds: 2, timeoutSeconds: 2}
           lifecycle:
             preStop: {exec: {command: [sleep, "10"]}}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+  volumeClaimTemplates:
+    - metadata: {name: cache}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 50Gi}
 ---
 apiVersion: v1
 kind: Service
@@ -87,47 +119,6 @@ spec:
   ports:
     - {name: kv, port: 5600}
 ---
-apiVersion: apps/v1
-kind: Deployment
-metadata:
-  name: kv-store
-spec:
-  selector:
-    matchLabels: {app: kv-store}
-  template:
-    metadata:
-      labels: {app: kv-store}
-    spec:
-      automountServiceAccountToken: false
-      containers:
-        - name: valkey
-          image: valkey/valkey:9
-          args: [valkey-server, --save, "", --maxmemory, 56gb, --maxmemory-policy, allkeys-lru]
-          resources:
-            limits: {memory: 64Gi}
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: kv-store
-spec:
-  selector: {app: kv-store}
-  ports:
-    - {name: valkey, port: 6379}
----
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy # pages reveal the prompts that made them
-metadata:
-  name: spillgate-kv
-spec:
-  podSelector:
-    matchLabels: {app: kv-store}
-  ingress:
-    - from:
-        - podSelector:
-            matchExpressions:
-              - {key: app, operator: In, values: [spillgate-prefill, spillgate-decode]}
----
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -139,10 +130,17 @@ spec:
   ingress:
     - from:
         - podSelector:
-            matchLabels: {spillgate-client: "true"} # give it to Prometheus too
+            matchLabels: {spillgate-client: "true"}
         - podSelector:
             matchExpressions:
               - {key: app, operator: In, values: [router, spillgate-prefill, spillgate-decode]}
+    - from: # or the alerts would report every pod as down
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+          podSelector:
+            matchLabels: {app.kubernetes.io/name: prometheus}
+      ports:
+        - {port: http}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -8,6 +8,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot be scraped."
 
+      - alert: SpillgateMissing
+        expr: absent(up{job="spillgate"})
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: 'No server is scraped as job="spillgate". None exists, or its job has another name.'
+
       - alert: SpillgateStalled
         expr: vllm:num_requests_running + vllm:num_requests_waiting > 0 and rate(spillgate:step_tokens_total[2m]) == 0
         for: 1m

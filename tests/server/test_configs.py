@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import pytest
@@ -30,15 +31,44 @@ def test_a_ready_file_is_valid(path):
     assert flags.parse(ServerConfig, ["--config", str(path)], command="serve").model
 
 
-def pod_of(file, name):
-    found = yaml.safe_load_all((CONFIGS / "kubernetes" / f"{file}.yaml").read_text())
-    (deployment,) = (each for each in found if (each["kind"], each["metadata"]["name"]) == ("Deployment", name))
-    return deployment["spec"]["template"]["spec"]
+SERVERS = "spillgate", "prefill", "decode"
 
 
-@pytest.mark.parametrize(("file", "name"), [("spillgate", "spillgate"), ("split", "prefill"), ("split", "decode")])
-def test_a_pod_has_real_flags_real_probes_and_time_to_drain(server, monkeypatch, file, name):
-    pod = pod_of(file, name)
+def spec_of(kind, name):
+    found = (each for path in (CONFIGS / "kubernetes").iterdir() for each in yaml.safe_load_all(path.read_text()))
+    (spec,) = (each["spec"] for each in found if (each["kind"], each["metadata"]["name"]) == (kind, name))
+    return spec
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_a_pod_keeps_its_cache_reaches_the_store_and_is_scraped_as_the_alerts_expect(name):
+    spec = spec_of("StatefulSet", name)
+    labels, pod = spec["template"]["metadata"]["labels"], spec["template"]["spec"]
+    (container,), (claim,) = pod["containers"], spec["volumeClaimTemplates"]
+    assert {"name": claim["metadata"]["name"], "mountPath": "/cache"} in container["volumeMounts"]
+    assert pod["securityContext"]["fsGroup"] == pod["securityContext"]["runAsGroup"]
+
+    url = urlsplit(flags.parse(ServerConfig, container["args"], command="serve").kv_store_url)
+    (store,) = spec_of("Deployment", url.hostname)["template"]["spec"]["containers"]
+    secrets = {f"$({each['name']})": each["valueFrom"] for each in [*container["env"], *store["env"]]}
+    assert secrets[url.password] == secrets[store["args"][store["args"].index("--requirepass") + 1]]
+    (allowed,) = spec_of("NetworkPolicy", "spillgate-kv")["ingress"][0]["from"]
+    assert allowed["podSelector"]["matchLabels"].items() <= labels.items()
+
+    monitor = spec_of("PodMonitor", "spillgate")
+    assert monitor["selector"]["matchLabels"].items() <= labels.items()
+    assert {"name": monitor["podMetricsEndpoints"][0]["port"], "containerPort": 8000} in container["ports"]
+    jobs = re.findall(r'job="(\w+)"', (CONFIGS / "prometheus/alerts.yml").read_text())
+    assert set(jobs) == {labels[monitor["jobLabel"]]}
+
+
+def test_the_scaler_names_the_servers():
+    assert spec_of(**spec_of("ScaledObject", "spillgate")["scaleTargetRef"])
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_a_pod_has_real_flags_real_probes_and_time_to_drain(server, monkeypatch, name):
+    pod = spec_of("StatefulSet", name)["template"]["spec"]
     (container,) = pod["containers"]
     config = flags.parse(ServerConfig, container["args"], command="serve")
     if config.kv_transfer_config is not None:
@@ -53,7 +83,8 @@ def test_a_pod_has_real_flags_real_probes_and_time_to_drain(server, monkeypatch,
 
 def test_the_routers_pod_has_real_flags():
     launcher = pytest.importorskip("vllm_router.launch_router")
-    assert launcher.parse_router_args(pod_of("split", "router")["containers"][0]["args"]).vllm_pd_disaggregation
+    (router,) = spec_of("Deployment", "router")["template"]["spec"]["containers"]
+    assert launcher.parse_router_args(router["args"]).vllm_pd_disaggregation
 
 
 def test_every_metric_that_is_named_exists(server):
