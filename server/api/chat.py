@@ -109,7 +109,7 @@ def _reply_syntax(prompter: Prompter, body: ChatBody, prompt: str, answer: Gramm
     if thinking and body.continue_final_message:
         starts_thinking = _unfinished_thought(body, thinking) is not None
         thinking, has_opened = (thinking, False) if starts_thinking else (None, True)
-    elif thinking and (has_opened or end.endswith(thinking.closing)):
+    elif thinking and (has_opened or prompter.has_closed_thought(prompt)):
         thinking = None
     elif thinking:
         starts_thinking = end.endswith(thinking.opening) or (prompter.always_thinks and not (may_wait or is_exact))

@@ -43,10 +43,11 @@ _LITERALS = re.compile(
 _ITEM = "zitem"
 
 
-def learn(probes: Probes, end_tokens: Sequence[str]) -> tuple[Syntax, str]:
-    """The syntax, as far as the template shows it, and what stands between turns."""
+def learn(probes: Probes, end_tokens: Sequence[str]) -> tuple[Syntax, Markers]:
+    """The syntax, as far as the template shows it, and what stands around every reply."""
     lesson = _Lesson(probes, end_tokens)
-    return Syntax(thinking=lesson.thinking, answer=lesson.answer, calls=lesson.calls()), lesson.header + lesson.ending
+    syntax = Syntax(thinking=lesson.thinking, answer=lesson.answer, calls=lesson.calls())
+    return syntax, Markers(lesson.header, lesson.ending)
 
 
 class _Lesson:

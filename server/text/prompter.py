@@ -26,7 +26,8 @@ class Prompter:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, config: ServerConfig, eos: Sequence[int]) -> None:
         self.template, self._probes = template, Probes(template)
         self.always_thinks = config.reasoning_parser in ALWAYS_THINKING
-        learned, frame = learn(self._probes, [tokenizer.token_bytes(token).decode(errors="replace") for token in eos])
+        end_tokens = [tokenizer.token_bytes(token).decode(errors="replace") for token in eos]
+        learned, self._frame = learn(self._probes, list(filter(None, end_tokens)))
         self.syntax = _chosen(learned, template, tokenizer, config)
         self._calls = self.syntax.calls or HERMES
         self._teaches_calls = self._probes.shows_tools and self.syntax.calls is not None
@@ -35,8 +36,13 @@ class Prompter:
         control = tokenizer.control_tokens(template.source)
         self.escape = Escaper(control)  # for what users and tools wrote
         # The model's own turns, and instructions that show it how to write thoughts and calls, may hold their tags.
-        spelling, frame = self.syntax.spelling(), frame + HARMONY.spelling()
+        spelling, frame = self.syntax.spelling(), " ".join([*self._frame, HARMONY.spelling()])
         self.escape_all_but_tags = Escaper(token for token in control if token not in spelling or token in frame)
+
+    def has_closed_thought(self, prompt: str) -> bool:
+        """Where a thought is a message of its own, what closes it is also how every reply starts."""
+        closing = self.syntax.thinking.closing if self.syntax.thinking else ""
+        return prompt.rstrip().endswith(closing) and not self._frame.opening.rstrip().endswith(closing)
 
     def variables(self, effort: str | None, given: dict[str, Any]) -> dict[str, Any]:
         """A request's own, over the switches for thinking that they or its effort imply."""

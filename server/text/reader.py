@@ -13,7 +13,7 @@ Reading = Generator[None, None, T]  # yields whenever it needs more text
 Emit = Callable[[str], None]
 Holes = dict[str, str]  # what filled each
 
-_LONGEST_HOLE = 256
+_LONGEST_HOLE = _LONGEST_GAP = 256
 _FILLINGS = {NAME: r"[\w.:/-]", ID: r"[\w.:-]", NUMBER: r"\d", KEY: r'[^\n"<>]', TYPE: r"\w"}
 
 
@@ -34,7 +34,9 @@ class Reader:
                 end = near + min(start_of_partial(self._text[near:], marker) for marker in markers)
             marker = found[0] if found and found.start() < end else ""
             piece = self._text[start : found.start() if found and marker else end]
-            if piece := piece.rstrip() if trims and markers and (marker or not self._ended) else piece:
+            if trims and markers and (marker or not self._ended):
+                piece = piece[: max(len(piece.rstrip()), len(piece) - _LONGEST_GAP)]
+            if piece:
                 self._cursor += len(piece)
                 emit(piece)
             if marker or self._ended:

@@ -13,7 +13,8 @@ from spillgate.server.text.syntax import KEY, TYPE, Tags, start_of
 
 class TagReader(LiteralReader, ABC):
     _is_exact = False
-    _drops_tags = False  # the rest of the reply has too few closing tags, so there is no need to count them again
+    # The reply has left a tag or a quote open. Looking ahead for each of them again would take quadratic time.
+    _drops_tags = _drops_quotes = False
 
     @abstractmethod
     def _is_call_over(self) -> Reading[bool]: ...
@@ -51,9 +52,10 @@ class TagReader(LiteralReader, ABC):
     def _literal_before(self, closing: str) -> Reading[str]:
         """A literal's strings may hold any tag."""
         start, self._is_sound = self._cursor, True
-        if (yield from self._next()) in ("[", "{", '"'):
+        if not self._drops_quotes and (yield from self._next()) in ("[", "{", '"'):
             yield from self._captured()
         if not (self._is_sound and (yield from self._sees(self._take(closing)))):
+            self._drops_quotes |= self._text.find(closing, start, self._cursor) >= 0
             self._cursor = start
         return self._text[start : self._cursor]
 
