@@ -41,7 +41,7 @@ def setting(
 class EngineConfig:
     """A setting left at None is derived from the model and the machine."""
 
-    model: str = field(metadata={"help": "a Hugging Face model id, or a folder"})
+    model: str = field(metadata={"help": "a Hugging Face model id, a folder, a GGUF file, or id:Q4_K_M"})
     revision: str | None = setting(None, "the model's branch, tag or commit", section="Model")
     tokenizer: str | None = setting(None, "a Hugging Face id or a folder to take the tokenizer from")
     tokenizer_revision: str | None = setting(None, "the tokenizer's, if it is not the model's")
@@ -49,7 +49,7 @@ class EngineConfig:
     hf_overrides: dict[str, Any] | None = setting(None, "JSON laid over config.json")
     download_dir: str | None = setting(None, "where downloads go (default: the Hugging Face cache)")
     trust_remote_code: bool = setting(False, "let the model's own code define its tokenizer")
-    load_format: Literal["auto", "safetensors", "ipc_cache", "dummy"] = setting(
+    load_format: Literal["auto", "safetensors", "gguf", "ipc_cache", "dummy"] = setting(
         "auto", "ipc_cache maps the weights that `spillgate preload` holds; dummy uses random weights"
     )
     weight_cache_socket_dir: str | None = setting(

@@ -132,6 +132,10 @@ class SafetensorsCheckpoint:
         return bool(_SPARE.search(name) or _UNUSED_SCALES.search(name))
 
 
+def seeded(seed: int, device: torch.device) -> torch.Generator | None:
+    return None if device.type == "meta" else torch.Generator(device).manual_seed(seed % 2**63)
+
+
 class RandomCheckpoint:
     """Its weights come in the forms that `scheme` leads one to expect."""
 
@@ -139,7 +143,7 @@ class RandomCheckpoint:
         self.files: list[Path] = []
         self.label = f"random, seed {seed}, {device.type}, torch {torch.__version__}"
         self._device, self._scheme = device, scheme
-        self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed % 2**63)
+        self._generator = seeded(seed, device)
 
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._device)

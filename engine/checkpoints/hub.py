@@ -7,24 +7,29 @@ moves to a new commit only once that has its weights, so a start without the hub
 import json
 import logging
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from uuid import uuid4
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 
 from spillgate.engine.api import Source
+from spillgate.engine.checkpoints.gguf import files as gguf_files
+from spillgate.engine.checkpoints.gguf.folder import described
 from spillgate.engine.checkpoints.overrides import overridden, with_config
 from spillgate.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json"]
-TOKENIZER_FILES = ["tokenizer.json", *TOKENIZER_SETTINGS, "chat_template.jinja"]
+TOKENIZER_FILES = ["tokenizer.json", *TOKENIZER_SETTINGS, "chat_template.jinja", _TOOL_TEMPLATE]
 SCHEME_FILES = ["hf_quant_config.json", "quantize_config.json"]  # where older writers declare a quantization
 DESCRIPTION_FILES = ["config.json", "generation_config.json", "mask_embedding.pt", *SCHEME_FILES]
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -40,6 +45,8 @@ class Snapshot:
     model: str
     revision: str
     cache: str
+    variant: str | None = None  # which GGUF was asked for, if one was
+    gguf: list[str] = field(default_factory=list)  # its files
     commit: str = ""
     fault: str | None = None  # why the hub is not asked for what the cache lacks
     # Files that the hub lacks, so that neither another process nor waking has to ask for them again.
@@ -59,17 +66,22 @@ class Snapshot:
         return self.repository / "refs" / self.revision
 
 
-_snapshots: dict[tuple[str, str, str], Snapshot] = {}
+_snapshots: dict[tuple[str, str, str, str | None], Snapshot] = {}
 
 
 def resolve(source: Source) -> Snapshot | None:
-    """The commit that this process reads `source` at, or None if it is a folder."""
-    folder = expand_home(model := source.name)
-    if folder.is_dir():
+    """The commit that this process reads `source` at, or None if it is on this machine."""
+    path = expand_home(source.name)
+    if path.is_dir() or gguf_files.local_files(path):
         return None
-    if folder.exists() or model.startswith(("/", ".", "~")):
-        raise StartupError(f"{model} is not a folder; give a Hugging Face model id or a folder that holds config.json")
-    key = model, source.revision or "main", str(expand_home(source.download_dir or constants.HF_HUB_CACHE).absolute())
+    model, variant = gguf_files.split_name(source.name)
+    if gguf_files.is_gguf(model) and not path.exists():
+        raise StartupError(f"there is no file {model}")
+    if path.exists() or model.startswith(("/", ".", "~")):
+        kinds = "a Hugging Face model id, a folder that holds config.json, or a GGUF file"
+        raise StartupError(f"{source.name} is not a folder; give {kinds}")
+    cache = str(expand_home(source.download_dir or constants.HF_HUB_CACHE).absolute())
+    key = model, source.revision or "main", cache, variant
     if key not in _snapshots:
         adopt(_find_commit(Snapshot(*key, token=source.token), source.has_weights))
     return _snapshots[key]
@@ -77,7 +89,7 @@ def resolve(source: Source) -> Snapshot | None:
 
 def adopt(snapshot: Snapshot) -> None:
     """Read a model at the commit that another process does."""
-    _snapshots[snapshot.model, snapshot.revision, snapshot.cache] = snapshot
+    _snapshots[snapshot.model, snapshot.revision, snapshot.cache, snapshot.variant] = snapshot
 
 
 def fetch(source: Source, names: list[str]) -> Path:
@@ -89,6 +101,8 @@ def fetch(source: Source, names: list[str]) -> Path:
 
 
 def _fetch(source: Source, names: list[str]) -> Path:
+    if files := _gguf_paths(source):
+        return _describe_gguf(resolve(source), files, needs_tokenizer="tokenizer.json" in names)
     if not (snapshot := resolve(source)):
         return expand_home(source.name)
     if not snapshot.fault:
@@ -106,17 +120,23 @@ def prefetch(model: Source, tokenizer: Source) -> list[Snapshot]:
 
 
 def fetch_weights(source: Source) -> list[Path]:
-    """The model's safetensors files. Those that it lacks are named too."""
+    """The model's safetensors or GGUF files. Those that it lacks are named too."""
+    if lacks_weights(source) and (snapshot := resolve(source)):
+        if snapshot.fault:
+            raise StartupError(f"cannot get the weights of {source.name}: {snapshot.fault}")
+        _download(snapshot, snapshot.gguf or [_WHOLE], progress=True)
+        _download(snapshot, snapshot.gguf or _weight_names(snapshot.folder), progress=True)
+    if (snapshot := resolve(source)) and _has_weights(snapshot):
+        _move_ref(snapshot)
     folder = _fetch(source, [_INDEX])
-    if snapshot := resolve(source):
-        if not _has_weights(folder):
-            if snapshot.fault:
-                raise StartupError(f"cannot get the weights of {source.name}: {snapshot.fault}")
-            _download(snapshot, [_WHOLE], progress=True)
-            _download(snapshot, _weight_names(folder), progress=True)
-        if _has_weights(folder):
-            _move_ref(snapshot)
-    return [folder / name for name in _weight_names(folder)]
+    return _gguf_paths(source) or [folder / name for name in _weight_names(folder)]
+
+
+def lacks_weights(source: Source) -> bool:
+    """Whether some would have to be downloaded."""
+    _fetch(source, [_INDEX])
+    snapshot = resolve(source)
+    return bool(snapshot and not _has_weights(snapshot))
 
 
 def expand_home(path: str) -> Path:
@@ -160,17 +180,55 @@ def _weight_names(folder: Path) -> list[str]:
     return [_WHOLE]
 
 
-def _has_weights(folder: Path) -> bool:
-    return all((folder / name).exists() for name in _weight_names(folder))
+def _has_weights(snapshot: Snapshot) -> bool:
+    names = _weight_names(snapshot.folder) if snapshot.variant is None else snapshot.gguf
+    return bool(names) and all((snapshot.folder / name).exists() for name in names)
+
+
+def _gguf_paths(source: Source) -> list[Path]:
+    if snapshot := resolve(source):
+        return [snapshot.folder / name for name in snapshot.gguf]
+    return gguf_files.local_files(expand_home(source.name))
+
+
+def _describe_gguf(snapshot: Snapshot | None, files: list[Path], needs_tokenizer: bool) -> Path:
+    if snapshot:
+        stamp = snapshot.model, snapshot.commit, snapshot.gguf
+        return described(stamp, snapshot.gguf, partial(_open_from, snapshot), needs_tokenizer)
+    try:
+        abouts = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(Path.stat, files)]
+        names = [str(path.absolute()) for path in files]
+        return described((names, abouts), names, lambda name: Path(name).open("rb"), needs_tokenizer)
+    except OSError as error:
+        raise StartupError(f"cannot read {error.filename or files[0]}: {error.strerror}") from error
+
+
+@contextmanager
+def _open_from(snapshot: Snapshot, name: str) -> Iterator[BinaryIO]:
+    """It is not downloaded for this."""
+    from spillgate.engine.checkpoints.remote import open_remote
+
+    url = huggingface_hub.hf_hub_url(snapshot.model, name, revision=snapshot.commit)
+    path = snapshot.folder / name
+    try:
+        with path.open("rb") if path.exists() else open_remote(url, snapshot.token) as file:
+            yield file
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(f"cannot get {name} of {snapshot.model}: {_explain(error, snapshot)}") from error
 
 
 def _find_commit(wanted: Snapshot, needs_weights: bool) -> Snapshot:
     cached = replace(wanted, commit=wanted.revision)
     with suppress(OSError):
         cached = replace(wanted, commit=wanted.ref.read_text().strip())
-    is_cached = cached.folder.is_dir()
-    is_whole = is_cached and (not needs_weights or _has_weights(cached.folder))
-    reply: Future[str] = Future()
+    if wanted.variant is not None:
+        with suppress(StartupError):
+            cached = replace(cached, gguf=gguf_files.choose_in(cached.folder, wanted.variant))
+    is_cached = cached.folder.is_dir() if wanted.variant is None else _has_weights(cached)
+    is_whole = is_cached and (not needs_weights or _has_weights(cached))
+    reply: Future[Snapshot] = Future()
 
     def ask() -> None:
         try:
@@ -180,7 +238,7 @@ def _find_commit(wanted: Snapshot, needs_weights: bool) -> Snapshot:
 
     threading.Thread(target=ask, daemon=True).start()  # a client's own time limit leaves out the look-up of a name
     try:
-        return replace(wanted, commit=reply.result(_PATIENCE if is_whole else None))
+        return reply.result(_PATIENCE if is_whole else None)
     except Exception as error:
         fault = _explain(error, wanted)
         if not is_cached:
@@ -190,9 +248,9 @@ def _find_commit(wanted: Snapshot, needs_weights: bool) -> Snapshot:
         return replace(cached, fault=fault)
 
 
-def _ask_commit(wanted: Snapshot) -> str:
+def _ask_commit(wanted: Snapshot) -> Snapshot:
     """From a file's own reply: a mirror's listing may name another commit than the one that it serves."""
-    for name in _FIRST_FILES:
+    for name in _FIRST_FILES if wanted.variant is None else _likely_ggufs(wanted, wanted.variant):
         url = huggingface_hub.hf_hub_url(wanted.model, name, revision=wanted.revision)
         try:
             commit = huggingface_hub.get_hf_file_metadata(url, token=wanted.token).commit_hash
@@ -202,8 +260,24 @@ def _ask_commit(wanted: Snapshot) -> str:
             raise
         if not (commit and commit.isalnum()):
             raise ValueError(f"{constants.ENDPOINT} names no commit, so it is no Hugging Face hub or mirror")
-        return commit
+        return replace(wanted, commit=commit, gguf=[] if wanted.variant is None else gguf_files.parts_of(name))
+    if wanted.variant is not None:
+        raise ValueError(
+            f"{constants.ENDPOINT} has no such GGUF; check the name, and give the file's own after the colon"
+        )
     raise ValueError(f"{constants.ENDPOINT} has no config.json or tokenizer for it; check the name and the revision")
+
+
+def _likely_ggufs(wanted: Snapshot, variant: str) -> list[str]:
+    if gguf_files.is_gguf(variant):
+        return [variant]
+    try:
+        listing = huggingface_hub.HfApi(token=wanted.token).model_info(wanted.model, revision=wanted.revision)
+    except errors.HfHubHTTPError as error:
+        if _denies_file(error):
+            return gguf_files.usual_names(wanted.model, variant)
+        raise
+    return gguf_files.choose([each.rfilename for each in listing.siblings or ()], variant, "it")[:1]
 
 
 def _download(snapshot: Snapshot, names: list[str], progress: bool = False) -> None:
@@ -276,7 +350,7 @@ def _explain(error: BaseException, snapshot: Snapshot) -> str:
     if isinstance(error, PermissionError):
         return f"this user cannot write to {snapshot.cache}; choose another folder with HF_HOME or --download-dir"
     cause = str(error).strip().partition("\n")[0]
-    if isinstance(error, ValueError) or (isinstance(error, OSError) and error.errno):
+    if isinstance(error, ValueError | StartupError) or (isinstance(error, OSError) and error.errno):
         return cause
     return f"{constants.ENDPOINT} did not answer in full ({cause or 'it took too long'})"
 

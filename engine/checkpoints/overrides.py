@@ -1,17 +1,11 @@
 """--hf-overrides. A model is read from a folder of links with an edited config.json, so no reader can miss the edit."""
 
-import hashlib
 import json
-import os
-import shutil
-import tempfile
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants
-
+from spillgate.engine.checkpoints.assets import asset_folder
 from spillgate.engine.errors import StartupError
 
 Config = dict[str, Any]
@@ -58,26 +52,9 @@ def _with_rope_apart(config: Config) -> Config:
 def with_config(folder: Path, config: Config) -> Path:
     """A folder that has all that `folder` has now, but for this config.json."""
     folder = folder.resolve()
-    linked = _folder_for(folder, json.dumps(config, indent=2))
+    text = json.dumps(config, indent=2)
+    linked = asset_folder("overrides", (folder, text), lambda draft: (draft / "config.json").write_text(text))
     for path in folder.iterdir():
         with suppress(FileExistsError):
             (linked / path.name).symlink_to(path)
     return linked
-
-
-@cache
-def _folder_for(origin: Path, config: str) -> Path:
-    """Named by its contents, since servers share it and may read it again when they wake."""
-    name = hashlib.sha256(repr((os.geteuid(), origin, config)).encode()).hexdigest()[:16]
-    folder = Path(constants.HF_ASSETS_CACHE, "spillgate", "overrides", name).absolute()
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder.parent))
-    except OSError:  # the cache may be read-only
-        folder = draft = Path(tempfile.mkdtemp(prefix="spillgate-"))
-    (draft / "config.json").write_text(config)
-    try:
-        return draft.rename(folder)
-    except OSError:  # it is there already
-        shutil.rmtree(draft)
-        return folder

@@ -268,6 +268,9 @@ _METHODS: dict[str, Callable[[dict[str, Any]], Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
+    "gguf": lambda fields: (
+        fields["tensors"] and UNQUANTIZED
+    ),  # each tensor has a type, and a reader of its own knows them
     "gptq": _gptq,
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,

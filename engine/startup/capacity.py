@@ -11,9 +11,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from spillgate.engine.config import WEIGHT_BITS, EngineConfig
+from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import machine
-from spillgate.engine.devices.arena import endless_arena
 from spillgate.engine.devices.base import Device
 from spillgate.engine.devices.cpu import CpuDevice
 from spillgate.engine.devices.cuda import LARGE_CARD, CudaDevice, tune_for
@@ -26,7 +25,7 @@ from spillgate.engine.models.weights import Weights
 from spillgate.engine.offload.format import size_on_disk
 from spillgate.engine.startup import sizing
 from spillgate.engine.startup.backends import load_backend, model_shapes
-from spillgate.engine.startup.loading import open_checkpoint
+from spillgate.engine.startup.loading import lay_out
 from spillgate.engine.startup.memory import Division, MemoryPlan, bounded_bytes, most
 from spillgate.engine.startup.model import build_target
 from spillgate.engine.startup.resolve import ResolvedConfig
@@ -206,10 +205,8 @@ class Planner:
     def _lay_out(
         self, part: str, build: Callable[[Weights], M], folder: Path, kernels: Kernels, quantization: str | None
     ) -> M:
-        checkpoint = open_checkpoint(folder, replace(self._config, load_format="dummy"), torch.device("meta"))
-        blob, bits = endless_arena(), WEIGHT_BITS.get(quantization or "")
-        model = build(Weights(blob, kernels, self._dtype, checkpoint, fill=False, bits=bits))
-        self._memory[part] = len(self._device.allocate(blob.peak))
+        model, size = lay_out(build, folder, replace(self._config, quantization=quantization), kernels, self._dtype)
+        self._memory[part] = len(self._device.allocate(size))
         return model
 
     def _lay_out_drafter(self) -> tuple[Drafter, Kernels] | None:

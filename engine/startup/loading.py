@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from spillgate.engine.checkpoints import hub
-from spillgate.engine.checkpoints.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
+from spillgate.engine.checkpoints.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint, seeded
 from spillgate.engine.checkpoints.fingerprint import (
     _digest,
     checksum,
@@ -23,9 +23,10 @@ from spillgate.engine.checkpoints.fingerprint import (
     stamp_contents,
     stamp_inodes,
 )
+from spillgate.engine.checkpoints.gguf_weights.checkpoint import GgufCheckpoint
 from spillgate.engine.checkpoints.schemes import declared_quantization, read_scheme
 from spillgate.engine.config import PUBLISHED_SCHEMES, WEIGHT_BITS, EngineConfig
-from spillgate.engine.devices.arena import Arena, measure
+from spillgate.engine.devices.arena import Arena, endless_arena, measure
 from spillgate.engine.devices.base import Device, OwnMemory, Sleepable, require_room
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.drafters.base import Drafter
@@ -77,10 +78,20 @@ def fetch_description(config: EngineConfig) -> Path:
 
 def open_checkpoint(folder: Path, config: EngineConfig, device: torch.device) -> Checkpoint:
     """Downloads the weights if need be. `folder` already holds the model's JSON files."""
-    scheme = read_scheme(declared_quantization(folder))
-    if config.load_format == "dummy":
-        return RandomCheckpoint(config.seed or 0, device, scheme)
-    return SafetensorsCheckpoint(hub.fetch_weights(config.source), scheme)
+    declared, seed = declared_quantization(folder), config.seed or 0
+    scheme, files = read_scheme(declared), [] if config.load_format == "dummy" else hub.fetch_weights(config.source)
+    if declared and declared["quant_method"] == "gguf":
+        return GgufCheckpoint(hub.read_json(folder / "config.json"), files, seeded(seed, device))
+    return SafetensorsCheckpoint(files, scheme) if files else RandomCheckpoint(seed, device, scheme)
+
+
+def lay_out(
+    build: Callable[[Weights], M], folder: Path, config: EngineConfig, kernels: Kernels, dtype: torch.dtype
+) -> tuple[M, int]:
+    """A model without memory, and the bytes that its weights would take, from the small files alone."""
+    checkpoint = open_checkpoint(folder, replace(config, load_format="dummy"), torch.device("meta"))
+    blob, bits = endless_arena(), WEIGHT_BITS.get(config.quantization or "")
+    return build(Weights(blob, kernels, dtype, checkpoint, fill=False, bits=bits)), blob.peak
 
 
 def expects_quantized(folder: Path, config: EngineConfig) -> bool:
@@ -106,6 +117,8 @@ def load(
 ) -> Loaded[M]:
     """With `to_share`, into memory that a daemon can hand to other processes."""
     began = time.perf_counter()
+    if config.load_format != "dummy" and hub.lacks_weights(config.source):  # refuse what `spillgate plan` does
+        require_room(device, lay_out(build, folder, config, kernels, dtype)[1])
     loader = _Loader(build, folder, config, device, kernels, dtype, to_share, convert)
     checkpoint, bits = loader.checkpoint, loader.bits
     sources = Sources([folder / "config.json", *checkpoint.files])

@@ -92,9 +92,10 @@ def _quantize(config: QuantizeConfig, out: Path) -> None:
         rounded = {names[module]: weight for layer in results for module, weight in layer.items()}
     unrounded = [name for name in names.values() if name not in rounded]
     write_compressed(out, folder / "config.json", files, rounded, unrounded)
-    for path in (hub.fetch(settings.source, _COPIED) / name for name in _COPIED):
-        if path.exists():
-            shutil.copyfile(path, out / path.name)
+    folder = hub.fetch(settings.source, _COPIED)
+    for name in [name for name in _COPIED if (folder / name).exists()]:
+        (out / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(folder / name, out / name)
 
 
 def _quantizable_spec(folder: Path) -> ModelSpec:

@@ -76,7 +76,8 @@ def _is_self_contained(backend: tokenizers.Tokenizer, settings: dict[str, Any]) 
     added = {token.content for token in backend.get_added_tokens_decoder().values()}
     declared = {token["content"] for token in settings.get("added_tokens_decoder", {}).values()}
     prepends_space = backend.normalizer is not None and backend.normalizer.normalize_str("a") == "▁a"
-    return declared | set(_special_tokens(settings).values()) <= added and not prepends_space
+    is_rebuilt = prepends_space and settings.get("tokenizer_class") != "PreTrainedTokenizerFast"
+    return declared | set(_special_tokens(settings).values()) <= added and not is_rebuilt
 
 
 def _from_backend(backend: tokenizers.Tokenizer) -> Tokenizer:

@@ -1,13 +1,18 @@
 """Models by name, from a mirror that lists no folders."""
 
+import json
+import shutil
 import threading
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
 from mirror import NAME, run_mirror
 from spillgate.engine import EngineConfig, StartupError
-from spillgate.engine.checkpoints import hub
+from spillgate.engine.checkpoints import hub, remote
+from spillgate.engine.startup.capacity import MetaCpu, Planner
 from spillgate.engine.startup.loading import fetch_description
 
 SHARDS = ["model-1.safetensors", "model-2.safetensors"]
@@ -152,3 +157,56 @@ def test_overrides_leave_the_cached_files_alone(publish, new_process, tmp_path, 
     publish("a")
     assert versions(new_process(hf_overrides={"version": "mine"})) == ["mine", "a", "a"]
     assert versions(new_process()) == ["a"] * 3
+
+
+GGUF = Path(__file__).parent / "published" / "gguf"
+
+
+@pytest.fixture
+def publish_gguf(mirror, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(remote, "_AT_A_TIME", 1000)
+
+    def publish_gguf(files):
+        for name, fixture in files.items():
+            (path := tmp_path / "published" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(GGUF / fixture, path)
+        mirror.publish(tmp_path / "published")
+
+    return publish_gguf
+
+
+def test_a_gguf_is_planned_from_its_headers_and_then_downloaded(mirror, publish_gguf, new_process, start, unchecked):
+    parts = {f"Q4_0/any-Q4_0-0000{part}-of-00002.gguf": f"llama-0000{part}-of-00002.gguf" for part in (1, 2)}
+    publish_gguf(parts | {"any-Q8_0.gguf": "qwen3.gguf"})
+    mirror.lists = mirror.takes_ranges = True
+    config = replace(new_process(), model=f"{NAME}:q4_0", dtype="float32")
+    weights = Planner(config, MetaCpu(2**33), 2**33).plan(None, "auto").weights
+    assert not mirror.downloaded
+    assert start(config.model, download_dir=config.download_dir).info.memory["weights"] == weights
+    assert sorted(mirror.downloaded) == list(parts)
+    with pytest.raises(StartupError, match=r"no GGUF for Q5_0; .* any-Q8_0.gguf"):
+        fetch_description(replace(config, model=f"{NAME}:Q5_0"))
+
+    mirror.before_reply, _ = lambda *_: 500, new_process()
+    assert [path.exists() for path in hub.fetch_weights(config.source)] == [True, True]
+    with pytest.raises(StartupError, match="answered 500"):
+        fetch_description(replace(config, model=f"{NAME}:Q8_0"))
+
+
+@pytest.mark.parametrize("suffix", [":Q4_K_M", ":", ":tiny.Q4_K_M.gguf", "/tiny.Q4_K_M.gguf"])
+def test_a_gguf_comes_from_a_mirror_that_has_no_lists_or_ranges(suffix, mirror, publish_gguf, new_process):
+    publish_gguf({"tiny.Q4_K_M.gguf": "phi3.gguf"})
+    config = replace(new_process(), model=NAME + suffix)
+    rope = hub.read_json(fetch_description(config) / "config.json")["rope_parameters"]
+    assert rope["long_factor"] == [2, 3] * 3 and not mirror.downloaded
+    assert [path.name for path in hub.fetch_weights(config.source)] == mirror.downloaded == ["tiny.Q4_K_M.gguf"]
+
+
+def test_what_a_plan_refuses_is_not_downloaded(mirror, llama, new_process, start, unchecked, tmp_path):
+    shutil.copytree(llama[0], folder := tmp_path / "vast")
+    (folder / "config.json").write_text(json.dumps(hub.read_json(folder / "config.json") | {"vocab_size": 2**34}))
+    mirror.publish(folder)
+    with pytest.raises(StartupError, match="the weights need"):
+        start(NAME, download_dir=new_process().download_dir)
+    assert "config.json" in mirror.downloaded and "model.safetensors" not in mirror.downloaded

@@ -1,0 +1,1 @@
+"""Reads the tensors of a GGUF that `gguf` has described."""
