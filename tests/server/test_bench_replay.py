@@ -21,8 +21,8 @@ def shared(*turns):
 
 
 RECORDS = [
-    {"prompt": "Café\u2028", "output_tokens": 3},
-    {"custom_id": "a", "body": {"model": "theirs", "messages": said("user", "Hi"), "max_completion_tokens": 2}},
+    {"prompt": "Café\u2028", "output_tokens": 3.0},
+    {"custom_id": "a", "body": {"model": "theirs", "messages": said("user", "Hi"), "max_completion_tokens": "2"}},
     shared("gpt", "cut off", "human", "One", "gpt", "x" * 21, "human", "Two", "gpt", "y" * 8, "human", "Unanswered"),
     shared(),
     {"messages": said("system", "Be brief", "user", "Hi", "assistant", "Yo"), "temperature": 0},
@@ -81,7 +81,7 @@ def test_flags_cut_a_file_short_and_set_lengths(tmp_path):
         ('{"prompt": "a"}\n\n{"text": "b"}', 'line 3: a record needs a "prompt"'),
         ('{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "record that begins on line 2"),
         ('[{"prompt": "a"}, "b"]', "item 2: a record must be a JSON object"),
-        ('{"prompt": "a", "max_tokens": "5"}', "line 1: max_tokens must be a positive whole number"),
+        ('{"prompt": "a", "max_tokens": 5.5}', "line 1: max_tokens must be a positive whole number"),
         ('{"conversations": [{"from": "Bob", "value": "a"}]}', "a turn is from 'Bob'"),
         ('{"messages": "a"}', "messages must be a list"),
         ("\n", "holds no request"),

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, dropwhile, islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from spillgate.engine.errors import StartupError
 from spillgate.server.cli.bench.client import LoadClient, Trace
@@ -108,14 +110,16 @@ def _script(record: Any, chat: bool) -> Script | None:
     elif "messages" in body:
         body["messages"] = _messages(body["messages"], "messages")
     elif not (body.get("prompt") and isinstance(body["prompt"], str | list)):
-        raise ValueError('a record needs a "prompt", "messages" or "conversations"')
+        raise ValueError('a record needs a "prompt" that is not empty, "messages" or "conversations"')
     elif chat:
         body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
 
     lengths = {name: body.pop(name) for name in _LENGTHS if name in body}
     name, length = next(iter(lengths.items()), ("max_tokens", _UNSTATED_LENGTH))
-    if type(length) is not int or length < 1:
-        raise ValueError(f"{name} must be a positive whole number, not {length!r}")
+    try:
+        length = msgspec.convert(length, Annotated[int, msgspec.Meta(ge=1)], strict=False)  # tables export 30.0 or "30"
+    except ValueError:
+        raise ValueError(f"{name} must be a positive whole number, not {length!r}") from None
     body |= _exactly(length) if name == "output_tokens" else {"max_tokens": length}
     if "messages" not in body:
         return Script(body)
