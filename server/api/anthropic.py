@@ -298,4 +298,4 @@ class _Format(BlockFormat):
             return {"type": "thinking", "thinking": block.text if self.shows(block) else "", "signature": signature}
         if block.kind == "text":
             return {"type": "text", "text": block.text}
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments()}
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments}

@@ -24,19 +24,26 @@ class Block:
     scores: list[msgspec.Raw] = field(default_factory=list)  # of a text's tokens, if asked for
     name: str = ""
     call_id: str = ""
+    is_open: bool = False
 
     @property
     def text(self) -> str:
         """Of a call, its arguments."""
         return "".join(self.pieces)
 
-    def arguments(self, partial: Literal["on", "trailing-strings"] = "on") -> Json:
-        """Those that are complete, and on request a string that is not."""
+    @property
+    def so_far(self) -> Json:
+        """A call's arguments, of which the last may be unfinished."""
         try:
-            parsed = pydantic_core.from_json(self.text, allow_partial=partial, allow_inf_nan=False)
+            parsed = pydantic_core.from_json(self.text, allow_partial="trailing-strings", allow_inf_nan=False)
         except ValueError:
             return {}
         return parsed if isinstance(parsed, dict) else {}
+
+    @property
+    def arguments(self) -> Json:
+        """Without the last, if the call was left open."""
+        return dict(list(self.so_far.items())[:-1]) if self.is_open else self.so_far
 
 
 class BlockFormat(ABC):
@@ -102,7 +109,9 @@ class BlockFormat(ABC):
             yield from self.begun()
         if self._scores:
             self._scores.push(delta)
-        for kind, text in merged(delta.parts):
+        # A call that is cut off stays open. Agents run one that looks whole, even if it holds half of a command.
+        made_up = delta.made_up if delta.finish_reason == "length" else 0
+        for kind, text in merged(delta.parts[: len(delta.parts) - made_up]):
             if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
                 if blocks:
                     yield from self.closed(blocks[-1])
@@ -119,6 +128,7 @@ class BlockFormat(ABC):
         if delta.finish_reason:
             self.last = delta
             if blocks:
+                blocks[-1].is_open = bool(made_up)
                 yield from self.closed(blocks[-1])
             self._whole = self.finish()
             yield from self.ended(self._whole)

@@ -51,6 +51,7 @@ class Delta:
     pieces: list[str] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)  # the text again, by meaning
     answer_offsets: list[int] = field(default_factory=list)  # where each part of the kind `text` starts
+    made_up: int = 0  # how many of the last parts the model never wrote, such as the brackets that close a cut call
     token_ids: list[int] = field(default_factory=list)
     text_offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's whole text
     logprobs: list[TokenLogprobs] = field(default_factory=list)
@@ -66,6 +67,7 @@ class Delta:
         self.pieces += later.pieces
         self.parts += later.parts
         self.answer_offsets += later.answer_offsets
+        self.made_up = later.made_up
         self.token_ids += later.token_ids
         self.text_offsets += later.text_offsets
         self.logprobs += later.logprobs
@@ -312,6 +314,8 @@ class _Choice:
             self._answer(delta, part.text if part and is_answer else "", is_last=not is_answer)
             if self._scanner.found:
                 return
+            if part:
+                delta.made_up = delta.made_up + 1 if part.kind == "arguments" and not source.strip() else 0
             if not is_answer:
                 self._shown += len(source)
                 delta.pieces.append(source)

@@ -101,6 +101,29 @@ def test_a_custom_tool_that_is_called_carelessly(engine, arguments, text):
     assert responses(engine, call("patch", **arguments)).create(input="Hi", tools=TOOLS).output[0].input == text
 
 
+@pytest.mark.parametrize(
+    ("end", "kept"), [('"rm -r /tmp', {"a": 1}), ('["rm", "-r", "/tmp', {"a": 1}), ('"ls"}', {"a": 1, "input": "ls"})]
+)
+def test_an_argument_that_is_cut_off_cannot_be_run(engine, end, kept):
+    def cut_call(name):
+        return engine.says(
+            f'{call("run")}<tool_call>{{"name": "{name}", "arguments": {{"a": 1, "input": {end}', "length"
+        )
+
+    events = list(responses(engine, script=cut_call("run")).create(input="Hi", tools=TOOLS, stream=True))
+    assert [(each.status, json.loads(each.arguments)) for each in events[-1].response.output] == [
+        ("completed", {}),
+        ("incomplete", kept),
+    ]
+    assert json.loads(events[-2].item.arguments) == json.loads(events[-3].arguments) == kept
+    custom = responses(engine, script=cut_call("patch")).create(input="Hi", tools=TOOLS).output[-1]
+    assert custom.input == kept.get("input", "")
+    client, tools = claude(engine, script=cut_call("run")), [{"name": "run", "input_schema": OBJECT}]
+    with client.messages.stream(model="", max_tokens=999, messages=HI, tools=tools) as stream:
+        pieces = [event.partial_json for event in stream if event.type == "input_json"]
+    assert "".join(pieces).endswith(end) and message(client, tools=tools).content[-1].input == kept
+
+
 def test_a_custom_tools_regex_is_enforced(engine):
     form = {"type": "grammar", "syntax": "regex", "definition": "wanted+"}
     responses(engine).create(input="Hi", tools=[{"type": "custom", "name": "say", "format": form}])

@@ -110,7 +110,7 @@ def test_a_call_that_is_cut_short_says_so(engine):
     assert (response.incomplete_details.reason, response.output[-1].status) == ("max_output_tokens", "incomplete")
     tools = [{"name": "f", "input_schema": {}}]
     message = anthropic_client(engine, script).messages.create(model="", max_tokens=99, messages=ASK, tools=tools)
-    assert (message.stop_reason, message.content[-1].input) == ("max_tokens", {"city": "Kö"})
+    assert (message.stop_reason, message.content[-1].input) == ("max_tokens", {})
 
 
 def test_failures_come_in_each_apis_shape(engine):

@@ -1,5 +1,6 @@
 """A reply as output items, and the events that build them."""
 
+import json
 import time
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
@@ -88,7 +89,7 @@ class _Format(BlockFormat):
             # Decoding starts over each time, so it is done ever more rarely.
             if len(block.pieces) > self._pieces_read * 1.02:
                 self._pieces_read = len(block.pieces)
-                yield from self._grow_input(block, block.arguments("trailing-strings").get("input"))
+                yield from self._grow_input(block, block.so_far.get("input"))
         elif kind != "tool_search_call":
             extra = {"logprobs": scores} if kind == "message" else {}
             yield self._about(block, f"{_TYPES[kind][1]}.delta", delta=text, **extra)
@@ -97,7 +98,7 @@ class _Format(BlockFormat):
         item = self._item(block)
         done = f"{_TYPES[item['type']][1]}.done"
         if item["type"] == "function_call":
-            yield self._about(block, done, name=item["name"], arguments=block.text)
+            yield self._about(block, done, name=item["name"], arguments=item["arguments"])
         elif item["type"] == "custom_tool_call":
             yield from self._grow_input(block, item["input"])
             yield self._about(block, done, input=item["input"])
@@ -155,9 +156,11 @@ class _Format(BlockFormat):
             return item | {"summary": [], "content": [_part(block)] if self.shows(block) else []}
         callee, item["call_id"] = self._callee(block), block.call_id
         if callee.type == "tool_search":
-            return item | {"execution": "client", "arguments": block.arguments()}
+            return item | {"execution": "client", "arguments": block.arguments}
         item |= {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
-        return item | ({"input": _input(block)} if callee.type == "custom" else {"arguments": block.text})
+        if callee.type == "custom":
+            return item | {"input": _input(block.arguments, "" if block.is_open else block.text)}
+        return item | {"arguments": json.dumps(block.arguments, ensure_ascii=False) if block.is_open else block.text}
 
     def _item_id(self, block: Block) -> str:
         """An `item_reference` finds the item by it."""
@@ -178,8 +181,7 @@ def _part(block: Block) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": block.scores[:]}
 
 
-def _input(block: Block) -> str:
+def _input(arguments: Json, otherwise: str) -> str:
     """Of a custom tool. A model may give its one parameter another name, or none of the right kind."""
-    arguments = block.arguments("trailing-strings")
     text = arguments.get("input", next(iter(arguments.values()), "") if len(arguments) < 2 else None)
-    return text if isinstance(text, str) else block.text
+    return text if isinstance(text, str) else otherwise
