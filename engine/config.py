@@ -62,7 +62,7 @@ class EngineConfig:
         "auto", "the type of weights and KV; auto keeps both in 16 bits"
     )
     quantization: str | None = setting(
-        None, "int8 or int4 quantizes the weights at load; a checkpoint that was published quantized needs no flag"
+        None, "int8, fp8 or int4 quantizes the weights at load; a checkpoint that was published so needs no flag"
     )
     generation_config: Literal["auto", "vllm"] = setting(
         "auto", "auto takes sampling defaults from generation_config.json; vllm uses neutral ones"
@@ -155,7 +155,7 @@ class EngineConfig:
             raise StartupError(f"{flag} needs prefix caching, and a --kv-offloading-size above 0")
         self._require("tensor_parallel_size", self.tensor_parallel_size > 0, "positive")
         known = self.quantization in (None, "none", "None", *WEIGHT_BITS, *PUBLISHED_SCHEMES)
-        self._require("quantization", known, "int8, int4, or vLLM's name for the scheme that the checkpoint has")
+        self._require("quantization", known, "int8, fp8, int4, or vLLM's name for the scheme that the checkpoint has")
         if self.hf_token is not None and not re.fullmatch(r"[!-~]*", self.hf_token.strip()):  # a client would quote it
             raise StartupError("--hf-token must be one word of ASCII")
 

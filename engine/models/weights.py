@@ -48,9 +48,11 @@ class Weights:
         *,
         fill: bool = True,
         bits: int | None = None,
+        fp8: bool = False,
         alike: bool = True,
     ) -> None:
         self.dtype = dtype
+        self.rounds_to_fp8 = fp8 and kernels.keeps_fp8  # elsewhere int8 is as small, and more exact
         self.activation_dtype = kernels.activation_dtype(dtype)
         self.forms: Counter[_Form | None] = Counter()  # how many weights have each; None is unquantized
         # The same for the keys of stored KV pages, which know FP8 and reordered weights by the form that we round to.
@@ -178,6 +180,8 @@ class Weights:
         if inputs % RUN:
             self.too_narrow.append(next(iter(modules)))
             return None
+        if self.rounds_to_fp8 and least_bits < 8:
+            return QuantFormat(8, int(inputs), is_float=True)
         own = _FORMS[bits]
         found = [
             self._published_form(name, stored[name], (rows, inputs)) if stored[name] <= bits else None
@@ -241,7 +245,9 @@ class Weights:
     def _in_form(
         self, module: str, weight: Tensor | Quantized | Blocks, form: QuantFormat, device: torch.device
     ) -> Quantized:
-        if not isinstance(weight, Quantized) or weight.bits > form.bits or weight.is_float != form.is_float:
+        if form.is_float and self.rounds_to_fp8:
+            weight = _to_fp8(_as_floats(weight).to(device))
+        elif not isinstance(weight, Quantized) or weight.bits > form.bits or weight.is_float != form.is_float:
             if form.is_float:
                 raise UnlikeLayersError(module)
             weight = self._kernels.quantize(_as_floats(weight).to(device), form)
@@ -255,6 +261,13 @@ class Weights:
             weight = weight.restate(form).to(device)
         in_order = form.reordered and weight.order is None
         return replace(weight, order=torch.arange(weight.codes.shape[1], dtype=torch.int32)) if in_order else weight
+
+
+def _to_fp8(weight: Tensor) -> Quantized:
+    """With a scale for each output, which torch's own FP8 product takes on every card."""
+    scales = (weight.abs().amax(1, keepdim=True).float() / torch.finfo(torch.float8_e4m3fn).max).clamp(min=1e-30)
+    codes = (weight / scales).to(torch.float8_e4m3fn).view(torch.uint8)
+    return Quantized(8, codes, scales, torch.full_like(scales, 128, dtype=torch.uint8), is_float=True)
 
 
 def _has_short_scales(weight: Quantized) -> bool:

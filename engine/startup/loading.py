@@ -90,18 +90,27 @@ def lay_out(
 ) -> tuple[M, int]:
     """A model without memory, and the bytes that its weights would take, from the small files alone."""
     checkpoint = open_checkpoint(folder, replace(config, load_format="dummy"), torch.device("meta"))
-    blob, bits = endless_arena(), WEIGHT_BITS.get(config.quantization or "")
-    return build(Weights(blob, kernels, dtype, checkpoint, fill=False, bits=bits)), blob.peak
+    blob, (bits, fp8) = endless_arena(), _rounding(folder, config)
+    return build(Weights(blob, kernels, dtype, checkpoint, fill=False, bits=bits, fp8=fp8)), blob.peak
+
+
+def _rounding(folder: Path, config: EngineConfig) -> tuple[int | None, bool]:
+    """The bits that weights are rounded to as they load, and whether as FP8. That name may also be the checkpoint's."""
+    if config.quantization == "fp8" and not declared_quantization(folder):
+        return 8, True
+    return WEIGHT_BITS.get(config.quantization or ""), False
 
 
 def expects_quantized(folder: Path, config: EngineConfig) -> bool:
     """Whether the target will have quantized weights. Refuses the name of a scheme that its checkpoint lacks."""
     read_scheme(scheme := declared_quantization(folder))  # it refuses what could not be decoded
     method = str(scheme.get("quant_method")).lower() if scheme else None
+    if _rounding(folder, config)[0]:
+        return True
     if (asked := config.quantization) in PUBLISHED_SCHEMES and method not in PUBLISHED_SCHEMES[asked]:
         remedy = f"is quantized with {method}; leave the flag out" if scheme else "is not quantized; use int8 or int4"
         raise StartupError(f"--quantization {asked} is for checkpoints published that way, and this one {remedy}")
-    return bool(scheme) or asked in WEIGHT_BITS
+    return bool(scheme)
 
 
 def load(
@@ -132,6 +141,7 @@ def load(
             *(weights.too_narrow[0], len(weights.too_narrow) - 1, RUN),
         )
     label = f"{checkpoint.label}, quantized (v{_QUANTIZER_VERSION}) as {forms}" if forms else checkpoint.label
+    label += ", rounded to FP8" * weights.rounds_to_fp8
     quantization = _describe(weights.forms, dtype) if forms else None
     return Loaded(
         model, len(resident.memory), sources, label, quantization, _SameWeights(resident, config.model), block
@@ -159,8 +169,10 @@ class _Loader(Generic[M]):
     ) -> None:
         self._build, self._config, self._device, self._to_share = build, config, device, to_share
         self._open: Callable[[], Checkpoint] = lambda: convert(open_checkpoint(folder, config, device.torch_device))
-        self.checkpoint, self.bits = self._open(), WEIGHT_BITS.get(config.quantization or "")
-        self._weights = partial(Weights, kernels=kernels, dtype=dtype, checkpoint=self.checkpoint, bits=self.bits)
+        self.checkpoint, (self.bits, fp8) = self._open(), _rounding(folder, config)
+        self._weights = partial(
+            Weights, kernels=kernels, dtype=dtype, checkpoint=self.checkpoint, bits=self.bits, fp8=fp8
+        )
         self._description = folder / "config.json"
         self._files, self._outline = self._stamp(), Outline()
         model = build(self._weights(self._outline, fill=False))

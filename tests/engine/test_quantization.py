@@ -113,6 +113,22 @@ def test_floats_get_the_fewer_of_their_published_bits_and_those_asked_for(stored
     assert 0 < relative_error(bench.unpacked(), weight) < {4: 0.079, 8: 0.007}[bits]
 
 
+@pytest.mark.parametrize("backend", [NATIVE[0], *BACKENDS[len(NATIVE) :]])
+def test_fp8_at_load_is_fp8_where_the_kernels_have_it_and_then_names_other_pages(llama, backend):
+    weight, (kernels, device) = torch.randn(32, 128) * torch.arange(32.0)[:, None], open_backend(backend, SHAPES)
+
+    def loaded(quantization):
+        config = EngineConfig(model=str(llama[0]), quantization=quantization)
+        build, checkpoint = lambda weights: weights.matrix({"up": 32}, 128), Published(up=(None, weight))
+        return load(build, llama[0], config, device, kernels, torch.float32, convert=lambda _: checkpoint)
+
+    fp8, bench = loaded("fp8"), Bench(backend)
+    assert fp8.quantization == ("fp8" if kernels.keeps_fp8 else "int8")
+    assert (fp8.label == loaded("int8").label) != kernels.keeps_fp8
+    bench.matrix, x = fp8.model, torch.randn(2, 128)
+    assert 0 < relative_error(bench.times(x), x @ weight.T) < 0.04  # three bits of mantissa
+
+
 def test_a_later_layer_may_have_a_finer_group(llama):
     parts = {f"layers.{layer}.up": random_codes(4, group) for layer, group in enumerate([128, 64])}
     checkpoint, bench = Published(**{name: (4, part) for name, part in parts.items()}), Bench(NATIVE[0])
@@ -217,6 +233,7 @@ def test_a_drafters_stored_pages_follow_its_own_quantization(start, drafters, tm
 def test_vllms_name_must_be_the_checkpoints_scheme(start, llama, tmp_path):
     with pytest.raises(StartupError, match=r"awq is for .* is not quantized; use int8 or int4"):
         start(quantization="awq")
+    assert expects_quantized(llama[0], EngineConfig(model="", quantization="fp8"))
     path = shutil.copytree(llama[0], tmp_path / "model") / "config.json"
     scheme = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
     path.write_text(json.dumps(json.loads(path.read_text()) | scheme))
