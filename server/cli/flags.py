@@ -191,7 +191,7 @@ class _Reading:
         if settings is None:
             self._ignored[flag_of(name)] = flag.hint
             return []
-        if settings.get(name, value) != value:
+        if str(settings.get(name, value)).lower() != str(value).lower():
             self._notes.append(f"{flag_of(name)} {value} is taken as {settings[name]}")
         paths = {tuple(path.split(".")): each for path, each in settings.items()}
         return [_Entry(path[0], path[1:], each, where) for path, each in paths.items()]

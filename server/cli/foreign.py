@@ -10,6 +10,7 @@ from spillgate.server.cli.settings import BOOLEANS
 Takes = Literal["nothing", "one", "one or none", "several"]
 Settings = dict[str, Any]  # by name, or by a dotted path into a JSON one
 
+ANY_OTHER = "*"  # among values
 _NOTHING = "false", "none", "null", "", "{}", "[]"
 
 
@@ -58,7 +59,9 @@ class Respelled(Foreign):
     refusals: Mapping[str, str] = field(default_factory=dict)  # with their remedies
 
     def translate(self, flag: str, value: Any) -> Settings:
-        if remedy := self.refusals.get(text := str(value).lower()):
+        if (text := str(value).lower()) not in {*self.values, *self.refusals}:
+            text = ANY_OTHER
+        if remedy := self.refusals.get(text):
             raise ValueError(f"{flag} {value} is not supported: {remedy}")
         return {} if self.values.get(text, text) is None else {self.name: self.values.get(text, value)}
 

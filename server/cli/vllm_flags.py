@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from spillgate.server.cli.foreign import ByKey, Foreign, Refused, Renamed, Respelled, Takes
+from spillgate.server.cli.foreign import ANY_OTHER, ByKey, Foreign, Refused, Renamed, Respelled, Takes
 
 _MARKS: dict[str, Takes] = {"!": "nothing", "+": "several"}
 
@@ -20,7 +20,7 @@ def _refused(remedy: str, names: str, unless: str = "") -> dict[str, Foreign]:
     return _each(Refused(hint=remedy, unless=tuple(unless.split())), names)
 
 
-def _all_as(ours: str | None, theirs: str) -> dict[str, str | None]:
+def _all_as(ours: str, theirs: str) -> dict[str, str]:
     return dict.fromkeys(theirs.split(), ours)
 
 
@@ -226,22 +226,26 @@ _RENAMED = {
     "ngram_prompt_lookup_max": "speculative_config.prompt_lookup_max",
 }
 
-_OTHER_KERNELS = """
-    amx_mla cpu_attn cpu_mla cutlass_mla flash_attn flash_attn_diffkv flash_attn_mla flash_attn_mla_sparse
-    flashinfer_mla flashinfer_mla_sparse flashmla flashmla_sparse flex_attention rocm_aiter_fa rocm_aiter_mla
-    rocm_aiter_unified_attn rocm_attn tokenspeed_mla torch_sdpa xformers
-"""
+_NO_BITSANDBYTES = "--quantization int4 also rounds a 16-bit checkpoint to 4 bits at load"
 _RESPELLED = [
     Respelled(name="hf_token", values={"true": None}, takes="one or none"),
     Respelled(name="model_impl", values={"vllm": "auto"}),
     Respelled(name="log_level", values={"critical": "error", "warn": "warning"}),
     Respelled(
-        name="attention_backend", values=_all_as("auto", _OTHER_KERNELS) | _all_as("triton", "triton_attn triton_mla")
+        name="attention_backend",
+        values={"flashinfer": "flashinfer", "reference": "reference", ANY_OTHER: "auto"}
+        | _all_as("triton", "triton triton_attn triton_mla"),
     ),
     Respelled(
         name="load_format",
         values=_all_as("auto", "fastsafetensors hf instanttensor mistral runai_streamer"),
-        refusals=dict.fromkeys(["npcache", "pt", "sharded_state", "tensorizer"], "save the model as safetensors"),
+        refusals=_all_as("use a safetensors copy", "npcache pt runai_streamer_sharded sharded_state tensorizer")
+        | {"bitsandbytes": _NO_BITSANDBYTES},
+    ),
+    Respelled(
+        name="generation_config",
+        values={"auto": "auto", "vllm": "vllm"},
+        refusals={ANY_OTHER: "give auto or vllm, and another folder's settings as --override-generation-config"},
     ),
     Respelled(
         name="kv_cache_dtype",
@@ -254,7 +258,7 @@ _RESPELLED = [
         name="quantization",
         values=_all_as("fp8", "fp8_per_block fp8_per_channel fp8_per_tensor ptpc_fp8")
         | _all_as("int8", "experts_int8 int8_per_channel_weight_only"),
-        refusals={"bitsandbytes": "use int4, which also rounds 16-bit weights to 4 bits at load"},
+        refusals={"bitsandbytes": _NO_BITSANDBYTES},
     ),
 ]
 
@@ -273,6 +277,6 @@ VLLM_FLAGS: dict[str, Foreign] = {
         | {"reasoning_parser": Renamed(name="reasoning_parser")}
     ),
     "attention_config": ByKey(
-        keys=_refused("use --hisparse-config", "hisparse_config") | _refused("attention is causal", "use_non_causal!")
+        keys={"hisparse_config": Renamed(name="hisparse_config")} | _refused("attention is causal", "use_non_causal!")
     ),
 }
