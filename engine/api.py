@@ -243,6 +243,7 @@ class EngineStats:
     replayed_steps: int = 0
     eager_steps: int = 0
     step_tokens: int = 0
+    step_sizes: dict[int, int] = field(default_factory=dict)  # steps, by their tokens rounded up to a power of two
     padding_tokens: int = 0
     peak_borrowed_bytes: int = 0
     tiers: dict[str, TierStats] = field(default_factory=dict)  # "device", then "host", "peer", "disk" and "store"

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
@@ -83,6 +83,7 @@ class Runner:
         self, device: Device, kernels: Kernels, stages: Stages, drafting: DraftStages | None, arena: Tensor
     ) -> None:
         self.replayed_steps = self.eager_steps = self.step_tokens = self.padding_tokens = 0
+        self.step_sizes: Counter[int] = Counter()
         self.graphs = GraphPool(device, arena)
         self.mask_builder = MaskBuilder()
         self.drafter = DraftRunner(device, self.graphs, drafting) if drafting else None
@@ -133,6 +134,7 @@ class Runner:
         step.waits.append(self._device.submit(partial(self._forward, step, forward)))
         self._in_flight.append(step)
         self.step_tokens += tokens
+        self.step_sizes[1 << (tokens - 1).bit_length()] += 1
         self.padding_tokens += bucket - tokens if bucket else 0
         self.replayed_steps += bool(bucket)
         self.eager_steps += not bucket
@@ -201,6 +203,7 @@ class Runner:
         if self._stages.hot:
             self._stages.hot.counts.zero_()
         self.replayed_steps = self.eager_steps = self.step_tokens = self.padding_tokens = 0
+        self.step_sizes.clear()
         self.graphs.peak_borrowed = 0
 
     def _forward(self, step: _InFlight, forward: Replay) -> None:

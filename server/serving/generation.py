@@ -196,7 +196,7 @@ class Generation:
             self.usage.cached_tokens += output.prefill.cached_tokens
             for tier, tokens in output.prefill.cached_by_tier.items():
                 self.usage.cached_by_tier[tier] = self.usage.cached_by_tier.get(tier, 0) + tokens
-            self._metrics.prompt_tokens.inc(len(choice.request.prompt))
+            self._metrics.record_prompt(choice.request, output.prefill)
             self._advance(choice, output)
             for early in self._early.pop(choice.prompt_index, []):
                 self.on_output(early)

@@ -1,13 +1,15 @@
 """Prometheus metrics. Those named vllm:* keep vLLM's labels and bucket edges, so its boards and alerts carry over."""
 
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import get_args
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from spillgate.engine.api import EngineInfo, EngineStats, Prefill, Request
 from spillgate.engine.watermark.config import Status
@@ -67,6 +69,9 @@ _FIRST_TOKEN_EDGES = [
 _TOKEN_GAP_EDGES = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80]
 _PHASE_EDGES = [0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680]
 # fmt: on
+_STEP_EDGES = [1, *(2**power for power in range(3, 15)), math.inf]
+# vLLM's name for each tier.
+_SOURCES = {"device": "device", "host": "host", "disk": "disk", "peer": "p2p", "store": "external_unspecified"}
 
 
 class Metrics:
@@ -84,12 +89,16 @@ class Metrics:
         def histogram(name: str, text: str, edges: list[float]) -> prometheus.Histogram:
             return prometheus.Histogram(f"vllm:{name}", text, labels, registry=registry, buckets=edges).labels(**labels)
 
+        def counters(name: str, text: str, label: str, values: Iterable[str]) -> dict[str, prometheus.Counter]:
+            family = prometheus.Counter(f"vllm:{name}", text, [*labels, label], registry=registry)
+            return {value: family.labels(*labels.values(), value) for value in values}
+
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
+        self._cached = counter("prompt_tokens_cached", "Prompt tokens that a tier supplied.")
+        self._by_tier = counters("prompt_tokens_cached_by_source", "The same, by tier.", "source", _SOURCES.values())
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
-        ended = prometheus.Counter(
-            "vllm:request_success", "Choices that ended.", [*labels, "finished_reason"], registry=registry
-        )
-        self.ended = {why: ended.labels(**labels, finished_reason=why) for why in ("stop", "length", "abort", "error")}
+        reasons = "stop", "length", "abort", "error"
+        self.ended = counters("request_success", "Choices that ended.", "finished_reason", reasons)
         refused = prometheus.Counter(
             "vllm:admission_rejections", "Requests refused with 503.", ["model_name", "reason"], registry=registry
         )
@@ -97,10 +106,7 @@ class Metrics:
         self.http_requests = prometheus.Counter(
             "http_requests", "Requests, by their class of status.", ["method", "status", "handler"], registry=registry
         )
-        marked = prometheus.Counter(
-            "vllm:watermark_requests", "Choices, by their watermark.", [*labels, "status"], registry=registry
-        )
-        self.watermark = {status: marked.labels(**labels, status=status) for status in get_args(Status)}
+        self.watermark = counters("watermark_requests", "Choices, by their watermark.", "status", get_args(Status))
 
         self.first_token = histogram("time_to_first_token_seconds", "Arrival to first token.", _FIRST_TOKEN_EDGES)
         self.token_gap = histogram("inter_token_latency_seconds", "Time between outputs.", _TOKEN_GAP_EDGES)
@@ -109,11 +115,25 @@ class Metrics:
         self.queue = histogram("request_queue_time_seconds", "Arrival to first step.", _PHASE_EDGES)
         self.prefill = histogram("request_prefill_time_seconds", "First step to first token.", _PHASE_EDGES)
         self.decode = histogram("request_decode_time_seconds", "First token to last token.", _PHASE_EDGES)
+        self.inference = histogram("request_inference_time_seconds", "First step to last token.", _PHASE_EDGES)
 
         sizes: list[float] = [m * 10**e for e in range(10) for m in (1, 2, 5) if m * 10**e <= info.max_model_len]
         self.prompt_length = histogram("request_prompt_tokens", "Tokens in a choice's prompt.", sizes)
         self.reply_length = histogram("request_generation_tokens", "Tokens that a choice generated.", sizes)
         self.longest_reply = histogram("request_max_num_generation_tokens", "A request's longest choice.", sizes)
+        self._computed = histogram("request_prefill_kv_computed_tokens", "A prompt's tokens that no tier had.", sizes)
+        self._max_tokens = histogram("request_params_max_tokens", "The longest reply that a prompt allows.", sizes)
+        self._choices = histogram("request_params_n", "The choices asked of a prompt.", [1, 2, 5, 10, 20])
+
+    def record_prompt(self, request: Request, prefill: Prefill) -> None:
+        length, cached = len(request.prompt), prefill.cached_tokens
+        self.prompt_tokens.inc(length)
+        self._cached.inc(cached)
+        for tier, tokens in prefill.cached_by_tier.items():
+            self._by_tier[_SOURCES.get(tier, _SOURCES["store"])].inc(tokens)  # a peer names its own tiers
+        self._computed.observe(length - cached)
+        self._max_tokens.observe(request.sampling.max_tokens)
+        self._choices.observe(request.n)
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self.registry)
@@ -124,14 +144,14 @@ class ChoiceMeter:
 
     def __init__(self, metrics: Metrics, request: Request, arrived_at: float) -> None:
         self._metrics, self._prompt_length, self._arrived_at = metrics, len(request.prompt), arrived_at
-        self._first_at = self._last_at = arrived_at
+        self._scheduled_at = self._first_at = self._last_at = arrived_at
 
     def record_output(self, tokens: int, prefill: Prefill | None) -> None:
         metrics, now = self._metrics, time.monotonic()
         metrics.generation_tokens.inc(tokens)
         metrics.generated += tokens
         if prefill:
-            self._first_at = now
+            self._scheduled_at, self._first_at = prefill.scheduled_at, now
             metrics.first_token.observe(now - self._arrived_at)
             metrics.queue.observe(prefill.scheduled_at - self._arrived_at)
             metrics.prefill.observe(now - prefill.scheduled_at)
@@ -145,6 +165,7 @@ class ChoiceMeter:
         if reason in ("stop", "length"):  # a choice that was cut short says nothing about latency
             metrics.end_to_end.observe(self._last_at - self._arrived_at)
             metrics.decode.observe(self._last_at - self._first_at)
+            metrics.inference.observe(self._last_at - self._scheduled_at)
             metrics.prompt_length.observe(self._prompt_length)
             metrics.reply_length.observe(tokens)
             if tokens > 1:
@@ -178,6 +199,12 @@ class _EngineCollector(Collector):
         states = {"awake": not stats.is_sleeping, "weights_offloaded": False, "discard_all": stats.is_sleeping}
         yield self._split("vllm:engine_sleep_state", "1 for the state that the engine is in.", "sleep_state", states)
         yield self._split("spillgate:memory_bytes", "Memory set aside at start-up.", "part", self._info.memory)
+
+        steps = HistogramMetricFamily("vllm:iteration_tokens_total", "Tokens in a step.", labels=list(self._labels))
+        up_to = {edge: sum(n for size, n in stats.step_sizes.items() if size <= edge) for edge in _STEP_EDGES}
+        buckets = [(floatToGoString(edge), count) for edge, count in up_to.items()]  # type: ignore[no-untyped-call]
+        steps.add_metric(list(self._labels.values()), buckets, stats.step_tokens)
+        yield steps
 
         cache = {
             "engine": self._labels["engine"],
