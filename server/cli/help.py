@@ -16,18 +16,17 @@ class _Formatter(argparse.HelpFormatter):
 
 def format_help(config: type, command: str, aliases: Mapping[str, str], common: Sequence[str]) -> str:
     first, *others = settings_of(config).values()
-    description = inspect.cleandoc(config.__doc__ or "")
     parser = argparse.ArgumentParser(
         prog=f"spillgate {command}",
         usage=f"%(prog)s [{first.name.upper()}{' ...' * first.takes_several}] [options]",
-        description=description,
+        description=inspect.cleandoc(config.__doc__ or ""),
         formatter_class=_Formatter,
         add_help=False,
     )
     top = group = parser.add_argument_group("Common" if common else "Options")
     top.add_argument(first.name.upper(), help=f"{_help(first)}; also {first.flag}")
     # A command's own flags come before those that it takes from the server's.
-    own = vars(config)["__annotations__"] if not common and "__annotations__" in vars(config) else ()
+    own = () if common else inspect.get_annotations(config)
     placed = {name: (top, setting) for name in common for setting in others if setting.name == name}
     for setting in others:
         group = parser.add_argument_group(setting.section) if setting.section else group

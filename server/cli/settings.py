@@ -77,8 +77,9 @@ class Setting:
         return self.kind(given) if self.kind in (int, float) else given
 
     def _is_unset(self, given: Any) -> bool:
-        """As vLLM spells it. Not for a secret, which an unset variable must not turn off."""
-        return given in ("", "None") and self.default is None and not self.is_secret
+        """As vLLM spells it, though text may say None. An unset variable must not turn a secret off."""
+        is_empty = given == "" or (given == "None" and self.kind is not str)
+        return is_empty and self.default is None and not self.is_secret
 
     def _without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:

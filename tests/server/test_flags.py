@@ -131,7 +131,7 @@ def test_flags_for_vllms_insides_get_one_warning(caplog):
             {"enable_prefix_caching": False, "trust_remote_code": True},
         ),
         ("--api-key a --api-key b c", {"api_key": ("a", "b", "c")}),
-        ("--revision None --tokenizer '' --hf-token --max-model-len AUTO", {}),
+        ("--seed None --tokenizer '' --hf-token --max-model-len AUTO", {}),
         ("--hf-token hf_x --device-memory-utilization 0.5", {"hf_token": "hf_x", "gpu_memory_utilization": 0.5}),
         ("--tokenizer_mode mistral --config_format mistral --load_format mistral", {}),
         ("--attention-backend TRITON_ATTN --model-impl vllm --log-level INFO", {"attention_backend": "triton"}),
