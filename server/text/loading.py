@@ -14,6 +14,7 @@ from spillgate.engine.errors import StartupError, suggestion
 from spillgate.server.config import ServerConfig
 from spillgate.server.text.template import ChatTemplate
 from spillgate.server.text.tokenizer import Tokenizer
+from spillgate.server.text.vocabularies import VOCABULARIES, read_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +23,8 @@ _OLDER_VOCABULARIES = ["*.model", "*.tiktoken", "tekken.json", "vocab.json", "vo
 
 def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | None]:
     name, folder = config.tokenizer_source.name, hub.fetch(config.tokenizer_source, hub.TOKENIZER_FILES)
-    tokenizer, special_tokens = _read_tokenizer(folder, config)
-    sources = _own_templates(folder)
+    tokenizer, settings = _read_tokenizer(folder, config)
+    sources = _own_templates(folder, settings)
     if given := config.chat_template:
         sources = {"default": sources.get(given) or _given_template(given)}
     if not (source := sources.get("default", sources.get("tool_use"))):
@@ -32,8 +33,8 @@ def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | Non
     defaults = config.default_chat_template_kwargs or {}
     read = partial(
         ChatTemplate,
-        variables=special_tokens | defaults,
-        response_template=None if given else hub.read_tokenizer_settings(folder).get("response_template"),
+        variables=_special_tokens(settings) | defaults,
+        response_template=None if given else settings.get("response_template"),
     )
     template = read(source, for_tools=read(sources["tool_use"]) if "tool_use" in sources else None)
     if unread := next((key for key in defaults if key not in template.names | template.for_tools.names), None):
@@ -46,15 +47,18 @@ def load_tokenizer(config: EngineConfig) -> Tokenizer:
     return _read_tokenizer(hub.fetch(config.tokenizer_source, hub.TOKENIZER_FILES), config)[0]
 
 
-def _read_tokenizer(folder: Path, config: EngineConfig) -> tuple[Tokenizer, dict[str, str]]:
-    """The tokenizer, and its special tokens by name."""
+def _read_tokenizer(folder: Path, config: EngineConfig) -> tuple[Tokenizer, dict[str, Any]]:
+    """The tokenizer, and its settings, which name its special tokens."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
     settings = hub.read_tokenizer_settings(folder)
     backend = _read_backend(folder / "tokenizer.json")
     has_own_code = config.trust_remote_code and "auto_map" in settings
     if backend and not has_own_code and _is_self_contained(backend, settings):
-        return _from_backend(backend), _special_tokens(settings)
-    return _from_transformers(folder, config)
+        return _from_backend(backend), settings
+    if not (backend or has_own_code) and (found := read_vocabulary(hub.fetch(config.tokenizer_source, VOCABULARIES))):
+        return _from_backend(found[0]), found[1] | settings
+    tokenizer, special_tokens = _from_transformers(folder, config)
+    return tokenizer, settings | special_tokens
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -134,14 +138,14 @@ def _holds_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in ["tokenizer*.json", *_OLDER_VOCABULARIES])
 
 
-def _own_templates(folder: Path) -> dict[str, str]:
+def _own_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     """By name. As in transformers, any file of templates puts those in the settings out of use."""
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (path := folder / "chat_template.jinja").exists():
         files["default"] = path
     if files:
         return {name: _read_text(path) for name, path in files.items()}
-    source = hub.read_tokenizer_settings(folder).get("chat_template")
+    source = settings.get("chat_template")
     if isinstance(source, list):
         return {entry["name"]: entry["template"] for entry in source}
     return source if isinstance(source, dict) else {"default": source} if source else {}

@@ -17,7 +17,7 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
@@ -112,8 +112,8 @@ class Tokenizer:
         piece = self.piece_of(token)
         if piece is None:  # embeddings are often padded beyond the vocabulary
             return b""
-        if self._is_byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
-            return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if self._is_byte_level and all(character in BYTE_OF_CHARACTER for character in piece):
+            return bytes(BYTE_OF_CHARACTER[character] for character in piece)
         if self._has_byte_pieces and (match := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(match[1])
         return self._join(["a", piece])[1:].encode()  # after an anchor, since decoders treat a first piece specially

@@ -1,12 +1,13 @@
 """A GGUF's vocabulary as the `tokenizers` library's file, which then splits text as llama.cpp does."""
 
+from collections.abc import Container
 from typing import Any
 
 from spillgate.engine.errors import StartupError
 
 Json = dict[str, Any]
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # kinds of token
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4  # kinds of token
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 # A file names one or two tokens that end a reply, where a model may have more. llama.cpp knows those by their text.
 _ENDINGS = {
@@ -51,10 +52,12 @@ _RULES: dict[str, tuple[str, ...]] = {
 
 
 class Vocabulary:
-    def __init__(self, settings: Json) -> None:
+    def __init__(self, settings: Json, rules: tuple[str, ...] = ()) -> None:
+        """`rules` stand in for those that the settings name."""
         self._settings, self._tokens = settings, settings.get("tokenizer.ggml.tokens", [])
-        self._kinds = self._get("token_type") or [_NORMAL] * len(self._tokens)
+        self._kinds = self._get("token_type") or [NORMAL] * len(self._tokens)
         self._rule = self._get("pre")
+        self._rules = rules or _RULES.get(self._rule, ())
 
     def token_id(self, role: str) -> int | None:
         usual = {"unknown": 0, "bos": 1, "eos": 2}.get(role) if self._get("model") == "llama" else None
@@ -91,8 +94,8 @@ class Vocabulary:
             )
         elif kind == "gemma4" or (kind, self._rule) == ("gpt2", "gemma4"):
             stages = _with_byte_pieces(model, adds_space=False)
-        elif kind == "gpt2" and self._rule in _RULES:
-            stages = _byte_level(model | {"ignore_merges": self._rule in _LLAMA3 + _TEKKEN + _GLM}, _RULES[self._rule])
+        elif kind == "gpt2" and self._rules:
+            stages = _byte_level(model | {"ignore_merges": self._rule in _LLAMA3 + _TEKKEN + _GLM}, self._rules)
         else:
             what = f"the pre-tokenizer {self._rule or 'unnamed'}" if kind == "gpt2" else f"the kind {kind}"
             raise StartupError(f"its tokenizer, of {what}, is not supported; name the original model with --tokenizer")
@@ -105,7 +108,7 @@ class Vocabulary:
 
     def _added(self) -> list[int]:
         """The tokens that are looked for in a text before it is cut into words."""
-        named, kinds = set(map(self.token_id, _NAMED)), (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        named, kinds = set(map(self.token_id, _NAMED)), (UNKNOWN, CONTROL, USER_DEFINED)
         return [token for token, kind in enumerate(self._kinds) if kind in kinds or token in named]
 
     def _added_tokens(self) -> list[Json]:
@@ -114,7 +117,7 @@ class Vocabulary:
             {
                 "id": token,
                 "content": self._tokens[token],
-                "special": self._kinds[token] != _USER_DEFINED,
+                "special": self._kinds[token] != USER_DEFINED,
                 "rstrip": is_phi3 and self._tokens[token] not in ("<unk>", "<s>", "<|endoftext|>"),
                 **dict.fromkeys(("single_word", "lstrip", "normalized"), False),
             }
@@ -124,10 +127,9 @@ class Vocabulary:
     def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         """SentencePiece joins the two neighbours that make the piece with the highest score."""
         scores = self._get("scores") or [0] * len(self._tokens)
-        pieces = [token for token, kind in enumerate(self._kinds) if kind == _NORMAL]
+        pieces = [token for token, kind in enumerate(self._kinds) if kind == NORMAL]
         texts = [self._tokens[token] for token in sorted(pieces, key=lambda at: (-scores[at], -len(self._tokens[at])))]
-        cuts = ((text[:cut], text[cut:]) for text in texts for cut in range(len(text) - 1, 0, -1))
-        return [(left, right) for left, right in cuts if left in ids and right in ids]
+        return merges_of(texts, ids)
 
     def _around(self, adds_bos: bool, adds_eos: bool) -> Json:
         wanted = {role: self.token_id(role) for role, adds in {"bos": adds_bos, "eos": adds_eos}.items() if adds}
@@ -143,6 +145,12 @@ class Vocabulary:
 
         single, pair = pieces("bos", "A", "eos"), pieces("bos", "A", "eos", "bos", "B", "eos")
         return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": tokens}
+
+
+def merges_of(pieces: list[str], known: Container[str]) -> list[tuple[str, str]]:
+    """Every way to make each of the pieces from two known ones."""
+    cuts = ((text[:cut], text[cut:]) for text in pieces for cut in range(len(text) - 1, 0, -1))
+    return [(left, right) for left, right in cuts if left in known and right in known]
 
 
 def _pair(merge: str) -> tuple[str, str]:
