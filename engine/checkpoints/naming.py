@@ -14,6 +14,8 @@ from spillgate.engine.checkpoints.checkpoint import Checkpoint, RandomCheckpoint
 from spillgate.engine.checkpoints.unpacking import Bits, Weight, rows_of
 from spillgate.engine.errors import StartupError
 
+EXPERT = re.compile(r"(?<=\.experts\.)\d+")
+
 
 @dataclass(frozen=True)
 class Rename:
@@ -63,9 +65,18 @@ class Renamed:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.renames: Sequence[Rename] = ()
+        self._renames: Sequence[Rename] = ()
+        self._bits: dict[str, Bits] = {}  # they are asked for several times, and there may be 70,000 experts
         self._checkpoint = checkpoint
         self._latest: tuple[tuple[str, int | None], Weight] | None = None  # its parts are asked for one after another
+
+    @property
+    def renames(self) -> Sequence[Rename]:
+        return self._renames
+
+    @renames.setter
+    def renames(self, renames: Sequence[Rename]) -> None:
+        self._renames, self._bits = renames, {}
 
     def __contains__(self, name: str) -> bool:
         return self._find(name).name in self._checkpoint
@@ -79,7 +90,11 @@ class Renamed:
         return self._checkpoint.read_indices(self._find(name).name, size)
 
     def stored_bits(self, module: str) -> Bits:
-        return self._checkpoint.stored_bits(self._find(f"{module}.weight").module)
+        if isinstance(self._checkpoint, RandomCheckpoint):  # a layer's first expert speaks for the others
+            module = EXPERT.sub("0", module)
+        if module not in self._bits:
+            self._bits[module] = self._checkpoint.stored_bits(self._find(f"{module}.weight").module)
+        return self._bits[module]
 
     def read_matrix(self, module: str, shape: tuple[int, int]) -> Weight:
         place = self._find(f"{module}.weight")
@@ -111,7 +126,7 @@ class Renamed:
         return next((place for place in chain([likeliest], places) if place.name in self._checkpoint), likeliest)
 
     def _places(self, place: _Place, first: int) -> Iterator[_Place]:
-        for index, rename in enumerate(self.renames[first:], first):
+        for index, rename in enumerate(self._renames[first:], first):
             if match := rename.pattern.search(place.name):
                 number = match[1] if "*" in rename.ours else ""
                 moved = replace(place, name=rename.pattern.sub(rename.theirs.replace("*", number), place.name, 1))

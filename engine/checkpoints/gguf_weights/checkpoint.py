@@ -12,13 +12,12 @@ from torch import Tensor
 from spillgate.engine.checkpoints.gguf.header import Entry
 from spillgate.engine.checkpoints.gguf_weights.decoding import FLOATS, decode, is_readable
 from spillgate.engine.checkpoints.gguf_weights.names import View, views_of
+from spillgate.engine.checkpoints.naming import EXPERT
 from spillgate.engine.checkpoints.unpacking import Bits, Weight
 from spillgate.engine.errors import StartupError
 from spillgate.kernels.blocks import GGUF_FORMATS, BlockFormat, Blocks
 
 logger = logging.getLogger(__name__)
-
-_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
 
 class GgufCheckpoint:
@@ -47,7 +46,7 @@ class GgufCheckpoint:
                 raise StartupError(f"{path} is missing or truncated; delete it and get it again")
 
     def __contains__(self, name: str) -> bool:
-        return _EXPERT.sub("*", name) in self._views or self._is_cut_by_head(name)
+        return EXPERT.sub("*", name) in self._views or self._is_cut_by_head(name)
 
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         if self._is_cut_by_head(name):
@@ -77,7 +76,7 @@ class GgufCheckpoint:
             logger.warning("The model has no place for %d of the GGUF's tensors, such as %s", len(ours), ours[0])
 
     def _view(self, name: str) -> View:
-        if not (view := self._views.get(_EXPERT.sub("*", name))):
+        if not (view := self._views.get(EXPERT.sub("*", name))):
             raise StartupError(f"the GGUF has no tensor for {name}, which its settings call for")
         return view
 
@@ -113,7 +112,7 @@ class GgufCheckpoint:
 
     def _entry(self, name: str, view: View) -> Entry:
         entry = self._tensors[view.tensor]
-        if not (match := _EXPERT.search(name)):
+        if not (match := EXPERT.search(name)):
             return entry
         if (expert := int(match[0])) >= entry.shape[0]:
             raise StartupError(f"{view.tensor} holds {entry.shape[0]} experts, but its settings call for more")
