@@ -262,8 +262,9 @@ class ChatBody(GenerationBody):
         if switch is not None and isinstance(variables, dict):
             given["chat_template_kwargs"] = {"enable_thinking": switch} | variables
         if isinstance(choice := given.get("tool_choice"), dict) and choice.get("type") == "allowed_tools":
-            allowed = AllowedTools.model_validate(choice.get("allowed_tools", choice))
-            given |= {"tool_choice": allowed.mode, "allowed_tools": allowed}
+            allowed = choice.get("allowed_tools") or choice
+            mode = allowed.get("mode") if isinstance(allowed, dict) else None
+            given |= {"tool_choice": mode or "auto", "allowed_tools": allowed}
         else:
             given.pop("allowed_tools", None)
         budget = thinking.get("budget_tokens", reasoning.get("max_tokens", given.get("thinking_budget")))
