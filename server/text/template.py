@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from collections.abc import Mapping
 from copy import deepcopy
 from datetime import datetime
@@ -19,6 +20,8 @@ from spillgate.engine.errors import RequestError, StartupError
 from spillgate.server.text.tokenizer import SEAM
 
 Turn = dict[str, Any]
+
+IMAGE = secrets.token_hex(6)  # stands for an image in a message's text
 
 _INSTRUCTING = "system", "developer"
 _MUTATION = re.compile(r"\.(append|extend|insert|pop|remove|clear|update|setdefault|sort|reverse)\b")
@@ -152,11 +155,17 @@ def _with_instructions_from_the_user(messages: list[Turn]) -> list[Turn]:
 
 def _in_forms(messages: list[Turn], forms: Mapping[str, type]) -> list[Turn]:
     return [
-        turn | {"content": [{"type": "text", "text": turn["content"]}]}
-        if forms.get(turn["role"], forms.get("user")) is list and turn["content"] is not None
+        turn | {"content": _as_parts(text)}
+        if (text := turn["content"]) is not None
+        and (IMAGE in text or forms.get(turn["role"], forms.get("user")) is list)
         else turn
         for turn in messages
     ]
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    pieces = list(filter(None, re.split(f"({IMAGE})", text))) or [""]
+    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
 
 
 class _GenerationTag(ext.Extension):
