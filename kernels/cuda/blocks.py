@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -30,9 +31,9 @@ class Form:
 @cache
 def describe(form: BlockFormat) -> Form:
     is_e2m1, has_e4m3_scales = form.table == MXFP4.table, form.scale_dtype == torch.float8_e4m3fn
-    levels = torch.tensor(form.table if form.table and not is_e2m1 else [0] * 16, dtype=torch.int8, device="cpu")
+    levels = np.array(form.table if form.table and not is_e2m1 else [0] * 16, np.int8)
     sizes = form.bits, form.group, form.zero, 1 + form.has_mins, form.block
-    return Form(*sizes, is_e2m1, form.is_float, has_e4m3_scales, *levels.view(torch.int64).tolist())
+    return Form(*sizes, is_e2m1, form.is_float, has_e4m3_scales, *levels.view("<i8").tolist())
 
 
 @triton.jit
