@@ -114,6 +114,7 @@ class Request:
     cache_salt: str | None = None  # only requests with the same salt share cached pages
     hold: str | None = None  # keep the prompt's pages for a peer, under this name; requests may share one
     pull: RemoteHold | None = None
+    second_segment: int | None = None  # where the second text of a pair begins, for a model that has token types
 
 
 class Constraint(Protocol):
@@ -181,6 +182,7 @@ class Output:
     error: str | None = None
     by_constraint: bool = False  # whether the error is what the request's own constraint raised
     speculation: DraftStats | None = None  # on a choice's last output, if anything was drafted for it
+    pooled: bytes = b""  # a pooling model's vector or score, in float32, before any normalization or sigmoid
 
 
 @dataclass(kw_only=True, slots=True)
@@ -256,6 +258,7 @@ class EngineStats:
 class EngineInfo:
     """What the engine settled on at start-up."""
 
+    task: Literal["generate", "embed", "score"] = "generate"
     architecture: str
     model_impl: str = "native"
     device: str
@@ -289,6 +292,8 @@ class EngineInfo:
         sampling, length = request.sampling, len(request.prompt)
         if not length:
             raise RequestError("prompt", "prompt must hold at least one token")
+        if self.task != "generate" and (sampling.max_tokens or request.n > 1 or sampling.prompt_logprobs is not None):
+            raise RequestError("max_tokens", "this model only pools, so it takes max_tokens=0 and no logprobs or n")
         if length + max(sampling.max_tokens, 0) > self.max_model_len:
             raise RequestError(
                 "prompt" if length >= self.max_model_len else "max_tokens",

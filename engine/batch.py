@@ -57,3 +57,4 @@ class SeqResult:
     prompt_logprobs: list[TokenLogprobs]
     error: str | None = None  # if set, the KV that it wrote is not to be trusted either
     sampling_masks: list[list[int]] | None = None
+    pooled: bytes = b""

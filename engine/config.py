@@ -3,10 +3,13 @@
 import os
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from spillgate.engine.api import Source
 from spillgate.engine.errors import StartupError
+
+if TYPE_CHECKING:
+    from spillgate.engine.pooling.recipe import Recipe
 
 T = TypeVar("T")
 
@@ -57,6 +60,12 @@ class EngineConfig:
     )
     model_impl: Literal["auto", "native", "transformers"] = setting(
         "auto", "whose layers run the model; auto takes ours if they cover it, and else those of transformers"
+    )
+    runner: Literal["auto", "generate", "pooling"] = setting(
+        "auto", "whether the model generates, or embeds and reranks; auto reads that from its folder"
+    )
+    pooler_config: dict[str, Any] | None = setting(
+        None, 'JSON laid over an embedder\'s own recipe: "pooling_type", "use_activation" and "dimensions"'
     )
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = setting(
         "auto", "the type of weights and KV; auto keeps both in 16 bits"
@@ -170,6 +179,19 @@ class EngineConfig:
         if name == self.model and self.tokenizer_revision in (None, self.revision):
             return own
         return replace(own, name=name, revision=self.tokenizer_revision, has_weights=False)
+
+    def read_recipe(self) -> "Recipe | None":
+        """How the model pools, unless it generates."""
+        from spillgate.engine.pooling.recipe import read_recipe  # which imports the hub's library
+
+        recipe = read_recipe(self.source, self.runner, self.pooler_config)
+        if self.pooler_config and not recipe:
+            raise StartupError(f"--pooler-config needs --runner pooling, as {self.model} generates")
+        if recipe and (self.speculative_config or {"method": "none"}).get("method") != "none":
+            raise StartupError(f"--speculative-config is for generation, and {self.model} pools")
+        if recipe and self.model_impl == "transformers":
+            raise StartupError(f"--model-impl transformers is for generation, and {self.model} pools")
+        return recipe
 
     @property
     def has_tiers_below_host(self) -> bool:

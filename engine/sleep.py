@@ -12,15 +12,16 @@ logger = logging.getLogger(__name__)
 
 
 class Sleep:
-    def __init__(self, cache: KVCacheManager, sleepables: list[Sleepable]) -> None:
+    def __init__(self, cache: KVCacheManager | None, sleepables: list[Sleepable]) -> None:
         self.is_sleeping = False
         self._cache, self._sleepables = cache, sleepables
 
     def begin(self) -> None:
         """No sequence may be running, and no step in flight."""
         if not self.is_sleeping:
-            self._cache.tiers.evacuate(FLUSH_SECONDS)
-            self._cache.forget_device()
+            if self._cache:
+                self._cache.tiers.evacuate(FLUSH_SECONDS)
+                self._cache.forget_device()
             self._leave()
             self.is_sleeping = True
             logger.info("Asleep: the weights, the arena and the KV pool have been given back.")

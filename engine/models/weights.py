@@ -127,6 +127,13 @@ class Weights:
             table.copy_(convert(self._checkpoint.read_indices(name, stored_size)))
         return table
 
+    def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, rows: list[int] | None = None) -> Tensor:
+        """A tensor laid out as it is stored, for torch to read; or only some of its rows."""
+        table = self._blob.take(len(rows) if rows else shape[0], *shape[1:], dtype=dtype)
+        if self._fill:
+            table.copy_(self._checkpoint.read(name, shape)[rows or slice(None)])
+        return table
+
     def constant(self, value: Tensor) -> Tensor:
         stored = self._blob.take(*value.shape, dtype=value.dtype)
         if self._fill:

@@ -8,11 +8,13 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from spillgate.engine.api import NOTHING_TO_PICK, TokenLogprobs
 from spillgate.engine.batch import ScheduledBatch, SeqResult
 from spillgate.engine.devices.arena import Arena
+from spillgate.engine.pooling.head import NOT_FINITE
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.kernels.slots import NO_TOKEN, SCORE, SCORE_WORDS
 
@@ -23,15 +25,21 @@ class Results:
     scores: Tensor
     masks: Tensor  # a bit a token: what a grammar allows on the way in, and what the sampler kept on the way out
     prompt_scores: Tensor  # and this one for each row of the batch
+    pooled: Tensor  # for each sampled row again; it has no columns unless the model pools
 
     @classmethod
-    def take(cls, arena: Arena, capacity: Capacity, vocab_size: int) -> Self:
+    def take(cls, arena: Arena, capacity: Capacity, vocab_size: int, pooled_size: int = 0) -> Self:
         return cls(
             arena.take(capacity.samples, dtype=torch.int32),
             arena.take(capacity.samples, SCORE_WORDS, dtype=torch.int32),
             arena.take(capacity.samples, -(-vocab_size // 32), dtype=torch.int32),
             arena.take(capacity.tokens, SCORE_WORDS, dtype=torch.int32),
+            arena.take(capacity.samples, pooled_size, dtype=torch.float32),
         )
+
+    @cached_property
+    def pools(self) -> bool:
+        return bool(self.pooled.shape[1])
 
     @cached_property
     def _token_view(self) -> memoryview:
@@ -39,6 +47,8 @@ class Results:
 
     def copy_to(self, host: "Results", scheduled: ScheduledBatch) -> None:
         """Start downloading what `scheduled` asked for besides tokens."""
+        if self.pools:
+            host.pooled.copy_(self.pooled, non_blocking=True)
         if any(seq.logprobs is not None for seq in scheduled):
             host.scores.copy_(self.scores, non_blocking=True)
         if any(seq.reports_masks for seq in scheduled):
@@ -50,6 +60,9 @@ class Results:
             host.prompt_scores.copy_(self.prompt_scores, non_blocking=True)
 
     def decode(self, scheduled: ScheduledBatch) -> list[SeqResult]:
+        if self.pools:
+            rows = iter(self.pooled.numpy())
+            return [_read_pooled(next(rows)) if seq.samples else SeqResult([], [], []) for seq in scheduled]
         all_tokens = self._token_view
         seq_results = []
         sample = row = 0
@@ -66,6 +79,11 @@ class Results:
             sample += seq.samples
             row += seq.length
         return seq_results
+
+
+def _read_pooled(row: NDArray[np.float32]) -> SeqResult:
+    """Its token only ends the sequence, which keeps none."""
+    return SeqResult([0], [], [], None if np.isfinite(row).all() else NOT_FINITE, pooled=row.tobytes())
 
 
 def _read_masks(masks: Tensor, first: int, count: int) -> list[list[int]]:

@@ -224,7 +224,7 @@ class Runner:
         if inputs.reports_masks:
             stages.gather_masks(samples)
         step.staging.download_tokens(samples)
-        if inputs.has_logprobs or inputs.scored or inputs.reports_masks:
+        if inputs.has_logprobs or inputs.scored or inputs.reports_masks or stages.results.pools:
             stages.results.copy_to(step.staging.results, step.scheduled)
         if self.hisparse_counters:
             self.hisparse_counters.download()
@@ -245,7 +245,7 @@ class Runner:
 
         def take(arena: Arena) -> tuple[Tensor, Results]:
             inputs = arena.take(stages.layout.words, dtype=torch.int32)
-            return inputs, Results.take(arena, stages.capacity, stages.model.spec.vocab_size)
+            return inputs, stages.take_results(arena)
 
         inputs, results = take(Arena(device.allocate_staging(measure(take))))
         copiers = device.copier(stages.inputs.buffer, inputs), device.copier(results.tokens, stages.results.tokens)

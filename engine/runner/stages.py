@@ -58,7 +58,7 @@ class Stages:
         self.model, self.capacity, self.groups, self._aux_layers = model, capacity, groups, aux_layers
         self.layout = InputLayout(capacity)
         self.inputs = Inputs(self.layout, static)
-        self.results = Results.take(static, capacity, model.spec.vocab_size)
+        self.results = self.take_results(static)
         self.hidden, *self.features = (
             static.take(capacity.tokens, model.spec.hidden_size, dtype=model.activation_dtype)
             for _ in range(1 + len(aux_layers))
@@ -75,6 +75,9 @@ class Stages:
             self.hot = HotBufferState(capacity, len(model.spec.selections), static)
             paged = group_of(groups, Role.ATTENTION)
             self.attention_inputs.reach_host(paged, groups[paged], host_pool, self.hot.buffers)
+
+    def take_results(self, arena: Arena) -> Results:
+        return Results.take(arena, self.capacity, self.model.spec.vocab_size)
 
     def forward(self, kernels: Kernels, arena: Arena, rows: int) -> None:
         step = self.attention_inputs.step(kernels, arena, rows)

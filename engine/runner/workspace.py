@@ -11,8 +11,10 @@ from spillgate.engine.models.cache_layout import PageLayout, group_of
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.model import Model
 from spillgate.engine.models.parts import Role
+from spillgate.engine.pooling.causal import PooledDecoder
 from spillgate.engine.runner.drafting import DraftStages
 from spillgate.engine.runner.inputs import Capacity
+from spillgate.engine.runner.pooled import PooledStages
 from spillgate.engine.runner.sharded import ShardedStages
 from spillgate.engine.runner.stages import MIN_SCORED_ROWS, Stages
 from spillgate.kernels.interface import Kernels
@@ -50,7 +52,8 @@ class Workspace:
     ) -> tuple[Stages, DraftStages | None]:
         own = sum(group.role is not Role.DRAFT for group in self.groups)
         aux_layers = self.drafter[0].aux_layers if self.drafter else ()
-        kind = ShardedStages if self.model.spec.shard.size > 1 else Stages
+        kind: type[Stages] = ShardedStages if self.model.spec.shard.size > 1 else Stages
+        kind = PooledStages if isinstance(self.model, PooledDecoder) else kind
         stages = kind(self.model, self.capacity, static, self.groups[:own], pools[:own], aux_layers, host_pool)
         if not self.drafter:
             return stages, None

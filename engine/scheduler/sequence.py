@@ -185,6 +185,7 @@ class Sequence:
 
         if before == self._prompt_length and self._first_admission:
             output.prefill = replace(self._first_admission, logprobs=self._prompt_scores)
+            output.pooled = result.pooled
         if request.sampling.logprobs is not None:
             output.logprobs = result.logprobs[: len(kept)]
         if result.sampling_masks:

@@ -50,14 +50,18 @@ def run_check(name: str, kernels: Kernels, device: Device, shapes: Shapes) -> fl
     return check(name, kernels, shapes, device.torch_device, partial(record, device))
 
 
-def choose_backend(config: EngineConfig, device: Device, shapes: Shapes) -> tuple[Kernels, tuple[str, ...]]:
+def choose_backend(
+    config: EngineConfig, device: Device, shapes: Shapes, *, only_products: bool = False
+) -> tuple[Kernels, tuple[str, ...]]:
     """The kernels, and the names of better ones that failed. A back end that the user named has no fallback."""
     named = config.attention_backend != "auto"
     failed, reasons = [], []
     for name in [config.attention_backend] if named else device.tuning.backends:
         try:
             kernels = load_backend(name, device, shapes)
-            if not _is_vouched_for(kernels, config, device, shapes):
+            if only_products:
+                _pass_or_fall_back(kernels, device, partial(run_check, "linear", kernels, device, shapes))
+            elif not _is_vouched_for(kernels, config, device, shapes):
                 _checked(kernels, device, shapes)
         except UnavailableError as error:
             if named:

@@ -124,6 +124,7 @@ class _Startup:
             )
         spec, limits = resolved.spec, resolved.limits
         info = EngineInfo(
+            task=resolved.recipe.task if resolved.recipe else "generate",
             architecture=spec.architecture,
             model_impl="native" if spec.native else "transformers",
             device=self.device.name,

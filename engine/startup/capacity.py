@@ -23,8 +23,10 @@ from spillgate.engine.models.sharding import RankInfo
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.engine.offload.format import size_on_disk
+from spillgate.engine.pooling.recipe import Recipe
 from spillgate.engine.startup import sizing
 from spillgate.engine.startup.backends import load_backend, model_shapes
+from spillgate.engine.startup.encoder import ResolvedEncoder
 from spillgate.engine.startup.loading import lay_out
 from spillgate.engine.startup.memory import Division, MemoryPlan, bounded_bytes, most
 from spillgate.engine.startup.model import build_target
@@ -32,6 +34,7 @@ from spillgate.engine.startup.resolve import ResolvedConfig
 from spillgate.kernels.formats import PLAIN, QUANTIZED
 from spillgate.kernels.interface import Kernels, UnavailableError
 from spillgate.kernels.reference import ReferenceKernels
+from spillgate.kernels.shapes import Shapes
 
 logger = logging.getLogger(__name__)
 
@@ -218,17 +221,42 @@ class Planner:
         return self._lay_out("drafter", build, setup.folder, kernels, setup.config.quantization), kernels
 
     def _kernels_for(self, spec: ModelSpec) -> Kernels:
-        """A back end decides how weights are packed, and how much scratch memory a step needs."""
-        device, shapes = self._device, model_shapes(spec, self._dtype, self._config.block_size)
-        if self._config.attention_backend == "reference":
-            return ReferenceKernels()
-        try:
-            if not isinstance(device, MetaGpu):
-                return load_backend("cpu", device, shapes)
-            from spillgate.kernels.cuda.attention import Card
-            from spillgate.kernels.cuda.triton_backend import TritonKernels  # FlashInfer's back end has its sizes
+        return _kernels_for(self._config, self._device, model_shapes(spec, self._dtype, self._config.block_size))
 
-            return TritonKernels(shapes.kv_heads, Card(device.processors, device.capability))
-        except (ModuleNotFoundError, UnavailableError) as error:
-            logger.warning("The kernels' scratch memory is left out, as they cannot be loaded here: %s", error)
-            return ReferenceKernels()
+
+def plan_encoder(config: EngineConfig, recipe: Recipe, device: MetaDevice) -> CapacityPlan:
+    """It keeps no KV, so its one format is "none"."""
+    resolved = ResolvedEncoder(config, recipe, device)
+    kernels = _kernels_for(config, device, resolved.shapes)
+    model, weights = lay_out(resolved.build, resolved.folder, config, kernels, resolved.dtype)
+    memory = {"weights": weights, "arena": resolved.arena_bytes(model, kernels)}
+    refusal = f"it needs {format_bytes(sum(memory.values()))}" if sum(memory.values()) > device.memory else None
+    return CapacityPlan(
+        architecture=resolved.spec.architecture,
+        model_impl="native",
+        device=device.name,
+        device_memory=device.memory,
+        backend=kernels.name,
+        dtype=str(resolved.dtype).removeprefix("torch."),
+        max_num_seqs=resolved.sequences,
+        max_num_batched_tokens=resolved.step_tokens,
+        context=resolved.context,
+        weights=weights,
+        formats=[FormatPlan(kv_cache_dtype="none", refusal=refusal, max_model_len=resolved.context, memory=memory)],
+    )
+
+
+def _kernels_for(config: EngineConfig, device: MetaDevice, shapes: Shapes) -> Kernels:
+    """A back end decides how weights are packed, and how much scratch memory a step needs."""
+    if config.attention_backend == "reference":
+        return ReferenceKernels()
+    try:
+        if not isinstance(device, MetaGpu):
+            return load_backend("cpu", device, shapes)
+        from spillgate.kernels.cuda.attention import Card
+        from spillgate.kernels.cuda.triton_backend import TritonKernels  # FlashInfer's back end has its sizes
+
+        return TritonKernels(shapes.kv_heads, Card(device.processors, device.capability))
+    except (ModuleNotFoundError, UnavailableError) as error:
+        logger.warning("The kernels' scratch memory is left out, as they cannot be loaded here: %s", error)
+        return ReferenceKernels()

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.model import Model
 from spillgate.engine.models.weights import UnlikeLayersError, Weights
 from spillgate.engine.offload.format import Sources
+from spillgate.engine.pooling.head import WithModules
+from spillgate.engine.pooling.recipe import Recipe
 from spillgate.engine.startup.weight_cache import Block, Fingerprint, NotHeldError, find
 from spillgate.kernels.blocks import BlockFormat
 from spillgate.kernels.interface import Kernels
@@ -99,6 +101,16 @@ def _rounding(folder: Path, config: EngineConfig) -> tuple[int | None, bool]:
     if config.quantization == "fp8" and not declared_quantization(folder):
         return 8, True
     return WEIGHT_BITS.get(config.quantization or ""), False
+
+
+def with_modules(config: EngineConfig, recipe: Recipe) -> Callable[[Checkpoint], Checkpoint]:
+    """Adds the weights that a pooling model keeps in folders of their own. They are small, and are fetched at once."""
+    if config.load_format == "dummy":
+        return lambda stored: stored
+    names = {path: f"{path}/model.safetensors" for path in recipe.folders}
+    folder = hub.fetch(config.source, list(names.values()))
+    modules: dict[str, Checkpoint] = {path: SafetensorsCheckpoint([folder / name]) for path, name in names.items()}
+    return lambda stored: cast(Checkpoint, WithModules(stored, modules))
 
 
 def expects_quantized(folder: Path, config: EngineConfig) -> bool:

@@ -16,7 +16,8 @@ from spillgate.engine.models.layers.sparse import sparsified
 from spillgate.engine.models.model import Model
 from spillgate.engine.models.spec import ModelSpec, NotNativeError, load_spec
 from spillgate.engine.models.weights import Weights
-from spillgate.engine.startup.loading import Loaded, load
+from spillgate.engine.pooling.causal import PooledDecoder, PooledSpec, describe_causal
+from spillgate.engine.startup.loading import Loaded, load, with_modules
 from spillgate.kernels.interface import Kernels
 
 if TYPE_CHECKING:
@@ -28,6 +29,10 @@ logger = logging.getLogger(__name__)
 
 
 def describe_target(folder: Path, config: EngineConfig) -> ModelSpec:
+    if recipe := config.read_recipe():
+        if not recipe.is_causal:
+            raise StartupError(f"{config.model} is an encoder, which only `serve`, `plan`, `run-batch` and `LLM` take")
+        return sparsified(describe_causal(folder, recipe), config.sparse_attention_tokens)
     if config.model_impl == "transformers":
         return _describe_hf(folder, config, "--model-impl asks for them")
     try:
@@ -45,6 +50,8 @@ def describe_target(folder: Path, config: EngineConfig) -> ModelSpec:
 
 
 def build_target(spec: ModelSpec, weights: Weights) -> Model:
+    if isinstance(spec, PooledSpec):
+        return PooledDecoder(spec, weights)
     if not isinstance(spec, HFSpec):
         return Decoder(spec, weights)
 
@@ -63,6 +70,8 @@ def load_target(
     to_share: bool = False,
 ) -> Loaded[Model]:
     loading = partial(load, partial(build_target, spec), folder, config, device, kernels, dtype, to_share=to_share)
+    if isinstance(spec, PooledSpec):
+        return loading(convert=with_modules(config, spec.recipe))
     if not isinstance(spec, HFSpec):
         return loading()
 

@@ -12,6 +12,7 @@ from spillgate.engine.models.model import Model
 from spillgate.engine.models.sharded_spec import sharded
 from spillgate.engine.models.sharding import WHOLE, RankInfo
 from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.pooling.causal import PooledSpec
 from spillgate.engine.startup.backends import choose_backend, model_shapes
 from spillgate.engine.startup.hisparse import HiSparse
 from spillgate.engine.startup.loading import Loaded, expects_quantized, fetch_description
@@ -33,8 +34,9 @@ class ResolvedConfig:
         self.config, self.device, self.shard = config, device, shard
         self.folder = folder = fetch_description(config)
         self.spec = spec = sharded(describe_target(folder, config), shard)
+        self.recipe = spec.recipe if isinstance(spec, PooledSpec) else None
         self.speculation = SpeculationSetup(config, device, folder, spec)
-        self.context = wanted_context(config, spec)
+        self.context = wanted_context(config, spec.context_length, self.recipe.max_length if self.recipe else None)
         self.limits = choose_limits(config, device.tuning, self.speculation.longest)
         self.hisparse = None
         if config.hisparse_config is not None:

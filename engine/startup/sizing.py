@@ -40,11 +40,11 @@ def choose_pacer(config: EngineConfig, tuning: Tuning, limits: StepLimits) -> Pa
     return TimedPacer(target, first_guess=min(limits.tokens, tuning.prefill_beside_streams))
 
 
-def wanted_context(config: EngineConfig, spec: ModelSpec) -> int:
-    asked, longest = _asked_context(config), spec.context_length
-    if asked and asked > longest:
+def wanted_context(config: EngineConfig, longest: int, trained: int | None = None) -> int:
+    """An embedder may have been trained on less than it has positions for."""
+    if (asked := _asked_context(config)) and asked > longest:
         raise StartupError(f"--max-model-len {asked} is more than the model's {longest} tokens, set by its config.json")
-    return asked or longest
+    return asked or min(longest, trained or longest)
 
 
 def host_bytes(config: EngineConfig, tuning: Tuning, available: int, page_bytes: int) -> int:

@@ -60,7 +60,8 @@ def add_routes(router: APIRouter, service: Service) -> None:
         await health()
         if service.sleep.has_begun:
             return Response()
-        request = Request(id=uuid4().hex, prompt=[0], sampling=SamplingParams(max_tokens=1), priority=_MOST_URGENT)
+        sampling = SamplingParams(max_tokens=int(service.info.task == "generate"))
+        request = Request(id=uuid4().hex, prompt=[0], sampling=sampling, priority=_MOST_URGENT)
         try:
             async with service.sleep.kept_awake(is_probe=True):
                 probe = Generation(service, [request], TextRules(), time.monotonic())

@@ -18,6 +18,7 @@ from spillgate.server.api import (
     completions,
     errors,
     page,
+    retrieval,
     tokens,
     transfer,
 )
@@ -70,9 +71,12 @@ def _add_routes(router: APIRouter, service: Service) -> None:
         admin.require_engine(service)
         return Admitted(service.admission.reserve(choices, priority), respond)
 
-    def apply_headers(body: GenerationBody, http: Request, request_id: str | None, priority: int | None) -> None:
-        """Fold the headers, the caller and the model's name into `body`."""
+    def apply_headers(
+        body: GenerationBody | retrieval.PoolingBody, http: Request, request_id: str | None, priority: int | None
+    ) -> None:
+        """Fold the headers, the caller and the model's name into `body`, if the model does what it asks."""
         body.model = resolve(body.model)
+        retrieval.require_task(service, body)
         body.request_id = request_id or body.request_id or http.scope["request_id"]
         body.priority = body.priority if priority is None else priority
         body.cache_salt = http.scope["caller"].salt(body.cache_salt)
@@ -141,6 +145,30 @@ def _add_routes(router: APIRouter, service: Service) -> None:
     async def message(body: anthropic.MessagesBody, http: Request, priority: Priority = None) -> Response:
         apply_headers(translated := await asyncio.to_thread(body.as_chat), http, None, priority)
         return admit(1, translated.priority, lambda: anthropic.respond(service, translated))
+
+    @router.post("/v1/embeddings")
+    async def embeddings(
+        body: retrieval.EmbeddingBody, http: Request, request_id: RequestId = None, priority: Priority = None
+    ) -> Response:
+        apply_headers(body, http, request_id, priority)
+        return admit(len(body.inputs), body.priority, lambda: retrieval.embed(service, body))
+
+    @router.post("/rerank")
+    @router.post("/v1/rerank")
+    @router.post("/v2/rerank")
+    async def rerank(
+        body: retrieval.RerankBody, http: Request, request_id: RequestId = None, priority: Priority = None
+    ) -> Response:
+        apply_headers(body, http, request_id, priority)
+        return admit(len(body.documents), body.priority, lambda: retrieval.rerank(service, body))
+
+    @router.post("/score")
+    @router.post("/v1/score")
+    async def score(
+        body: retrieval.ScoreBody, http: Request, request_id: RequestId = None, priority: Priority = None
+    ) -> Response:
+        apply_headers(body, http, request_id, priority)
+        return admit(len(body.documents), body.priority, lambda: retrieval.score(service, body))
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: anthropic.MessagesBody) -> Response:

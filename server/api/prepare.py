@@ -131,7 +131,7 @@ def engine_request(
             pull=transfer.pull if transfer else None,
         )
         info.check(request)
-        _check_policy(service.config, request)
+        check_policy(service.config, request)
     except RequestError as error:
         error.param = {"prompt": prompt_param, "max_tokens": limit_param}.get(error.param, error.param)
         raise
@@ -144,7 +144,7 @@ def _encode_bad_words(tokenizer: Tokenizer, words: tuple[str, ...]) -> tuple[tup
     return tuple(tuple(tokenizer.encode_within(space + word.lstrip())) for word in words for space in ("", " "))
 
 
-def _check_policy(config: ServerConfig, request: Request) -> None:
+def check_policy(config: ServerConfig, request: Request) -> None:
     for param in "logprobs", "prompt_logprobs":
         if 0 <= config.max_logprobs < (getattr(request.sampling, param) or 0):
             raise RequestError(param, f"This server gives at most {config.max_logprobs} alternatives to a token.")

@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from spillgate.engine.config import setting
 from spillgate.engine.devices import machine
 from spillgate.engine.errors import StartupError, format_bytes
-from spillgate.engine.startup.capacity import CapacityPlan, FormatPlan, Planner, meta_device
+from spillgate.engine.startup.capacity import CapacityPlan, FormatPlan, Planner, meta_device, plan_encoder
 from spillgate.server.cli import flags
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
 from spillgate.server.config import ServerConfig
@@ -62,6 +62,8 @@ def main(argv: list[str]) -> int:
 
 def _plan(config: PlanConfig, *formats: str) -> CapacityPlan:
     device = meta_device(config.device, config.device_memory, config.tensor_parallel_size)
+    if (recipe := config.read_recipe()) and not recipe.is_causal:
+        return plan_encoder(config, recipe, device)
     return Planner(config, device, config.host_memory or machine.available_memory()).plan(config.context, *formats)
 
 
@@ -148,7 +150,10 @@ def _print(config: PlanConfig, plan: CapacityPlan) -> None:
 
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(facts)
-    console.print(f"\nContexts of {plan.context:,} tokens that each tier holds:\n")
-    console.print(table)
+    if plan.formats[0].kv_cache_dtype == "none":
+        console.print(f"\nAn encoder keeps no KV. An input may have {plan.context:,} tokens.")
+    else:
+        console.print(f"\nContexts of {plan.context:,} tokens that each tier holds:\n")
+        console.print(table)
     for refusal, names in refusals.items():
         console.print(f"\n{', '.join(names)}: {refusal}")

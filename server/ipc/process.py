@@ -45,6 +45,7 @@ class EngineProcess:
 
         # Settled here for both processes, or the tokenizer and the weights could come from two commits.
         snapshots = hub.prefetch(config.source, config.tokenizer_source)
+        config.read_recipe()  # it has files of its own to fetch
         everything = dataclasses.asdict(config)
         settings = {field.name: everything[field.name] for field in dataclasses.fields(EngineConfig)}
         assert self._child.stdin

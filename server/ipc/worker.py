@@ -27,6 +27,7 @@ from spillgate.server.text.loading import load_tokenizer
 from spillgate.server.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from spillgate.engine.encoder_engine import EncoderEngine
     from spillgate.engine.engine import Engine
 
 logger = logging.getLogger("spillgate.server.ipc.worker")
@@ -58,11 +59,13 @@ def main(folder: str, address: str) -> None:
 def _serve(config: EngineConfig, socket: zmq.SyncSocket, watchdog: threading.Thread) -> None:
     """Apart from `main`, whose frame the imports' frozen garbage keeps: the engine must be freed before the exit."""
     from spillgate.engine.devices.base import calm_collector
+    from spillgate.engine.encoder_engine import EncoderEngine
     from spillgate.engine.engine import Engine
 
     try:
         tokenizer = load_tokenizer(config)  # now, as its files may be replaced later
-        engine = Engine(config)
+        recipe = config.read_recipe()
+        engine = EncoderEngine(config, recipe) if recipe and not recipe.is_causal else Engine(config)
     except StartupError as error:
         socket.send(messages.encode(messages.StartupFailed(str(error))))
         watchdog.join()  # exiting now could overtake the message
@@ -77,13 +80,15 @@ def _serve(config: EngineConfig, socket: zmq.SyncSocket, watchdog: threading.Thr
 
 
 class _Loop:
-    def __init__(self, engine: "Engine", socket: zmq.SyncSocket, compiler: Compiler, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, engine: "Engine | EncoderEngine", socket: zmq.SyncSocket, compiler: Compiler, tokenizer: Tokenizer
+    ) -> None:
         self._engine, self._socket, self._compiler, self._tokenizer = engine, socket, compiler, tokenizer
         self._compiling: dict[str, tuple[Future[Constraint], messages.Add]] = {}  # by the first request's id
 
     def run(self) -> None:
         engine, socket, reported = self._engine, self._socket, b""
-        is_warm = False
+        is_warm = engine.info.task != "generate"
         while True:
             if not (is_warm or engine.busy or self._compiling or socket.poll(_IDLE_MS)):
                 self._compiler.warm_up()

@@ -58,6 +58,7 @@ class Delta:
     sampling_masks: list[list[int]] = field(default_factory=list)
     finish_reason: str | None = None
     stop_reason: str | int | None = None  # the stop string or stop token that the request named
+    pooled: bytes = b""
 
     @property
     def text(self) -> str:
@@ -272,7 +273,7 @@ class _Choice:
     def advance(self, output: Output, usage: Usage) -> Delta:
         """Decode `output`, as far as a stop string. Tokens after one are dropped, and not counted."""
         sampling, scanner = self.request.sampling, self._scanner
-        delta = Delta(self._index, self.prompt_index, is_first=output.prefill is not None)
+        delta = Delta(self._index, self.prompt_index, is_first=output.prefill is not None, pooled=output.pooled)
         last = self.tokens + len(output.token_ids)
         for token in output.token_ids:
             self.tokens += 1

@@ -24,6 +24,8 @@ def print_summary(service: Service, address: str | tuple[str, int]) -> None:
     table.add_column(overflow="fold")
     modules = " on transformers' modules" * (info.model_impl == "transformers")
     table.add_row("Model", f"{config.model} ({info.architecture}{modules}, {info.dtype})")
+    if info.task != "generate":
+        table.add_row("Pooling", service.inputs.recipe.describe())
     if info.quantization:
         table.add_row("Weights", info.quantization)
     table.add_row("Back end", f"{info.backend} on {info.device}")
@@ -35,7 +37,8 @@ def print_summary(service: Service, address: str | tuple[str, int]) -> None:
     table.add_row("Context", f"{info.max_model_len:,} tokens")
     table.add_row("Step", f"up to {info.max_num_seqs:,} choices and {info.max_num_batched_tokens:,} tokens")
     stored = info.dtype if info.kv_cache_dtype == "auto" else info.kv_cache_dtype
-    table.add_row("KV pool", f"{info.num_blocks * info.block_size:,} tokens as {stored}, in pages of {info.block_size}")
+    if pool := info.num_blocks * info.block_size:
+        table.add_row("KV pool", f"{pool:,} tokens as {stored}, in pages of {info.block_size}")
     if info.bytes_per_context:
         table.add_row("", f"windows and states take {info.bytes_per_context / 2**20:,.1f} MiB of it for each choice")
     for name, tier in tiers.items():
@@ -53,7 +56,7 @@ def print_summary(service: Service, address: str | tuple[str, int]) -> None:
         table.add_row("Drafts", info.speculation)
     if mark := service.watermark:
         table.add_row("Watermark", mark.algorithm + ", enforced" * mark.enforce)
-    if service.template:
+    if service.template and info.task == "generate":
         syntax = service.prompters[service.template.for_tools].syntax
         if syntax.calls:
             table.add_row("Tools", " ".join(syntax.calls.write([("f", {"a": 1})]).split()))

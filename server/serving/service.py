@@ -10,6 +10,7 @@ from spillgate.server.ipc.client import EngineClient
 from spillgate.server.serving.admission import Admission
 from spillgate.server.serving.metrics import Metrics
 from spillgate.server.serving.sleep import Sleep
+from spillgate.server.text.inputs import Inputs
 from spillgate.server.text.prompter import Prompter
 from spillgate.server.text.template import ChatTemplate
 from spillgate.server.text.tokenizer import Tokenizer
@@ -28,6 +29,13 @@ class Service:
         """A model may have a second template, for conversations with tools."""
         templates = {self.template, self.template.for_tools} if self.template else ()
         return {each: Prompter(each, self.tokenizer, self.config, self.info.eos_token_ids) for each in templates}
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """Only for a model that pools."""
+        recipe = self.config.read_recipe()
+        assert recipe
+        return Inputs(recipe, self.tokenizer, self.template)
 
     @cached_property
     def watermark(self) -> Watermark | None:

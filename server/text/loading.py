@@ -12,6 +12,7 @@ from spillgate.engine.checkpoints import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError, suggestion
 from spillgate.server.config import ServerConfig
+from spillgate.server.text.inputs import Inputs
 from spillgate.server.text.template import ChatTemplate
 from spillgate.server.text.tokenizer import Tokenizer
 from spillgate.server.text.vocabularies import VOCABULARIES, read_vocabulary
@@ -24,12 +25,20 @@ _OLDER_VOCABULARIES = ["*.model", "*.tiktoken", "tekken.json", "vocab.json", "vo
 def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | None]:
     name, folder = config.tokenizer_source.name, hub.fetch(config.tokenizer_source, hub.TOKENIZER_FILES)
     tokenizer, settings = _read_tokenizer(folder, config)
+    template = _load_template(folder, settings, config)
+    if recipe := config.read_recipe():
+        Inputs(recipe, tokenizer, template).check_template()
+    elif not template:
+        logger.warning("%s has no chat template: only /v1/completions works. Pass one with --chat-template.", name)
+    return tokenizer, template
+
+
+def _load_template(folder: Path, settings: dict[str, Any], config: ServerConfig) -> ChatTemplate | None:
     sources = _own_templates(folder, settings)
     if given := config.chat_template:
         sources = {"default": sources.get(given) or _given_template(given)}
     if not (source := sources.get("default", sources.get("tool_use"))):
-        logger.warning("%s has no chat template: only /v1/completions works. Pass one with --chat-template.", name)
-        return tokenizer, None
+        return None
     defaults = config.default_chat_template_kwargs or {}
     read = partial(
         ChatTemplate,
@@ -40,7 +49,7 @@ def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | Non
     if unread := next((key for key in defaults if key not in template.names | template.for_tools.names), None):
         hint = suggestion(unread, template.names)
         raise StartupError(f"--default-chat-template-kwargs sets {unread}, which the chat template never reads{hint}")
-    return tokenizer, template
+    return template
 
 
 def load_tokenizer(config: EngineConfig) -> Tokenizer:
@@ -99,6 +108,7 @@ def _from_backend(backend: tokenizers.Tokenizer) -> Tokenizer:
         join=backend.decoder.decode if backend.decoder else " ".join,
         added_tokens={token_id: token.content for token_id, token in added.items()},
         special_ids=frozenset(token_id for token_id, token in added.items() if token.special),
+        backend=backend,
     )
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
+import tokenizers
+
 SEAM = secrets.token_hex(6)  # plain ASCII, which JSON and Python's repr both leave alone
 
 _TAG = re.compile(r"</?(think|tool_call)>")
@@ -64,7 +66,9 @@ class Tokenizer:
         added_tokens: dict[int, str],
         special_ids: frozenset[int],
         joins_added_tokens: bool = True,
+        backend: tokenizers.Tokenizer | None = None,
     ) -> None:
+        self.backend = backend  # which alone can encode a pair
         self._encode = encode  # (text, add_special_tokens)
         self._verbatim = {} if joins_added_tokens else added_tokens
         self.special_ids = special_ids

@@ -71,6 +71,13 @@ def test_windows_and_recurrence_fit(dry_gpu, target):
     assert_within_limits(kernels)
 
 
+@pytest.mark.parametrize("target", [(12, 32, "float16", 86), (16, 64, "bfloat16", 90)], ids=str)
+def test_an_encoders_attention_fits_in_one_variant(dry_gpu, target):
+    (kernel,) = dry_gpu("encoder", *target)
+    assert_within_limits([kernel])
+    assert kernel["tensor_cores"]
+
+
 def assert_within_limits(kernels):
     for kernel in kernels:
         assert kernel["shared"] <= 1024 * SHARED_MEMORY_KIB[kernel["sm"]], kernel

@@ -31,9 +31,11 @@ from spillgate.engine.models.cache_layout import PageLayout
 from spillgate.kernels.blocks import GGUF_FORMATS, MXFP8, NVFP4
 from spillgate.kernels.checks import SPARSE_CHECKS, VARIANT_CHECKS, Rig, sparse
 from spillgate.kernels.checks import variants as variant_checks
+from spillgate.kernels.checks.encoder import run_encoder_kernels
 from spillgate.kernels.checks.families import FAMILIES, SPARSE_FAMILIES
 from spillgate.kernels.cuda import triton_backend
 from spillgate.kernels.cuda.attention import Card
+from spillgate.kernels.cuda.encoder import TritonEncoderKernels
 from spillgate.kernels.formats import FORMATS
 from spillgate.kernels.quantized import QuantFormat
 from spillgate.kernels.types import Batch, Matrix, Norm, Rotary, Router, Routes, Rows
@@ -221,7 +223,15 @@ def list_variants(folder, speculative_config="null", settings="{}"):
     return {"rehearsed": sorted(rehearsed), "late": sorted(seen - rehearsed)}
 
 
+def compile_encoder(heads, head_size, dtype, capability):
+    variants = {}
+    pretend(int(capability), variants.__setitem__)
+    run_encoder_kernels(TritonEncoderKernels(), int(heads), int(head_size), getattr(torch, dtype), torch.device("cpu"))
+    return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
+
+
 COMMANDS = {
+    "encoder": compile_encoder,
     "compile": compile_for,
     "format": compile_format,
     "products": compile_products,

@@ -205,5 +205,8 @@ DEFINE_MODULE(MODULE, module) {
       .def("spread", appender(spread))
       .def("apply_token_mask", appender(restrict_logits))
       .def("sample", appender(sample))
-      .def("score", appender(score));
+      .def("score", appender(score))
+      .def("add_layer_norm", appender(add_layer_norm))
+      .def("gelu", appender(gelu))
+      .def("attend_both_ways", appender(attend_both_ways));
 }

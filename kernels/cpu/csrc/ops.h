@@ -235,4 +235,9 @@ Op restrict_logits(Floats logits, Table masks, IntList masked, IntList live);
 Op sample(IntList tokens, std::optional<Table> kept, Floats logits, Table slot_table, Rows rows, Unused);
 Op score(Table scores, Floats logits, Table slot_table, Rows rows, Unused);
 
+Op add_layer_norm(Floats out, Floats residual, std::optional<Floats> update, FloatList weight,
+                  std::optional<FloatList> bias, float eps);
+Op gelu(Floats x, std::optional<Floats> factors);
+Op attend_both_ways(Heads out, Heads queries, Heads keys, Heads values, Table blocks, long block_rows, long reach);
+
 }  // namespace ISA

@@ -1,0 +1,1 @@
+"""Models that turn a prompt into a vector or a score, and generate nothing."""
