@@ -86,13 +86,12 @@ def _prepare(service: Service, body: ChatBody, arrived_at: float) -> Generation:
     )
     if body.prompt_logprobs is not None:
         limit_prompt_scores("prompt_logprobs", len(request.prompt) * (1 + body.prompt_logprobs))
+    budget = 0 if body.reasoning_effort == "none" else body.thinking_token_budget
     rules = replace(
         text_rules(service, body),
         starts_text=not (answer or body.continue_final_message),  # a grammar's text is shown to the byte
         syntax=syntax if syntax.thinking or syntax.calls or syntax.answer != Markers() else None,
-        budget=_budget(
-            0 if body.reasoning_effort == "none" else body.thinking_token_budget, syntax, request.sampling.max_tokens
-        ),
+        budget=_budget(budget, syntax, request.sampling.max_tokens),
     )
     return Generation(service, [request], rules, arrived_at, grammar)
 
@@ -138,10 +137,7 @@ def _grammar(service: Service, body: ChatBody, answer: Grammar | None, syntax: R
     markers, strict = service.tokenizer.markers, {tool.name for tool in body.callable_tools if tool.strict}
     if body.tool_choice not in ("auto", "none"):
         return writing.for_reply(None, syntax, markers, strict=strict)
-    if answer:
-        return writing.for_reply(answer, syntax, markers, strict=strict)
-    schemas = {name: schema if name in strict else {} for name, schema in syntax.tools.items()}
-    return writing.for_reply(None, replace(syntax, tools=schemas), markers, with_prose=True, strict=strict)
+    return writing.for_reply(answer, syntax, markers, with_prose=not answer, strict=strict)
 
 
 def _text(message: Message) -> str:
@@ -158,7 +154,7 @@ def _for_template(prompter: Prompter, message: Message) -> Turn:
     turn["content"] = (prompter.escape_all_but_tags if has_tags else escape)(_text(message))
     if reasoning := message.reasoning_content or message.reasoning:
         turn |= dict.fromkeys(THOUGHT_KEYS, escape(reasoning))
-    if message.tool_calls:
+    if message.tool_calls and message.role == "assistant":
         turn["tool_calls"] = escape([_call_for_template(call) for call in message.tool_calls])
     return turn
 

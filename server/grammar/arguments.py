@@ -9,9 +9,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from spillgate.server.grammar.rules import ANY_TEXT, NOTHING, Rules, quoted, with_options
+from spillgate.server.grammar.rules import ANY_TEXT, KEY_CHARACTER, NOTHING, Rules, quoted, with_options
 from spillgate.server.text.schemas import Schema, follow, is_quoted, listed, types_of
-from spillgate.server.text.syntax import KEY, Literals, Tags, type_of
+from spillgate.server.text.syntax import HOLE, KEY, Literals, Tags, start_of, type_of
 
 # Keywords that constrain a value in ways that are not spelled out here.
 _INTRICATE = frozenset(
@@ -23,7 +23,12 @@ _SHAPING = _INTRICATE | {"type", "enum", "const", "properties", "required", "ite
 _SHAPING |= {"format", "minLength", "maxLength", "minItems", "maxItems", "additionalProperties", "multipleOf"}
 _SHAPING |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _DEEPEST = 12
-_PLAIN_KEY = re.compile(r"\w[\w.-]*")
+_MOST_BRANCHES = 256
+_PLAIN_KEY = re.compile(f"{KEY_CHARACTER}+")
+_ANYTHING: Schema = {}
+_EVERY_TYPE: list[Schema] = [{"type": each} for each in ("string", "number", "boolean", "null", "array", "object")]
+_PYTHON_CHARACTER = r"""([^'\\\n\r]|\\[nrt\\'"])"""
+_NUMERAL = r"/\s*-?[0-9][0-9.eE+-]*\s*/"
 
 
 def arguments_rule(rules: Rules, syntax: Literals | Tags, schema: Schema, *, is_strict: bool) -> str:
@@ -54,7 +59,7 @@ class _Speller:
             schema, "anyOf", "$ref"
         ):
             return None
-        others, comma = schema.get("additionalProperties", {}), self._rules.text(separator)
+        others, comma = schema.get("additionalProperties", _ANYTHING), self._rules.text(separator)
         properties = properties | {str(key): others for key in required if str(key) not in properties}
         if not all(map(_PLAIN_KEY.fullmatch, properties)) or {"enum", "const"} & schema.keys():
             return None
@@ -78,6 +83,8 @@ class _Speller:
             return None
         if key == KEY and KEY in tags.tail:  # no rule can say that a key which is not known comes twice
             return None
+        if branches == [_ANYTHING] and (tags.labels or tags.quotes_strings):
+            branches = _EVERY_TYPE
         choices, text = [], self._rules.text
         for branch in [schema] if branches is None else branches:
             for kind in sorted(types_of(branch, self._root)) or ["string"]:
@@ -88,9 +95,8 @@ class _Speller:
                     value = f"{self._json(branch)} {text(tail)}"
                 elif "const" in branch:
                     value = text(branch["const"] + tail)
-                else:  # it must not read as a list or an object of another branch
-                    plain = _string(branch) + rf' & ~(/\s*[\[{{("]/ {ANY_TEXT})' * bool(types & {"array", "object"})
-                    value = self._rules.until(tail, plain)
+                else:
+                    value = self._rules.until(tail, _string(branch) + _unlike(types))
                 choices.append(f"{text(head)} {value}")
         return self._rules.add(" | ".join(choices)) if choices else None
 
@@ -113,6 +119,8 @@ class _Speller:
     def _literal(self, schema: Any, syntax: Literals, depth: int) -> str:
         if (key := (id(schema), depth)) not in self._literals:
             branches = self._branches(schema) if depth < _DEEPEST else None
+            if branches == [_ANYTHING] and depth < 4:
+                branches = _EVERY_TYPE
             choices = [self._branch(each, syntax, depth) or self._json(each) for each in branches or ()]
             self._literals[key] = schema, self._rules.add(" | ".join(choices) or self._json(schema))
         return self._literals[key][1]
@@ -120,16 +128,17 @@ class _Speller:
     def _branch(self, schema: Schema, syntax: Literals, depth: int) -> str | None:
         kind, text = schema.get("type"), self._rules.text
         if "const" in schema:
-            return text(syntax.value(schema["const"]))
+            spellings = [syntax.value(schema["const"]), *[repr(schema["const"])] * syntax.is_python]
+            return " | ".join(map(text, dict.fromkeys(spellings)))
         if kind in ("boolean", "null"):
             return " | ".join(quoted(syntax.value(each)) for each in ([None] if kind == "null" else [True, False]))
         if kind in ("string", None) and not is_quoted(schema, self._root):
-            quote = syntax.quote if len(syntax.quote) > 1 else "'"
-            plain = _string(schema) + r" & /[^\\\n\r]*/" * (quote == "'")  # one that needs escapes is JSON
-            string = f"{text(quote)} {self._rules.until(quote, plain)}"
-            return string if kind and quote != "'" else f"{string} | {self._json(schema)}"
+            if len(syntax.quote) == 1:
+                return f"/'{_counted(_PYTHON_CHARACTER, schema)}'/ | {self._json(schema)}"
+            string = f"{text(syntax.quote)} {self._rules.until(syntax.quote, _string(schema))}"
+            return string if kind else f"{string} | {self._json(schema)}"
         if self._is_plain_list(schema):
-            item = self._literal(schema.get("items", {}), syntax, depth + 1)
+            item = self._literal(schema.get("items", _ANYTHING), syntax, depth + 1)
             return f'"[" ({item} ({text(syntax.comma)} {item})*){"" if schema.get("minItems") else "?"} "]"'
         return self._object(schema, syntax, depth) if kind == "object" else None
 
@@ -146,17 +155,28 @@ class _Speller:
             return self._branches(follow(self._root, *str(schema["$ref"]).split("/")[1:]), depth + 1)
         is_union = shaping == {"anyOf"} or (shaping == {"oneOf"} and not self._is_strict)
         if is_union or (shaping == {"allOf"} and len(listed(schema, "allOf")) == 1):
-            unions = [self._branches(each, depth + 1) for each in listed(schema, min(shaping))[:64]]
-            return None if None in unions else [branch for union in unions for branch in union or ()][:256]
+            branches: list[Schema] = []
+            for each in listed(schema, min(shaping)):
+                if (more := self._branches(each, depth + 1)) is None or len(branches) > _MOST_BRANCHES:
+                    return None
+                branches += more
+            return branches
         kinds = listed(schema, "type")
         if shaping - {"type"} in ({"enum"}, {"const"}):
             values = [schema["const"]] if "const" in schema else listed(schema, "enum")
             allowed = types_of({"type": kinds}, {})
-            return [{"const": each} for each in values if not allowed or type_of(each) in allowed]
+            values = [each for each in values if not allowed or type_of(each) in allowed]
+            return [{"const": each} for each in values] if all(map(self._can_spell, values)) else None
         if shaping & {"enum", "const", "$ref", "anyOf"} or (shaping and not kinds):
             return None
         is_textual = "string" in kinds and (self._is_intricate(schema) or not _is_bounded_well(schema))
         return None if is_textual else [schema | {"type": kind} for kind in kinds] or [{}]
+
+    def _can_spell(self, value: Any) -> bool:
+        """Bare text cannot hold what ends it, nor a pattern a character that stands for a hole."""
+        syntax, text = self._syntax, json.dumps(value, ensure_ascii=False) if not isinstance(value, str) else value
+        ending = start_of(syntax.tail) if isinstance(syntax, Tags) else syntax.quote
+        return not re.search(HOLE, text) and (len(ending) == 1 or ending not in text)
 
     def _is_intricate(self, schema: Schema, *more: str) -> bool:
         keywords = schema.keys() & {*(_INTRICATE if self._is_strict else ["allOf", "oneOf", "prefixItems"]), *more}
@@ -177,4 +197,14 @@ def _is_bounded_well(schema: Schema) -> bool:
 
 def _string(schema: Schema) -> str:
     """A terminal for the text of a string."""
-    return f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
+    return f"/{_counted('(?s:.)', schema)}/"
+
+
+def _counted(character: str, schema: Schema) -> str:
+    return f"{character}{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}"
+
+
+def _unlike(types: set[str]) -> str:
+    """Keeps bare text from reading as a value of another branch, which might not allow it."""
+    containers = rf' & ~(/\s*[\[{{("]/ {ANY_TEXT})' if types & {"array", "object"} else ""
+    return containers + (f" & ~{_NUMERAL}" if "number" in types else "")

@@ -11,13 +11,14 @@ from spillgate.server.text.syntax import HOLE, ID, KEY, NUMBER, TYPE, units
 
 MAX_GRAMMAR_LENGTH = 2**20  # characters
 ANY_TEXT, NOTHING = "/(?s:.*)/", '""'
+KEY_CHARACTER = r"[a-zA-Z0-9_$@.\u00c0-\ud7ff-]"  # of one that needs no quotes in any syntax
 
 # Enough for indented JSON. Without a bound, a model may spend its whole budget on space.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\r?\n[ \t]{0,32}"}
 _FILLINGS = {
     ID: "/[a-zA-Z0-9]{9}/",
     NUMBER: "/[0-9]{1,4}/",
-    KEY: "/[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,63}/",
+    KEY: f"/{KEY_CHARACTER}{{1,64}}/",
     TYPE: "/[a-z]{1,9}/",
 }
 
@@ -57,6 +58,11 @@ class Rules:
                 pieces = (piece for unit in units(part) for piece in re.split(f"({HOLE})", unit) if piece)
                 atoms += [_FILLINGS.get(piece) or quoted(piece) for piece in pieces]
         return " ".join(atoms) or NOTHING
+
+    def whole_start(self, pattern: str, start: str) -> str:
+        """The pattern's `start`, with the rest of any marker that it ends in."""
+        ends = (found.end() for found in self._marker.finditer(pattern) if found.start() < len(start))
+        return pattern[: max([len(start), *ends])]
 
     def until(self, ending: str, text: str = ANY_TEXT) -> str:
         """Text with no `ending` in it, and then that."""

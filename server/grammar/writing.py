@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -14,7 +14,7 @@ from spillgate.engine.errors import RequestError
 from spillgate.server.grammar.arguments import arguments_rule
 from spillgate.server.grammar.rules import ANY_TEXT, NOTHING, Rules, check_length, quoted, with_options
 from spillgate.server.text.parser import ReplySyntax
-from spillgate.server.text.syntax import NAME, CallSyntax, start_of, units
+from spillgate.server.text.syntax import KEY, NAME, CallSyntax, Tags, start_of, units
 
 Json = dict[str, Any]
 
@@ -67,24 +67,34 @@ def for_reply(
 ) -> Grammar:
     """Any reasoning, and then either `answer` or calls to the syntax's tools, or else prose that calls may follow.
 
-    The schemas of tools that are not `strict` are followed as far as they can be, and never refused.
+    The schemas of tools that are not `strict` are followed as far as they can be, and never refused. Beside prose they
+    are not followed at all, unless the syntax cannot be spelled without their keys.
     """
     rules, thinking, calls = Rules(markers, syntax.spelling()), syntax.thinking, syntax.calls
     opening, closing = map(rules.text, syntax.answer)
+    # Calls may come after some space. Then so must all else, or a line break would commit the model to a call.
+    space = r"/[\n ]{0,4}/" if calls and syntax.tools else ""
+    opening = f"{space} {opening}" if syntax.answer.opening else opening
     replies = [f"{opening} @answer ({closing})?"] * bool(answer)
     if calls and syntax.tools:
+        if with_prose and not (isinstance(calls.arguments, Tags) and KEY in calls.arguments.tail):
+            syntax = replace(
+                syntax, tools={name: syntax.tools[name] if name in strict else {} for name in syntax.tools}
+            )
         tools = _Calls(rules, calls, syntax, strict)
         closes_answer = calls.opening and start_of(calls.opening) == start_of(syntax.answer.closing)
         empty_answer = opening if closes_answer else ""
-        replies.append(rf"{empty_answer} /[\n ]{{0,4}}/ {tools.after((calls.opening + calls.head).lstrip())}")
+        # Otherwise the prose may be empty. A second way to start a call would halve the tools that llguidance takes.
+        if not with_prose or calls.is_bare or syntax.answer.opening or syntax.is_harmony:
+            replies.append(f"{empty_answer} {space} {tools.after((calls.opening + calls.head).lstrip())}")
         if with_prose:
             replies += [f"{opening} {each}" for each in _prose(rules, syntax, calls, tools)]
     start = rules.add(" | ".join(replies))
     if thinking:
         thought = rf"{rules.until(thinking.closing)} /\n{{0,2}}/"
-        start = (
-            f"{thought} {start}" if syntax.starts_thinking else f"({rules.text(thinking.opening)} {thought})? {start}"
-        )
+        if not syntax.starts_thinking:
+            thought = f"({space} {rules.text(thinking.opening)} {thought})?"
+        start = f"{thought} {start}"
     inner = [answer.definitions[0] | {"name": "answer"}] if answer else []
     return Grammar(answer.param if answer else "tools", [{"lark_grammar": rules.lark(start)}, *inner])
 
@@ -99,8 +109,8 @@ class _Calls:
         self._more = "" if syntax.single_call or syntax.is_harmony else f"{self._one(calls.separator + calls.head)}*"
 
     def after(self, head: str) -> str:
-        """All of them, with `head` before the first one's arguments."""
-        return f"{self._one(head)} {self._more} {self._rules.text(self._calls.closing)}"
+        """All of them, with `head` before the first one's arguments. A last line break must not force another."""
+        return rf'{self._one(head)} {self._more} {self._rules.text(self._calls.closing)} "\n"?'
 
     def _one(self, head: str) -> str:
         pieces = units(head)  # what all tools share is written once, or the parser would track it for each
@@ -122,7 +132,7 @@ def _prose(rules: Rules, syntax: ReplySyntax, calls: CallSyntax, tools: _Calls) 
     if trigger := start_of(calls.after_text):
         prose += f" & ~({ANY_TEXT} {quoted(trigger)} {ANY_TEXT})"
     replies = [f"{rules.add(prose, is_terminal=True)} ({closing})?"]
-    if trigger:
+    if trigger := rules.whole_start(calls.after_text, trigger):
         rest = rules.add(tools.after(calls.after_text.removeprefix(trigger)))
         if not syntax.is_harmony:
             replies.append(f"{rules.until(trigger, prose)} {rest}")

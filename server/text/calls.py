@@ -7,11 +7,14 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from spillgate.server.text.literals import as_arguments
+from spillgate.server.text.known import STRAY_CLOSING, STRAY_OPENINGS
+from spillgate.server.text.literals import as_arguments, as_json
 from spillgate.server.text.reader import Emit, Holes, Reading
-from spillgate.server.text.schemas import Schema, as_json, member, types_of
+from spillgate.server.text.schemas import Schema, property_of, types_of, value_of
 from spillgate.server.text.syntax import NAME, CallSyntax, Literals, Tags, is_tag, start_of, units
 from spillgate.server.text.tagged import TagReader
+
+_UNTAGGED = "\n{"  # how a call starts whose opening tag is left out
 
 
 class _Landmarks:
@@ -35,7 +38,9 @@ class _Landmarks:
         inner = [start_of(unit) for unit in units(self.before + self.name) if is_tag(unit)]
         self.trigger = start_of(syntax.after_text)
         # Models leave out a call's outer tags, or its only one.
-        self.triggers = tuple(filter(None, {self.trigger, *inner, "\n{" * bool(syntax.keys and self.ending.strip())}))
+        self.triggers = tuple(
+            filter(None, {self.trigger, *inner, _UNTAGGED * bool(syntax.keys and self.ending.strip())})
+        )
         self.ends = tuple(unit for unit in dict.fromkeys(units(self.ending)) if is_tag(unit) and unit not in head)
 
 
@@ -47,6 +52,7 @@ class CallReader(TagReader):
         """`is_exact` if a grammar rules out slips, and so would not see a call that is one."""
         super().__init__()
         self._calls, self._marks, self._tools, self._is_exact = syntax, _landmarks(syntax), tools, is_exact
+        self._call_tail = syntax.tail.strip()
         self._tool: Schema = {}  # of the call that is being read
         self._triggers = tuple(filter(None, [self._marks.trigger])) if is_exact else self._marks.triggers
         self._interruptions = () if is_exact else (*self._marks.ends, *filter(is_tag, self._triggers))
@@ -64,10 +70,9 @@ class CallReader(TagReader):
         is_announced = yield from self._sees(self._take(self._marks.trigger))
         if self._is_exact and not (is_announced or self._calls.is_bare):
             return False
-        if not (is_announced or starts_answer) and (yield from self._next()) == "{":  # it may be JSON in prose
-            is_call = (yield from self._sees(self._head(is_trusted=False))) is not None
-            if not (is_call and self._marks.ends and (yield from self._find(self._marks.ends, self._cursor))):
-                return False
+        is_in_prose = not (is_announced or starts_answer) and (yield from self._next()) == "{"
+        if is_in_prose and not (yield from self._sees(self._closed_objects())):
+            return False
         count, is_trusted = 0, is_announced and is_tag(units(self._marks.trigger)[-1])
         in_section = is_trusted and bool(self._calls.opening.strip())
         while (yield from self._call(is_trusted=is_trusted, is_first=not count)):
@@ -77,8 +82,37 @@ class CallReader(TagReader):
             yield from self._skip(self._marks.tail)
             is_trusted = in_section
         if count:
-            yield from self._skip(self._calls.closing)
+            yield from self._skip(self._calls.closing + STRAY_CLOSING)
         return count > 0
+
+    def _closed_objects(self) -> Reading[bool]:
+        """JSON in prose is a call only if a closing tag follows it."""
+        while (yield from self._sees_call()) and (yield from self._next()) == "{":
+            yield from self._captured()
+            if not (yield from self._take(",")):
+                return any(unit in self._marks.ends for unit in (yield from self._skip("}" + self._marks.ending)))
+        return False
+
+    def _sees_call(self) -> Reading[bool]:
+        return (yield from self._sees(self._head(is_trusted=False))) is not None
+
+    def _find_outside_calls(self, markers: tuple[str, ...]) -> Reading[re.Match[str] | None]:
+        """The first that no call's arguments quote. A call that is never closed quotes nothing."""
+        ends, openings = self._marks.ends, tuple(each for each in self._triggers if each != _UNTAGGED)
+        start, is_in_call, quoted = self._cursor, False, None
+        while found := (yield from self._find((*markers, *openings, *ends), start)):
+            start = found.end()
+            if found[0] in markers and not is_in_call:
+                return found
+            if found[0] in markers:
+                quoted = quoted or found
+            elif found[0] in ends:
+                is_in_call, quoted = False, None
+            elif quoted:
+                break
+            else:
+                is_in_call = True
+        return quoted
 
     def _call(self, *, is_trusted: bool, is_first: bool) -> Reading[bool]:
         """A trusted call may name a tool that was not offered."""
@@ -92,7 +126,7 @@ class CallReader(TagReader):
         self._begin_call(name)
         own, self._tool = self._calls.arguments, self._tools.get(name, {})
         if arguments is not None:
-            self._emit_arguments(json.dumps(arguments, ensure_ascii=False))
+            self._emit_arguments(as_json(arguments))
         elif (yield from self._next()) == "{" or (
             isinstance(own, Literals) and (yield from self._sees(self._take("(")))
         ):
@@ -109,8 +143,8 @@ class CallReader(TagReader):
     def _head(self, *, is_trusted: bool) -> Reading[tuple[str, bool, dict[str, Any] | None] | None]:
         """The tool's name, whether the call is an object, and its arguments if those could not wait to be streamed."""
         marks, holes = self._marks, Holes()
-        seen = yield from self._skip(marks.before)
-        if (yield from self._take("{")):
+        seen = yield from self._skip(STRAY_OPENINGS + marks.before)
+        if (yield from self._take("{{")) or (yield from self._take("{")):  # Qwen2.5's instructions double it
             return (yield from self._object(is_trusted=is_trusted))
         if not marks.name or not (yield from self._match(marks.name, holes)):
             return None
@@ -122,25 +156,27 @@ class CallReader(TagReader):
             is_whole = False
         own = self._calls.arguments
         is_marked = is_trusted or any(map(is_tag, [*seen, marks.name, *units(marks.after) * is_whole]))
-        if isinstance(own, Tags) and (yield from self._sees(self._match(own.head))):
+        if isinstance(own, Tags) and (yield from self._sees(self._argument_head(own, is_first=True))):
             return name, False, None
         if isinstance(own, Literals) and own.is_python and (yield from self._sees(self._opens_keywords())):
             return name, False, None
         following = yield from self._next()
         is_over = (yield from self._sees(self._skip(" ".join(marks.ends)))) or (not following and name in self._tools)
-        is_call = (is_marked and (is_whole or is_over)) or (following == "{" and (is_marked or self._calls.is_bare))
+        may_be_call = is_marked or seen or self._calls.is_bare
+        is_call = (is_marked and (is_whole or is_over)) or (following == "{" and may_be_call)
         return (name, False, None) if is_call else None
 
     def _member(self, key: str, emit: Emit) -> Reading[None]:
         """Some models quote every value, so the schema has the last word on those that are not JSON."""
         own, tool = self._calls.arguments, self._tool
-        types = types_of(member(tool, tool, "properties", key), tool)
+        types = types_of(schema := property_of(tool, tool, key), tool)
         if isinstance(own, Tags) or not own.has_bare_keys or not types or "string" in types or self._is_exact:
             yield from self._value(emit, 1)
         else:
             pieces: list[str] = []
             yield from self._value(pieces.append, 1)
-            emit(as_json(value, types) if isinstance(value := json.loads(text := "".join(pieces)), str) else text)
+            value = json.loads("".join(pieces))
+            emit(as_json(value_of(value, types, schema, tool) if isinstance(value, str) else value))
 
     def _opens_keywords(self) -> Reading[bool]:
         return (yield from self._take("(")) and ((yield from self._take(")")) or (yield from self._key()) is not None)
@@ -169,19 +205,17 @@ class CallReader(TagReader):
         is_call = name and (yield from self._take("}")) and (is_trusted or arguments is not None)
         return (name, True, arguments or {}) if is_call else None
 
-    def _is_interrupted(self, quote: str) -> Reading[bool]:
-        """By the call's closing tag at the reply's end, or by the next call, which no valid string could hold."""
+    def _is_interrupted(self) -> Reading[bool]:
+        """By the call's closing tag at the reply's end, or by the next call."""
         if (yield from self._skip(self._marks.ending + self._calls.separator)) and not (yield from self._next()):
             return True
         self._interruptions, interruptions = (), self._interruptions  # or this would recur
-        found = yield from self._head(is_trusted=False)
+        is_call = yield from self._sees_call()
         self._interruptions = interruptions
-        return found is not None and (found[1] or len(quote) > 1 or (yield from self._match('{"')))
+        return is_call
 
     def _is_call_over(self) -> Reading[bool]:
         marks = self._marks
         if (yield from self._match(marks.tail)) and marks.tail.strip():
             return True
-        if (yield from self._skip(" ".join(marks.ends))) or not (yield from self._next()):
-            return True
-        return (yield from self._head(is_trusted=False)) is not None
+        return bool((yield from self._skip(" ".join(marks.ends)))) or (yield from self._sees_call())

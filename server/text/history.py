@@ -1,15 +1,15 @@
 """Fit past calls and their results, as any client or server wrote them, to what a chat template takes."""
 
 import hashlib
-import json
 import re
 from collections import defaultdict, deque
 from itertools import groupby
 from typing import Any
 
+from spillgate.server.text.literals import as_json
 from spillgate.server.text.probes import Probes, assistant
 from spillgate.server.text.syntax import CallSyntax
-from spillgate.server.text.template import Turn
+from spillgate.server.text.template import INSTRUCTING, Turn
 
 
 def with_calls_fitted(messages: list[Turn], probes: Probes, syntax: CallSyntax, *, calls_are_mute: bool) -> list[Turn]:
@@ -49,11 +49,11 @@ def _with_results_as_text(messages: list[Turn]) -> list[Turn]:
 
 def with_tools_explained(messages: list[Turn], tools: list[dict[str, Any]], syntax: CallSyntax) -> list[Turn]:
     """Not in a system message of its own, which some templates refuse and others already write."""
-    listing = "".join(f"{json.dumps(tool['function'], ensure_ascii=False)}\n" for tool in tools)
+    listing = "".join(f"{as_json(tool['function'])}\n" for tool in tools)
     guide = f"You have these tools:\n{listing}\nTo use one" if tools else "To use a tool"
     guide += f", write:\n{syntax.write([('NAME', {'PARAMETER': 'VALUE'})])}"
     first, *others = messages
-    texts = [first["content"], guide] if first["role"] in ("system", "developer") else [guide, first["content"] or ""]
+    texts = [first["content"], guide] if first["role"] in INSTRUCTING else [guide, first["content"] or ""]
     return [first | {"content": "\n\n".join(texts)}, *others]
 
 
@@ -75,6 +75,13 @@ def with_roles_alternating(messages: list[Turn]) -> list[Turn]:
             runs.append([turn])
     joined = ["\n\n".join(filter(None, (turn["content"] for turn in run))) for run in runs]
     return [run[-1] | run[0] | {"content": text} if run[1:] else run[0] for run, text in zip(runs, joined, strict=True)]
+
+
+def with_the_user_first(messages: list[Turn]) -> list[Turn]:
+    """A chat may start with the assistant's greeting, or have lost its oldest turns."""
+    start = next((place for place, turn in enumerate(messages) if turn["role"] not in INSTRUCTING), 0)
+    asking = [{"role": "user", "content": "..."}] if messages[start]["role"] == "assistant" else []
+    return [*messages[:start], *asking, *messages[start:]]
 
 
 def _exchanges(messages: list[Turn]) -> list[tuple[Turn, list[Turn]]]:
@@ -108,15 +115,19 @@ def _fitted(call: dict[str, Any], number: int, probes: Probes) -> dict[str, Any]
         given = f"functions.{function['name']}:{number}"
     elif probes.ids == "short" and not re.fullmatch("[a-zA-Z0-9]{9}", given):
         given = hashlib.sha256(given.encode()).hexdigest()[:9]
-    if probes.wants_arguments_as_text:
-        function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
     return {"id": given, "type": "function", "function": function}
+
+
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+    return call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
 
 
 def _with_calls(turn: Turn, calls: list[dict[str, Any]], probes: Probes, syntax: CallSyntax) -> list[Turn]:
     if not calls:
         return [turn]
-    if probes.shows_calls:
+    if probes.shows_calls and not (probes.wants_null_content and turn["content"].strip()):
+        if probes.wants_arguments_as_text:
+            calls = [_with_arguments_as_text(call) for call in calls]
         return [turn | {"tool_calls": calls} | ({"content": None} if probes.wants_null_content else {})]
     written = syntax.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
     rest = {key: value for key, value in turn.items() if key != "tool_calls"}

@@ -21,6 +21,8 @@ def _python(opening: str, closing: str, separator: str = ", ") -> CallSyntax:
 
 HERMES = _objects("<tool_call>\n", "\n</tool_call>", separator="\n")
 THINK_TAGS = Markers("<think>", "</think>")
+# Llama puts these around calls at times, though its templates do not.
+STRAY_OPENINGS, STRAY_CLOSING = "<|python_tag|><|python_start|>", "<|python_end|>"
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
 # gpt-oss's template shows another header than the model writes. A call is a message of its own, and ends the reply.
 HARMONY = Syntax(

@@ -60,7 +60,7 @@ class _Lesson:
             for later, thinks in product([[], [{"role": "user", "content": "Go on."}]], (True, False))
         ]
         starts = [turn.partition(ANSWER)[0] for turn in turns if ANSWER in turn]
-        calling = probes.calling([PAIR])
+        calling, self._prompt = probes.calling([PAIR]), prompts[1]
         # Some templates show a thought only before a call.
         thoughts = probes.after_question(assistant(ANSWER, THOUGHT), thinks=True), probes.calling([PAIR], THOUGHT)
         thought = next((each for each in thoughts if THOUGHT in each and probes.reads(*THOUGHT_KEYS)), "")
@@ -136,6 +136,8 @@ class _Lesson:
     def _calling(self, *arguments: dict[str, Any]) -> str:
         """What the model would write for these calls, with holes."""
         text = self._without_ending(self._reply(self._probes.calling(arguments)))
+        if (given := self._reply(self._prompt).strip()) and text.lstrip().startswith(given):  # after other space
+            text = text.lstrip().removeprefix(given).lstrip()
         if self.thinking and self.thinking.closing in text.partition(NAMES[0])[0]:  # an empty thought
             text = text.partition(self.thinking.closing)[2]
         text = re.sub(r"^\s*(<[^<>]*think[^<>]*>\s*)+", "", text, flags=re.IGNORECASE)

@@ -19,8 +19,8 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _BARE_KEY, _BARE_VALUE, _LONGEST_BARE = r"[^\n:=,{}()\[\]<]", r"[^\n,})\]<]", 4096
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 class LiteralReader(Reader):
@@ -30,7 +30,7 @@ class LiteralReader(Reader):
     _interruptions: tuple[str, ...] = ()  # in a string, these may show that its end was left out
     _is_sound = True  # nothing had to be made up
 
-    def _is_interrupted(self, quote: str) -> Reading[bool]:
+    def _is_interrupted(self) -> Reading[bool]:
         return False
         yield
 
@@ -49,7 +49,7 @@ class LiteralReader(Reader):
             self._is_sound &= bool(number := _NUMBER.fullmatch(word)) or word in _CONSTANTS
             if number and math.isinf(float(word)):  # which JSON's readers would refuse, or write back as a word
                 word = repr(math.copysign(sys.float_info.max, float(word)))
-            emit(word if number else _CONSTANTS.get(word or "null", quoted(word)))
+            emit(word if number else _CONSTANTS.get(word or "null", as_json(word)))
 
     def _items(self, emit: Emit, depth: int = 1, *, is_object: bool = True) -> Reading[None]:
         """From the opening bracket, which is next."""
@@ -61,13 +61,20 @@ class LiteralReader(Reader):
             key = (yield from self._key()) if is_object else ""
             if key is None:
                 break
-            emit(f"{comma}{quoted(key)}: " if is_object else comma)
+            emit(f"{comma}{as_json(key)}: " if is_object else comma)
             yield from self._member(key, emit) if depth == 1 else self._value(emit, depth)
+            if depth == 1 and is_object and (yield from self._is_at_end()):
+                self._take_back(key, emit)
             comma = ", "
             if not (yield from self._take(",")) and not (is_object and (yield from self._next()) == '"'):
                 break
         self._is_sound &= yield from self._take(closing)
         emit("}" if is_object else "]")
+
+    def _take_back(self, key: str, emit: Emit) -> None:
+        """Agents would run half a command. What was streamed stays, but JSON's readers keep a key's last value."""
+        if self._is_cut:
+            emit(f", {as_json(key)}: null")
 
     def _member(self, key: str, emit: Emit) -> Reading[None]:
         """The value of one of the outermost keys."""
@@ -79,7 +86,7 @@ class LiteralReader(Reader):
         if quote := (yield from self._opening_quote()):
             yield from self._string(quote, pieces.append)
         else:
-            pieces.append(quoted((yield from self._run(_BARE_KEY, _LONGEST_BARE)).strip()))
+            pieces.append(as_json((yield from self._run(_BARE_KEY, _LONGEST_BARE)).strip()))
         if (yield from self._take(":")) or (yield from self._take("=")):
             return str(json.loads("".join(pieces)))
         if (yield from self._next()):  # or else it was cut off, and goes with its call
@@ -88,7 +95,7 @@ class LiteralReader(Reader):
 
     def _opening_quote(self) -> Reading[str]:
         yield from self._pass_space()
-        for quote in self._quote, '"', "'":
+        for quote in self._quote, '"""', "'''", '"', "'":
             if (yield from self._take(quote)):
                 return quote
         return ""
@@ -97,21 +104,32 @@ class LiteralReader(Reader):
         """It may be a whole file, so it is not held back."""
 
         def emit_text(text: str) -> None:
-            emit(quoted(text)[1:-1])
+            emit(as_json(text)[1:-1])
 
         emit('"')
-        markers = (quote, *"\\" * (len(quote) == 1), *self._interruptions)
+        own = (quote,) if quote == self._quote else (quote, "\\")
+        markers = (*own, *self._interruptions)
         while marker := (yield from self._scan(markers, emit_text)):
-            if marker not in (quote, "\\") and (yield from self._sees(self._is_interrupted(quote))):
-                break
+            if marker not in own and (yield from self._sees(self._is_interrupted())):
+                if not (yield from self._sees(self._passes_end(own))):
+                    break
+                markers = own
             self._cursor += len(marker)
-            if marker == quote and (
-                len(quote) > 1 or not may_hold_quotes or (yield from self._sees(self._follows_value()))
-            ):
+            may_end = marker == quote and (len(quote) > 1 or not may_hold_quotes)
+            if may_end or (marker == quote and (yield from self._sees(self._follows_value()))):
                 break
             emit_text((yield from self._escaped()) if marker == "\\" else marker)
         self._is_sound &= marker == quote
         emit('"')
+
+    def _passes_end(self, markers: tuple[str, ...]) -> Reading[bool]:
+        """Whether the string's next quote can be its end. Then all before that is text, whatever it looks like."""
+        while found := (yield from self._find(markers, self._cursor)):
+            self._cursor = found.end()
+            if found[0] != "\\":
+                return (yield from self._follows_value())
+            self._cursor += len((yield from self._peek()))
+        return False
 
     def _follows_value(self) -> Reading[bool]:
         """Or else the quote before this belongs to the string."""

@@ -51,7 +51,7 @@ class ReplyParser(CallReader):
         super().__init__(syntax.calls or HERMES, syntax.tools, is_exact=syntax.is_exact)
         self._triggers = self._triggers if syntax.calls else ()
         self.is_thinking = syntax.starts_thinking
-        self._syntax, self._call_count, self._is_cut = syntax, 0, False
+        self._syntax, self._call_count = syntax, 0
         self._found: list[tuple[str, Part | None]] = []
         self._reading = self._messages() if syntax.is_harmony else self._reply()
 
@@ -90,8 +90,15 @@ class ReplyParser(CallReader):
             return True
         if (yield from self._sees(self._take(thinking.closing))):
             return True
-        found = (yield from self._find(thinking, 0)) if self._syntax.may_wait else None
-        return bool(found and found[0] == thinking.closing and self._text[found.start() - 1] not in " `'\"")  # quoted
+        if not self._syntax.may_wait or (self._syntax.calls and (yield from self._sees_call())):
+            return False
+        found = yield from self._find_outside_calls(thinking)
+        if not found or found[0] != thinking.closing:
+            return False
+        before = self._text[found.start() - 1]
+        self._cursor = found.end()
+        after, self._cursor = (yield from self._peek()), 0
+        return before not in "`'\"" and (before != " " or after == "\n")  # or else it is only mentioned
 
     def _thought(self, closing: str) -> Reading[None]:
         """A call in it is a draft, unless the model ends its reply without closing the thought."""
@@ -102,7 +109,9 @@ class ReplyParser(CallReader):
             if marker == closing:
                 yield from self._take(closing)
                 break
-            if (yield from self._find((closing,), self._cursor)) or self._is_cut:
+            if not (yield from self._sees_call()):
+                yield from self._show_next("reasoning")
+            elif (yield from self._find_outside_calls((closing,))) or self._is_cut:
                 triggers = ()
             elif (yield from self._read_calls()):
                 break

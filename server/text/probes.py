@@ -94,6 +94,11 @@ class Probes:
         """Those that it does not refuse."""
         return [each for each in EFFORTS if self.after_question(thinks=True, reasoning_effort=each)]
 
+    @cached_property
+    def takes_no_effort(self) -> bool:
+        """As a value of its own. Others would print it, or take it for their default."""
+        return self.reads("'none'", '"none"') and bool(self.after_question(reasoning_effort="none"))
+
     def shows_role(self, role: str) -> bool:
         turn = {"role": role, "content": RESULT}
         return RESULT in self.after_question(turn) or RESULT in self._rendered([], {}, before=[turn])

@@ -28,15 +28,16 @@ class Prompter:
         self.always_thinks = config.reasoning_parser in ALWAYS_THINKING
         end_tokens = [tokenizer.token_bytes(token).decode(errors="replace") for token in eos]
         learned, self._frame = learn(self._probes, list(filter(None, end_tokens)))
-        self.syntax = _chosen(learned, template, tokenizer, config)
-        self._calls = self.syntax.calls or HERMES
-        self._teaches_calls = self._probes.shows_tools and self.syntax.calls is not None
-        self.syntax = replace(self.syntax, calls=self._calls)
-
         control = tokenizer.control_tokens(template.source)
+        own = _chosen(learned, template, control, config)
+        self._teaches_calls = self._probes.shows_tools and own.calls is not None
+        self._calls = own.calls or HERMES
+        own = replace(own, calls=self._calls)
+        self.syntax = replace(own, thinking=None) if config.reasoning_parser == "none" else own
+
         self.escape = Escaper(control)  # for what users and tools wrote
         # The model's own turns, and instructions that show it how to write thoughts and calls, may hold their tags.
-        spelling, frame = self.syntax.spelling(), " ".join([*self._frame, HARMONY.spelling()])
+        spelling, frame = own.spelling(), " ".join([*self._frame, HARMONY.spelling()])
         self.escape_all_but_tags = Escaper(token for token in control if token not in spelling or token in frame)
 
     def has_closed_thought(self, prompt: str) -> bool:
@@ -52,7 +53,7 @@ class Prompter:
         if effort in EFFORTS and "reasoning_effort" in self.template.names:  # the nearest, if it refuses some
             place = EFFORTS.index(effort) + 0.1
             effort = min(self._probes.efforts, key=lambda each: abs(EFFORTS.index(each) - place), default=None)
-        if effort not in (None, "none"):
+        if effort and (effort != "none" or self._probes.takes_no_effort):
             implied["reasoning_effort"] = self.escape(effort)
         return implied | given
 
@@ -92,9 +93,9 @@ class Prompter:
         defaults = {"description": "", "parameters": _NO_PARAMETERS}
         whole = [tool | {"function": tool["function"] | defaults | tool["function"]} for tool in tools]
         yield (messages := with_every_key(history.with_results_named(messages))), {"tools": whole}
-        yield (messages := history.with_roles_alternating(messages)), {"tools": whole}
-        if tools and self._probes.shows_tools:  # many templates fail at a schema that they did not foresee
-            yield explained(messages, tools), {"tools": []}
+        yield (messages := history.with_the_user_first(history.with_roles_alternating(messages))), {"tools": whole}
+        if tools:  # many templates fail at a schema that they did not foresee
+            yield explained(messages, tools) if self._probes.shows_tools else messages, {"tools": []}
 
     def _check_roles(self, messages: list[Turn]) -> None:
         own = dict.fromkeys(turn["role"] for turn in messages if turn["role"] not in _ROLES)
@@ -104,21 +105,20 @@ class Prompter:
             raise RequestError("messages", f"This model's chat template shows no message of the role {lost}.")
 
 
-def _chosen(learned: Syntax, template: ChatTemplate, tokenizer: Tokenizer, config: ServerConfig) -> Syntax:
+def _chosen(learned: Syntax, template: ChatTemplate, tokens: set[str], config: ServerConfig) -> Syntax:
     """A flag wins, then the tokenizer's word, then what the template shows, and last what it only mentions."""
     source, declared = template.source, declared_syntax(template.response_template)
-    thinking = declared.thinking or learned.thinking or _mentioned_thought(source, tokenizer)
-    thinking = None if config.reasoning_parser == "none" else THOUGHTS.get(config.reasoning_parser, thinking)
+    thinking = declared.thinking or learned.thinking or _mentioned_thought(source, tokens)
     if config.reasoning_parser not in ("auto", "none"):
-        thinking = thinking or THINK_TAGS
+        thinking = THOUGHTS.get(config.reasoning_parser) or thinking or THINK_TAGS
     assert HARMONY.thinking
     is_named = config.reasoning_parser == "openai_gptoss" or config.tool_call_parser == "openai"
     if is_named or HARMONY.thinking.opening in source:
-        return HARMONY if config.reasoning_parser != "none" else replace(HARMONY, thinking=None)
+        return HARMONY
     stated = CALLS.get(config.tool_call_parser) or declared.calls
     calls = learned.calls if not stated or (learned.calls and _are_alike(stated, learned.calls)) else stated
     if not calls and "tools" in template.names:
-        calls = next((CALLS[name] for hint, name in HINTS.items() if hint in source or hint in tokenizer.markers), None)
+        calls = next((CALLS[name] for hint, name in HINTS.items() if hint in source or hint in tokens), None)
     return Syntax(thinking=thinking, answer=declared.answer if declared.answer.opening else learned.answer, calls=calls)
 
 
@@ -128,9 +128,7 @@ def _are_alike(one: CallSyntax, other: CallSyntax) -> bool:
     return len(starts) == 1 and type(one.arguments) is type(other.arguments)
 
 
-def _mentioned_thought(source: str, tokenizer: Tokenizer) -> Markers | None:
+def _mentioned_thought(source: str, tokens: set[str]) -> Markers | None:
     if found := re.search(r"</([\w:|]*think[\w:]*)>", source):
         return Markers(f"<{found[1]}>", found[0])
-    return next(
-        (each for each in THOUGHTS.values() if each.closing in source or each.closing in tokenizer.markers), None
-    )
+    return next((each for each in THOUGHTS.values() if each.closing in source or each.closing in tokens), None)

@@ -22,6 +22,7 @@ class Reader:
 
     def __init__(self, text: str = "", *, is_whole: bool = False) -> None:
         self._text, self._cursor, self._ended = text, 0, is_whole
+        self._is_cut = False  # it ended for want of tokens
 
     def _scan(self, markers: tuple[str, ...], emit: Emit, *, trims: bool = False) -> Reading[str]:
         """Emit the text up to the first marker and return that, or "" at the end. `trims` stops before its space."""
@@ -120,6 +121,11 @@ class Reader:
         yield from self._pass_space()
         found, self._cursor = self._text[self._cursor : self._cursor + 1], start
         return found
+
+    def _is_at_end(self) -> Reading[bool]:
+        """Only space is left, or the start of a tag."""
+        following = yield from self._next()
+        return not following or (following == "<" and not (yield from self._find((">",), self._cursor)))
 
     def _pass_space(self) -> Reading[None]:
         while (yield from self._peek()).isspace():

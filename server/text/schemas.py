@@ -1,13 +1,16 @@
 """A tagged argument is bare text. Its tool's schema says which of JSON's types it may have."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from spillgate.server.text.literals import quoted, read_literal
+from spillgate.server.text.literals import read_literal
 from spillgate.server.text.syntax import type_of
 
 Schema = Mapping[str, Any]
+
+# Schemas that were made from Python's annotations have its names.
+_TYPES = {"integer": "number", "int": "number", "float": "number", "str": "string", "bool": "boolean"}
+_TYPES |= {"list": "array", "tuple": "array", "dict": "object"}
 
 
 def follow(schema: Any, *keys: str) -> Any:
@@ -21,17 +24,22 @@ def listed(schema: Schema, key: str) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def member(schema: Any, root: Schema, *path: str) -> Schema:
-    """What any branch of `schema` has at `path`, such as a property."""
-    return {"anyOf": [follow(branch, *path) for branch in _branches(schema, root)]}
+def property_of(schema: Any, root: Schema, key: str) -> Schema:
+    branches = list(_branches(schema, root))
+    named = [each for branch in branches if (each := follow(branch, "properties", key)) is not None]
+    return {"anyOf": named or [branch.get("additionalProperties") for branch in branches]}
+
+
+def items_of(schema: Any, root: Schema) -> Schema:
+    return {"anyOf": [branch.get("items") for branch in _branches(schema, root)]}
 
 
 def types_of(schema: Any, root: Schema) -> set[str]:
     """Empty if it does not say."""
     types = set[str]()
     for branch in _branches(schema, root):
-        types.update("number" if each == "integer" else str(each) for each in listed(branch, "type"))
-        types.update(map(type_of, [*listed(branch, "enum"), *([branch["const"]] if "const" in branch else [])]))
+        types.update(_TYPES.get(name := str(each).lower(), name) for each in listed(branch, "type"))
+        types.update(map(type_of, _values(branch)))
     return types
 
 
@@ -40,12 +48,22 @@ def is_quoted(schema: Any, root: Schema) -> bool:
     return any("format" in branch or "pattern" in branch for branch in _branches(schema, root))
 
 
-def as_json(text: str, types: set[str], *, may_be_quoted: bool = False) -> str:
+def value_of(text: str, types: set[str], schema: Any, root: Schema, *, may_be_quoted: bool = False) -> Any:
     """Text that spells no value of another of these types is a string."""
     value, is_sound = read_literal(text)
-    is_container = type_of(value) in types & {"array", "object"} and "string" not in types  # faults and all
-    is_taken = may_be_quoted if isinstance(value, str) else "string" not in types or type_of(value) in types
-    return json.dumps(value, ensure_ascii=False) if is_container or (is_sound and is_taken) else quoted(text)
+    if isinstance(value, str):
+        return value if is_sound and may_be_quoted else text
+    if "string" not in types:
+        return value if is_sound or type_of(value) in types & {"array", "object"} else text  # faults and all
+    branches = list(_branches(schema, root))
+    is_listed = any(text in _values(branch) for branch in branches)
+    takes_floats = any("number" in listed(each, "type") or value in _values(each) for each in branches)
+    fits = type_of(value) in types and (takes_floats or not isinstance(value, float))
+    return value if is_sound and fits and not is_listed else text
+
+
+def _values(schema: Schema) -> list[Any]:
+    return [schema["const"]] if "const" in schema else listed(schema, "enum")
 
 
 def _branches(schema: Any, root: Schema) -> Iterator[Schema]:

@@ -31,9 +31,13 @@ def is_tag(unit: str) -> bool:
 
 
 def start_of(pattern: str) -> str:
-    """What to look for in a text: the pattern as far as its first tag's end, space or hole."""
-    pattern = pattern.lstrip()
-    return re.split(rf'\s|"?{HOLE}', pattern[: tag.end()] if (tag := _TAG.search(pattern)) else pattern)[0]
+    """What to look for in a text: the pattern as far as its first hole, space between tags, or tag's end."""
+    start = ""
+    for unit in units(pattern.lstrip()):
+        start += unit
+        if unit.isspace() or is_tag(unit):
+            break
+    return re.split(f'"?{HOLE}', start)[0].rstrip()
 
 
 def type_of(value: object) -> str:
@@ -93,6 +97,11 @@ class Tags:
     @property
     def is_readable(self) -> bool:
         return KEY in self.head and bool(start_of(self.head) and self.tail.strip())
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        """The head, and the same without the tag that closes its key."""
+        return tuple(dict.fromkeys([self.head, re.sub(r"</[^<>]+>", "", self.head)]))
 
     def around(self, key: str, kind: str) -> Markers:
         return Markers(

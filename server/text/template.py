@@ -23,7 +23,7 @@ Turn = dict[str, Any]
 
 IMAGE = secrets.token_hex(6)  # stands for an image in a message's text
 
-_INSTRUCTING = "system", "developer"
+INSTRUCTING = "system", "developer"
 _MUTATION = re.compile(r"\.(append|extend|insert|pop|remove|clear|update|setdefault|sort|reverse)\b")
 _PROBE = "a5f0c3"
 _USER = {"role": "user", "content": "Hello"}
@@ -76,7 +76,7 @@ class ChatTemplate:
     ) -> str:
         if not self._knows_developer:
             messages = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in messages]
-        if any(turn["role"] in _INSTRUCTING for turn in messages[1:]) and self._drops_later_instructions:
+        if any(turn["role"] in INSTRUCTING for turn in messages[1:]) and self._keeps_one_instruction:
             messages = _with_one_instruction(messages)
         if "user" in self._forms and "system" not in self._forms:  # it would drop the instructions, or refuse them
             messages = _with_instructions_from_the_user(messages)
@@ -107,12 +107,15 @@ class ChatTemplate:
         return self._template.render(deepcopy(context) if self._mutates else context)
 
     @cached_property
-    def _drops_later_instructions(self) -> bool:
-        late = [_USER, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": _PROBE}, _USER]
+    def _keeps_one_instruction(self) -> bool:
+        """Some show only the first, and DeepSeek-R1's only the last."""
+        first, later = ({"role": "system", "content": f"{_PROBE}{each}"} for each in "ab")
+        messages = [first, _USER, {"role": "assistant", "content": "Hi"}, later, _USER]
         try:
-            return _PROBE not in self._rendered(self._variables | {"messages": _in_forms(late, self._forms)})
+            text = self._rendered(self._variables | {"messages": _in_forms(messages, self._forms)})
         except Exception:  # then it says so itself
             return False
+        return first["content"] not in text or later["content"] not in text
 
     @cached_property
     def _forms(self) -> dict[str, type]:
@@ -135,9 +138,9 @@ class ChatTemplate:
 
 def _with_one_instruction(messages: list[Turn]) -> list[Turn]:
     """All system and developer messages, joined at the start."""
-    instructions = [each["content"] for each in messages if each["role"] in _INSTRUCTING]
+    instructions = [each["content"] for each in messages if each["role"] in INSTRUCTING]
     first = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
-    return first + [each for each in messages if each["role"] not in _INSTRUCTING]
+    return first + [each for each in messages if each["role"] not in INSTRUCTING]
 
 
 def _with_users_joined(messages: list[Turn]) -> list[Turn]:

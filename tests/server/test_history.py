@@ -1,6 +1,7 @@
 """Conversations as clients hold them, through templates that are particular about what they take."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -107,10 +108,31 @@ def test_a_role_is_refused_only_if_it_would_be_lost(engine):
     assert "no message of the role context" in engine.post(messages=[ASK, note]).json()["error"]["message"]
 
 
-def test_a_later_instruction_is_not_lost(engine):
-    source = template(CALL).replace("in messages", "in messages if m.role != 'system' or m == messages[0]")
-    turns(engine, source, {"role": "system", "content": "Be brief."})
-    assert "<|turn|>system:Be brief." in engine.prompt
+@pytest.mark.parametrize("kept", ["first", "last"])
+def test_no_instruction_is_lost(engine, kept):
+    condition = f"m.role != 'system' or m == messages | selectattr('role', '==', 'system') | list | {kept}"
+    source = template(CALL).replace("in messages", f"in messages if {condition}")
+    turns(engine, source, *({"role": "system", "content": each} for each in ("Be brief.", "Be kind.")))
+    assert "<|turn|>system:Be brief.\n\nBe kind." in engine.prompt
+
+
+def test_text_beside_calls_is_kept_where_a_template_shows_only_one_of_them(engine):
+    source = template(CALL).replace("if m.tool_calls", "if m.tool_calls and m.content is none")
+    shown = turns(engine, source, called({}, content="So."), result(0), called({}), result(0))
+    assert (shown[0], shown[2]) == (f"assistant:So.\n{written({})}", f"assistant:{written({})}")
+
+
+def test_a_chat_may_start_with_the_assistants_greeting(engine):
+    engine.use_template(template(CALL, before=refusing("loop.first and m.role == 'assistant'")))
+    engine.sent(messages=[{"role": "assistant", "content": "Welcome"}, ASK])
+    assert f"assistant:Welcome{END}<|turn|>user:Hi" in engine.prompt
+
+
+def test_a_past_thought_reaches_the_template_though_replies_are_not_split(engine):
+    engine.config = replace(engine.config, reasoning_parser="none")
+    source = "{# </think> #}{{ messages[1].content.split('<think>')[0] }}"
+    turns(engine, source, {"role": "assistant", "content": "Yes<think>So"}, tools=[])
+    assert engine.prompt == "Yes"
 
 
 def test_tools_choose_the_template_named_tool_use(engine, tmp_path):
@@ -150,6 +172,9 @@ def test_an_effort_sets_the_switches_that_the_template_has(engine):
     for effort, shown in ("medium", "True high"), ("minimal", "True low"), ("none", "False "):
         engine.sent(reasoning_effort=effort)
         assert (engine.prompt, engine.budget is not None) == (f"Hello {shown}", effort == "none")
+    engine.use_template("{{ messages[0].content }} {{ reasoning_effort == 'none' }}")
+    engine.sent(reasoning_effort="none")
+    assert engine.prompt == "Hello True"
 
 
 def test_a_stop_string_cuts_the_answer_and_never_a_call(engine):

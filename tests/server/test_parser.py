@@ -8,7 +8,7 @@ import pytest
 
 from spillgate.server.text.known import CALLS, HARMONY, HERMES, THINK_TAGS
 from spillgate.server.text.parser import ReplyParser, ReplySyntax, merged
-from spillgate.server.text.syntax import NAME, CallSyntax, Markers
+from spillgate.server.text.syntax import NAME, CallSyntax, Literals, Markers
 from templates import calls_in, parse
 
 ARGUMENTS = json.dumps({"q": 'a "}" \\', "tags": ["</tool_call>", {"é": [1, None]}]}, ensure_ascii=False)
@@ -28,7 +28,9 @@ PARAMETERS = {
     "b": {"type": "boolean"},
     "o": {"$ref": "#/$defs/list"},
     "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-    "choice": {"enum": ["1", "2"]},
+    "choice": {"enum": ["1", 2]},
+    "version": {"type": ["integer", "string"]},
+    "sloppy": {"type": "str"},
 }
 LIST = {"anyOf": [{"type": "array"}, {"$ref": "#/$defs/list"}]}
 xml = replace(
@@ -36,6 +38,9 @@ xml = replace(
     calls=CALLS["qwen3_coder"],
     tools={"f": {"properties": PARAMETERS, "$defs": {"list": LIST}}, "g": {"properties": 7}},
 )
+labels = replace(xml, tools={"f": {"additionalProperties": {"type": "string"}}})
+QUOTED = Literals(assignment=":", comma=",", quote="<q>", has_bare_keys=True)
+gemma = replace(hermes, calls=CallSyntax(head=f"<do>call:{NAME}", arguments=QUOTED, tail="</do>"))
 THOUGHT, NEXT = "<|channel|>analysis<|message|>Is a < b?", "<|end|><|start|>assistant"
 
 
@@ -89,6 +94,8 @@ CASES = [
     (xml, function("f", s='\n "é" </par\n\n', n=12, b=True), called("f", s='\n "é" </par\n\n', n=12, b=True)),
     (xml, function("f", s=12, o='[1, {"a": null}]', choice=1), called("f", s="12", o=[1, {"a": None}], choice="1")),
     (xml, function("f", maybe=None) + function("f", maybe=3), called("f", maybe=None) + called("f", maybe="3")),
+    (xml, function("f", version="1.10", sloppy=1), called("f", version="1.10", sloppy="1")),
+    (labels, function("f", a=1), called("f", a="1")),
     (xml, function("f", n="many", s=""), called("f", n="many", s="")),
     (xml, function("g", a=1.5, b="NaN", c='"\\ud800"'), called("g", a=1.5, b="NaN", c='"\\ud800"')),
     (xml, "<tool_call><function=f><parameter=s>a</parameter></tool_call>", called("f", s="a")),
@@ -119,7 +126,17 @@ CASES = [
     ),
     (hermes, '<tool_call>{"name": "f", "arguments": {"a": 1, "b', called("f", a=1)),
     (hermes, f"<tool_call>{CALL_G}<tool_call>{CALL_F}", G + F),
+    (hermes, tagged(f"{{{CALL_G}}}"), G),
+    *(
+        (each, each.calls.write([("f", {"a": text})]), called("f", a=text))
+        for each, text in [(hermes, tagged(CALL_G).replace('"', "'")), (gemma, "<do>call:g{}</do>")]
+    ),
+    (gemma, "<do>call:f{a:<q>b}</do><do>call:f{a:<q>c<q>}</do>", called("f", a="b}") + called("f", a="c")),
+    (llama, f"<|python_tag|>{CALL_G}", G),
+    (python, "<|python_start|>[g()]<|python_end|>", G),
     # No opening tag
+    (gemma, "call:g{}</do>", G),
+    (hermes, f"Not:\n{CALL_F}\nbut{tagged(CALL_G)}", [("text", f"Not:\n{CALL_F}\nbut"), *G]),
     (hermes, f"{CALL_G}\n</tool_call>", G),
     (hermes, f"So:\n{CALL_G}\n</tool_call>", [("text", "So:"), *G]),
     unchanged(hermes, f"So:\n{CALL_G}\n"),
@@ -143,7 +160,9 @@ CASES = [
     ),
     (xml, function("f", o="['x', '</parameter>\\n</function>']"), called("f", o=["x", "</parameter>\n</function>"])),
     (xml, "<tool_call><function=f><parameter=n>1</parameter><parameter=s", called("f", n=1)),
+    (glm, "<tool_call>f<arg_key>a<arg_value>1</arg_value></tool_call>", called("f", a=1)),
     # Python
+    (python, '''[f(a="""x\n"y" z""", b='')]''', called("f", a='x\n"y" z', b="")),
     (python, "[f(a='x', b=[1.5, {'c': None}]), g()]", called("f", a="x", b=[1.5, {"c": None}]) + G),
     unchanged(python, "[f (the first), g]"),
     # Thoughts
@@ -151,6 +170,13 @@ CASES = [
     (hermes, "<think>Use <tool_call> here", [("reasoning", "Use <tool_call> here")]),
     (hermes, "</think>Yes", [("text", "Yes")]),
     (replace(hermes, may_wait=True), "So\n</think>\n\nYes", [("reasoning", "So"), ("text", "Yes")]),
+    (replace(hermes, may_wait=True), "So. </think>\nYes", [("reasoning", "So."), ("text", "Yes")]),
+    (replace(llama, may_wait=True), '{"name": "f", "parameters": {"a": "x</think>"}}', called("f", a="x</think>")),
+    *(
+        (replace(xml, may_wait=True), start + function("f", s="</think>"), [(kind, "So"), *called("f", s="</think>")])
+        for start, kind in [("So", "text"), ("<think>So", "reasoning")]
+    ),
+    (xml, f"<think><function=f> no</think>{function('g')}", [("reasoning", "<function=f> no"), *G]),
     unchanged(replace(hermes, may_wait=True), "It ends with `</think>`."),
     unchanged(replace(hermes, may_wait=True), "Like <think>this</think>."),
     (wrapped, f"<think>So</think><say>Yes</say>{tagged(CALL_G)}", [("reasoning", "So"), ("text", "Yes"), *G]),
@@ -206,7 +232,19 @@ def test_arguments_stream_before_the_call_ends():
     ]
     assert so_far(parser, "c") == [("arguments", "c")]
     assert so_far(ReplyParser(xml), "<tool_call><function=f><parameter=s>\na")[1] == ("arguments", '{"s": "a')
+    assert so_far(ReplyParser(hermes), "<think>a\n{ b }\nc") == [("reasoning", "a\n{ b }\nc")]
     assert so_far(ReplyParser(llama), '{"title": "Of') == [("text", '{"title": "Of')]
+
+
+@pytest.mark.parametrize("syntax", [hermes, xml, python, gemma])
+def test_no_part_of_an_argument_that_is_cut_off_can_be_used(syntax):
+    whole = {"s": "rm -r /tmp/a", "n": 120, "o": ["a", {"b": "cd"}]}
+    text, seen = syntax.calls.write([("f", whole)]), []
+    for end in range(len(text) + 1):
+        for _, arguments in calls_in(parse(syntax, text[:end], is_cut=True)):
+            assert all(value in (None, whole[key]) for key, value in arguments.items()), text[:end]
+            seen.append(arguments)
+    assert {"s": whole["s"], "n": None} in seen and seen[-1] == whole
 
 
 def test_a_call_in_a_thought_that_ran_out_of_tokens_is_only_a_draft():

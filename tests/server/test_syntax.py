@@ -28,7 +28,7 @@ ASK = {"role": "user", "content": "Hi"}
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     saved = save_byte_level_tokenizer(folder := tmp_path_factory.mktemp("tokenizer"))
-    saved.add_special_tokens(["<|call|>", "<|/call|>", "</arg_value>", '<|"|>', "<|say|>", "<|act|>"])
+    saved.add_special_tokens(["<|call|>", "<|/call|>", "</arg_value>", '<|"|>', "<|say|>", "<|act|>", "]<x>["])
     saved.save(str(folder / "tokenizer.json"))
     return load_tokenizer(EngineConfig(model=str(folder)))
 
@@ -105,7 +105,8 @@ HARD = {
         "code": {"type": "string", "pattern": "^[a-c]{2}$"},
         "day": {"type": "string", "format": "date"},
         "either": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "array", "items": {"const": 1}}]},
-        "level": {"enum": ["low", None, 3]},
+        "level": {"enum": ["low", None, 3, "4"]},
+        "limit": {"anyOf": [{"type": "string", "maxLength": 1}, {"type": "integer", "minimum": 10, "maximum": 11}]},
         "size": {"type": "integer", "minimum": 3, "maximum": 5},
         "tree": {"$ref": "#/$defs/node"},
     },
@@ -144,6 +145,22 @@ def test_beside_prose_a_strict_tool_cannot_be_called_wrongly(tokenizer, compiled
         assert allows(matcher, tokenizer, prose + right) and not allows(matcher, tokenizer, prose + wrong)
 
 
+@pytest.mark.parametrize("name", ["parameters", "labelled", "python", "own quotes"])
+def test_the_grammar_leaves_the_model_its_own_way_to_write_any_value(tokenizer, compiled, name):
+    many = {"anyOf": [{"const": f"v{n}"} for n in range(70)]}
+    properties = {"-i": {"type": "string"}, "any": {}, "many": many, "odd": {"enum": ["\ue002", "a"]}}
+    tools = {"f": {"properties": {key: properties[key] for key in ("-i", "any", "many")}}, "g": {}}
+    prompter = prompter_of(TEMPLATES[name], tokenizer)
+    syntax = syntax_of(prompter, tools=tools | {"h": {"properties": properties}}, is_exact=True)
+    matcher = compiled(writing.for_reply(None, syntax, tokenizer.markers))
+    calls = [("f", {"-i": "one\n'two' \"three\"", "any": [True, {"a": "b"}], "many": "v69"}), ("g", {"$ü": "a"})]
+    reply = reply_of(prompter, turn_of(calls))
+    assert calls_in(parse(syntax, [reply])) == calls
+    thought = "So.".join(syntax.thinking)
+    assert allows(matcher, tokenizer, reply) and allows(matcher, tokenizer, f"\n{thought}\n{reply}\n")
+    assert not allows(matcher, tokenizer, reply_of(prompter, turn_of([("h", {"odd": "7"})])))
+
+
 @pytest.mark.parametrize("name", ["objects", "parameters", "own quotes"])
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(tokenizer, compiled, name):
     extras = {"set": {"type": "array", "uniqueItems": True}, "path": {"type": "string", "format": "path"}}
@@ -152,6 +169,26 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(tokeni
     matcher = compiled(writing.for_reply(None, syntax, tokenizer.markers))
     assert [allows(matcher, tokenizer, syntax.calls.write([("f", {"a": each})])) for each in "bc"] == [True, False]
     assert compiled(writing.for_reply(None, syntax, tokenizer.markers, strict=tools)).is_error()
+
+
+@pytest.mark.parametrize("name", ["parameters", "nested tags"])
+def test_beside_prose_any_of_a_thousand_tools_may_be_called(tokenizer, compiled, name):
+    tools = {f"f{n}": {"properties": {"a": {"type": "string"}}} for n in range(1024)}
+    syntax = syntax_of(prompter_of(TEMPLATES[name], tokenizer), tools=tools)
+    matcher = compiled(writing.for_reply(None, syntax, tokenizer.markers, with_prose=True, strict=["f0"]))
+    assert allows(matcher, tokenizer, syntax.calls.write([("f7", {"a": "b"})]))
+
+
+def test_a_token_that_runs_past_a_calls_first_tag_may_follow_prose(tokenizer, compiled):
+    syntax = syntax_of(prompter_of(TEMPLATES["objects"].replace("<tool_call>", "]<x>[<do>"), tokenizer))
+    matcher = compiled(writing.for_reply(None, syntax, tokenizer.markers, with_prose=True))
+    assert allows(matcher, tokenizer, "So." + syntax.calls.write([("write_all", {})]))
+
+
+def test_space_that_differs_before_a_turns_header_is_no_part_of_its_calls(tokenizer):
+    source = TEMPLATES["a bare object"]
+    spaced = source.replace("<|turn|>{{", "{{ ' ' if m.tool_calls }}<|turn|>{{")
+    assert prompter_of(spaced, tokenizer).syntax.calls == prompter_of(source, tokenizer).syntax.calls
 
 
 @pytest.mark.parametrize("name", sorted(CALLS))
