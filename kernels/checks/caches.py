@@ -20,14 +20,19 @@ from spillgate.kernels.types import Batch, Norm, PagedKV, Rotary
 Rotation = tuple[Tensor, Norm | None, Norm | None, Rotary | None]
 
 
-def watch_store(rotation: Rotation, kv: PagedKV, batch: Batch) -> Callable[[], list[Tensor]]:
+def watch_store(
+    rotation: Rotation, kv: PagedKV, batch: Batch, apart: Tensor | None = None
+) -> Callable[[], list[Tensor]]:
     """Call it before `rope_and_cache`. The result gives the rows that were to be left, and the others' error."""
     if not kv.format.quantized:
         return lambda: kv.planes
     qkv = rotation[0]
-    keys, values = qkv.new_full((2, *kv.keys.shape[:3], qkv.shape[2]), torch.nan, dtype=torch.float32)
+    keys, values = (
+        qkv.new_full((*kv.keys.shape[:3], each.shape[2]), torch.nan, dtype=torch.float32)
+        for each in (qkv, qkv if apart is None else apart)
+    )
     exact = replace(kv, keys=keys, values=values, format=PLAIN, key_scales=None, value_scales=None)
-    ReferenceKernels().rope_and_cache(qkv.clone(), *rotation[1:], exact, batch)
+    ReferenceKernels().rope_and_cache(qkv.clone(), *rotation[1:], exact, batch, apart)
     written = ~keys[..., 0].isnan()
     keys = hadamard(keys if kv.key_centers is None else keys - kv.key_centers[:, None])
 

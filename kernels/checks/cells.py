@@ -13,10 +13,10 @@ from spillgate.kernels.reference.encodings import encode
 from spillgate.kernels.types import Batch, HotBuffers, PagedKV, Selection
 
 
-def cache(rig: Rig, hot_rows: int = 0) -> PagedKV:
+def cache(rig: Rig, hot_rows: int = 0, value_size: int = 0) -> PagedKV:
     """The second of two layers. With hot buffers, two in three of the pages before each run are on the host."""
     shapes, size = rig.shapes, rig.shapes.page_size
-    heads, value_size = (1, shapes.latent.rank) if shapes.latent else (shapes.kv_heads, shapes.head_size)
+    heads, value_size = (1, shapes.latent.rank) if shapes.latent else (shapes.kv_heads, value_size or shapes.head_size)
     cell = Cell(heads, size, shapes.head_size, value_size, shapes.dtype, shapes.kv_format)
     lengths = [-(-sum(run) // size) - hot_rows // -size for run in shapes.runs]
     starts = list(accumulate(lengths, initial=0))

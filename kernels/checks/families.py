@@ -22,11 +22,33 @@ def _shapes(inputs: int, kind: AttentionKind) -> Shapes:
     )
 
 
+_SCOUT = AttentionKind(heads=40, kv_heads=8, head_size=128, rotated=0)
 FAMILIES = {
     "Gemma-3-4B": replace(
         _shapes(2560, AttentionKind(heads=8, kv_heads=4, head_size=256, rotated=256, window=1024)),
         activations=(Activation.tanh_gelu(),),
         post_norms=True,
+    ),
+    "Gemma-4-26B-A4B": replace(
+        _shapes(2816, AttentionKind(heads=16, kv_heads=2, head_size=512, rotated=512, shared=True)),
+        head_norms=True,
+        stream_scales=True,
+        logit_cap=30.0,
+        expert_gains=True,
+    ),
+    "Llama-4-Scout": replace(
+        _shapes(5120, _SCOUT),
+        attentions=(
+            replace(_SCOUT, ramp=True),
+            replace(_SCOUT, rotated=128, interleaved=True, window=8192, chunked=True),
+        ),
+    ),
+    "MiMo-V2-Flash": _shapes(
+        4096, AttentionKind(heads=64, kv_heads=8, head_size=192, value_size=128, rotated=64, window=129, sinks=True)
+    ),
+    "Phi-4-mini": _shapes(3072, AttentionKind(heads=24, kv_heads=8, head_size=128, rotated=96, long=True)),
+    "Nemotron-3-Nano": replace(
+        _shapes(2688, AttentionKind(heads=32, kv_heads=2, head_size=128, rotated=0)), qk_norm=False, squared_relu=True
     ),
     "gpt-oss-20b": replace(
         _shapes(2880, AttentionKind(heads=64, kv_heads=8, head_size=64, rotated=64, window=128, sinks=True)),

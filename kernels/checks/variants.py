@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from spillgate.kernels.blocks import MXFP4, Blocks
-from spillgate.kernels.checks import layers
+from spillgate.kernels.checks import cells, layers
 from spillgate.kernels.checks.caches import watch_store
 from spillgate.kernels.checks.rig import Rig
 from spillgate.kernels.shapes import AttentionKind, Shapes
-from spillgate.kernels.types import Launch, Norm, Softmax
+from spillgate.kernels.types import Launch, Norm, PagedKV, Rotary, Router, Routes, Softmax
 
 _LONGEST_WINDOW = 70  # the checks' contexts are short
+_LONGEST_CHUNK = 62  # so that one ends within a run
 
 
 def needed(shapes: Shapes) -> list[str]:
@@ -24,6 +25,11 @@ def needed(shapes: Shapes) -> list[str]:
         "activations": shapes.activations,
         "gate": shapes.gates,
         "norm_in_place": shapes.post_norms,
+        "head_norms": shapes.head_norms,
+        "stream_scale": shapes.stream_scales,
+        "squared_relu": shapes.squared_relu,
+        "soft_cap": shapes.logit_cap,
+        "expert_gains": shapes.expert_gains,
         "expert_bias": shapes.expert_bias,
         "mxfp4": shapes.mxfp4,
         "convolve": shapes.recurrent,
@@ -38,17 +44,34 @@ def _kinds(rig: Rig) -> Iterator[tuple[AttentionKind, Rig]]:
         yield kind, rig.but(heads=kind.heads, kv_heads=kind.kv_heads, head_size=kind.head_size)
 
 
+def _cache(rig: Rig, kind: AttentionKind) -> PagedKV:
+    return cells.cache(rig, value_size=kind.value_size) if kind.value_size else rig.cache()
+
+
+def _rotary(rig: Rig, kind: AttentionKind) -> Rotary | None:
+    if not (kind.rotated or kind.ramp):
+        return None
+    rotary = rig.rotary(kind.interleaved, kind.rotated)
+    rotary = replace(rotary, frequencies=rotary.frequencies[: kind.rotated // 2], ramp=kind.ramp / 2, ramp_span=4)
+    is_long = rig.ints([sequence % 2 for sequence in range(len(rig.shapes.runs))])
+    return replace(rotary, long_frequencies=rotary.frequencies / 3, is_long=is_long) if kind.long else rotary
+
+
 def check_rotate_variants(model: Rig) -> list[Tensor]:
     outputs = []
     for kind, rig in _kinds(model):
         _, q_norm, k_norm, _ = layers.random_rotation(rig)
         qkv = rig.buffer(kind.heads + 2 * kind.kv_heads + 1, kind.head_size)[:, :-1]  # as if a gate followed
-        turned = rig.rotary(size=kind.rotated) if kind.rotated else None
-        rotation, kv, batch = (qkv, q_norm, k_norm, turned), rig.cache(), rig.batch(rig.shapes.runs)
+        values = rig.buffer(2, kind.kv_heads, kind.value_size)[:, 1] if kind.value_size else None
+        qkv = qkv[:, : -kind.kv_heads] if kind.value_size else qkv
+        rotation, kv, batch = (qkv, q_norm, k_norm, _rotary(rig, kind)), _cache(rig, kind), rig.batch(rig.shapes.runs)
+        if kind.shared:
+            outputs.append((queries := rig.buffer(kind.heads, kind.head_size))[: rig.count])
+            rig.kernels.rope_and_cache(queries, q_norm, None, rotation[3], replace(kv, read_only=True), batch)
         if kind.bounded and not kind.window:
             kv = replace(kv, stored_from=rig.ints([start + length // 2 for start, length in rig.shapes.runs]))
-        stored = watch_store(rotation, kv, batch)
-        rig.kernels.rope_and_cache(*rotation, kv, batch)
+        stored = watch_store(rotation, kv, batch, values)
+        rig.kernels.rope_and_cache(*rotation, kv, batch, values)
         outputs += [qkv[: rig.count, : kind.heads], *stored()]
     return outputs
 
@@ -56,7 +79,8 @@ def check_rotate_variants(model: Rig) -> list[Tensor]:
 def check_attend_variants(model: Rig) -> list[Tensor]:
     outputs = []
     for kind, rig in _kinds(model):
-        kv, runs = replace(rig.cache(), window=min(kind.window, _LONGEST_WINDOW)), rig.shapes.runs
+        window = min(kind.window, _LONGEST_CHUNK if kind.chunked else _LONGEST_WINDOW)
+        kv, runs = replace(_cache(rig, kind), window=window, chunked=kind.chunked), rig.shapes.runs
         page_size, seen_from = rig.shapes.page_size, [0] * len(runs)
         if kind.bounded and kind.window:
             seen_from = [max(0, start - kv.window // 4) // page_size * page_size for start, _ in runs]
@@ -68,7 +92,7 @@ def check_attend_variants(model: Rig) -> list[Tensor]:
                 plane[kv.pages[first : first + gone]] = torch.nan if plane.is_floating_point() else 0xFF
         sinks = rig.floats(kind.heads, scale=2, dtype=torch.float32) if kind.sinks else None
         softmax = Softmax(sinks, min(kind.cap, 2.0)) if kind.sinks or kind.cap else None  # a cap that these logits feel
-        out = rig.buffer(kind.heads, kind.head_size)
+        out = rig.buffer(kind.heads, kind.value_size or kind.head_size)
         scratch = rig.scratch(rig.kernels.attention_scratch(rig.size, kind.heads, kind.head_size, kind.kv_heads))
         rig.prepare_attention(kv, runs, Launch.EAGER, cap=softmax.cap if softmax else 0.0)
         rig.kernels.attend(out, rig.queries(), kv, rig.batch(runs), rig.scale, scratch, softmax)
@@ -99,6 +123,39 @@ def check_norm_in_place(rig: Rig) -> list[Tensor]:
     x = rig.buffer(rig.shapes.inputs)
     rig.kernels.add_rms_norm(x, x, None, Norm(rig.floats(rig.shapes.inputs, dtype=torch.float32), 1e-5), rig.live)
     return [x[: rig.count]]
+
+
+def check_head_norms(rig: Rig) -> list[Tensor]:
+    heads, size, outputs = rig.shapes.heads, rig.shapes.head_size, []
+    for shape in (heads, size), (1, heads * size):
+        outputs.append((both := rig.buffer(2, *shape))[: rig.count])
+        rig.kernels.gated_norm(both[:, 1], None, rig.norm(shape[1]), False, rig.live)
+    return outputs
+
+
+def check_stream_scale(rig: Rig) -> list[Tensor]:
+    residual, hidden = rig.buffer(rig.shapes.inputs), rig.buffer(rig.shapes.inputs)
+    norm = replace(rig.norm(rig.shapes.inputs), stream_scale=rig.floats(1, dtype=torch.float32))
+    rig.kernels.add_rms_norm(hidden, residual, hidden, norm, rig.live)
+    return [residual[: rig.count], hidden[: rig.count]]
+
+
+def check_squared_relu(rig: Rig) -> list[Tensor]:
+    rig.kernels.squared_relu(x := rig.buffer(rig.shapes.outputs), rig.live)
+    return [x[: rig.count]]
+
+
+def check_soft_cap(rig: Rig) -> list[Tensor]:
+    cap = rig.shapes.logit_cap
+    rig.kernels.soft_cap(x := rig.buffer(rig.shapes.outputs) * cap, cap, rig.live)
+    return [x[: rig.count]]
+
+
+def check_expert_gains(rig: Rig) -> list[Tensor]:
+    experts, floats = rig.shapes.experts, partial(rig.floats, dtype=torch.float32)
+    routes = Routes.take(partial(torch.empty, device=rig.device), rig.size, rig.shapes.picks, experts)
+    rig.kernels.pick_experts(routes, floats(rig.size, experts), Router(normalize=True, gains=floats(experts)), rig.live)
+    return [routes.shares[: rig.count]]
 
 
 def _starts(rig: Rig) -> Tensor:

@@ -24,6 +24,7 @@ USUAL = replace(
     activations=(Activation.tanh_gelu(), Activation.clamped(7), Activation.offset(1.702, 7)),
     gates=True,
     post_norms=True,
+    logit_cap=30.0,
     expert_bias=True,
     mxfp4=True,
     recurrent=Recurrent(heads=2, key_heads=1, key_size=32, value_size=64, taps=4, delta=False),
@@ -42,7 +43,9 @@ RAGGED = replace(
     attentions=(
         AttentionKind(heads=3, kv_heads=1, head_size=20, rotated=6, window=5, sinks=True, cap=30),
         AttentionKind(heads=1, kv_heads=1, head_size=20, rotated=0, sinks=True, bounded=True),
-        AttentionKind(heads=1, kv_heads=1, head_size=20, rotated=20, window=33, bounded=True),
+        AttentionKind(heads=1, kv_heads=1, head_size=20, rotated=20, window=33, bounded=True, long=True, shared=True),
+        AttentionKind(heads=2, kv_heads=1, head_size=20, rotated=20, interleaved=True, window=8, chunked=True),
+        AttentionKind(heads=2, kv_heads=2, head_size=20, value_size=6, rotated=0, ramp=True),
     ),
     recurrent=Recurrent(heads=2, key_heads=2, key_size=10, value_size=21, taps=3, delta=True),
     runs=((63, 2), (0, 19), (128, 1)),

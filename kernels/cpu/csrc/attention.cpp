@@ -52,7 +52,7 @@ class Attention {
         end_(first_position_ + tokens),
         window_(job.kv.window ? job.kv.window : end_),
         begin_(std::max<long>(job.kv.seen_from ? *(*job.kv.seen_from)[*job.batch.sequences[row]] : 0,
-                              first_visible - window_)) {
+                              oldest(first_position_))) {
     const long height = queries_ + (unit_ ? kSpareRows : 0), rounded = unit_ ? height * (deep_ + kBlock) / 2 : 0;
     block_ = scratch(kBlock * deep_ + rounded + height * (padded_ + kBlock) + queries_ * (deep_ + kLanes + 1));
     rounded_query_ = reinterpret_cast<bf16*>(block_ + kBlock * deep_);
@@ -79,8 +79,8 @@ class Attention {
       const long skip = std::max(0L, start - first_position_) * group_;  // queries that come before this block
       unit_ ? score_pairs(block, next, count, skip) : score(block, next, count, skip);
       for (long q = skip; q < queries_; ++q) {
-        const long seen = first_position_ + q / group_ + 1 - start;
-        fold(q, std::max(begin_ - start, seen - window_), std::min(count, seen));
+        const long position = first_position_ + q / group_;
+        fold(q, std::max(begin_, oldest(position)) - start, std::min(count, position + 1 - start));
       }
       unit_ ? mix_pairs(block, next, count, skip) : mix(block, next, count, skip);
     }
@@ -94,6 +94,9 @@ class Attention {
   struct Block {
     Row keys[kBlock], values[kBlock];
   };
+
+  // The first position in another's window.
+  long oldest(long position) const { return job_.kv.chunked ? position / window_ * window_ : position + 1 - window_; }
 
   // For the q-th (token, head) pair.
   float* vector_of(const Heads& heads, long q) const {
@@ -281,7 +284,7 @@ class Attention {
 Op attention(const Job& job) {
   const long heads = job.out.shape[1], kv_heads = job.kv.keys.shape[1], capacity = job.batch.sequences.shape[0];
   REQUIRE(std::equal(job.out.shape, job.out.shape + 2, job.queries.shape) && job.out.shape[0] == capacity);
-  REQUIRE(heads % kv_heads == 0 && (job.latent || job.out.shape[2] == job.queries.shape[2]));
+  REQUIRE(heads % kv_heads == 0 && (job.latent || job.out.shape[2] <= job.queries.shape[2]));
   REQUIRE(!job.kv.window || !job.selection);
   long group = heads / kv_heads;
   while (group > kTaskHeads && group % 2 == 0) group /= 2;

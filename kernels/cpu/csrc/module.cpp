@@ -48,8 +48,7 @@ void unwrap(nb::handle from, Rows& to) { FIELD(live), FIELD(slots), FIELD(positi
 void unwrap(nb::handle from, Batch& to) { FIELD(rows), FIELD(sequences), FIELD(row_starts); }
 void unwrap(nb::handle from, Encoding& to) { to = Encoding(nb::cast<int>(from.attr("value"))); }
 void unwrap(nb::handle from, KVFormat& to) { FIELD(keys), FIELD(values); }
-void unwrap(nb::handle from, Norm& to) { FIELD(weight), FIELD(eps), FIELD(update_scale); }
-void unwrap(nb::handle from, Rotary& to) { FIELD(frequencies), FIELD(scale), FIELD(interleaved); }
+void unwrap(nb::handle from, Norm& to) { FIELD(weight), FIELD(eps), FIELD(update_scale), FIELD(stream_scale); }
 void unwrap(nb::handle from, HostKV& to) { FIELD(keys); }
 void unwrap(nb::handle from, Selection& to) { FIELD(positions), FIELD(rows), FIELD(sources); }
 void unwrap(nb::handle from, HotBuffers& to) { FIELD(state), FIELD(counts); }
@@ -70,14 +69,19 @@ void unwrap(nb::handle given, Matrix& to) {
   FIELD(data), FIELD(scales), FIELD(zeros), FIELD(factors), FIELD(tops), FIELD(order), FIELD(form);
 }
 
+void unwrap(nb::handle from, Rotary& to) {
+  FIELD(frequencies), FIELD(scale), FIELD(interleaved);
+  FIELD(ramp), FIELD(ramp_span), FIELD(long_frequencies), FIELD(is_long);
+}
+
 void unwrap(nb::handle from, Router& to) {
-  FIELD(sigmoid), FIELD(bias), FIELD(groups), FIELD(open_groups), FIELD(normalize), FIELD(scale);
+  FIELD(sigmoid), FIELD(bias), FIELD(groups), FIELD(open_groups), FIELD(normalize), FIELD(scale), FIELD(gains);
 }
 
 void unwrap(nb::handle from, PagedKV& to) {
   FIELD(keys), FIELD(values), FIELD(page_starts), FIELD(pages);
   FIELD(format), FIELD(key_scales), FIELD(value_scales), FIELD(key_centers), FIELD(host);
-  FIELD(window), FIELD(seen_from), FIELD(stored_from);
+  FIELD(window), FIELD(chunked), FIELD(read_only), FIELD(seen_from), FIELD(stored_from);
 }
 
 void unwrap(nb::handle from, PagedState& to) { FIELD(conv), FIELD(state), FIELD(sources), FIELD(targets); }
@@ -184,6 +188,8 @@ DEFINE_MODULE(MODULE, module) {
       .def("combine_experts", appender(combine_experts))
       .def("add_rms_norm", appender(add_rms_norm))
       .def("gated_silu", appender(gated_silu))
+      .def("squared_relu", appender(squared_relu))
+      .def("soft_cap", appender(soft_cap))
       .def("gate", appender(gate))
       .def("convolve", appender(convolve))
       .def("recur", appender(recur))

@@ -46,7 +46,7 @@ Op pick_experts(Routes routes, Floats logits, Router router, IntList live) {
   const long experts = logits.shape[1], picks = routes.picks.shape[1];
   REQUIRE(routes.picks.shape[0] == logits.shape[0] && routes.starts.shape[0] == experts + 1);
   REQUIRE(experts % router.groups == 0 && picks <= experts / router.groups * router.open_groups);
-  REQUIRE(!router.bias || router.bias->shape[0] == experts);
+  for (const auto& each : {router.bias, router.gains}) REQUIRE(!each || each->shape[0] == experts);
   return for_rows(live, logits.shape[0], [=](long row) {
     float *scores = scratch(3 * experts), *merits = scores + experts, *shares = routes.shares[row];
     score_experts(scores, logits[row], experts, router.sigmoid);
@@ -58,6 +58,7 @@ Op pick_experts(Routes routes, Floats logits, Router router, IntList live) {
     for (long k = 0; k < picks; ++k) shares[k] = scores[routes.picks[row][k] = take_best(merits, experts)];
     const float total = router.normalize ? std::accumulate(shares, shares + picks, 0.f) + 1e-20f : 1;
     for (long k = 0; k < picks; ++k) shares[k] = shares[k] / total * router.scale;
+    for (long k = 0; router.gains && k < picks; ++k) shares[k] *= router.gains->data[routes.picks[row][k]];
   });
 }
 

@@ -81,6 +81,7 @@ struct PagedKV {
   std::optional<Floats> key_centers;
   std::optional<HostKV> host;
   long window;
+  bool chunked, read_only;
   std::optional<IntList> seen_from, stored_from;
 };
 
@@ -120,12 +121,17 @@ struct HotBuffers {
 struct Norm {
   FloatList weight;
   float eps, update_scale;
+  std::optional<FloatList> stream_scale;
 };
 
 struct Rotary {
   FloatList frequencies;
   float scale;
   bool interleaved;
+  float ramp;
+  long ramp_span;
+  std::optional<FloatList> long_frequencies;
+  std::optional<IntList> is_long;
 };
 
 struct Softmax {
@@ -139,7 +145,7 @@ struct Activation {
 
 struct Router {
   bool sigmoid, normalize;
-  std::optional<FloatList> bias;
+  std::optional<FloatList> bias, gains;
   long groups, open_groups;
   float scale;
 };
@@ -209,12 +215,14 @@ Op combine_experts(Floats out, Floats x, std::optional<Floats> shared, Routes ro
 Op gather(Floats out, Floats x, IntList index, IntList live);
 Op add_rms_norm(Floats out, Floats residual, std::optional<Floats> update, Norm norm, IntList live);
 Op gated_silu(Floats out, Floats gate_up, IntList live, std::optional<Activation> activation);
+Op squared_relu(Floats x, IntList live);
+Op soft_cap(Floats x, float cap, IntList live);
 Op gate(Floats x, Floats gates, IntList live);
 Op convolve(Floats out, Floats x, Floats weight, std::optional<FloatList> bias, PagedState paged, Batch batch);
 Op recur(Heads out, Signals signals, Recurrence recurrence, PagedState paged, Batch batch, Unused);
-Op gated_norm(Heads x, Floats gates, Norm norm, bool gate_first, IntList live);
+Op gated_norm(Heads x, std::optional<Floats> gates, Norm norm, bool gate_first, IntList live);
 Op rope_and_cache(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Rotary> rotary,
-                  PagedKV kv, Batch batch);
+                  PagedKV kv, Batch batch, std::optional<Heads> values);
 Op attend(const Unit*, Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused,
           std::optional<Softmax> softmax);
 Op linear_heads(const Unit*, Heads out, Heads x, Matrix weights, IntList live);

@@ -164,17 +164,18 @@ Op convolve(Floats out, Floats x, Floats weight, std::optional<FloatList> bias, 
   });
 }
 
-Op gated_norm(Heads x, Floats gates, Norm norm, bool gate_first, IntList live) {
+Op gated_norm(Heads x, std::optional<Floats> gates, Norm norm, bool gate_first, IntList live) {
   const long groups = x.shape[1], size = x.shape[2], gains = norm.weight.shape[0];
-  REQUIRE(gates.shape[0] == x.shape[0] && gates.shape[1] == groups * size && (gains == size || gains == groups * size));
+  REQUIRE(!gates || (gates->shape[0] == x.shape[0] && gates->shape[1] == groups * size));
+  REQUIRE(gains == size || gains == groups * size);
   return for_rows(live, x.shape[0], [=](long row) {
     for (long group = 0; group < groups; ++group) {
       float* values = x[row] + group * x.stride[1];
       Norm own = norm;
       own.weight.data += group * size % gains;
       if (!gate_first) normalize(values, values, size, own);
-      for (long i = 0; i < size; i += kLanes) {
-        const Vec gate = load(gates[row] + group * size + i, size - i);
+      for (long i = 0; gates && i < size; i += kLanes) {
+        const Vec gate = load((*gates)[row] + group * size + i, size - i);
         store(values + i, load(values + i, size - i) * silu(gate), size - i);
       }
       if (gate_first) normalize(values, values, size, own);

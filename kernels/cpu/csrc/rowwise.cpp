@@ -48,6 +48,8 @@ Op add_rms_norm(Floats out, Floats residual, std::optional<Floats> update, Norm 
   return for_rows(live, out.shape[0], [=](long row) {
     const auto add = [scale = norm.update_scale](float stream, float change) { return stream + change * scale; };
     if (update) std::transform(residual[row], residual[row] + size, (*update)[row], residual[row], add);
+    for (long i = 0; update && norm.stream_scale && i < size; i += kLanes)
+      store(residual[row] + i, load(residual[row] + i, size - i) * *norm.stream_scale->data, size - i);
     normalize(out[row], residual[row], size, norm);
   });
 }
@@ -71,6 +73,22 @@ Op gated_silu(Floats out, Floats gate_up, IntList live, std::optional<Activation
   });
 }
 
+template <class Change>
+static Op in_place(Floats x, IntList live, Change change) {
+  return for_rows(live, x.shape[0], [=](long row) {
+    for (long i = 0, size = x.shape[1]; i < size; i += kLanes)
+      store(x[row] + i, change(load(x[row] + i, size - i)), size - i);
+  });
+}
+
+Op squared_relu(Floats x, IntList live) {
+  return in_place(x, live, [](Vec value) { return max(Vec{}, value) * value; });
+}
+
+Op soft_cap(Floats x, float cap, IntList live) {
+  return in_place(x, live, [=](Vec value) { return (2 * sigmoid(value * (2 / cap)) - 1) * cap; });
+}
+
 Op gate(Floats x, Floats gates, IntList live) {
   const long size = x.shape[1], run = size / gates.shape[1];
   REQUIRE(gates.shape[0] == x.shape[0] && size % gates.shape[1] == 0);
@@ -85,20 +103,29 @@ Op gate(Floats x, Floats gates, IntList live) {
 }
 
 Op rope_and_cache(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Rotary> rotary,
-                    PagedKV kv, Batch batch) {
-  const long size = qkv.shape[2], kv_heads = kv.keys.shape[1], q_heads = qkv.shape[1] - 2 * kv_heads;
+                  PagedKV kv, Batch batch, std::optional<Heads> apart) {
+  const long size = qkv.shape[2], kv_heads = kv.read_only ? 0 : kv.keys.shape[1];
+  const long q_heads = qkv.shape[1] - (apart ? 1 : 2) * kv_heads;
+  Heads values = apart.value_or(qkv);
+  if (!apart) values.data += (q_heads + kv_heads) * qkv.stride[1];
+  REQUIRE(!apart || (values.shape[0] == qkv.shape[0] && values.shape[1] == kv_heads));
+  REQUIRE(!rotary || !rotary->is_long || rotary->long_frequencies.value().shape[0] == rotary->frequencies.shape[0]);
   REQUIRE(q_heads > 0 && (!rotary || rotary->frequencies.shape[0] * 2 <= size));
   REQUIRE(qkv.shape[0] == batch.sequences.shape[0]);
-  REQUIRE(!kv.key_centers || (kv.key_centers->shape[0] == kv_heads && kv.key_centers->shape[1] == size));
+  REQUIRE(!kv.key_centers || (kv.key_centers->shape[0] == kv.keys.shape[1] && kv.key_centers->shape[1] == size));
   for (const auto& norm : {q_norm, k_norm}) REQUIRE(!norm || norm->weight.shape[0] == size);
-  return for_format(kv, size, size, [&]<class Keys, class Values>(Keys, Values) {
+  return for_format(kv, size, values.shape[2], [&]<class Keys, class Values>(Keys, Values) {
     return for_rows(batch.rows.live, qkv.shape[0], [=](long row) {
       const int position = *batch.rows.positions[row], sequence = *batch.sequences[row];
-      const Turn turn(rotary.value_or(Rotary{}), position, scratch(size));
+      Rotary own = rotary.value_or(Rotary{});
+      if (own.is_long && *(*own.is_long)[sequence]) own.frequencies = *own.long_frequencies;
+      const Turn turn(own, position, scratch(size));
+      const float gain = own.ramp ? 1 + own.ramp * std::log1p(float((position + 1) / own.ramp_span)) : 1;
       const auto head = [&](long index) { return qkv[row] + index * qkv.stride[1]; };
       for (long h = 0; h < q_heads + kv_heads; ++h) {
         if (const auto& norm = h < q_heads ? q_norm : k_norm) normalize(head(h), head(h), size, *norm);
         turn(head(h));
+        for (long i = 0; gain != 1 && h < q_heads && i < size; ++i) head(h)[i] *= gain;
         if (h >= q_heads && kv.key_centers)
           std::transform(head(h), head(h) + size, (*kv.key_centers)[h - q_heads], head(h), std::minus());
         if (kv.key_scales) mix(head(h), size);
@@ -106,8 +133,8 @@ Op rope_and_cache(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_n
       if (kv.stored_from && position < *(*kv.stored_from)[sequence]) return;
       for (long h = 0; h < kv_heads; ++h) {
         Keys::encode(CacheRows(kv.keys, kv.key_scales, kv, sequence, h)[position], head(q_heads + h), size);
-        Values::encode(CacheRows(kv.values, kv.value_scales, kv, sequence, h)[position], head(q_heads + kv_heads + h),
-                       size);
+        Values::encode(CacheRows(kv.values, kv.value_scales, kv, sequence, h)[position],
+                       values[row] + h * values.stride[1], values.shape[2]);
       }
     });
   });
