@@ -43,6 +43,7 @@ class ScheduledSeq:
     targets: tuple[tuple[int, int], ...] = ()  # one of these rows, and a page
     # Positions that are computed only to rebuild a window. It sees nothing before them, and other layers have their KV.
     recomputed: range = range(0)
+    is_long: bool = False  # as in `SeqPages`
 
 
 ScheduledBatch = list[ScheduledSeq]

@@ -27,6 +27,7 @@ from spillgate.engine.devices import open_device
 from spillgate.engine.errors import RequestError
 from spillgate.engine.kv.page_table import SeqPages
 from spillgate.engine.runner.runner import MAX_STEPS_IN_FLIGHT, Collected
+from spillgate.engine.scheduler.long_contexts import LongContexts
 from spillgate.engine.scheduler.sequence import Sequence
 from spillgate.engine.scheduler.slow_grammars import SlowGrammars
 from spillgate.engine.sleep import Sleep
@@ -57,6 +58,9 @@ class Engine:
         self._sleep = Sleep(self._scheduler.cache, parts.sleepables)
         self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
         self._slow_grammars = SlowGrammars(self._scheduler, self._requests)
+        self._long_contexts = parts.long_rope and LongContexts(
+            parts.long_rope.after, self._scheduler, self._requests, self._slow_grammars
+        )
         self._order, self._resets = count(), 0
         self.lost = rank.lost  # a future, which says why if one of several ranks ends
         self._seeds = random.Random(config.seed)
@@ -85,6 +89,8 @@ class Engine:
         salt = (request.cache_salt or "").encode(errors="surrogatepass")
         salt = salt if self._config.enable_prefix_caching else os.urandom(16)
         prompt = SeqPages(array("i", request.prompt), salt, request.priority)
+        if self._long_contexts:
+            self._long_contexts.mark(prompt)
         if request.sampling.has_bans:
             constraint = Bans(request.sampling, self.info.vocab_size, constraint)
         choices = {
@@ -217,6 +223,8 @@ class Engine:
 
     def _enqueue(self, request_id: str) -> None:
         for sequence in self._requests[request_id].values():
+            if self._long_contexts:
+                self._long_contexts.admit(sequence)
             self._scheduler.add(sequence)
 
     def _launch(self) -> None:
@@ -234,6 +242,8 @@ class Engine:
             self._runner.launch(batch)
 
     def _after_step(self, step: Collected, outputs: list[Output]) -> None:
+        if self._long_contexts:
+            self._long_contexts.after_step(outputs)
         if self._speculator:
             self._speculator.after_step(step, last_in_flight=not self._runner.steps_in_flight)
         for output in outputs:

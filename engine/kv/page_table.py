@@ -30,6 +30,7 @@ class SeqPages:
     salt: bytes
     priority: int
     extra_keys: Callable[[int], bytes] = lambda page: b""  # whatever else decides a page's KV, such as an adapter
+    is_long: bool = False  # whether its keys are rotated by LongRoPE's long frequencies
     tables: list[PageTable] = field(default_factory=list)  # for each group, while the sequence has a slot
     token_room: int = 0  # leading tokens that have pages in every group
     moved: bool = False  # whether a page has changed its place since the sequence last took its tables
@@ -58,7 +59,7 @@ class SeqPages:
         """One for each full page of the tokens."""
         keys = self._keys
         for start in range(len(keys) * page_size, len(self.tokens) - page_size + 1, page_size):
-            parent = keys[-1] if keys else sha256(b"salt:" + self.salt).digest()
+            parent = keys[-1] if keys else sha256(b"long " * self.is_long + b"salt:" + self.salt).digest()
             tokens = self.tokens[start : start + page_size].tobytes()
             keys.append(sha256(parent + tokens + self.extra_keys(len(keys))).digest())
         return keys

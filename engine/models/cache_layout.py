@@ -30,6 +30,7 @@ class PageLayout:
     key_centers: Tensor | None = field(default=None, compare=False)  # float32 [layers, heads, head size]
     window: int = 0  # if set, a token sees only so many positions, its own among them
     role: Role = Role.ATTENTION
+    chunked: bool = False  # a window that begins anew needs no page that a sliding one does not
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,7 +60,7 @@ class PageLayout:
 
     def layer_views(self, pool: Tensor, page_starts: Tensor, pages: Tensor) -> Sequence[PagedKV | PagedIndex]:
         """Each layer's cache within `pool`, the bytes of any number of pages."""
-        layers, paged = range(self.layers), partial(PagedKV, window=self.window)
+        layers, paged = range(self.layers), partial(PagedKV, window=self.window, chunked=self.chunked)
         if not self.format.quantized:
             both = pool.view(self.dtype).view(-1, *self.shape)
             return [paged(both[:, layer, 0], both[:, layer, 1], page_starts, pages) for layer in layers]
@@ -83,7 +84,10 @@ class PageLayout:
 
 @dataclass(frozen=True, kw_only=True)
 class CellLayout(PageLayout):
-    """For latent and sparse attention, which read single rows. Each layer is one piece of the page."""
+    """For latent and sparse attention, which read single rows, and for values that are shorter than keys.
+
+    Each layer is one piece of the page.
+    """
 
     value_size: int  # a latent cache's values are its latents, and its keys only the rotated part
     selection: tuple[tuple[str, object], ...] = ()  # of approximate attention, which shapes later layers' rows
@@ -107,7 +111,7 @@ class CellLayout(PageLayout):
         )
         centers = [None] * self.layers if self.key_centers is None else self.key_centers
         views = [
-            replace(PagedKV.of_cells(self.cell, cell, page_starts, pages), key_centers=center)
+            replace(PagedKV.of_cells(self.cell, cell, page_starts, pages), key_centers=center, window=self.window)
             for cell, center in zip(cells, centers, strict=True)
         ]
         return [*views, *(self.index.layer_views(rest, page_starts, pages) if self.index else ())]
@@ -206,7 +210,10 @@ def page_layouts(spec: ModelSpec, page_size: int, dtype: torch.dtype, format: KV
         if layers[0].mixer == "sparse" and sparsity:
             facts = ("selected", sparsity.selected), ("leading", sparsity.leading), ("recent", sparsity.recent)
             return CellLayout(*sizes, format, value_size=spec.head_size, selection=facts)
-        return PageLayout(*sizes, format, window=cache.window)
+        kind = next(kind for kind in spec.attention_kinds if (kind.window, kind.heads) == (cache.window, cache.heads))
+        sizes = count, kind.kv_heads, page_size, kind.head_size, dtype
+        rows = partial(CellLayout, value_size=kind.value_size) if kind.value_size else PageLayout
+        return rows(*sizes, format, window=cache.window, chunked=kind.chunked)
 
     return [replace(layout(cache, layers), role=cache.role) for cache, layers in spec.cache_groups.items()]
 

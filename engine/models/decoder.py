@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +14,16 @@ from spillgate.engine.models.cache_layout import (
     PageLayout,
     page_layouts,
 )
-from spillgate.engine.models.layers.dense import Attention, GatedMlp, load_norm, load_rotary
+from spillgate.engine.models.layers.attention import Attention, load_rotary
+from spillgate.engine.models.layers.dense import Mlp, load_norm
 from spillgate.engine.models.layers.embedding import embed, load_vocabulary
+from spillgate.engine.models.layers.layer_inputs import LayerEmbedding, LayerInputGate
 from spillgate.engine.models.layers.mla import LatentAttention
-from spillgate.engine.models.layers.moe import Experts
+from spillgate.engine.models.layers.moe import Experts, MlpAndExperts
 from spillgate.engine.models.layers.recurrent import RecurrentMixer
 from spillgate.engine.models.layers.sparse import SummarizedAttention, with_selection
 from spillgate.engine.models.model import AuxOutputs, ForwardBatch, Model
+from spillgate.engine.models.sharding import RankInfo
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.formats import KVFormat
@@ -27,78 +32,107 @@ from spillgate.kernels.types import Norm, Rotary
 _ATTENTIONS = {"attention": Attention, "sparse": SummarizedAttention, "mla": LatentAttention}
 
 Sublayer = Callable[[ForwardBatch, Tensor], None]  # replaces its input with an update to the residual stream
+Update = Callable[[ForwardBatch, Tensor, Tensor], None]  # given the stream and its norm, leaves the update in the norm
 
 
 @dataclass(frozen=True)
-class AddNorm:
-    """Adds the last block's update, which is in `hidden`, to the residual stream, and leaves that one's norm there."""
+class Plain:
+    """An update that is one sublayer's."""
 
-    norm: Norm
-    is_first: bool = False  # there is no update yet, but the embedding is scaled by adding more of it
+    sublayer: Sublayer
+    shard: RankInfo
+    output_norm: Norm | None
 
     def __call__(self, step: ForwardBatch, residual: Tensor, hidden: Tensor) -> None:
-        update = (residual if self.is_first else hidden) if self.norm.update_scale else None
-        step.kernels.add_rms_norm(hidden, residual, update, self.norm, step.batch.rows.live)
+        self.sublayer(step, hidden)
+        step.all_reduce(hidden, self.shard)
+        if self.output_norm:
+            step.kernels.add_rms_norm(hidden, hidden, None, self.output_norm, step.batch.rows.live)
+
+
+class Block(NamedTuple):
+    norm: Norm  # of its input
+    update: Update
+    scale: float  # of the update
+    stream_scale: Tensor | None = None  # of the stream, once the update is added
 
 
 class DecoderLayer:
     def __init__(self, spec: ModelSpec, weights: Weights, name: str, rotary: Rotary, index: int) -> None:
-        layer, self._shard = spec.layer_table[index], spec.shard
+        layer = spec.layer_table[index]
 
-        def add_norm(part: str, is_first: bool = False) -> AddNorm:
-            scale = spec.embedding_scale - 1 if is_first else spec.residual_scale
-            return AddNorm(replace(load_norm(spec, weights, f"{name}.{part}_layernorm"), update_scale=scale), is_first)
+        def norm(part: str) -> Norm:
+            return load_norm(spec, weights, f"{name}.{part}_layernorm")
 
-        self.attention: Sublayer
+        def plain(sublayer: Sublayer, after: str) -> Plain:
+            return Plain(sublayer, spec.shard, norm(after) if spec.output_norms else None)
+
+        def dense() -> Mlp:
+            return Mlp(
+                spec, weights, f"{name}.mlp", spec.mlp_sizes.get(layer.number), spec.activations.get(layer.number)
+            )
+
+        self.blocks: list[Block] = []
+        self.attention: Sublayer | None = None
+        self.mlp: Sublayer | None = None
         if layer.mixer == "recurrent":
             self.attention = RecurrentMixer(spec, weights, f"{name}.linear_attn", index)
-        else:
+        elif layer.mixer:
             self.attention = _ATTENTIONS[layer.mixer](spec, weights, f"{name}.self_attn", rotary, index)
-        self.attention_norm = add_norm("input", is_first=index == 0)
-        self.mlp: Sublayer
-        if layer.mlp == "moe" and spec.experts:
-            self.mlp = Experts(spec, spec.experts, weights, f"{name}.mlp", layer.number)
-        else:
-            self.mlp = GatedMlp(spec, weights, f"{name}.mlp", activation=spec.activations.get(layer.number))
-        self.mlp_norm = add_norm("pre_feedforward" if spec.output_norms else "post_attention")
-        self._after_attention, self._after_mlp = (
-            load_norm(spec, weights, f"{name}.post_{block}_layernorm") if spec.output_norms else None
-            for block in ("attention", "feedforward")
-        )
-
-    def __call__(self, step: ForwardBatch, residual: Tensor, hidden: Tensor, copies: list[Tensor]) -> None:
-        """`copies` get the residual stream that enters the layer, for a drafter."""
-        self.attention_norm(step, residual, hidden)
-        for out in copies:
-            step.copy(out, residual)
-        self._run(step, self.attention, self._after_attention, hidden)
-        self.mlp_norm(step, residual, hidden)
-        self._run(step, self.mlp, self._after_mlp, hidden)
-
-    def _run(self, step: ForwardBatch, block: Sublayer, output_norm: Norm | None, hidden: Tensor) -> None:
-        with step.arena.frame():
-            block(step, hidden)
-        step.all_reduce(hidden, self._shard)
-        if output_norm:
-            step.kernels.add_rms_norm(hidden, hidden, None, output_norm, step.batch.rows.live)
+        if self.attention:
+            scale = spec.residual_scale * spec.value_scale
+            self.blocks.append(Block(norm("input"), plain(self.attention, "post_attention"), scale))
+        if layer.mlp:
+            update: Update
+            experts = spec.experts if layer.mlp == "moe" else None
+            routed = experts and Experts(spec, experts, weights, f"{name}.mlp", layer.number)
+            if routed and experts and experts.beside_mlp:
+                update = MlpAndExperts(spec, weights, name, dense(), routed)
+            else:
+                self.mlp = routed or dense()
+                update = plain(self.mlp, "post_feedforward")
+            before = norm("pre_feedforward" if spec.output_norms else "post_attention")
+            self.blocks.append(Block(before, update, spec.residual_scale))
+        if spec.layer_input_size:  # it reads the stream itself, so any norm will do
+            self.blocks.append(Block(self.blocks[0].norm, LayerInputGate(spec, weights, name, index), 1.0))
+        if spec.layer_scales:
+            factor = weights.vector({name: 1}, "layer_scalar", torch.float32)
+            self.blocks.append(self.blocks.pop()._replace(stream_scale=factor))
 
 
 class Stack:
+    """One kernel adds each block's update to the residual stream, and norms the sum for the next block."""
+
     def __init__(self, spec: ModelSpec, weights: Weights, layers: list[str], final_norm: str) -> None:
         rotary, self._sparsity = load_rotary(spec, weights), spec.sparsity
         self.layers = [DecoderLayer(spec, weights, name, rotary, index) for index, name in enumerate(layers)]
         # The head is linear, so the scale of its logits can go into the norm before it.
-        norm = load_norm(spec, weights, final_norm, scale=spec.logit_scale)
-        self.final_norm = AddNorm(replace(norm, update_scale=spec.residual_scale))
+        self.final_norm = load_norm(spec, weights, final_norm, scale=spec.logit_scale)
+        self._blocks = blocks = [block for layer in self.layers for block in layer.blocks]
+        self._starts = list(accumulate((len(layer.blocks) for layer in self.layers), initial=0))
+        # There is no update before the first block, but the embedding is scaled by adding more of it.
+        self._first_norm = replace(blocks[0].norm, update_scale=spec.embedding_scale - 1)
+        self._next_norms = [
+            replace(norm, update_scale=block.scale, stream_scale=block.stream_scale)
+            for block, norm in zip(blocks, [*(block.norm for block in blocks[1:]), self.final_norm], strict=True)
+        ]
 
     def __call__(self, step: ForwardBatch, residual: Tensor, hidden: Tensor, aux: AuxOutputs = ()) -> None:
         """Leave the final, normed states in `hidden`."""
         step = with_selection(step, self._sparsity)
-        for index, layer in enumerate(self.layers):
-            layer(step, residual, hidden, [out for at, out in aux if at == index])
-        self.final_norm(step, residual, hidden)
-        for out in (out for at, out in aux if at == len(self.layers)):
-            step.copy(out, residual)
+
+        def add_and_norm(update: Tensor, norm: Norm, next_block: int) -> None:
+            step.kernels.add_rms_norm(
+                hidden, residual, update if norm.update_scale else None, norm, step.batch.rows.live
+            )
+            for out in (out for layer, out in aux if self._starts[layer] == next_block):
+                step.copy(out, residual)
+
+        add_and_norm(residual, self._first_norm, 0)
+        for at, (block, norm) in enumerate(zip(self._blocks, self._next_norms, strict=True)):
+            with step.arena.frame():
+                block.update(step, residual, hidden)
+            add_and_norm(hidden, norm, at + 1)
 
 
 class Decoder(Model):
@@ -111,6 +145,7 @@ class Decoder(Model):
         self.stack = Stack(spec, weights, [f"model.layers.{layer}" for layer in range(spec.layers)], "model.norm")
         self.embedding = table("model.embed_tokens")
         self.head = self.embedding if spec.tied_embeddings else table("lm_head")
+        self._layer_embedding = LayerEmbedding(spec, weights) if spec.layer_input_size else None
 
     def cache_groups(self, page_size: int, format: KVFormat) -> list[PageLayout]:
         return page_layouts(self.spec, page_size, self.dtype, format)
@@ -119,4 +154,4 @@ class Decoder(Model):
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""
         residual = step.arena.take(*hidden.shape, dtype=hidden.dtype)
         embed(step.kernels, step.arena, residual, self.embedding, step.slot_table, step.batch.rows)
-        self.stack(step, residual, hidden, aux)
+        self.stack(self._layer_embedding(step, residual) if self._layer_embedding else step, residual, hidden, aux)

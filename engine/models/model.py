@@ -47,6 +47,8 @@ class ForwardBatch:
     indexes: Sequence[PagedIndex] = ()
     hot: Sequence[HotBuffers] = ()
     selection: Selection | None = None  # the latest such layer's
+    is_long: Tensor | None = None  # by sequence: whether it takes LongRoPE's long frequencies
+    layer_inputs: Tensor | None = None  # [rows, layers, size], for a model with an embedding for each layer
 
     @property
     def context(self) -> int:
@@ -88,3 +90,5 @@ class Model(ABC):
     def project(self, kernels: Kernels, logits: Tensor, states: Tensor, live: Tensor) -> None:
         """With several ranks, for this one's run of the vocabulary."""
         kernels.linear(logits, states, self.head, None, live)
+        if self.spec.logit_cap:
+            kernels.soft_cap(logits, self.spec.logit_cap, live)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import Literal, NamedTuple
 
+from torch import Tensor
+
 from spillgate.engine.checkpoints.naming import Rename
 from spillgate.engine.errors import StartupError
 from spillgate.kernels.types import Activation, Indexer, Recurrent, Rotary
@@ -24,12 +26,26 @@ class Window:
     """A layer that attends to only so many tokens, a row's own among them."""
 
     size: int
-    heads: int = 0  # of queries, and
-    rotary: Rotary | None = None  # its RoPE, if they are not the other layers'
+    chunked: bool = False  # as in `PagedKV`
+    # The rest are given where they are not the other layers'.
+    heads: int = 0  # of queries
+    kv_heads: int = 0
+    head_size: int = 0
+    rotary: Rotary | None = None
+    sinks: bool = False
+    unit_norms: bool = False  # queries and keys are normed, with no weights
 
     def __post_init__(self) -> None:
         if not (isinstance(self.size, int) and self.size > 0):
             raise ValueError(f"a sliding window cannot hold {self.size} tokens")
+
+
+@dataclass(frozen=True)
+class LongRope:
+    """All of a sequence is rotated by these frequencies once it has more than `after` tokens."""
+
+    after: int
+    frequencies: Tensor
 
 
 @dataclass(frozen=True)
@@ -73,6 +89,10 @@ class ExpertsSpec:
     open_groups: int = 1
     normalize: bool = True
     scale: float = 1.0
+    gains: bool = False
+    weighs_inputs: bool = False  # a token's share scales what its one expert is given, and not what it gives
+    latent_size: int = 0  # if set, tokens are narrowed to this for the routed experts
+    beside_mlp: bool = False  # each layer has its dense MLP as well, and both have norms of their own
 
     def __post_init__(self) -> None:
         if not 0 < self.open_groups <= self.groups or self.count % self.groups or self.count < 2 * self.groups:
@@ -122,6 +142,6 @@ class CacheSpec(NamedTuple):
 
 class LayerSpec(NamedTuple):
     number: int
-    mixer: Literal["attention", "sparse", "mla", "recurrent"]
-    mlp: Literal["dense", "moe"]
+    mixer: Literal["attention", "sparse", "mla", "recurrent"] | None
+    mlp: Literal["dense", "moe"] | None
     caches: tuple[CacheSpec, ...]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from spillgate.engine.models.parts import Window
 from spillgate.engine.models.sharding import RankInfo, ShardedDim
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.kernels.quantized import RUN
@@ -15,18 +16,19 @@ def sharded(spec: ModelSpec, shard: RankInfo) -> ModelSpec:
     def inner(size: int) -> int:
         return size and shard.cut(size, unit=1 if size % RUN else RUN)  # a quantized run stays whole
 
+    def cut_window(window: Window) -> Window:
+        kv_heads, heads = _cut_heads(shard, window.kv_heads or spec.kv_heads, window.heads or spec.heads)
+        return replace(window, heads=heads, kv_heads=kv_heads)
+
     kv_heads, heads = _cut_heads(shard, spec.kv_heads, spec.heads)
-    windows = {
-        layer: replace(window, heads=window.heads and _cut_heads(shard, spec.kv_heads, window.heads)[1])
-        for layer, window in spec.windows.items()
-    }
     experts, recurrence = spec.experts, spec.recurrence
     return replace(
         spec,
         shard=shard,
         heads=heads,
         kv_heads=kv_heads,
-        windows=windows,
+        windows={layer: cut_window(window) for layer, window in spec.windows.items()},
+        mlp_sizes={layer: inner(size) for layer, size in spec.mlp_sizes.items()},
         latent=spec.latent and replace(spec.latent, heads=heads),
         intermediate_size=inner(spec.intermediate_size),
         experts=experts and replace(experts, size=inner(experts.size), shared_size=inner(experts.shared_size)),

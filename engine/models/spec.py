@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -15,13 +15,14 @@ from spillgate.engine.checkpoints.hub import read_json
 from spillgate.engine.checkpoints.naming import Rename
 from spillgate.engine.checkpoints.schemes import declared_quantization, read_scheme
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.families import ALIASES, FAMILIES
-from spillgate.engine.models.families.common import head_size, rope
+from spillgate.engine.models.families import ALIASES, FAMILIES, ONCE_ON_FALLBACK
+from spillgate.engine.models.families.common import FULL, SLIDING, head_size, rope
 from spillgate.engine.models.parts import (
     AttentionGroup,
     CacheSpec,
     ExpertsSpec,
     LayerSpec,
+    LongRope,
     MtpSpec,
     RecurrenceSpec,
     Role,
@@ -34,7 +35,9 @@ from spillgate.engine.models.plain_config import read_plain_config
 from spillgate.engine.models.sharding import WHOLE, RankInfo
 from spillgate.kernels.blocks import MXFP4
 from spillgate.kernels.shapes import AttentionKind
-from spillgate.kernels.types import Activation, MlaShape
+from spillgate.kernels.types import Activation, MlaShape, Rotary
+
+_MORE_PER_LAYER = dict.fromkeys(["gemma4_text", "gemma4_unified_text"], ("num_key_value_heads", "head_dim"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +62,15 @@ class ModelSpec:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False  # one norm over all of a token's queries, and one over all its keys
+    value_norm: bool = False  # it has no weights
+    value_size: int = 0  # of a head, if the family states it
+    value_scale: float = 1.0
+    query_ramp: tuple[float, int] = 0.0, 1  # as in `Rotary`, for layers without a window
+    long_rope: LongRope | None = None
+    squared_relu: bool = False  # is the activation of MLPs and experts, which then have no gate
+    layer_scales: bool = False  # each layer ends by multiplying the residual stream by a stored number
+    layer_input_size: int = 0  # of a further embedding for each layer
     norm_offset: float = 0.0  # added to the norms' stored weights
     output_norms: bool = False  # each block's update is normed too
     sinks: bool = False
@@ -68,6 +80,10 @@ class ModelSpec:
     # These go by the layer's number, and list only what is not full attention or SiLU.
     windows: Mapping[int, Window] = field(default_factory=dict)
     activations: Mapping[int, Activation] = field(default_factory=dict)  # of dense MLPs and shared experts
+    mlp_sizes: Mapping[int, int] = field(default_factory=dict)  # where it is not `intermediate_size`
+    kv_sources: Mapping[int, int] = field(default_factory=dict)  # an earlier layer, whose keys and values it reads
+    without_mixer: frozenset[int] = frozenset()  # layers that are only an MLP,
+    without_mlp: frozenset[int] = frozenset()  # or only a mixer
     recurrence: RecurrenceSpec | None = None
     experts: ExpertsSpec | None = None
     latent: MlaShape | None = None  # `head_size` is then that of a key's rotated part
@@ -76,10 +92,12 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of each block's update
     logit_scale: float = 1.0
+    logit_cap: float = 0.0
     stated_attention_scale: float | None = None
     first_layer: int = 0  # an MTP layer is numbered on from its model's
     mtp: MtpSpec | None = field(default_factory=MtpSpec)  # None if its MTP layers are of a kind that we cannot run
     renames: Sequence[Rename] = ()
+    keyed_as_fallback: bool = False  # its stored pages keep the names that they had on transformers' modules
     shard: RankInfo = WHOLE  # with several ranks, counts of heads and inner sizes are its shares
 
     @property
@@ -108,16 +126,11 @@ class ModelSpec:
     @property
     def attention_kinds(self) -> list[AttentionKind]:
         """What each group asks of the kernels."""
-        kind = partial(AttentionKind, kv_heads=self.kv_heads, head_size=self.head_size, sinks=self.sinks)
-        return [
-            kind(heads=group.heads, rotated=2 * len(self.frequencies(group)), window=group.window)
-            for group in self.attention_groups
-        ]
+        return [self._kind(group) for group in self.attention_groups]
 
-    def frequencies(self, group: AttentionGroup) -> Tensor:
-        """Those of its RoPE."""
+    def rotary(self, group: AttentionGroup) -> Rotary:
         window = self.windows.get(group.layers[0])
-        return window.rotary.frequencies if window and window.rotary else self.rope_frequencies
+        return window.rotary if window and window.rotary else Rotary(self.rope_frequencies, self.rope_scale)
 
     @property
     def selections(self) -> list[int]:
@@ -131,8 +144,28 @@ class ModelSpec:
     def attention_scale(self) -> float:
         return float(self.stated_attention_scale or self.head_size**-0.5)
 
+    def _kind(self, group: AttentionGroup) -> AttentionKind:
+        window, rotary = self.windows.get(group.layers[0]), self.rotary(group)
+        return AttentionKind(
+            heads=group.heads,
+            kv_heads=(window and window.kv_heads) or self.kv_heads,
+            head_size=(window and window.head_size) or self.head_size,
+            value_size=self.value_size,
+            rotated=2 * len(rotary.frequencies),
+            interleaved=rotary.interleaved,
+            window=group.window,
+            chunked=bool(window and window.chunked),
+            sinks=self.sinks or bool(window and window.sinks),
+            ramp=bool(self.query_ramp[0] and not window),
+            long=self.long_rope is not None,
+            shared=any(source in group.layers for source in self.kv_sources.values()),
+        )
+
     def _layer(self, number: int) -> LayerSpec:
-        mlp: Literal["dense", "moe"] = "moe" if self.experts and number not in self.experts.dense_layers else "dense"
+        is_routed = self.experts and number not in self.experts.dense_layers
+        mlp: Literal["dense", "moe"] | None = None if number in self.without_mlp else "moe" if is_routed else "dense"
+        if number in self.without_mixer or number in self.kv_sources:
+            return LayerSpec(number, "attention" if number in self.kv_sources else None, mlp, ())
         if self.recurrence and number in self.recurrence.layers:
             return LayerSpec(number, "recurrent", mlp, (CacheSpec(Role.STATE),))
         window = self.windows.get(number)
@@ -192,12 +225,13 @@ def _blaming(folder: Path, architecture: str) -> Iterator[None]:
 def _describe(architecture: str, whole: Any) -> ModelSpec:
     config = whole.get_text_config()
     require_one_of("is_causal", getattr(config, "is_causal", True), True)
-    if getattr(config, "is_heterogeneous", False):  # the spec's own sizes are those of full attention
-        for name in sorted(config.per_layer_attributes):
-            require_one_of("per-layer setting", name, "num_attention_heads")
-        kinds = config.layer_types
-        config = config.per_layer_config[kinds.index("full_attention") if "full_attention" in kinds else 0]
+    config, sliding = _by_kind_of_layer(config)
     fields = FAMILIES[architecture](config)
+    if sliding is not config:
+        sizes = sliding.num_attention_heads, sliding.num_key_value_heads, head_size(sliding)
+        own = dict(zip(("heads", "kv_heads", "head_size"), sizes, strict=True))
+        windows = FAMILIES[architecture](sliding).get("windows", {})
+        fields["windows"] = {layer: replace(window, **own) for layer, window in windows.items()}
     if "activations" not in fields:
         require_one_of("activation", config.hidden_act, "silu", "swish")
     if "rope_frequencies" not in fields:  # such families rotate whole heads, whatever their config says
@@ -214,13 +248,29 @@ def _describe(architecture: str, whole: Any) -> ModelSpec:
         "heads": config.num_attention_heads,
         "kv_heads": config.num_key_value_heads,
         "head_size": head_size(config),
-        "norm_eps": config.rms_norm_eps,
+        "norm_eps": fields.get("norm_eps") or config.rms_norm_eps,
+        "keyed_as_fallback": architecture.startswith(ONCE_ON_FALLBACK) or "long_rope" in fields,
         "tied_embeddings": bool((whole if hasattr(whole, "tie_word_embeddings") else config).tie_word_embeddings),
         "stored_dtype": whole.dtype or config.dtype,
     }
     spec = ModelSpec(**usual | fields)
     if not spec.attention_groups:
         raise NotNativeError("a model with no attention layer is not supported")
-    if any(group.heads % spec.kv_heads for group in spec.attention_groups):
+    if any(kind.heads % kind.kv_heads for kind in spec.attention_kinds):
         raise ValueError("num_key_value_heads must divide num_attention_heads")
     return spec
+
+
+def _by_kind_of_layer(config: Any) -> tuple[Any, Any]:
+    """The configs of a layer of full attention, whose sizes are the spec's own, and of one with a window."""
+    if not getattr(config, "is_heterogeneous", False):
+        return config, config
+    names = sorted(config.per_layer_attributes)
+    for name in names:
+        require_one_of("per-layer setting", name, "num_attention_heads", *_MORE_PER_LAYER.get(config.model_type, ()))
+    layers = [(kind, config.per_layer_config[at]) for at, kind in enumerate(config.layer_types)]
+    first = dict(reversed(layers))
+    if any(getattr(layer, name) != getattr(first[kind], name) for kind, layer in layers for name in names):
+        raise NotNativeError("layers of one type that differ in their heads are not supported")
+    full = first.get(FULL, layers[0][1])
+    return full, first.get(SLIDING, full)

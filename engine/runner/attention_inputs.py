@@ -67,6 +67,7 @@ class AttentionInputs:
             indexes=self._indexes,
             states=self._states,
             hot=self._hot,
+            is_long=inputs["is_long"],
         )
 
     def record(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, sizes: list[int]) -> None:

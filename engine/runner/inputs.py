@@ -85,6 +85,7 @@ def _state_targets(rows: StepRows) -> Iterable[int]:
 COLUMNS = [
     Column("drafts", "tokens", _drafts),
     Column("sources", "sequences", lambda rows: [seq.source for seq in rows.scheduled]),
+    Column("is_long", "sequences", lambda rows: [seq.is_long for seq in rows.scheduled]),
     Column("targets", "tokens", _state_targets),
     Column(
         "sample_masked", "samples", lambda rows: [bool(s.grammar) for s in rows.scheduled for _ in range(s.samples)]

@@ -152,6 +152,8 @@ class Sequence:
             drafts,
             sampling.return_sampling_mask,
         )
+        if self.seq_pages.is_long:
+            scheduled.is_long = True
         if cache.is_bounded:
             cache.describe_step(self.seq_pages, scheduled)
         return scheduled
@@ -198,10 +200,18 @@ class Sequence:
     def successor(self) -> "Sequence":
         """The same choice, as if preempted, for when its steps in flight are void."""
         again, seq_pages = copy(self), self.seq_pages
-        again.seq_pages = SeqPages(seq_pages.tokens[:], seq_pages.salt, seq_pages.priority, seq_pages.extra_keys)
+        again.seq_pages = SeqPages(
+            seq_pages.tokens[:], seq_pages.salt, seq_pages.priority, seq_pages.extra_keys, seq_pages.is_long
+        )
         again.slot, again.steps_in_flight = -1, 0
         again._move(0, len(seq_pages.tokens))
         return again
+
+    def hold_at(self, length: int | None) -> None:
+        """Compute at most so many tokens, and then wait. It must not be running."""
+        end = max(self._prompt_length, self._limit - 1)
+        self._end = min(end, length or end)
+        self._move(0, self._length)
 
     def pause(self) -> None:
         self._is_paused, self.num_remaining = True, 0

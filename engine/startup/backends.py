@@ -163,7 +163,11 @@ def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_d
     format, experts = FORMATS[kv_cache_dtype], spec.experts
     plain = AttentionKind(heads=spec.heads, kv_heads=spec.kv_heads, head_size=spec.head_size, rotated=spec.head_size)
     sizes = [("head size", kind.head_size) for kind in spec.attention_kinds]
-    for what, size in (*sizes, ("latent size", spec.latent.rank if spec.latent else 0)):
+    for what, size in (
+        *sizes,
+        ("value size", spec.value_size),
+        ("latent size", spec.latent.rank if spec.latent else 0),
+    ):
         if size % format.head_multiple:
             raise StartupError(
                 f"--kv-cache-dtype {kv_cache_dtype} needs a {what} that is a multiple of {format.head_multiple}, "
@@ -192,6 +196,11 @@ def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_d
         ),
         gates=bool(spec.attention_gates or (experts and experts.shared_gate)),
         post_norms=bool(spec.output_norms or spec.norm_offset),
+        head_norms=spec.value_norm or spec.qk_norm_spans_heads,
+        stream_scales=spec.layer_scales,
+        squared_relu=spec.squared_relu,
+        logit_cap=spec.logit_cap,
+        expert_gains=bool(experts and experts.gains),
         expert_bias=bool(experts and experts.linear_bias),
         mxfp4=spec.mxfp4,
         recurrent=spec.recurrence.sizes if spec.recurrence else None,

@@ -17,6 +17,7 @@ from spillgate.engine.devices.base import OwnMemory, Sleepable, is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.kv.manager import KVCacheManager
 from spillgate.engine.models.cache_layout import PageLayout
+from spillgate.engine.models.parts import LongRope
 from spillgate.engine.models.sharding import ShardedDim
 from spillgate.engine.offload.connector import KVConnector
 from spillgate.engine.offload.format import Digests, identity
@@ -42,6 +43,7 @@ class Parts(NamedTuple):
     hisparse: HiSparse | None
     sleepables: list[Sleepable]  # the weights, the arena, then the KV memory
     connector: KVConnector | None  # to a store or to peers
+    long_rope: LongRope | None
 
 
 def start(rank_setup: SingleRank) -> Parts:
@@ -159,8 +161,8 @@ class _Startup:
         sleepables = self.rank_setup.begin(runner, [*self.sleepables, *scratch])
         connector = self.offload.connector
         info = replace(info, transfer_port=connector.transfer.port if connector.transfer else None)
-        is_connected = connector.shared or connector.transfer
-        return Parts(info, scheduler, runner, speculator, hisparse, sleepables, connector if is_connected else None)
+        connected = connector if connector.shared or connector.transfer else None
+        return Parts(info, scheduler, runner, speculator, hisparse, sleepables, connected, self.resolved.spec.long_rope)
 
     def _adopt_stored_centers(self, layouts: list[PageLayout]) -> None:
         """Any centers give right results, and pages are named by them, so all who share pages take the same."""

@@ -18,7 +18,7 @@ from spillgate.kernels.formats import QUANTIZED, Encoding
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.reference.encodings import decode, encode, hadamard
 from spillgate.kernels.reference.layers import read_pages
-from spillgate.kernels.types import PagedKV
+from spillgate.kernels.types import PagedKV, Rotary
 
 _HORIZON = 4096  # RoPE turns the mean as positions grow; the center is its average over this many
 
@@ -27,7 +27,12 @@ def calibrated_groups(model: Model, kernels: Kernels, device: Device, groups: li
     """`groups`, with the keys' centers in those that round them first: quantized rows, or else summaries."""
     spec, quantized = model.spec, groups[0].format.quantized
     # A sink's logit would not be shifted with the others.
-    if spec.latent or spec.sinks or not (quantized or spec.sparsity):
+    if (
+        spec.latent
+        or spec.sinks
+        or any(kind.sinks for kind in spec.attention_kinds)
+        or not (quantized or spec.sparsity)
+    ):
         return groups
     attended = spec.attention_groups
     fine = [replace(rows, format=QUANTIZED["fp8"]) for rows in groups[: len(attended)]]  # FlashInfer would take 16 bits
@@ -37,7 +42,7 @@ def calibrated_groups(model: Model, kernels: Kernels, device: Device, groups: li
     groups = list(groups)
     for at, group in enumerate(attended):
         keys = torch.stack([_read_keys(kv) for kv in probe.caches[at]])
-        centers = _mean_key(keys, spec.frequencies(group))
+        centers = _mean_key(keys, spec.rotary(group))
         if quantized:
             centers = _spare_first_key(centers, keys[:, :, 0], groups[at].format.keys)
         rounding = at if quantized else at + 1
@@ -55,13 +60,16 @@ def _read_keys(kv: PagedKV) -> Tensor:
     return hadamard(pages.transpose(0, 1).flatten(1, 2)[:, :CHUNK])
 
 
-def _mean_key(keys: Tensor, frequencies: Tensor) -> Tensor:
+def _mean_key(keys: Tensor, rotary: Rotary) -> Tensor:
     # To RoPE, a channel and its twin are one complex number. The first token is left out, as it is like no other.
+    frequencies = rotary.frequencies
     angles = torch.arange(_HORIZON)[:, None] * frequencies.double()
     turns = torch.polar(torch.ones_like(angles), angles)
     rotated, rest = keys.tensor_split([2 * len(frequencies)], -1)
-    mean = (torch.complex(*rotated.tensor_split(2, -1)) / turns[:CHUNK])[..., 1:, :].mean(-2) * turns.mean(0)
-    return torch.cat([mean.real, mean.imag, rest[..., 1:, :].mean(-2)], -1).float()
+    twins = (rotated[..., 0::2], rotated[..., 1::2]) if rotary.interleaved else rotated.tensor_split(2, -1)
+    mean = (torch.complex(*twins) / turns[:CHUNK])[..., 1:, :].mean(-2) * turns.mean(0)
+    channels = torch.stack([mean.real, mean.imag], -1 if rotary.interleaved else -2).flatten(-2)
+    return torch.cat([channels, rest[..., 1:, :].mean(-2)], -1).float()
 
 
 def _spare_first_key(centers: Tensor, first: Tensor, encoding: Encoding) -> Tensor:

@@ -1,6 +1,7 @@
 """The model that is served, as opposed to its drafter: our decoder, or else transformers' modules."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -11,7 +12,7 @@ from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.decoder import Decoder
-from spillgate.engine.models.hf.spec import HFSpec
+from spillgate.engine.models.hf.spec import HFSpec, fallback_label
 from spillgate.engine.models.layers.sparse import sparsified
 from spillgate.engine.models.model import Model
 from spillgate.engine.models.spec import ModelSpec, NotNativeError, load_spec
@@ -73,7 +74,10 @@ def load_target(
     if isinstance(spec, PooledSpec):
         return loading(convert=with_modules(config, spec.recipe))
     if not isinstance(spec, HFSpec):
-        return loading()
+        ours = loading()
+        return (
+            replace(ours, label=ours.label.replace("safetensors", fallback_label())) if spec.keyed_as_fallback else ours
+        )
 
     from spillgate.engine.models.hf.checkpoint import converted
     from spillgate.engine.startup.hf_check import check_model

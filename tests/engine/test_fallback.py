@@ -43,7 +43,8 @@ def save_config(folder, model_type, **fields):
 def test_chunks_hits_preemption_spill_and_drafts_give_transformers_tokens(start, gemma):
     folder, model = gemma
     drafts = {"method": "ngram", "num_speculative_tokens": 3}
-    engine = start(folder, block_size=4, num_gpu_blocks_override=30, kv_offloading_size=0.01, speculative_config=drafts)
+    cache = {"block_size": 4, "num_gpu_blocks_override": 30, "kv_offloading_size": 0.01}
+    engine = start(folder, **cache, speculative_config=drafts, model_impl="transformers")
     prompts = [random_prompt(seed, 9) * 4 for seed in range(4)]
     expected = [greedy_tokens(model, prompt, GREEDY.max_tokens) for prompt in prompts]
     for _ in range(2):
@@ -57,7 +58,7 @@ def test_chunks_hits_preemption_spill_and_drafts_give_transformers_tokens(start,
 
 
 def test_layers_that_share_keys_and_values_store_them_once(gemma):
-    groups = describe(gemma[0]).attention_groups
+    groups = describe(gemma[0], model_impl="transformers").attention_groups
     assert [(group.window, group.layers) for group in groups] == [(0, (1,)), (21, (0,))]
 
 

@@ -16,7 +16,17 @@ from spillgate.engine.models.families import FAMILIES
 from spillgate.engine.models.spec import NotNativeError, load_spec
 from spillgate.engine.scheduler.sequence import Sequence
 from spillgate.engine.startup.capacity import Planner, meta_device
-from tiny import prompt_errors, prompt_scores, random_prompt, rounding_error, save_tiny_model, tokens_in
+from tiny import (
+    ask,
+    greedy_tokens,
+    logprobs_of,
+    prompt_errors,
+    prompt_scores,
+    random_prompt,
+    rounding_error,
+    save_tiny_model,
+    tokens_in,
+)
 
 PROMPT = random_prompt(0, 70)
 GREEDY = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
@@ -39,6 +49,37 @@ def saved(tmp_path_factory):
 def test_equal_to_transformers_through_hits_preemption_spill_and_drafts(start, saved, family):
     folder, model = saved(family)
     assert_right_under_pressure(start(folder, **PRESSED), model, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("family", ["kimi_k25", "glm4_moe", "minimax_m2"])
+def test_so_are_families_with_one_cache_group(start, tmp_path, family):
+    model = save_tiny_model(tmp_path, family, num_key_value_heads=4)
+    assert_right_under_pressure(start(tmp_path, **PRESSED | {"num_gpu_blocks_override": 26}), model, tolerance=1e-4)
+
+
+def test_long_rope_changes_its_frequencies_with_each_sequences_own_length(start, tmp_path):
+    """Short and long sequences have the same prefix, and some pass the bound as they draft."""
+    factors = {"short_factor": [1.0, 1.5] * 4, "long_factor": [3.0, 2.0] * 4, "rope_type": "longrope"}
+    model = save_tiny_model(tmp_path, "phi3", rope_parameters=factors, original_max_position_embeddings=60)
+    engine = start(tmp_path, **PRESSED | {"num_gpu_blocks_override": 20})
+    prompts = [random_prompt(0, 80)[:length] for length in (18, 45, 60, 61, 80, 45)]
+    for prompt, outputs in zip(prompts, interrupting(engine, prompts), strict=True):
+        reply, scores = tokens_in(outputs), [each.logprob for output in outputs for each in output.logprobs]
+        short, long = (logprobs_of(model, (prompt + reply)[:length]) for length in (60, None))
+        rows = torch.cat([short, long[60:]])[len(prompt) - 1 : -1]
+        assert len(reply) == 40 and (torch.tensor(scores) - rows[range(40), reply]).abs().max() < 1e-4
+    stats = engine.stats()
+    assert stats.tiers["device"].hit_tokens and stats.speculation.accepted_tokens and stats.kv_usage == 0
+    assert engine.info.max_model_len > 60
+
+
+@pytest.mark.parametrize("family", ["granite", "gemma4_small", "minimax_m2", "glm4_moe"])
+def test_pages_that_transformers_modules_stored_are_hits_for_ours(start, saved, tmp_path, always_load, family):
+    folder, model = saved(family)
+    disk = {"kv_disk_dir": str(tmp_path), "kv_disk_size": 0.01}
+    with start(folder, model_impl="transformers", **disk) as theirs:
+        ask(theirs, PROMPT)
+    assert ask(start(folder, **disk), PROMPT) == (greedy_tokens(model, PROMPT, 6), {"disk": 64})
 
 
 def test_qwens_experts_load_stacked_too(start, saved, tmp_path, caplog):

@@ -101,6 +101,12 @@ def compare(start, model, size=2, tolerance=1e-4, **settings):
         ("step", {}, {}),  # windows that have other heads
         ("qwen3_next", {}, {}),
         ("granite_hybrid", {}, {}),
+        ("minimax_m2", THREE_KV_HEADS, {}),  # norms over heads that both ranks have some of
+        ("gemma4", {}, {}),
+        ("gemma4_small", {}, {}),
+        ("llama4", {}, {}),
+        ("mimo_v2", {}, {}),
+        ("nemotron_h", {}, {}),
     ],
 )
 def test_two_ranks_give_the_tokens_of_one_with_graphs_spill_and_drafts(start, tmp_path, family, shape, settings):

@@ -6,6 +6,7 @@ from spillgate.engine import Request, SamplingParams
 from tiny import VOCAB, logprobs_of, random_prompt, tokens_in
 
 FAMILIES_WITH_GROUPS = ["gemma3", "gpt_oss", "step", "granite_hybrid", "qwen3_next", "qwen3_5"]
+FAMILIES_WITH_GROUPS += ["gemma4", "gemma4_small", "llama4", "mimo_v2", "nemotron_h"]
 PRESSED = {
     "block_size": 8,
     "max_num_seqs": 3,

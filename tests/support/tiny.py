@@ -51,6 +51,22 @@ STEP = WINDOWED | {
     "swiglu_limits_shared": [0.0, 2.0, 0.0],
 }
 GEMMA = WINDOWED | {"query_pre_attn_scalar": 48}
+GEMMA4 = {"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "sliding_window": 21, "pad_token_id": 0}
+GEMMA4 |= {"head_dim": 32, "global_head_dim": 48, "final_logit_softcapping": 3.0, "vocab_size_per_layer_input": 211}
+# The large ones' experts and keys that serve as values, and the small ones' layer inputs and shared caches.
+GEMMA4_LARGE = GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_LARGE |= {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}
+GEMMA4_SMALL = GEMMA4 | {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"layer_types": ["sliding_attention", *GEMMA4["layer_types"], *GEMMA4["layer_types"][1:]]}
+LLAMA4 = {"layer_types": ["chunked_attention", "full_attention", "chunked_attention"], "no_rope_layers": [1, 0, 1]}
+LLAMA4 |= {"attention_chunk_size": 21, "floor_scale": 16, "attn_scale": 0.3, "head_dim": 32, "num_local_experts": 4}
+LLAMA4 |= {"moe_layers": [1, 2], "intermediate_size_mlp": 128}
+LLAMA4_PROJECTOR = "vision_output_dim", "projector_input_dim", "projector_output_dim"
+MIMO = WINDOWED | {"head_dim": 48, "v_head_dim": 32, "n_routed_experts": 6, "num_experts_per_tok": 2}
+MIMO |= {"moe_intermediate_size": 24}
+NEMOTRON = {"hybrid_override_pattern": "ME*-ME", "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16}
+NEMOTRON |= {"n_groups": 2, "chunk_size": 16, "head_dim": 32, "n_routed_experts": 6, "moe_intermediate_size": 24}
+NEMOTRON |= {"moe_shared_expert_intermediate_size": 64, "moe_latent_size": 32, "routed_scaling_factor": 2.5}
 TOWER = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 8}
 
@@ -94,6 +110,15 @@ FAMILIES = {
     "phi3": family("phi3", {"pad_token_id": 0}),
     "gemma3": family("gemma3_text", GEMMA),
     "gemma3_vl": family("gemma3", GEMMA, {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1}),
+    "gemma4": family("gemma4_text", GEMMA4_LARGE),
+    "gemma4_small": family("gemma4_text", GEMMA4_SMALL),
+    "gemma4_vl": family("gemma4", GEMMA4_LARGE, TOWER | {"position_embedding_size": 8}),
+    "gemma4_unified": family("gemma4_unified_text", GEMMA4),
+    "llama4": family("llama4_text", LLAMA4),
+    "llama4_vl": family("llama4", LLAMA4, TOWER | dict.fromkeys(LLAMA4_PROJECTOR, 8) | {"num_attention_heads": 2}),
+    "minimax_m2": family("minimax_m2", {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 12}),
+    "mimo_v2": family("mimo_v2_flash", MIMO),
+    "nemotron_h": family("nemotron_h", NEMOTRON),
     "gpt_oss": family("gpt_oss", WINDOWED | {"num_local_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 1.5}),
     "step": family("step3p7", STEP, {"width": 8, "layers": 1, "heads": 2, "image_size": 56}),
     "granite_hybrid": family("granitemoehybrid", MAMBA | {"num_local_experts": 4, "attention_multiplier": 0.2}),
@@ -116,7 +141,13 @@ SHAPE = {
     "eos_token_id": 2,
 }
 # Means and deviations: states that fade slowly enough to matter far on, and sinks that get a fair share.
-SPREADS = {"A_log": (-3.0, 1.0), "sinks": (2.0, 1.0), "D": (1.0, 0.5)}
+SPREADS = {
+    "A_log": (-3.0, 1.0),
+    "sinks": (2.0, 1.0),
+    "D": (1.0, 0.5),
+    "scale": (8.0, 2.0),
+    "per_expert_scale": (1.0, 0.3),
+}
 
 
 def save_tiny_model(folder, family="llama", shard_size="1GB", **overrides):
@@ -129,9 +160,13 @@ def save_tiny_model(folder, family="llama", shard_size="1GB", **overrides):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(*SPREADS.get(name.rpartition(".")[2], (float("norm" in name), 0.15)))
+            if family.startswith("gemma4") and "k_norm" in name:  # its attention has no other scale
+                parameter /= 5
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias") and not family.startswith(("deepseek", "glm_moe")):
                 buffer.normal_(std=0.15)
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.3, 1.2)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return model
 

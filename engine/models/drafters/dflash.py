@@ -7,7 +7,8 @@ from torch import Tensor
 
 from spillgate.engine.models.decoder import Decoder, Stack
 from spillgate.engine.models.drafters.base import Drafter, SampleStep, Vocabulary, joined, normed
-from spillgate.engine.models.layers.dense import Attention, Linear, load_norm
+from spillgate.engine.models.layers.attention import Attention
+from spillgate.engine.models.layers.dense import Linear, load_norm
 from spillgate.engine.models.layers.embedding import embed, project
 from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.spec import ModelSpec

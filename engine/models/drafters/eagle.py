@@ -7,7 +7,8 @@ from torch import Tensor
 
 from spillgate.engine.models.decoder import Decoder, Stack
 from spillgate.engine.models.drafters.base import Drafter, SampleStep, Vocabulary, joined, next_embeddings, normed
-from spillgate.engine.models.layers.dense import Attention, GatedMlp, Linear, load_norm, load_rotary
+from spillgate.engine.models.layers.attention import Attention, load_rotary
+from spillgate.engine.models.layers.dense import Linear, Mlp, load_norm
 from spillgate.engine.models.layers.embedding import load_vocabulary
 from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.spec import ModelSpec
@@ -36,7 +37,7 @@ class Eagle3(Drafter):
             spec, weights, f"{layer}.self_attn", load_rotary(spec, weights), 0, inputs=2 * width
         )
         self._mlp_norm = load_norm(spec, weights, f"{layer}.post_attention_layernorm")
-        self._mlp = GatedMlp(spec, weights, f"{layer}.mlp")
+        self._mlp = Mlp(spec, weights, f"{layer}.mlp")
         self._final_norm = load_norm(spec, weights, "norm")
         size = options.get("draft_vocab_size") or target.spec.vocab_size
         self._vocabulary = Vocabulary(weights, target, spec, size, ("embed_tokens", "lm_head"))
@@ -102,7 +103,7 @@ class Mtp(Drafter):
 
     def logits(self, step: SampleStep, states: Tensor) -> Tensor:
         return step.product(
-            states if self._mtp.normed_states else step.normed(states, self._stack.final_norm.norm), self._head
+            states if self._mtp.normed_states else step.normed(states, self._stack.final_norm), self._head
         )
 
     def _embed(self, step: ForwardBatch, like: Tensor) -> Tensor:

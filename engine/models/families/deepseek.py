@@ -3,23 +3,32 @@
 import math
 from typing import Any
 
+from spillgate.engine.checkpoints.naming import Rename
 from spillgate.engine.models.families.common import (
+    FULL,
+    SLIDING,
     Fields,
     attention_bias,
+    require_assumed,
     rope,
+    windows_with_own_rope,
 )
-from spillgate.engine.models.parts import ExpertsSpec, Sparsity
+from spillgate.engine.models.parts import (
+    ExpertsSpec,
+    NotNativeError,
+    Sparsity,
+)
 from spillgate.kernels.types import Indexer, MlaShape
 
 
 def deepseek_experts(config: Any) -> ExpertsSpec:
     """DeepSeek-V3's routing and shared experts. GLM has them too, and may list its dense layers."""
-    kinds = getattr(config, "mlp_layer_types", None) or ["dense"] * config.first_k_dense_replace
+    kinds = getattr(config, "mlp_layer_types", None) or ["dense"] * getattr(config, "first_k_dense_replace", 0)
     return ExpertsSpec(
         count=config.n_routed_experts,
         picks=config.num_experts_per_tok,
         size=config.moe_intermediate_size,
-        shared_size=config.moe_intermediate_size * (config.n_shared_experts or 0),
+        shared_size=config.moe_intermediate_size * (getattr(config, "n_shared_experts", 0) or 0),
         dense_layers=frozenset(layer for layer, kind in enumerate(kinds) if kind == "dense"),
         sigmoid=True,
         biased=True,
@@ -58,3 +67,27 @@ def indexed(config: Any, interleaved: bool) -> Fields:
 def glm4_moe(config: Any) -> Fields:
     attention = {"qkv_bias": config.attention_bias, "qk_norm": config.use_qk_norm}
     return rope(config) | attention | {"experts": deepseek_experts(config)}
+
+
+def mimo_v2(config: Any) -> Fields:
+    kv_heads, local = config.num_key_value_heads, config.rope_parameters.get(SLIDING) or {}
+    assumed = {"swa_num_key_value_heads": 2 * kv_heads, "swa_num_attention_heads": config.num_attention_heads}
+    assumed |= {"swa_head_dim": config.head_dim, "swa_v_head_dim": config.v_head_dim}
+    assumed |= {"add_swa_attention_sink_bias": True, "add_full_attention_sink_bias": False, "n_shared_experts": None}
+    assumed |= {"layernorm_epsilon": config.rms_norm_eps, "swa_rope_theta": local.get("rope_theta")}
+    assumed["rope_theta"] = config.rope_parameters[FULL]["rope_theta"]
+    assumed["hybrid_layer_pattern"] = [int(kind == SLIDING) for kind in config.layer_types]
+    assumed["moe_layer_freq"] = [int(kind != "dense") for kind in config.mlp_layer_types]
+    require_assumed(config, assumed)
+    if config.v_head_dim > config.head_dim:
+        raise NotNativeError("values that are longer than keys are not supported")
+    for settings in filter(None, config.rope_parameters.values()):
+        settings.setdefault("partial_rotary_factor", 0.334 if settings["rope_type"] == "default" else 1.0)
+    return windows_with_own_rope(config, config.layer_types, kv_heads=2 * kv_heads, sinks=True) | {
+        "qkv_bias": config.attention_bias,
+        "value_size": config.v_head_dim,
+        "value_scale": 1.0 if config.attention_value_scale is None else float(config.attention_value_scale),
+        "experts": deepseek_experts(config),
+        "renames": [Rename("sinks", "attention_sink_bias")],
+        "mtp": None,
+    }

@@ -1,6 +1,5 @@
 """Granite: dense, with experts, and with Mamba-2 layers."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +11,11 @@ from spillgate.engine.models.families.common import (
     attention_bias,
     experts_everywhere,
     layers_of,
+    mamba_parts,
     stacked,
     unrotated,
 )
-from spillgate.engine.models.parts import RecurrenceSpec, require_one_of
+from spillgate.engine.models.parts import RecurrenceSpec
 from spillgate.kernels.types import Recurrent
 
 
@@ -41,19 +41,15 @@ def granite_moe(config: Any) -> Fields:
 
 
 def granite_hybrid(config: Any) -> Fields:
-    require_one_of("time_step_limit", tuple(config.time_step_limit or (0, math.inf)), (0, math.inf))
     heads, shared, fields = config.mamba_n_heads, config.shared_intermediate_size, granite_moe(config)
     sizes = Recurrent(
         heads, config.mamba_n_groups, config.mamba_d_state, config.mamba_d_head, config.mamba_d_conv, False
     )
     layers = layers_of(LINEAR, [{"mamba": LINEAR, "attention": FULL}.get(each, each) for each in config.layer_types])
-    keys, values = sizes.key_heads * sizes.key_size, heads * sizes.value_size
-    projected = {"in_proj_z": values, "in_proj_v": values, "in_proj_k": keys, "in_proj_q": keys, "in_proj_a": heads}
     mlp = "mlp.shared_experts" if fields["experts"] else "mlp"
     renames = [
         Rename("linear_attn", "mamba"),
-        *split("in_proj", projected),
-        *split("conv1d", {"conv_v": values, "conv_k": keys, "conv_q": keys}),
+        *mamba_parts(config, sizes),
         *split("shared_mlp.input_linear", {f"{mlp}.gate_proj": shared, f"{mlp}.up_proj": shared}),
         Rename(f"{mlp}.down_proj", "shared_mlp.output_linear"),
     ]

@@ -3,9 +3,9 @@
 from typing import Any
 
 from spillgate.engine.checkpoints.naming import Rename
-from spillgate.engine.models.families.common import Fields, windows_with_own_rope
+from spillgate.engine.models.families.common import Fields, require_assumed, windows_with_own_rope
 from spillgate.engine.models.families.qwen import qwen3
-from spillgate.engine.models.parts import ExpertsSpec, MtpSpec, require_one_of
+from spillgate.engine.models.parts import ExpertsSpec, MtpSpec
 from spillgate.kernels.types import Activation
 
 
@@ -13,10 +13,8 @@ def step(config: Any) -> Fields:
     def clamped(limits: list[float] | None) -> dict[int, Activation]:
         return {layer: Activation.clamped(limit) for layer, limit in enumerate(limits or ()) if limit}
 
-    # transformers assumes these, where Step's own code reads them.
     assumed = {"moe_router_activation": "sigmoid", "norm_expert_weight": True, "use_head_wise_attn_gate": True}
-    for name, value in assumed.items():
-        require_one_of(name, getattr(config, name, value), value)
+    require_assumed(config, assumed)
     kinds = config.layer_types + (config.mtp_layer_types or [])
     mlps = config.mlp_layer_types + (config.mtp_mlp_layer_types or ["dense"])
     experts = ExpertsSpec(
@@ -36,7 +34,7 @@ def step(config: Any) -> Fields:
     head = [Rename("shared_head.head", "shared_head.output"), Rename("shared_head", "transformer.shared_head")]
     return {
         **qwen3(config),
-        **windows_with_own_rope(config, kinds, config.num_sliding_attention_heads),
+        **windows_with_own_rope(config, kinds, heads=config.num_sliding_attention_heads),
         "mlp_bias": config.mlp_bias,
         "norm_offset": 1.0,
         "attention_gates": 1,

@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from spillgate.engine.checkpoints.checkpoint import Checkpoint, SafetensorsCheckpoint, untied_error
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.hf.spec import HFSpec
+from spillgate.engine.models.hf.spec import HFSpec, fallback_label
 
 
 def converted(spec: HFSpec, stored: Checkpoint) -> Checkpoint:
@@ -21,7 +20,7 @@ def converted(spec: HFSpec, stored: Checkpoint) -> Checkpoint:
 
 class _Converted:
     def __init__(self, spec: HFSpec, files: list[Path]) -> None:
-        self.files, self.label = files, f"safetensors, on the modules of transformers {transformers.__version__}"
+        self.files, self.label = files, fallback_label()
         self._spec = spec
 
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:

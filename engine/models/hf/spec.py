@@ -2,11 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from spillgate.engine.models.parts import AttentionGroup
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.kernels.shapes import AttentionKind
+
+
+def fallback_label() -> str:
+    """What names its weights in the keys of stored pages."""
+    return f"safetensors, on the modules of transformers {version('transformers')}"
 
 
 class Kind(NamedTuple):
@@ -42,7 +48,6 @@ class HFSpec(ModelSpec):
     tied: tuple[list[str], ...]  # the names of each tensor that has several
     idle: tuple[str, ...]  # the beginnings of the names of parts that text never reaches
     head: str
-    logit_cap: float
 
     @property
     def kinds(self) -> list[Kind]:

@@ -1,9 +1,11 @@
 """A dropless mixture of experts: each row is copied once for each of its picks, and the copies are sorted by expert."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from spillgate.engine.models.layers.dense import GatedMlp, Linear
+from spillgate.engine.models.layers.dense import Linear, Mlp, activate, load_norm, unit_norm, up_projections
 from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.parts import ExpertsSpec
 from spillgate.engine.models.spec import ModelSpec
@@ -19,49 +21,97 @@ class Experts:
         bias = None
         if experts.biased:
             bias = weights.vector({router: self.count}, "e_score_correction_bias", torch.float32)
+        gains = weights.vector({router: self.count}, "per_expert_scale", torch.float32) if experts.gains else None
         self.router = Router(
-            experts.sigmoid, bias, experts.groups, experts.open_groups, experts.normalize, experts.scale
+            experts.sigmoid, bias, experts.groups, experts.open_groups, experts.normalize, experts.scale, gains
         )
+        self.weighs_inputs, width = experts.weighs_inputs, experts.latent_size or spec.hidden_size
 
         def stack(modules: tuple[str, ...], outputs: int, inputs: int) -> tuple[Matrix, Tensor | None]:
             parts = [{f"{name}.experts.{expert}.{each}": outputs for each in modules} for expert in range(self.count)]
             matrices, all_parts = weights.stack(parts, inputs), {module: outputs for each in parts for module in each}
             return matrices, weights.bias(all_parts, inputs).view(self.count, -1) if experts.linear_bias else None
 
-        self.gate_up, self.gate_up_bias = stack(("gate_proj", "up_proj"), self.size, spec.hidden_size)
-        self.down, self.down_bias = stack(("down_proj",), spec.hidden_size, self.size)
+        self.gate_up, self.gate_up_bias = stack(up_projections(spec), self.size, width)
+        self.down, self.down_bias = stack(("down_proj",), width, self.size)
         self.shared = self.shared_gate = None
         if experts.shared_size:
             shared = f"{name}.shared_experts"
-            self.shared = GatedMlp(spec, weights, shared, experts.shared_size, spec.activations.get(layer))
+            self.shared = Mlp(spec, weights, shared, experts.shared_size, spec.activations.get(layer))
         if experts.shared_gate:
             gate = {f"{name}.shared_expert_gate": 1}
             self.shared_gate = Linear(weights, gate, spec.hidden_size, bias=False, least_bits=16)
+        self.narrow = self.widen = None
+        if experts.latent_size:
+            self.narrow = Linear(weights, {f"{name}.fc1_latent_proj": width}, spec.hidden_size, bias=False)
+            self.widen = Linear(weights, {f"{name}.fc2_latent_proj": spec.hidden_size}, width, bias=False)
+            self._any_norm = unit_norm(spec, weights, spec.hidden_size)
 
-    def __call__(self, step: ForwardBatch, x: Tensor) -> None:
+    def __call__(self, step: ForwardBatch, x: Tensor, scored: Tensor | None = None) -> None:
+        """`scored` is what the router sees, if that is not `x`."""
         kernels, take, live = step.kernels, step.arena.take, step.batch.rows.live
         logits, routes = (
             take(len(x), self.count, dtype=torch.float32),
             Routes.take(take, len(x), self.picks, self.count),
         )
-        self.scorer(step, x, out=logits)
+        self.scorer(step, x if scored is None else scored, out=logits)
         kernels.pick_experts(routes, logits, self.router, live)
-        kernels.group_by_expert(routes, live)
-        copies = take(len(routes.sources), x.shape[1], dtype=x.dtype)
-        kernels.gather(copies, x, routes.sources, routes.live)
-        with step.arena.frame():
-            gate_up, gated = (take(len(copies), size, dtype=x.dtype) for size in (2 * self.size, self.size))
-            _multiply(step, gate_up, copies, self.gate_up, routes, self.gate_up_bias)
-            kernels.gated_silu(gated, gate_up, routes.live, self.activation)
-            _multiply(step, copies, gated, self.down, routes, self.down_bias)
+        given = self.narrow(step, x) if self.narrow else x
+        if self.weighs_inputs:  # each row is combined with nothing but itself; then its one share becomes the whole
+            given = take(*x.shape, dtype=x.dtype)
+            kernels.combine_experts(given, x, None, replace(routes, places=step.order[: len(x)].unsqueeze(1)), live)
+            kernels.pick_experts(routes, logits, replace(self.router, normalize=True), live)
+        copies = self._run_routed(step, given, routes)
         if self.shared:
             gates = self.shared_gate(step, x) if self.shared_gate else None
             self.shared(step, x)
             if gates is not None:
                 kernels.gate(x, gates, live)
-        kernels.combine_experts(x, copies, x if self.shared else None, routes, live)
+        if self.widen:
+            kernels.combine_experts(given, copies, None, routes, live)
+            routed = self.widen(step, given)
+            kernels.add_rms_norm(routed, x, routed, self._any_norm, live)  # for its sum alone
+        else:
+            kernels.combine_experts(x, copies, x if self.shared else None, routes, live)
+
+    def _run_routed(self, step: ForwardBatch, x: Tensor, routes: Routes) -> Tensor:
+        """What each expert makes of its copies of the rows."""
+        step.kernels.group_by_expert(routes, step.batch.rows.live)
+        copies = step.arena.take(len(routes.sources), x.shape[1], dtype=x.dtype)
+        step.kernels.gather(copies, x, routes.sources, routes.live)
+        with step.arena.frame():
+            raised = step.arena.take(len(copies), self.gate_up.outputs, dtype=x.dtype)
+            _multiply(step, raised, copies, self.gate_up, routes, self.gate_up_bias)
+            gated = activate(step, raised, self.size, routes.live, self.activation)
+            _multiply(step, copies, gated, self.down, routes, self.down_bias)
+        return copies
 
 
 def _multiply(step: ForwardBatch, out: Tensor, x: Tensor, weights: Matrix, routes: Routes, bias: Tensor | None) -> None:
     with step.arena.frame():
         step.kernels.grouped_linear(out, x, weights, routes.starts, bias, step.scratch_for(x, weights))
+
+
+class MlpAndExperts:
+    """Gemma 4's two feed-forward blocks, side by side. Both read the residual stream, through norms of their own."""
+
+    def __init__(self, spec: ModelSpec, weights: Weights, name: str, mlp: Mlp, experts: Experts) -> None:
+        self._mlp, self._experts, self._shard = mlp, experts, spec.shard
+        self._router_norm = load_norm(spec, weights, f"{name}.router_norm", scale=spec.hidden_size**-0.5)
+        self._before_experts, self._after_mlp, self._after_experts, self._after_both = (
+            load_norm(spec, weights, f"{name}.{side}_feedforward_layernorm{number}")
+            for side, number in (("pre", "_2"), ("post", "_1"), ("post", "_2"), ("post", ""))
+        )
+
+    def __call__(self, step: ForwardBatch, residual: Tensor, hidden: Tensor) -> None:
+        norm, live = step.kernels.add_rms_norm, step.batch.rows.live
+        scored, routed = (step.arena.take(*hidden.shape, dtype=hidden.dtype) for _ in range(2))
+        norm(scored, residual, None, self._router_norm, live)
+        norm(routed, residual, None, self._before_experts, live)
+        with step.arena.frame():
+            self._mlp(step, hidden)
+        self._experts(step, routed, scored)
+        for update, after in (hidden, self._after_mlp), (routed, self._after_experts):
+            step.all_reduce(update, self._shard)
+            norm(update, update, None, after, live)
+        norm(hidden, routed, hidden, self._after_both, live)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.layers.dense import Attention
+from spillgate.engine.models.layers.attention import Attention
 from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.parts import Sparsity
 from spillgate.engine.models.spec import ModelSpec
@@ -28,6 +28,9 @@ def sparsified(spec: ModelSpec, tokens: int | None) -> ModelSpec:
     if spec.window or spec.recurrence or spec.sinks:
         layers = "recurrent layers" if spec.recurrence else "sliding windows" if spec.window else "attention sinks"
         raise StartupError(f"--sparse-attention-tokens does not apply: {spec.architecture} has {layers}")
+    if spec.long_rope or spec.value_size:
+        what = "LongRoPE" if spec.long_rope else "values of another size than its keys"
+        raise StartupError(f"--sparse-attention-tokens does not apply: {spec.architecture} has {what}")
     if spec.head_size < 16 or spec.head_size.bit_count() > 1:
         raise StartupError(
             f"--sparse-attention-tokens needs a head size of 16, 32, 64 and so on, and {spec.architecture}'s is "
