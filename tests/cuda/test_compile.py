@@ -21,7 +21,7 @@ TARGETS = [
 ]
 FORMAT_TARGETS = [("Qwen3-4B", "nvfp4", 90), ("Qwen3-4B", "mxfp8", 80), ("SmolLM2-360M", "k8v4", 86)]
 SPARSE_TARGETS = [("DeepSeek-V3.2", "auto", 90), ("DeepSeek-V3", "nvfp4", 86), ("Qwen3-4B", "fp8", 80)]
-FAMILY_TARGETS = {("Qwen3-Next-80B", 90): "_scan", ("gpt-oss-20b", 86): "_multiply"}
+FAMILY_TARGETS = {("Qwen3-Next-80B", 90): "_scan", ("gpt-oss-20b", 86): "_multiply", ("Gemma-4-26B-A4B", 86): "_attend"}
 PRODUCT_TARGETS = [("bfloat16", 90), ("float16", 120)]
 KERNELS = {"embed", "gather", "add_rms_norm", "gated_silu", "rope_and_cache", "_attend", "_merge"}
 KERNELS |= {"apply_token_mask", "_survey", "_pick", "_summarize", "_report"}

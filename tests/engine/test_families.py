@@ -362,7 +362,7 @@ def test_steps_published_config(tmp_path):
 def test_the_manuals_example_is_the_real_family():
     root = Path(__file__).parents[2]
     manual = (root / "docs/architecture.md").read_text()
-    assert inspect.getsource(FAMILIES["Phi3ForCausalLM"]) in manual
+    assert inspect.getsource(FAMILIES["Glm4MoeForCausalLM"]) in manual
     files = "engine/models/families/__init__.py", "tests/support/tiny.py", "tests/engine/test_models.py"
-    for line, file in zip(re.findall(r'`("phi3.*?)`', manual, re.IGNORECASE), files, strict=True):
+    for line, file in zip(re.findall(r'`("glm4_?moe.*?)`', manual, re.IGNORECASE), files, strict=True):
         assert line in (root / file).read_text()
