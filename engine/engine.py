@@ -196,6 +196,7 @@ class Engine:
             replayed_steps=runner.replayed_steps,
             eager_steps=runner.eager_steps,
             step_tokens=runner.step_tokens,
+            step_sizes=dict(runner.step_sizes),
             padding_tokens=runner.padding_tokens,
             peak_borrowed_bytes=runner.graphs.peak_borrowed,
             tiers=scheduler.cache.stats(),

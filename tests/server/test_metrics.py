@@ -18,3 +18,5 @@ def test_a_prompt_counts_once_and_each_step_is_sized(server):
     grown = {key: value - before[key] for key, value in read().items()}
     assert grown == {"cached": 32, "device": 32, "computed": 8, "n": 2, "max_tokens": 3, "choices": 2}
     assert server.metric("vllm:iteration_tokens_total_sum") == server.metric("spillgate:step_tokens_total")
+    steps = server.metric("spillgate:replayed_steps_total") + server.metric("spillgate:eager_steps_total")
+    assert server.metric("vllm:iteration_tokens_total_count") == steps
