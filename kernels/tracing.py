@@ -30,17 +30,20 @@ class Call:
 
 def trace(kernels: K, step: Callable[[K], None]) -> list[Call]:
     """Nothing is computed, so the step's tensors may be on the meta device."""
-    tracer = _Tracer(kernels)
+    tracer = Tracer(kernels)
     with _ViewsOnly():  # type: ignore[no-untyped-call]
         step(cast(K, tracer))
     return tracer.calls
 
 
-class _Tracer:
+class Tracer:
+    """Stands in for a back end, or for another tracer."""
+
     def __init__(self, kernels: object) -> None:
         self.calls: list[Call] = []
-        self._kernels = kernels
-        self._names = {name for base in type(kernels).__mro__ for name in getattr(base, "__abstractmethods__", ())}
+        self._kernels: object = kernels._kernels if isinstance(kernels, Tracer) else kernels
+        bases = type(self._kernels).__mro__
+        self._names = {name for base in bases for name in getattr(base, "__abstractmethods__", ())}
 
     def __getattr__(self, name: str) -> Any:
         if name in self._names or name == "call":

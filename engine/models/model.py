@@ -75,9 +75,10 @@ class Model(ABC):
     dtype: torch.dtype
     activation_dtype: torch.dtype
     head: Matrix
-    # A model that is not made of kernels alone runs eagerly, and allocates up to so many bytes for each token of a
-    # step. On tensors that have no memory it takes only what it needs of the arena, so it can still be measured.
+    # A model that is not made of kernels alone has limits to its recordings, and allocates up to so many bytes for each
+    # token of a step. On tensors that have no memory it takes only what it needs of the arena, so it can be measured.
     recordable = True
+    largest_recording = 2**31
     loose_bytes = 0
 
     @abstractmethod

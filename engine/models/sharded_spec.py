@@ -17,10 +17,10 @@ def sharded(spec: ModelSpec, shard: RankInfo) -> ModelSpec:
         return size and shard.cut(size, unit=1 if size % RUN else RUN)  # a quantized run stays whole
 
     def cut_window(window: Window) -> Window:
-        kv_heads, heads = _cut_heads(shard, window.kv_heads or spec.kv_heads, window.heads or spec.heads)
+        kv_heads, heads = cut_heads(shard, window.kv_heads or spec.kv_heads, window.heads or spec.heads)
         return replace(window, heads=heads, kv_heads=kv_heads)
 
-    kv_heads, heads = _cut_heads(shard, spec.kv_heads, spec.heads)
+    kv_heads, heads = cut_heads(shard, spec.kv_heads, spec.heads)
     experts, recurrence = spec.experts, spec.recurrence
     return replace(
         spec,
@@ -36,7 +36,7 @@ def sharded(spec: ModelSpec, shard: RankInfo) -> ModelSpec:
     )
 
 
-def _cut_heads(shard: RankInfo, key_heads: int, heads: int) -> tuple[int, int]:
+def cut_heads(shard: RankInfo, key_heads: int, heads: int) -> tuple[int, int]:
     """With fewer heads of keys than ranks, each is replicated, and the heads that read it are shared out."""
     group, copies = heads // key_heads, shard.size // key_heads
     if copies < 2:
@@ -48,7 +48,7 @@ def _cut_heads(shard: RankInfo, key_heads: int, heads: int) -> tuple[int, int]:
 
 def _cut_recurrent(shard: RankInfo, sizes: Recurrent) -> Recurrent:
     if sizes.delta:
-        key_heads, heads = _cut_heads(shard, sizes.key_heads, sizes.heads)
+        key_heads, heads = cut_heads(shard, sizes.key_heads, sizes.heads)
     else:  # Mamba norms the heads of a group together
         key_heads = shard.cut(sizes.key_heads)
         heads = key_heads * (sizes.heads // sizes.key_heads)

@@ -54,7 +54,7 @@ class Probe:
     def logits(self) -> Tensor:
         """Of the tokens that came last."""
         stages = self._stages
-        logits = stages.hidden.new_empty(int(stages.inputs["live_tokens"]), stages.model.spec.vocab_size)
+        logits = stages.hidden.new_empty(int(stages.inputs["live_tokens"]), stages.model.head.outputs)
         self._project(self._kernels, logits)
         return logits
 

@@ -180,9 +180,8 @@ class Runner:
 
         def record_all() -> None:
             self._upload(inputs, staging)
-            stages.attention_inputs.record(
-                self.graphs, self._kernels, stages.forward, batch, buckets(stages.capacity.tokens, tuning)
-            )
+            sizes = buckets(min(stages.capacity.tokens, stages.model.largest_recording), tuning)
+            stages.attention_inputs.record(self.graphs, self._kernels, stages.forward, batch, sizes)
             for rows in buckets(stages.capacity.samples, tuning):
                 self.graphs.record(self._kernels, stages.sample, rows)
             if self.drafter:

@@ -15,6 +15,7 @@ from spillgate.engine.devices.base import Device
 from spillgate.engine.models.hf.inspection import refusing
 from spillgate.engine.models.hf.model import HFModel
 from spillgate.engine.models.hf.screening import UnfitError
+from spillgate.engine.models.layers.embedding import VocabParallelMatrix
 from spillgate.engine.runner.probe import Probe
 from spillgate.kernels.formats import PLAIN
 from spillgate.kernels.interface import Kernels
@@ -47,6 +48,8 @@ def check_model(model: HFModel, kernels: Kernels, device: Device, page_size: int
         logits = model.own_logits(kernels, tokens)
     with refusing(spec.architecture), model.watched(compare):
         ours = Probe(model, kernels, device, groups, len(tokens)).extend(tokens).logits()
+        if isinstance(model.head, VocabParallelMatrix):
+            logits = logits.narrow(1, model.head.tokens.start, model.head.tokens)
         if not (error := _error(ours, logits)) <= _TOLERANCES[dtype]:
             raise UnfitError(
                 f"its logits depend on more than attention and its head's product (they are {error:.1%} off)"

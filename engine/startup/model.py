@@ -15,6 +15,8 @@ from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.hf.spec import HFSpec, fallback_label
 from spillgate.engine.models.layers.sparse import sparsified
 from spillgate.engine.models.model import Model
+from spillgate.engine.models.sharded_spec import sharded
+from spillgate.engine.models.sharding import WHOLE, RankInfo
 from spillgate.engine.models.spec import ModelSpec, NotNativeError, load_spec
 from spillgate.engine.models.weights import Weights
 from spillgate.engine.pooling.causal import PooledDecoder, PooledSpec, describe_causal
@@ -29,7 +31,12 @@ logger = logging.getLogger(__name__)
 # `hf`'s other modules are imported late: transformers' modelling code takes seconds, which ours need not wait for.
 
 
-def describe_target(folder: Path, config: EngineConfig) -> ModelSpec:
+def describe_target(folder: Path, config: EngineConfig, shard: RankInfo = WHOLE) -> ModelSpec:
+    spec = _describe_whole(folder, config)
+    return spec.cut(shard) if isinstance(spec, HFSpec) else sharded(spec, shard)
+
+
+def _describe_whole(folder: Path, config: EngineConfig) -> ModelSpec:
     if recipe := config.read_recipe():
         if not recipe.is_causal:
             raise StartupError(f"{config.model} is an encoder, which only `serve`, `plan`, `run-batch` and `LLM` take")
@@ -94,9 +101,9 @@ def _describe_hf(folder: Path, config: EngineConfig, reason: str) -> ModelSpec:
     asked = {
         "--sparse-attention-tokens": config.sparse_attention_tokens,
         "--hisparse-config": config.hisparse_config is not None,
-        "--tensor-parallel-size": config.tensor_parallel_size > 1,
     }
     if feature := next((name for name, wanted in asked.items() if wanted), None):
         raise StartupError(f"{spec.architecture} cannot have {feature} on transformers' modules")
-    logger.info("%s runs on transformers' modules, without recorded steps: %s", spec.architecture, reason)
+    steps = "" if spec.recordable else ", without recorded steps"
+    logger.info("%s runs on transformers' modules%s: %s", spec.architecture, steps, reason)
     return spec

@@ -9,7 +9,6 @@ from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.model import Model
-from spillgate.engine.models.sharded_spec import sharded
 from spillgate.engine.models.sharding import WHOLE, RankInfo
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.pooling.causal import PooledSpec
@@ -33,7 +32,7 @@ class ResolvedConfig:
     def __init__(self, config: EngineConfig, device: Device, shard: RankInfo = WHOLE) -> None:
         self.config, self.device, self.shard = config, device, shard
         self.folder = folder = fetch_description(config)
-        self.spec = spec = sharded(describe_target(folder, config), shard)
+        self.spec = spec = describe_target(folder, config, shard)
         self.recipe = spec.recipe if isinstance(spec, PooledSpec) else None
         self.speculation = SpeculationSetup(config, device, folder, spec)
         self.context = wanted_context(config, spec.context_length, self.recipe.max_length if self.recipe else None)

@@ -74,6 +74,14 @@ def test_experts_keep_the_rules_too(start, tmp_path):
     assert start(tmp_path)[0].generate(PROMPTS, GREEDY) == expected((tmp_path, model))
 
 
+def test_transformers_modules_are_captured_too(start, tmp_path):
+    model = save_tiny_model(tmp_path, "mixtral", num_hidden_layers=1, num_local_experts=3)
+    settings = {"separate_memory": False, "model_impl": "transformers", "max_model_len": 12}
+    engine, device = start(tmp_path, prepare=lambda device: setattr(device, "allows_torch", True), **settings)
+    assert engine.generate(PROMPTS, GREEDY) == expected((tmp_path, model))
+    assert engine.stats().replayed_steps and device.replays
+
+
 def test_flashinfer_serves_the_real_runner_after_the_trial_one(start, qwen, monkeypatch):
     modules = []
 

@@ -9,10 +9,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from layouts import WIDE, as_mxfp4, write
+from schemes import by_channel, encoded, packed
 from spillgate.engine import Engine, EngineConfig, Request, SamplingParams, StartupError
 from spillgate.engine.startup.model import describe_target
 from survey import largest_error, save_tiny
-from tiny import greedy_tokens, random_prompt, run, save_tiny_model, tokens_in
+from tiny import greedy_tokens, prompt_errors, random_prompt, run, save_tiny_model, tokens_in
 
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
@@ -52,7 +54,7 @@ def test_chunks_hits_preemption_spill_and_drafts_give_transformers_tokens(start,
         assert [tokens_in(results[str(at), 0]) for at in range(4)] == expected
     stats = engine.stats()
     assert min(outputs[0].prefill.cached_tokens for outputs in results.values()) == 32
-    assert stats.preemptions
+    assert stats.preemptions and not stats.eager_steps
     assert stats.tiers["host"].hit_tokens
     assert 0 < stats.speculation.accepted_tokens < stats.speculation.draft_tokens
 
@@ -139,7 +141,6 @@ def test_the_context_ends_where_a_long_request_would_change_short_ones(tmp_path,
             {"architectures": ["GPT2ForSequenceClassification"]},
             "language model of type gpt2 is GPT2LMHeadModel",
         ),
-        ("gpt2", {"quantization_config": {"quant_method": "gptq"}}, "published quantized"),
     ],
 )
 def test_what_cannot_be_honoured_is_named_before_any_weights_are_read(tmp_path, model_type, fields, message):
@@ -182,9 +183,49 @@ def test_features_of_our_own_layers_are_refused(start, gpt2, settings, message):
         start(gpt2[0], **settings)
 
 
-def test_tensor_parallelism_is_refused(gpt2):
-    with pytest.raises(StartupError, match="cannot have --tensor-parallel-size on transformers' modules"):
-        describe(gpt2[0], tensor_parallel_size=2)
+@pytest.mark.parametrize(("family", "encode"), [("mixtral", packed), ("gemma3_vl", by_channel), ("gpt_oss", None)])
+def test_a_quantized_checkpoint_keeps_its_codes(start, tmp_path, family, encode, caplog):
+    """Experts that transformers stacks, a text model that it renames, and stacks that it keeps transposed."""
+    if encode:
+        kind = type(save_tiny_model(tmp_path, family, **WIDE))
+        folder, rounded = encoded(tmp_path, tmp_path, encode)
+        model = kind.from_pretrained(rounded)
+    else:
+        *files, model = as_mxfp4(tmp_path)
+        folder = write(tmp_path, *files)
+    engine = start(folder, model_impl="transformers", attention_backend="reference")
+    assert prompt_errors(engine, model, random_prompt(0, 40)).max() < 1e-4
+    assert engine.info.quantization == start(folder, attention_backend="reference").info.quantization
+    assert "no place" not in caplog.text
+
+
+def test_a_replay_runs_none_of_the_modules(start, gpt2, monkeypatch):
+    engine, prompts = start(gpt2[0]), [random_prompt(seed, 5 + seed) for seed in range(3)]
+    expected = [greedy_tokens(gpt2[1], prompt, GREEDY.max_tokens) for prompt in prompts]
+    monkeypatch.setattr(torch.nn.Module, "__call__", None)
+    assert engine.generate(prompts, GREEDY) == expected
+    assert engine.stats().padding_tokens and not engine.stats().eager_steps
+
+
+@pytest.mark.parametrize(
+    "decide",
+    [
+        lambda x, positions: bool(x.sum() > 0),
+        lambda x, positions: x.sum().tolist() > 0,
+        lambda x, positions: x[x > 0].numel(),
+        lambda x, positions: int(positions.max()) > 100,
+    ],
+)
+def test_modules_that_decide_by_values_are_not_recorded(gpt2, monkeypatch, decide):
+    block = transformers.models.gpt2.modeling_gpt2.GPT2Block
+    forward = block.forward
+
+    def deciding(self, x, *args, **given):
+        decide(x, given["position_ids"])
+        return forward(self, x, *args, **given)
+
+    monkeypatch.setattr(block, "forward", deciding)
+    assert not describe(gpt2[0]).recordable
 
 
 def test_a_missing_tensor_is_not_made_up(start, gpt2, tmp_path):

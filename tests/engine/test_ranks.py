@@ -117,6 +117,22 @@ def test_two_ranks_give_the_tokens_of_one_with_graphs_spill_and_drafts(start, tm
     assert bool(stats["hisparse"]["cache_misses"]) == bool(settings)
 
 
+def test_transformers_modules_run_on_ranks_too(start, tmp_path):
+    """With sinks, biases, experts, and heads and a vocabulary that two ranks do not divide."""
+    save_tiny_model(tmp_path, "gpt_oss", **THREE_KV_HEADS)
+    stats, _ = compare(start, tmp_path, model_impl="transformers")
+    assert stats["replayed_steps"] and stats["tiers"]["host"]["hit_tokens"]
+    whole, share = (
+        Planner(
+            EngineConfig(model=str(tmp_path), model_impl="transformers", tensor_parallel_size=size),
+            meta_device("cpu", 2**34),
+            0,
+        )
+        for size in (1, 2)
+    )
+    assert share.plan(None, "auto").weights < 0.65 * whole.plan(None, "auto").weights
+
+
 @pytest.mark.parametrize("method", ["draft_model", "eagle3", "mtp", "dspark"])
 def test_drafters_are_cut_too_and_draft_as_well(start, drafters, method):
     two, one = (each["speculation"] for each in compare(start, **drafters.settings(method), num_gpu_blocks_override=64))

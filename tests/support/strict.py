@@ -34,7 +34,7 @@ class StrictDevice(CpuDevice):
     def __init__(self, monkeypatch, separate_memory=False):
         super().__init__()
         self.tuning = replace(self.tuning, largest_recording=4, padding_is_free=False, reserve=1)
-        self.replays = 0
+        self.replays, self.allows_torch = 0, False  # whether a capture may hold operations of torch that allocate
         self._separate_memory, self._blocks, self._graph = separate_memory, [], None
         interpret = InterpretedFunction.run
         monkeypatch.setattr(
@@ -111,6 +111,15 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if self.strict.allows_torch and self.strict._graph is not None and not op.is_view:
+            made = op(*args, **kwargs)
+
+            def again():
+                for out, each in zip(tensors_in(made), tensors_in(op(*args, **kwargs)), strict=True):
+                    out.copy_(each)
+
+            self.strict._graph.append(again)
+            return made
         if "out" in kwargs:
             self.strict.launch(lambda out, *inputs: op(*inputs, **kwargs), kwargs["out"], *args)
             return kwargs["out"]

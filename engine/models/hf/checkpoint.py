@@ -9,12 +9,13 @@ from torch import Tensor
 
 from spillgate.engine.checkpoints.checkpoint import Checkpoint, SafetensorsCheckpoint, untied_error
 from spillgate.engine.errors import StartupError
+from spillgate.engine.models.hf.published import Published
 from spillgate.engine.models.hf.spec import HFSpec, fallback_label
 
 
 def converted(spec: HFSpec, stored: Checkpoint) -> Checkpoint:
-    if isinstance(stored, SafetensorsCheckpoint) and stored.is_quantized:  # transformers would drop the scales
-        raise StartupError("the checkpoint is stored quantized, which transformers' modules cannot run here")
+    if isinstance(stored, SafetensorsCheckpoint) and (spec.quantized or stored.is_quantized):
+        return Published(spec, stored)
     return _Converted(spec, stored.files) if stored.files else stored
 
 
@@ -34,8 +35,8 @@ class _Converted:
         return None
 
     def read_matrix(self, module: str, shape: tuple[int, int], expert: int | None = None) -> Tensor:
-        """One of a stack is asked for as `stack#number`."""
-        module, _, number = module.partition("#")
+        """One of a stack is asked for as `stack#.number`."""
+        module, _, number = module.partition("#.")
         return self.read(f"{module}.weight", shape, int(number) if number else expert)
 
     def read_indices(self, name: str, size: int) -> Tensor:

@@ -100,6 +100,8 @@ def hollow_model(config: Any, loader: Any, dtype: torch.dtype, plug: Hooks) -> A
     model.initialize_weights()
     for module in model.modules():
         module.spillgate_plug = plug
+        if isinstance(module, transformers.PreTrainedModel):  # it would read the tokens, to warn of nothing
+            vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
     use_attention(model, NAME)
     for each in _configs(model):
         each._experts_implementation = NAME

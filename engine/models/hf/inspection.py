@@ -16,9 +16,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from spillgate.engine.checkpoints.hub import read_json
+from spillgate.engine.checkpoints.schemes import declared_quantization
 from spillgate.engine.devices.base import is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.hf.hooks import Mask, WeightProxy, hollow_model, replace_tensor, run_rows, stored_tensors
+from spillgate.engine.models.hf.published import require_plain_layout
+from spillgate.engine.models.hf.recording import HostReads, Trial, unwatched
 from spillgate.engine.models.hf.screening import UnfitError, context_length, read_config
 from spillgate.engine.models.hf.spec import Call, HFSpec, Kind
 
@@ -74,7 +77,7 @@ def inspect_model(folder: Path) -> HFSpec:
     raw = read_json(folder / "config.json")
     architecture = str((raw.get("architectures") or [raw.get("model_type", "this model")])[0])
     with refusing(architecture), torch.no_grad():
-        return _Inspection(*read_config(folder, raw)).describe(architecture)
+        return _Inspection(*read_config(folder, raw)).describe(architecture, bool(declared_quantization(folder)))
 
 
 @contextmanager
@@ -109,7 +112,7 @@ class _Inspection:
         self._attended: list[tuple[Tensor, Tensor]] = []
         self._widths: dict[str, int] = {}
 
-    def describe(self, architecture: str) -> HFSpec:
+    def describe(self, architecture: str, quantized: bool) -> HFSpec:
         model, head = self._model, self._model.get_output_embeddings()
         if not any(hasattr(sys.modules[type(part).__module__], "ALL_ATTENTION_FUNCTIONS") for part in model.modules()):
             raise UnfitError(_NO_INTERFACE)
@@ -117,6 +120,7 @@ class _Inspection:
             raise UnfitError("its head is not one linear layer")
         if (steady := steady_context(model, self._context)) < self._context:
             logger.warning("The context is limited to %d tokens, as a longer one changes the model's RoPE", steady)
+        recordable = self._is_recordable(head, steady)
         self._context, self._calls, self._attended = steady, [], []
         scale, cap = self._run(head)
         for name, module in model.named_modules():
@@ -126,6 +130,8 @@ class _Inspection:
         head_weight = next(name for name, tied in self._names.items() if f"{head_name}.weight" in tied)
         widest = max((self._widths | {head_weight: head.in_features}).values())
         uses = {name: self._uses[_namesake(name)] for name in self._names}
+        if quantized:
+            require_plain_layout(model, [name for name in uses if uses[name]])
         parts = [f"{name}." for name, part in model.named_modules() if isinstance(part, transformers.PreTrainedModel)]
         first = min(call.kind for call in self._calls)
         return HFSpec(
@@ -153,7 +159,18 @@ class _Inspection:
             idle=tuple(part for part in parts if not any(uses[name] for name in uses if name.startswith(part))),
             head=head_name,
             logit_cap=cap,
+            quantized=quantized,
+            recordable=recordable,
         )
+
+    def _is_recordable(self, head: nn.Linear, context: int) -> bool:
+        trials = []
+        for positions in torch.tensor([[0, 1, 1], [context - 1, 0, context // 2]]):
+            tokens = positions % head.out_features
+            with Trial(tokens) as trial, HostReads(trial):
+                run_rows(self._model, tokens, positions)
+            trials.append(trial)
+        return trials[0].steps == trials[1].steps and not any(trial.reads_values for trial in trials)
 
     def _run(self, head: nn.Linear) -> tuple[float, float]:
         """Returns the logits' scale and cap, which the first and the second row of made-up ones bring out."""
@@ -173,6 +190,11 @@ class _Inspection:
         return scale, cap
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: object, options: dict[str, Any]) -> Tensor:
+        with unwatched():
+            self._note_call(queries, keys, values, mask, options)
+        return queries.new_zeros(_ROWS, queries.shape[1], values.shape[2])
+
+    def _note_call(self, queries: Tensor, keys: Tensor, values: Tensor, mask: object, options: dict[str, Any]) -> None:
         given = {name for name, value in options.items() if isinstance(value, Tensor) or value}
         if unknown := sorted(given - _KNOWN_OPTIONS):
             raise UnfitError(f"its attention takes {' and '.join(unknown)}")
@@ -196,8 +218,7 @@ class _Inspection:
             if call.kind == kind and keys.is_set_to(seen[0]) and values.is_set_to(seen[1])
         )
         scale = float(options.get("scaling") or queries.shape[2] ** -0.5)
-        self._calls.append(Call(kind, scale, next(sources, len(self._calls))))
-        return queries.new_zeros(_ROWS, kind.heads, values.shape[2])
+        self._calls.append(Call(kind, scale, next(sources, len(self._calls)), kind))
 
     def multiply(self, weight: str, x: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         if isinstance(bias, WeightProxy):
@@ -212,10 +233,11 @@ class _Inspection:
 
     def look_up(self, weight: str, indices: Tensor) -> Tensor:
         rows, width = self._weights[weight].shape
-        if not 0 <= indices.min() <= indices.max() < rows:
-            raise UnfitError(f"{weight} has too few rows for its vocabulary, or for {self._context} positions")
+        with unwatched():
+            if not 0 <= indices.min() <= indices.max() < rows:
+                raise UnfitError(f"{weight} has too few rows for its vocabulary, or for {self._context} positions")
         self._uses[_namesake(weight)].add(False)
-        return torch.zeros(len(indices), width)
+        return indices.new_zeros(len(indices), width, dtype=torch.float32)
 
     def read(self, weight: str) -> None:
         self._uses[_namesake(weight)].add(None)

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -19,12 +20,16 @@ from spillgate.engine.models.hf.hooks import (
     stored_tensors,
     use_attention,
 )
+from spillgate.engine.models.hf.recording import Recorder
 from spillgate.engine.models.hf.spec import HFSpec, Kind
+from spillgate.engine.models.layers.embedding import VocabParallelMatrix
 from spillgate.engine.models.model import AuxOutputs, ForwardBatch, Model
+from spillgate.engine.models.sharding import ShardedDim
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.formats import KVFormat
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.slots import HEADER_WORDS
+from spillgate.kernels.tracing import Tracer
 from spillgate.kernels.types import Matrix, Rows, Softmax
 
 _ROUTER = re.compile(r"router|\.gate\.weight$")  # a wrong pick costs too much for these to be quantized
@@ -36,17 +41,21 @@ class _HeadReachedError(Exception):
 
 class HFModel(Model):
     spec: HFSpec
-    recordable = False
+    largest_recording = 64  # beyond it, the modules' Python is a small part of a step
 
     def __init__(self, spec: HFSpec, weights: Weights) -> None:
         self.spec, self.dtype, self.activation_dtype = spec, weights.dtype, weights.activation_dtype
         self.loose_bytes = 8 * spec.intermediate_size * self.activation_dtype.itemsize
         self._all_rows = weights.constant(torch.tensor([2**30], dtype=torch.int32))
+        self.recordable, self._recorder = spec.recordable, Recorder(self._all_rows.device)
+        self._shares: dict[str, list[int]] = {}  # of each matrix's outputs, by part
         self._module = hollow_model(spec.config, spec.loader, self.activation_dtype, self)
         self._head = self._module.get_submodule(spec.head)
         self._matrices: dict[str, Matrix] = {}
         self._watch: Callable[[str, Tensor], Tensor] | None = None
         self._take_weights(weights)
+        bias = self._head.bias
+        self._head_bias = None if bias is None else _own(bias, spec.shard.cut(spec.vocab_size), 0)
         groups = list(enumerate(spec.attention_groups))
         places = {call: (group, layer, each.scale) for group, each in groups for layer, call in enumerate(each.layers)}
         self._places = [(*places[call.source], call) for call in spec.calls]
@@ -63,34 +72,38 @@ class HFModel(Model):
             for kind, group in zip(self.spec.kinds, self.spec.attention_groups, strict=True)
         ]
 
-    @torch.no_grad()
     def forward(self, step: ForwardBatch, hidden: Tensor, aux: AuxOutputs = ()) -> None:
         if hidden.is_meta:
             for kind in self.spec.kinds:
                 with step.arena.frame():
                     _take_scratch(step, len(hidden), kind)
-            return
-        rows = step.batch.rows
-        tokens = step.slot_table[rows.slots, HEADER_WORDS + rows.positions]
-        positions = rows.positions.clamp(max=self.spec.context_length - 1)  # start-up's own runs may go past it
+        elif isinstance(step.kernels, Tracer):
+            self._recorder.record(step.kernels, lambda kernels: self._run(replace(step, kernels=kernels), hidden))
+        else:
+            self._run(step, hidden)
+
+    def project(self, kernels: Kernels, logits: Tensor, states: Tensor, live: Tensor) -> None:
+        kernels.linear(logits, states, self.head, self._head_bias, live)
+        if self.spec.logit_scale != 1:
+            kernels.call(_scale, logits, self.spec.logit_scale)
+        if self.spec.logit_cap:
+            kernels.soft_cap(logits, self.spec.logit_cap, live)
+
+    @torch.no_grad()
+    def _run(self, step: ForwardBatch, hidden: Tensor) -> None:
+        """Rows of padding point anywhere, and start-up's own runs may go past the context."""
+        rows, table = step.batch.rows, step.slot_table[:, HEADER_WORDS:]
+        tokens = table[rows.slots.clamp(0, len(table) - 1), rows.positions.clamp(0, table.shape[1] - 1)]
+        positions = rows.positions.clamp(0, self.spec.context_length - 1)
         self._kernels, self._step, self._calls = step.kernels, step, iter(self._places)
         try:
             with self._head.register_forward_pre_hook(_stop):
-                run_rows(self._module, tokens, positions)
+                run_rows(self._module, tokens.clamp(0, self.spec.vocab_size - 1), positions)
         except _HeadReachedError as reached:
             hidden.copy_(reached.args[0].reshape(hidden.shape))
         finally:
             del self._step
         assert next(self._calls, None) is None, "the model passed over an attention layer"
-
-    def project(self, kernels: Kernels, logits: Tensor, states: Tensor, live: Tensor) -> None:
-        kernels.linear(logits, states, self.head, self._head.bias, live)
-        if logits.is_meta:
-            return
-        if cap := self.spec.logit_cap:
-            logits.mul_(self.spec.logit_scale / cap).tanh_().mul_(cap)
-        elif self.spec.logit_scale != 1:
-            logits.mul_(self.spec.logit_scale)
 
     @torch.no_grad()
     def own_logits(self, kernels: Kernels, tokens: list[int]) -> Tensor:
@@ -116,40 +129,48 @@ class HFModel(Model):
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: object, options: dict[str, Any]) -> Tensor:
         step, (group, layer, scale, call) = self._step, next(self._calls)
-        kind, kv = call.kind, step.caches[group][layer]
+        kind, kv = call.share, step.caches[group][layer]
         if call.scale != scale:  # a back end may plan for one scale in a group
             queries = queries * (call.scale / scale)
-        qkv = torch.cat([_widened(each, kind.head_size) for each in (queries, keys, values)], 1)
+        ours = _own(queries, kind.heads, 1), _own(keys, kind.kv_heads, 1), _own(values, kind.kv_heads, 1)
+        qkv = torch.cat([_widened(each, kind.head_size) for each in ours], 1)
         qkv = qkv.to(self.activation_dtype).contiguous()
         out = qkv.new_empty(len(qkv), kind.heads, kind.head_size)
-        sinks = options["s_aux"].float() if kind.sinks else None
+        sinks = _own(options["s_aux"], kind.heads, 0).float() if kind.sinks else None
         softmax = Softmax(sinks, kind.cap) if kind.sinks or kind.cap else None
         step.kernels.rope_and_cache(qkv, None, None, None, kv, step.batch)
         with step.arena.frame():
             scratch = _take_scratch(step, len(qkv), kind)
             step.kernels.attend(out, qkv[:, : kind.heads], kv, step.batch, scale, scratch, softmax)
-        return out[..., : values.shape[2]].to(values.dtype).contiguous()
+        return self._joined(out, [kind.heads])[..., : values.shape[2]].to(values.dtype).contiguous()
 
     def multiply(self, weight: str, x: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         matrix, rows = self._matrices[weight], x.to(self.activation_dtype).contiguous()
         out = rows.new_empty(len(x), matrix.outputs, dtype=torch.promote_types(x.dtype, rows.dtype))  # for a router
         if len(x):
             rows = self._watch(weight, rows) if self._watch else rows
-            self._kernels.linear(out, rows, matrix, None if bias is None else bias.to(rows.dtype), self._all_rows)
-        return out.to(x.dtype)
+            bias = None if bias is None else _own(bias, self._shares[weight][0], 0).to(rows.dtype)
+            self._kernels.linear(out, rows, matrix, bias, self._live(x))
+        return self._joined(out, self._shares[weight]).to(x.dtype)
 
     def multiply_groups(self, weight: str, x: Tensor, starts: Tensor, transposed: bool) -> Tensor:
         stack, rows = self._matrices[weight], x.to(self.activation_dtype).contiguous()
         out = rows.new_empty(len(x), stack.outputs)
         self._kernels.grouped_linear(out, rows, stack, starts)
-        return out.to(x.dtype)
+        return self._joined(out, self._shares[weight]).to(x.dtype)
 
     def look_up(self, weight: str, indices: Tensor) -> Tensor:
         """The kernel reads a slot table, so the indices are given as the tokens of one slot."""
-        table, slot = self._matrices[weight], functional.pad(indices.int(), (HEADER_WORDS, 0))
+        table, (share,) = self._matrices[weight], self._shares[weight]
+        if isinstance(share, ShardedDim):
+            indices = indices - share.start
+            foreign, indices = (indices < share.overlap(share.rank)) | (indices >= share), indices.clamp(0, share - 1)
+        slot = functional.pad(indices.int(), (HEADER_WORDS, 0))
         order = torch.arange(len(indices), dtype=torch.int32, device=slot.device)
         out = torch.empty(len(indices), self._widths[weight], dtype=self.activation_dtype, device=slot.device)
         self._kernels.embed(out, table, slot[None], Rows(self._all_rows, torch.zeros_like(order), order))
+        if isinstance(share, ShardedDim):
+            self._kernels.call(self.spec.shard.all_reduce, out.masked_fill_(foreign[:, None], 0))
         return out
 
     def read(self, weight: str) -> NoReturn:
@@ -168,7 +189,8 @@ class HFModel(Model):
             if name in spec.packed:
                 is_table = head in tied or isinstance(module.get_submodule(name.rpartition(".")[0]), torch.nn.Embedding)
                 least_bits = 16 if _ROUTER.search(name) else 8 if is_table else 4
-                self._matrices[name] = _take_matrix(weights, name, like.mT if spec.packed[name] else like, least_bits)
+                upright = like.mT if spec.packed[name] else like
+                self._matrices[name] = self._take_matrix(weights, name, upright, least_bits)
             elif not name.startswith(spec.idle):
                 dtype = torch.float32 if any(re.search(part, name) for part in in_float32) else like.dtype
                 owner, _, kind = name.rpartition(".")
@@ -178,14 +200,42 @@ class HFModel(Model):
                 tensor = WeightProxy.of(self, name, like.shape, like.dtype, device)
             replace_tensor(module, tied, tensor)
             if head in tied:
-                self.head = self._matrices.get(name) or _take_matrix(weights, name, like, least_bits=8)
+                self.head = self._matrices.get(name) or self._take_matrix(weights, name, like, least_bits=8)
+                if isinstance(tokens := self._shares[name][0], ShardedDim):
+                    self.head = VocabParallelMatrix(**vars(self.head), tokens=tokens, shard=spec.shard)
+
+    def _take_matrix(self, weights: Weights, name: str, like: Tensor, least_bits: int) -> Matrix:
+        module, (*count, outputs, inputs) = name.removesuffix(".weight"), like.shape
+        # Gates and up projections are quantized apart.
+        halves = [".0", ".1"] if count and self.spec.quantized and name.endswith("gate_up_proj") else [""]
+        share = self.spec.shard.cut(outputs // len(halves))
+        self._shares[name] = [share] * len(halves)
+        if not count:
+            return weights.matrix({module: share}, inputs, least_bits)
+        matrices = [{f"{module}#.{expert}{half}": share for half in halves} for expert in range(*count)]
+        return weights.stack(matrices, inputs, least_bits)
+
+    def _joined(self, ours: Tensor, shares: list[int]) -> Tensor:
+        """From this rank's runs of the second axis to all of it."""
+        if (shard := self.spec.shard).size == 1:
+            return ours
+        everyone = ours.new_empty(shard.size, *ours.shape)
+        self._kernels.call(shard.all_gather, everyone, ours)
+        runs = zip(cast(list[ShardedDim], shares), everyone.split(list(map(int, shares)), 2), strict=True)
+        return torch.cat([part[:, share.overlap(rank) :] for share, run in runs for rank, part in enumerate(run)], 1)
+
+    def _live(self, x: Tensor) -> Tensor:
+        """A step's own rows may end in padding."""
+        rows = self._step.batch.rows if hasattr(self, "_step") else None
+        return rows.live if rows and len(x) == len(rows.slots) else self._all_rows
 
 
-def _take_matrix(weights: Weights, name: str, like: Tensor, least_bits: int) -> Matrix:
-    module, (*count, outputs, inputs) = name.removesuffix(".weight"), like.shape
-    if count:
-        return weights.stack([{f"{module}#{expert}": outputs} for expert in range(*count)], inputs, least_bits)
-    return weights.matrix({module: outputs}, inputs, least_bits)
+def _scale(x: Tensor, factor: float) -> None:
+    x.mul_(factor)
+
+
+def _own(whole: Tensor, share: int, dim: int) -> Tensor:
+    return whole.narrow(dim, share.start, share) if isinstance(share, ShardedDim) else whole
 
 
 def _take_scratch(step: ForwardBatch, rows: int, kind: Kind) -> Tensor:

@@ -30,8 +30,8 @@ def read_config(folder: Path, raw: dict[str, Any]) -> tuple[Any, Any]:
             f"transformers {transformers.__version__} does not know the model type {model_type}, "
             "and a model's own code is never run"
         )
-    if declared_quantization(folder):
-        raise UnfitError("it was published quantized; take the original, with --quantization int8 or int4")
+    if (declared_quantization(folder) or {}).get("quant_method") == "gguf":
+        raise UnfitError("it is a GGUF file, which only our own modules read")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if config.is_encoder_decoder:
         raise UnfitError("it is an encoder and a decoder")
