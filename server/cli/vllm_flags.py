@@ -214,6 +214,7 @@ _GRAMMAR_KEYS = {
 
 _RENAMED = {
     "device_memory_utilization": "gpu_memory_utilization",
+    "override_pooler_config": "pooler_config",
     "rope_scaling": "hf_overrides.rope_scaling",
     "rope_theta": "hf_overrides.rope_theta",
     "spec_method": "speculative_config.method",
@@ -268,8 +269,14 @@ VLLM_FLAGS: dict[str, Foreign] = {
     **{theirs: Renamed(name=ours) for theirs, ours in _RENAMED.items()},
     **{flag.name: flag for flag in _RESPELLED},
     **{f"guided_decoding_{key}": flag for key, flag in _GRAMMAR_KEYS.items()},
-    **_refused(
-        "only generation is served", "task runner convert pooler_config override_pooler_config", unless="auto generate"
+    **dict.fromkeys(
+        ["task", "convert"],
+        Respelled(
+            name="runner",
+            values={"auto": None, "none": None, "generate": "generate"}
+            | _all_as("pooling", "classify embed embedding score"),
+            refusals={ANY_OTHER: "only generation, embeddings and reranking are served"},
+        ),
     ),
     "structured_outputs_config": ByKey(
         keys=_GRAMMAR_KEYS

@@ -98,6 +98,7 @@ def test_a_new_field_is_a_flag(capsys):
         (["m", "-q", "int3"], "--quantization must be int8, fp8, int4"),
         (["m", "--generation-config", "folder"], "as --override-generation-config"),
         (["m", "--tokenizer-mode", "deepseek_v32"], "give one with --chat-template"),
+        (["m", "--task", "reward"], "--task reward is not supported: only generation, embeddings"),
         (["m", "--enable-lora"], "--enable-lora is not supported"),
         (["m", "--data_parallel_size=2"], "--data-parallel-size is not supported"),
         (["m", "--config", "/no/such.yaml"], "cannot read /no/such.yaml"),
@@ -136,6 +137,10 @@ def test_flags_for_vllms_insides_get_one_warning(caplog):
         ("--tokenizer_mode mistral --config_format mistral --load_format mistral", {}),
         ("--attention-backend TRITON_ATTN --model-impl vllm --log-level INFO", {"attention_backend": "triton"}),
         ("--attention-backend FLASH_ATTN --kv-cache-dtype fp8_e5m2", {"kv_cache_dtype": "fp8"}),
+        (
+            "--task embed --convert none --override-pooler-config.dimensions 8",
+            {"runner": "pooling", "pooler_config": {"dimensions": 8}},
+        ),
         ("-q int8_per_channel_weight_only", {"quantization": "int8"}),
         ("--structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         (
