@@ -96,6 +96,14 @@ class Embedded:
             logger.exception("A request failed.")
         return status
 
+    async def ask(self, path: str, body: bytes) -> tuple[int, bytes]:
+        """The status and the whole reply. A 503 is no answer to the request: it is sent again, or raises EngineGone."""
+        while (status := await self.post(path, body, (reply := bytearray()).extend)) == 503:
+            if reason := self.service.engine.unavailable or self.service.sleep.wake_error:
+                raise EngineGone(reason)
+            await asyncio.sleep(0.1)  # too many large bodies at once
+        return status, bytes(reply)
+
     async def map(self, work: Callable[[T], Awaitable[None]], items: Iterable[T], at_once: int | None = None) -> None:
         """In order, and with enough under way that the engine never runs dry. The first failure ends it all."""
         remaining = iter(items)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from spillgate.inputs import TextPrompt, TokensPrompt
     from spillgate.llm import LLM
     from spillgate.outputs import CompletionOutput, RequestOutput
-    from spillgate.sampling_params import SamplingParams
+    from spillgate.sampling_params import PoolingParams, SamplingParams
     from spillgate.server.serving.generation import GenerationFailed
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "CompletionOutput",
     "EngineArgs",
     "GenerationFailed",
+    "PoolingParams",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
@@ -28,9 +29,9 @@ __all__ = [
 _HOMES = {
     "LLM": "llm",
     "EngineArgs": "arguments",
-    "SamplingParams": "sampling_params",
     "GenerationFailed": "server.serving.generation",
     **dict.fromkeys(["RequestError", "StartupError"], "engine.errors"),
+    **dict.fromkeys(["PoolingParams", "SamplingParams"], "sampling_params"),
     **dict.fromkeys(["TextPrompt", "TokensPrompt"], "inputs"),
     **dict.fromkeys(["CompletionOutput", "RequestOutput"], "outputs"),
 }

@@ -55,14 +55,23 @@ def read_prompt(given: Any) -> Json:
     return {"prompt": prompt, "cache_salt": salt}
 
 
+def read_tokenization(given: Json | None) -> Json:
+    if others := set(given or {}) - {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}:
+        raise RequestError("tokenization_kwargs", f"tokenization_kwargs' {min(others)} is not supported.")
+    return given or {}
+
+
+def as_json(given: Json) -> bytes:
+    try:
+        return to_json(given, fallback=lambda array: array.tolist())
+    except (ValueError, AttributeError) as error:
+        raise RequestError("prompts", f"A prompt and its parameters must be plain data: {error}") from None
+
+
 def validated(kind: type[Body], given: Json) -> Body:
     """By way of JSON, so that it holds nothing that a client could not have sent."""
     try:
-        plain = from_json(to_json(given, fallback=lambda array: array.tolist()))
-    except (ValueError, AttributeError) as error:
-        raise RequestError("prompts", f"A prompt and its parameters must be plain data: {error}") from None
-    try:
-        return kind.model_validate(plain)
+        return kind.model_validate(from_json(as_json(given)))
     except ValidationError as error:
         refusal = as_api_error(error)
         raise RequestError(refusal.param or "prompts", refusal.detail) from None

@@ -2,30 +2,32 @@
 
 import asyncio
 import itertools
+import json
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
 from spillgate.arguments import EngineArgs, read_keywords
 from spillgate.engine.checkpoints import hub
 from spillgate.engine.errors import RequestError
-from spillgate.inputs import Json, Prompt, for_each, read_prompt, several, validated
-from spillgate.outputs import RequestOutput, from_generation
-from spillgate.sampling_params import SamplingParams
+from spillgate.inputs import Json, Prompt, as_json, for_each, read_prompt, read_tokenization, several, validated
+from spillgate.outputs import EmbeddingOutput, PoolingRequestOutput, RequestOutput, ScoringOutput, from_generation
+from spillgate.sampling_params import PoolingParams, SamplingParams
 from spillgate.server.api import chat, completions
 from spillgate.server.api.bodies import ChatBody, CompletionBody
 from spillgate.server.embedded import Embedded
-from spillgate.server.serving.generation import Generation
+from spillgate.server.serving.generation import Generation, GenerationFailed
 from spillgate.server.text.loading import load_text_tools
 from spillgate.server.text.tokenizer import decode_pieces
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+T = TypeVar("T")
 
 
 class LLM:
@@ -48,9 +50,10 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Json | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in their order. No prompt runs unless all are valid."""
-        given = [read_prompt(each) for each in several(prompts, int)]
+        given = [read_prompt(each) | read_tokenization(tokenization_kwargs) for each in several(prompts, int)]
 
         async def prepare(given: Json) -> Generation:
             body = validated(CompletionBody, given)
@@ -73,6 +76,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[Json] | None = None,
         chat_template_kwargs: Json | None = None,
+        tokenization_kwargs: Json | None = None,
     ) -> list[RequestOutput]:
         """The same for a conversation, or several. A reply's text is as the model wrote it, with thoughts and calls."""
         service = self._service
@@ -85,6 +89,7 @@ class LLM:
             "continue_final_message": continue_final_message,
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
+            **read_tokenization(tokenization_kwargs),
         }
 
         async def prepare(given: Json) -> Generation:
@@ -99,6 +104,34 @@ class LLM:
                 decode_pieces(service.tokenizer, output.prompt_token_ids, skip_special_tokens=False)
             )
         return outputs
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Json | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        given = [read_prompt(each) for each in several(prompts, int)]
+        bodies = [{"input": each.pop("prompt")} | each for each in given]
+        return self._pool("embeddings", EmbeddingOutput, bodies, pooling_params, tokenization_kwargs, use_tqdm)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Json | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Each document against the one query, or against its own."""
+        firsts, seconds = several(queries, int), several(documents, int)
+        firsts = for_each("queries", firsts * len(seconds) if len(firsts) == 1 else firsts, len(seconds))
+        bodies = [{"queries": [query], "documents": [text]} for query, text in zip(firsts, seconds, strict=True)]
+        return self._pool("score", ScoringOutput, bodies, pooling_params, tokenization_kwargs, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """With the values of the model's generation_config.json."""
@@ -146,6 +179,8 @@ class LLM:
         priority: int | Sequence[int] | None,
         use_tqdm: bool,
     ) -> list[RequestOutput]:
+        if self._service.info.task != "generate":
+            raise RequestError("model", "This model generates no text. Use `embed` or `score`.")
         sampling_params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         params = for_each("sampling_params", sampling_params, len(prompts))
         priorities = for_each("priority", priority, len(prompts))
@@ -172,6 +207,35 @@ class LLM:
         with tqdm(total=len(prompts), unit="prompt", smoothing=0, disable=not use_tqdm) as bar:
             self._server.run(run_all())
         return [outputs[at] for at in range(len(prompts))]
+
+    def _pool(
+        self,
+        route: str,
+        kind: Callable[[Any], T],
+        bodies: list[Json],
+        params: PoolingParams | None,
+        tokenization: Json | None,
+        use_tqdm: bool,
+    ) -> list[PoolingRequestOutput[T]]:
+        """The routes' replies hold all that is wanted here."""
+        shared = vars(params or PoolingParams()) | read_tokenization(tokenization)
+        ids, outputs = [str(next(self._ids)) for _ in bodies], dict[int, PoolingRequestOutput[T]]()
+
+        async def run(at: int) -> None:
+            with _blamed(at, len(bodies)):
+                status, reply = await self._server.ask(f"/v1/{route}", as_json(shared | bodies[at]))
+                if status != 200:
+                    error = json.loads(reply)["error"]
+                    if status >= 500:
+                        raise GenerationFailed(error["message"])
+                    raise RequestError(error["param"] or "model", error["message"])
+            (result,) = json.loads(reply)["data"]
+            outputs[at] = PoolingRequestOutput(ids[at], kind(result[result["object"]]))
+            bar.update()
+
+        with tqdm(total=len(bodies), unit="prompt", smoothing=0, disable=not use_tqdm) as bar:
+            self._server.run(self._server.map(run, range(len(bodies))))
+        return [outputs[at] for at in range(len(bodies))]
 
 
 def _order(generations: list[Generation], params: list[SamplingParams]) -> list[int]:

@@ -2,9 +2,12 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from spillgate.engine.api import TokenLogprobs
 from spillgate.server.serving.generation import Delta, Generation
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -39,6 +42,23 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = True
     num_cached_tokens: int = 0
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[T]):
+    request_id: str
+    outputs: T
+    finished: bool = True
 
 
 def from_generation(request_id: str, generation: Generation, choices: list[Delta], has_text: bool) -> RequestOutput:

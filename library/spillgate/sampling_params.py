@@ -74,3 +74,12 @@ class SamplingParams(_Params):
 
     def clone(self) -> Self:
         return copy.deepcopy(self)
+
+
+@dataclass
+class PoolingParams(_Params):
+    """None is the model's own value."""
+
+    dimensions: int | None = None
+    use_activation: bool | None = None  # whether a vector is normalized, and a score goes through a sigmoid
+    truncate_prompt_tokens: int | None = None

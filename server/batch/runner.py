@@ -1,6 +1,5 @@
 """Run a batch's lines through the server's own routes."""
 
-import asyncio
 import json
 import logging
 import sys
@@ -12,7 +11,6 @@ from tqdm import tqdm
 from spillgate.server.batch.requests import Line
 from spillgate.server.batch.results import Results
 from spillgate.server.embedded import Embedded
-from spillgate.server.serving.generation import EngineGone
 
 logger = logging.getLogger(__name__)
 
@@ -45,16 +43,11 @@ class Runner:
             server.run(server.map(answer, lines, at_once))
 
     async def _post(self, server: Embedded, line: Line) -> None:
-        reply = bytearray()
-        while (status := await server.post(line.url, line.body, reply.extend)) == 503:  # no fault of the line's
-            if reason := server.service.engine.unavailable:
-                raise EngineGone(reason)
-            reply.clear()
-            await asyncio.sleep(0.1)
+        status, reply = await server.ask(line.url, line.body)
         if status == 200:
-            self._results.add(line, status, bytes(reply))
+            self._results.add(line, status, reply)
         else:
-            self._fail(line, json.loads(reply)["error"]["message"], status, bytes(reply))
+            self._fail(line, json.loads(reply)["error"]["message"], status, reply)
 
     def _fail(self, line: Line, cause: str, status: int | None = None, body: bytes = b"") -> None:
         self._results.add(line, status, body, cause)

@@ -75,6 +75,8 @@ def _loaded(config: LocalChatConfig) -> Iterator[Post]:
     logs.set_level(config.log_level)
     print(f"Loading {config.model} ...", file=sys.stderr)
     with Embedded(config) as server:
+        if server.service.info.task != "generate":
+            raise StartupError(f"{config.model} generates no text")
         if server.service.template is None:
             raise StartupError(f"{config.model} has no chat template; pass one with --chat-template")
         try:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tempfile import TemporaryFile
 
 import httpx
+from prometheus_client import start_http_server
 
 from spillgate.engine.checkpoints.hub import expand_home
 from spillgate.engine.config import setting
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 # A run resumes only if these are as they were. Those of speed and memory may change.
 _SHAPE_REPLIES = """revision hf_overrides tokenizer tokenizer_revision quantization generation_config
-override_generation_config chat_template default_chat_template_kwargs"""
+override_generation_config chat_template default_chat_template_kwargs runner pooler_config"""
 _HTTP_SECONDS = 300
 
 
@@ -45,6 +46,7 @@ class BatchConfig(ServerConfig):
     output_file: str | None = setting(None, "the results, in the same order: a path, a URL to PUT, or - for stdout")
     output_tmp_dir: str = setting(".", "where results wait until they are sent to a URL")
     max_inflight: int | None = setting(None, "how many lines are under way at once (default: twice --max-num-seqs)")
+    enable_metrics: bool = setting(False, "serve Prometheus' metrics at --host and --port while the batch runs")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,6 +74,9 @@ def main(argv: list[str]) -> int:
             runner = Runner(results, len(lines))
             if results.missing:
                 with Embedded(config) as server:
+                    if config.enable_metrics:
+                        with _explained(f"serve metrics on port {config.port}"):
+                            start_http_server(config.port, config.host, server.service.metrics.registry)
                     runner.run(server, config.max_inflight)
     except EngineGone as error:
         logger.error("%s %d of %d lines are left.", error, len(results.missing), len(lines))
@@ -86,7 +91,7 @@ def main(argv: list[str]) -> int:
 
 def _describe_model(config: BatchConfig) -> str:
     folder = expand_home(config.model)
-    model = str(folder.resolve()) if folder.is_dir() else config.model
+    model = str(folder.resolve()) if folder.exists() else config.model
     return repr([model, config.load_format == "dummy", *(getattr(config, name) for name in _SHAPE_REPLIES.split())])
 
 

@@ -18,7 +18,8 @@ import psutil
 import pytest
 from openai.types.chat import ChatCompletion
 
-from serving import has_exited, wait_until
+import embedders
+from serving import CHATML, has_exited, wait_until
 from spillgate import LLM, EngineArgs, GenerationFailed, RequestError, SamplingParams, StartupError, TokensPrompt
 from spillgate.arguments import read_keywords
 from spillgate.sampling_params import StructuredOutputsParams
@@ -44,8 +45,8 @@ def greedy(**fields):
 
 
 def post(llm, url, **body):
-    reply, server = bytearray(), llm._server
-    assert server.run(server.post(url, json.dumps(body).encode(), reply.extend)) == 200
+    status, reply = llm._server.run(llm._server.ask(url, json.dumps(body).encode()))
+    assert status == 200, reply
     return json.loads(reply)
 
 
@@ -78,6 +79,11 @@ def test_conversations_go_through_the_template(llm):
     assert other.prompt == "Hello1"
 
 
+def test_a_replys_text_keeps_its_reasoning(llm, always):
+    (output,) = llm.chat(HELLO, greedy(**always("<think>")), chat_template=CHATML + "{# <think></think> #}")
+    assert output.outputs[0].text == "<think>" * 4
+
+
 def test_stop_strings_and_grammars(llm, always):
     def shaped(**given):
         return SamplingParams(structured_outputs=StructuredOutputsParams(**given), max_tokens=50)
@@ -87,6 +93,12 @@ def test_stop_strings_and_grammars(llm, always):
     stopped, *others = (output.outputs[0] for output in llm.generate(["a"] * 4, params))
     assert (stopped.text, stopped.finish_reason, stopped.stop_reason) == (" ca", "stop", "t c")
     assert [others[0].text, others[1].text, json.loads(others[2].text)] == ["Yes", "xxx", {"a": 1}]
+
+
+def test_tokens_can_be_allowed_and_words_banned(llm, always, vocabulary):
+    params = [greedy(allowed_token_ids=[9]), greedy(bad_words=["cat"], **always(" cat"))]
+    allowed, banned = (output.outputs[0].token_ids for output in llm.generate(["a", "a"], params))
+    assert (allowed, vocabulary.encode(" cat").ids[0] in banned) == ([9] * 4, False)
 
 
 def test_logprobs_of_a_reply_are_those_of_the_same_tokens_in_a_prompt(llm, always, vocabulary):
@@ -107,6 +119,8 @@ def test_how_long_a_reply_may_be(llm):
     params = [greedy(max_tokens=limit, ignore_eos=True, detokenize=False) for limit in (None, 200)]
     replies = [output.outputs[0] for output in llm.generate([[5] * (CONTEXT - 20)] * 2, params)]
     assert [(len(each.token_ids), each.finish_reason, each.text) for each in replies] == [(20, "length", "")] * 2
+    (cut,) = llm.generate([5, 6, 7], greedy(), tokenization_kwargs={"truncate_prompt_tokens": 2})
+    assert cut.prompt_token_ids == [6, 7]
 
 
 @pytest.mark.parametrize(
@@ -122,6 +136,9 @@ def test_how_long_a_reply_may_be(llm):
         (lambda llm: llm.generate("a", greedy(top_p=3)), "top_p", "between 0 and 1"),
         (lambda llm: llm.generate("a", greedy(stop=3)), "stop", "must be a string"),
         (lambda llm: llm.chat([{"role": "user"}]), "messages[0]", "must have content"),
+        (lambda llm: llm.generate("a", tokenization_kwargs={"padding": 1}), "tokenization_kwargs", "padding is not"),
+        (lambda llm: llm.embed(["a"]), "model", "generates text"),
+        (lambda llm: llm.score(["a", "b"], ["c"]), "queries", "2 items, for 1"),
         (lambda llm: SamplingParams(max_token=3), "max_token", "did you mean max_tokens"),
         (lambda llm: setattr(greedy(), "temprature", 0), "temprature", "did you mean temperature"),
         (lambda llm: StructuredOutputsParams(), "structured_outputs", "Set one of json"),
@@ -198,19 +215,26 @@ def test_sleep_and_the_cache(llm):
     assert not llm._service.engine.stats.is_sleeping
 
 
-def test_a_plain_script_needs_no_guard_and_leaves_nothing_behind(model_folder, tmp_path):
+def test_a_plain_script_embeds_with_no_guard_and_leaves_nothing_behind(tmp_path):
+    expected = embedders.save("modernbert", tmp_path)
     (tmp_path / "script.py").write_text(f"""
-import sys, psutil, spillgate.engine
+import json, sys, psutil, spillgate.engine
 assert not {{"fastapi", "pydantic", "spillgate.server"}} & sys.modules.keys()
-from spillgate import LLM, SamplingParams
-llm = LLM(model={str(model_folder)!r}, max_model_len=64, enforce_eager=True)
-(output,) = llm.generate("Hello", SamplingParams(ignore_eos=True), use_tqdm=False)
-print(len(output.outputs[0].token_ids), "torch" in sys.modules, psutil.Process().children()[0].pid)
+from spillgate import LLM, PoolingParams, RequestError
+llm, texts, cut = LLM(model=".", dtype="float32"), {embedders.TEXTS}, PoolingParams(truncate_prompt_tokens=-1)
+vectors = [each.outputs.embedding for each in llm.embed(texts, pooling_params=cut)]
+scores = [each.outputs.score for each in llm.score(texts[0], texts, pooling_params=cut)]
+try:
+    llm.generate("Hello")
+except RequestError as error:
+    print(json.dumps([vectors, scores, str(error), "torch" in sys.modules, psutil.Process().children()[0].pid]))
 """)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
-    length, has_torch, engine = done.stdout.split()
-    assert (length, has_torch, psutil.pid_exists(int(engine))) == ("16", "False", False)
+    vectors, scores, refusal, has_torch, engine = json.loads(done.stdout)
+    np.testing.assert_allclose(vectors, expected, atol=1e-4)
+    np.testing.assert_allclose(scores, expected @ expected[0], atol=1e-4)
+    assert ("Use `embed`" in refusal, has_torch, psutil.pid_exists(engine)) == (True, False, False)
 
 
 @pytest.fixture
