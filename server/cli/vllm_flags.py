@@ -24,6 +24,11 @@ def _all_as(ours: str, theirs: str) -> dict[str, str]:
     return dict.fromkeys(theirs.split(), ours)
 
 
+def _as_runner(pooling: str) -> Foreign:
+    values = {"auto": None, "none": None, "generate": "generate"} | _all_as("pooling", pooling)
+    return Respelled(name="runner", values=values, refusals={ANY_OTHER: "only generate, embed and score are served"})
+
+
 SHORT_FLAGS = {
     "-tp": "tensor_parallel_size",
     "-pp": "pipeline_parallel_size",
@@ -269,15 +274,8 @@ VLLM_FLAGS: dict[str, Foreign] = {
     **{theirs: Renamed(name=ours) for theirs, ours in _RENAMED.items()},
     **{flag.name: flag for flag in _RESPELLED},
     **{f"guided_decoding_{key}": flag for key, flag in _GRAMMAR_KEYS.items()},
-    **dict.fromkeys(
-        ["task", "convert"],
-        Respelled(
-            name="runner",
-            values={"auto": None, "none": None, "generate": "generate"}
-            | _all_as("pooling", "classify embed embedding score"),
-            refusals={ANY_OTHER: "only generation, embeddings and reranking are served"},
-        ),
-    ),
+    "task": _as_runner("embed embedding score"),
+    "convert": _as_runner("classify embed"),  # a reranker is converted to classify
     "structured_outputs_config": ByKey(
         keys=_GRAMMAR_KEYS
         | _refused("leave it out, as a grammar holds for the answer alone", "enable_in_reasoning!")

@@ -98,7 +98,7 @@ def test_a_new_field_is_a_flag(capsys):
         (["m", "-q", "int3"], "--quantization must be int8, fp8, int4"),
         (["m", "--generation-config", "folder"], "as --override-generation-config"),
         (["m", "--tokenizer-mode", "deepseek_v32"], "give one with --chat-template"),
-        (["m", "--task", "reward"], "--task reward is not supported: only generation, embeddings"),
+        (["m", "--task", "classify"], "--task classify is not supported: only generate, embed"),
         (["m", "--enable-lora"], "--enable-lora is not supported"),
         (["m", "--data_parallel_size=2"], "--data-parallel-size is not supported"),
         (["m", "--config", "/no/such.yaml"], "cannot read /no/such.yaml"),
