@@ -105,6 +105,14 @@ class RemoteHold:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Image:
+    data: bytes = field(repr=False)  # its file
+    start: int  # from here to `stop`, the prompt's placeholder tokens are its own
+    stop: int
+    columns: int = 0  # of those, if the model lays them out as a grid
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Request:
     id: str  # unique among unfinished requests
     prompt: list[int]
@@ -115,6 +123,7 @@ class Request:
     hold: str | None = None  # keep the prompt's pages for a peer, under this name; requests may share one
     pull: RemoteHold | None = None
     second_segment: int | None = None  # where the second text of a pair begins, for a model that has token types
+    images: tuple[Image, ...] = ()  # in their order in the prompt
 
 
 class Constraint(Protocol):
@@ -286,6 +295,11 @@ class EngineInfo:
     selected_tokens: int | None = None  # that a token attends to, if attention is sparse
     hot_rows: int | None = None  # of a hot buffer, if running sequences may leave the device
     transfer_port: int | None = None  # where peers fetch pages, if they may
+    no_images: str | None = "it reads only text"  # why not, unless it takes them
+
+    def check_takes_images(self, param: str = "images") -> None:
+        if self.no_images:
+            raise RequestError(param, f"This model takes no images: {self.no_images}.")
 
     def check(self, request: Request) -> None:
         """Raise RequestError unless the engine can run `request`."""
@@ -303,6 +317,8 @@ class EngineInfo:
         _check_range("n", request.n, 1, math.inf)
         if (request.hold or request.pull) and self.transfer_port is None:
             raise RequestError("kv_transfer_params", "kv_transfer_params needs a server with --kv-transfer-config")
+        if request.images:
+            self.check_takes_images()
         sampling.check()
         self._check_ids("prompt", (min(request.prompt), max(request.prompt)))
         self._check_ids("logit_bias", sampling.logit_bias)

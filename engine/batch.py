@@ -9,6 +9,7 @@ from spillgate.engine.watermark.config import Watermark
 
 if TYPE_CHECKING:
     from spillgate.engine.constraints import GrammarState
+    from spillgate.engine.images import PromptImages
 
 
 class NewSeqData(NamedTuple):
@@ -44,6 +45,7 @@ class ScheduledSeq:
     # Positions that are computed only to rebuild a window. It sees nothing before them, and other layers have their KV.
     recomputed: range = range(0)
     is_long: bool = False  # as in `SeqPages`
+    images: "PromptImages | None" = None
 
 
 ScheduledBatch = list[ScheduledSeq]

@@ -24,6 +24,8 @@ PUBLISHED_SCHEMES = {
     **{name: (name,) for name in ("fp8", "fbgemm_fp8", "mxfp4", "mxfp8", "compressed-tensors", "modelopt", "gguf")},
 }
 
+_IMAGES_PER_PROMPT = 100
+
 
 def setting(
     default: T,
@@ -145,6 +147,12 @@ class EngineConfig:
         None, 'JSON: a "key_file" or a "key" to watermark sampled text with, and options', secret=True
     )
 
+    language_model_only: bool = setting(False, "take no images, and load no vision tower", section="Images")
+    limit_mm_per_prompt: dict[str, Any] | None = setting(
+        None, f'JSON: how many of "image" a request may hold (default: {_IMAGES_PER_PROMPT})'
+    )
+    mm_processor_kwargs: dict[str, Any] | None = setting(None, "JSON options for the model's image processor")
+
     def __post_init__(self) -> None:
         sizes = "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "num_gpu_blocks_override"
         for name in *sizes, "sparse_attention_tokens":
@@ -163,6 +171,8 @@ class EngineConfig:
             flag = "--kv-disk-dir" if disk else "--kv-store-url" if self.kv_store_url else "--kv-transfer-config"
             raise StartupError(f"{flag} needs prefix caching, and a --kv-offloading-size above 0")
         self._require("tensor_parallel_size", self.tensor_parallel_size > 0, "positive")
+        images = self.images_per_prompt
+        self._require("limit_mm_per_prompt", type(images) is int and images >= 0, 'like {"image": 4}')
         known = self.quantization in (None, "none", "None", *WEIGHT_BITS, *PUBLISHED_SCHEMES)
         self._require("quantization", known, "int8, fp8, int4, or vLLM's name for the scheme that the checkpoint has")
         if self.hf_token is not None and not re.fullmatch(r"[!-~]*", self.hf_token.strip()):  # a client would quote it
@@ -192,6 +202,12 @@ class EngineConfig:
         if recipe and self.model_impl == "transformers":
             raise StartupError(f"--model-impl transformers is for generation, and {self.model} pools")
         return recipe
+
+    @property
+    def images_per_prompt(self) -> int:
+        limit: Any = (self.limit_mm_per_prompt or {}).get("image", _IMAGES_PER_PROMPT)
+        limit = limit.get("count", _IMAGES_PER_PROMPT) if isinstance(limit, dict) else limit  # vLLM's longer form
+        return 0 if self.language_model_only else limit
 
     @property
     def has_tiers_below_host(self) -> bool:

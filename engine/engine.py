@@ -25,6 +25,7 @@ from spillgate.engine.config import EngineConfig
 from spillgate.engine.constraints import Bans, GrammarState
 from spillgate.engine.devices import open_device
 from spillgate.engine.errors import RequestError
+from spillgate.engine.images import PromptImages
 from spillgate.engine.kv.page_table import SeqPages
 from spillgate.engine.runner.runner import MAX_STEPS_IN_FLIGHT, Collected
 from spillgate.engine.scheduler.long_contexts import LongContexts
@@ -53,7 +54,7 @@ class Engine:
             parts = start(rank)
             self._resources = resources.pop_all()
         self.info, self._scheduler, self._runner = parts.info, parts.scheduler, parts.runner
-        self._speculator, self._hisparse = parts.speculator, parts.hisparse
+        self._speculator, self._hisparse, self._image_rules = parts.speculator, parts.hisparse, parts.image_rules
         self._tiers, self._connector = self._scheduler.cache.tiers, parts.connector
         self._sleep = Sleep(self._scheduler.cache, parts.sleepables)
         self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
@@ -89,6 +90,10 @@ class Engine:
         salt = (request.cache_salt or "").encode(errors="surrogatepass")
         salt = salt if self._config.enable_prefix_caching else os.urandom(16)
         prompt = SeqPages(array("i", request.prompt), salt, request.priority)
+        images = None
+        if request.images and self._image_rules:
+            images = PromptImages(request, self._image_rules, self.info.block_size)
+            prompt.extra_keys = images.page_key
         if self._long_contexts:
             self._long_contexts.mark(prompt)
         if request.sampling.has_bans:
@@ -103,6 +108,7 @@ class Engine:
                 eos_tokens=self.info.eos_token_ids,
                 grammar=GrammarState(constraint, self.info.vocab_size) if constraint else None,
                 watermark=self._watermark,
+                images=images,
             )
             for index in range(request.n)
         }

@@ -274,6 +274,8 @@ class Rotary:
     ramp_span: int = 1
     long_frequencies: Tensor | None = None  # LongRoPE's other set, for
     is_long: Tensor | None = None  # each of the batch's sequences where this is not 0
+    axes: Tensor | None = None  # int32: by which of three positions each frequency turns,
+    shifts: Tensor | None = None  # and what is added to a row's position on each: [3, at least the rows]
 
 
 @dataclass(frozen=True)

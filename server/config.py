@@ -49,6 +49,8 @@ class ServerConfig(EngineConfig):
         None, "the only token that may sleep the server or empty its cache (default: $SPILLGATE_ADMIN_KEY)", secret=True
     )
     allowed_origins: tuple[str, ...] = setting((), "web origins whose pages may call the API, or * (default: none)")
+    allowed_media_domains: tuple[str, ...] = setting((), "hosts from which images may be fetched (default: none)")
+    allowed_local_media_path: str | None = setting(None, "a folder from which images may be read (default: none)")
     max_num_queued_reqs: int | None = setting(
         None, "how many choices may wait or run before new requests get 503 (default: 8 batches, at least 1024)"
     )

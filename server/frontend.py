@@ -62,6 +62,8 @@ class _Frontend:
     async def _serve(self, engine: EngineClient, http: "_HttpServer") -> None:
         info = await engine.ready()
         self._service = service = Service(self._config, info, engine, self._tokenizer, self._template)
+        if not info.no_images:  # now, or its imports would hold up the streams
+            await asyncio.to_thread(getattr, service, "images")
         app, prefix = create_app(service), self._config.path_prefix
         http.app = RootPath(app, prefix) if prefix else app
         gc.freeze()  # a full collection of the libraries' objects would stall every stream

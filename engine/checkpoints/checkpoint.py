@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 # A copy of a tied head, old RoPE tables, drafters and their parts that serve other engines, and what reads images.
 _SPARE = re.compile(
     r"^(language_model\.)?lm_head\.|rotary_emb|^[dt]2[dt]$|^confidence_head\."
-    r"|^(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|vit_large_projector|mm_projector)\."
+    r"|^(model\.)?(vision_tower|vision_model|visual|connector|multi_modal_projector|vit_large_projector|mm_projector)\."
     r"|^(model\.)?(embed_vision|embed_audio|audio_tower|vision_embedder)\.|^model\.mtp(_layers)?\.|^mtp\.layers\."
 )
 _TIED = re.compile(r"(language_model\.)?(lm_head|model\.(language_model\.)?embed_tokens)\.weight")

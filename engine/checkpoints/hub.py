@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json"]
-TOKENIZER_FILES = ["tokenizer.json", *TOKENIZER_SETTINGS, "chat_template.jinja", _TOOL_TEMPLATE]
+TOKENIZER_FILES = ["tokenizer.json", *TOKENIZER_SETTINGS, "chat_template.jinja", "chat_template.json", _TOOL_TEMPLATE]
 SCHEME_FILES = ["hf_quant_config.json", "quantize_config.json"]  # where older writers declare a quantization
 DESCRIPTION_FILES = ["config.json", "generation_config.json", "modules.json", "mask_embedding.pt", *SCHEME_FILES]
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

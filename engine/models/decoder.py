@@ -122,6 +122,8 @@ class Stack:
         step = with_selection(step, self._sparsity)
 
         def add_and_norm(update: Tensor, norm: Norm, next_block: int) -> None:
+            if step.overlay and next_block in self._starts[1 : len(step.overlay.values)]:
+                step.kernels.call(step.overlay.add, residual, self._starts.index(next_block))
             step.kernels.add_rms_norm(
                 hidden, residual, update if norm.update_scale else None, norm, step.batch.rows.live
             )
@@ -154,4 +156,6 @@ class Decoder(Model):
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""
         residual = step.arena.take(*hidden.shape, dtype=hidden.dtype)
         embed(step.kernels, step.arena, residual, self.embedding, step.slot_table, step.batch.rows)
+        if step.overlay:
+            step.kernels.call(step.overlay.embed, residual, self.spec.embedding_scale)
         self.stack(self._layer_embedding(step, residual) if self._layer_embedding else step, residual, hidden, aux)

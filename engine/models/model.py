@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spillgate.engine.devices.arena import Arena
 from spillgate.engine.models.cache_layout import PageLayout
+from spillgate.engine.models.overlay import Overlay
 from spillgate.engine.models.sharding import RankInfo
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.kernels.formats import KVFormat
@@ -48,6 +49,8 @@ class ForwardBatch:
     hot: Sequence[HotBuffers] = ()
     selection: Selection | None = None  # the latest such layer's
     is_long: Tensor | None = None  # by sequence: whether it takes LongRoPE's long frequencies
+    shifts: Tensor | None = None  # as in `Rotary`
+    overlay: Overlay | None = None
     layer_inputs: Tensor | None = None  # [rows, layers, size], for a model with an embedding for each layer
 
     @property

@@ -68,6 +68,7 @@ class ModelSpec:
     value_scale: float = 1.0
     query_ramp: tuple[float, int] = 0.0, 1  # as in `Rotary`, for layers without a window
     long_rope: LongRope | None = None
+    rope_axes: tuple[int, ...] = ()  # as in `Rotary`
     squared_relu: bool = False  # is the activation of MLPs and experts, which then have no gate
     layer_scales: bool = False  # each layer ends by multiplying the residual stream by a stored number
     layer_input_size: int = 0  # of a further embedding for each layer

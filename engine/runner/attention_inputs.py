@@ -68,6 +68,7 @@ class AttentionInputs:
             states=self._states,
             hot=self._hot,
             is_long=inputs["is_long"],
+            shifts=inputs.shifts,
         )
 
     def record(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, sizes: list[int]) -> None:

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -29,6 +29,7 @@ class Capacity:
     groups: int
     hot_rows: int = 0  # of each sequence's hot buffer
     recomputes: bool = False  # whether windows are rebuilt after a hit
+    has_axes: bool = False  # whether RoPE turns by three positions, which images set apart
 
 
 class Sample(NamedTuple):
@@ -82,6 +83,15 @@ def _state_targets(rows: StepRows) -> Iterable[int]:
     return targets
 
 
+def _shifts(axis: int, rows: StepRows) -> Iterable[int]:
+    shifts = array("i", [0]) * rows.tokens
+    for seq, end in zip(rows.scheduled, rows.ends, strict=True):
+        if seq.images:
+            shifts[end - seq.length : end] = seq.images.shifts(axis, seq.start, seq.start + seq.length)
+    return shifts
+
+
+AXIS_COLUMNS = [Column(f"shifts_{axis}", "tokens", partial(_shifts, axis)) for axis in range(3)]
 COLUMNS = [
     Column("drafts", "tokens", _drafts),
     Column("sources", "sequences", lambda rows: [seq.source for seq in rows.scheduled]),
@@ -100,7 +110,7 @@ RECOMPUTE_COLUMNS = [
 class InputLayout:
     def __init__(self, capacity: Capacity) -> None:
         tokens, sequences, groups, page_size = capacity.tokens, capacity.sequences, capacity.groups, capacity.page_size
-        self._columns = COLUMNS + RECOMPUTE_COLUMNS * capacity.recomputes
+        self._columns = COLUMNS + RECOMPUTE_COLUMNS * capacity.recomputes + AXIS_COLUMNS * capacity.has_axes
         sizes = {
             "live_tokens": 1,
             "live_samples": 1,
@@ -209,6 +219,10 @@ class Inputs:
         self.buffer = static.take(layout.words, dtype=torch.int32)
         self._fields = {name: self.buffer[part] for name, part in layout.fields.items()}
         self.pages = self._fields["pages"]
+        self.shifts = None
+        if layout.capacity.has_axes:  # its three columns lie side by side
+            first, second = (layout.fields[column.name].start for column in AXIS_COLUMNS[:2])
+            self.shifts = self.buffer[first:][: 3 * (second - first)].view(3, -1)
         self.order = static.take(layout.capacity.tokens, dtype=torch.int32)
         if not self.order.is_meta:  # there it may be larger than any memory, and arange would import sympy
             self.order.copy_(torch.arange(len(self.order)))

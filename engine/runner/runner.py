@@ -18,6 +18,7 @@ from spillgate.engine.devices.arena import Arena, measure
 from spillgate.engine.devices.base import Copy, Device, Wait
 from spillgate.engine.runner.drafting import DraftRunner, DraftStages
 from spillgate.engine.runner.graphs import GraphPool, buckets, frozen_garbage
+from spillgate.engine.runner.images import HostOverlay, ImageRows
 from spillgate.engine.runner.inputs import HostBatch, dummy_batch, encode_slot, size_classes
 from spillgate.engine.runner.masks import MaskBuilder
 from spillgate.engine.runner.results import Results
@@ -49,6 +50,7 @@ class StepInputs(NamedTuple):
     has_grammar: bool
     reports_masks: bool
     has_logprobs: bool
+    overlay: HostOverlay | None
 
 
 @dataclass
@@ -86,6 +88,7 @@ class Runner:
         self.step_sizes: Counter[int] = Counter()
         self.graphs = GraphPool(device, arena)
         self.mask_builder = MaskBuilder()
+        self.images: ImageRows | None = None
         self.drafter = DraftRunner(device, self.graphs, drafting) if drafting else None
         self._device, self._kernels, self._stages = device, kernels, stages
         self._staging = cycle([self._new_staging() for _ in range(MAX_STEPS_IN_FLIGHT)])
@@ -122,15 +125,19 @@ class Runner:
             reports_masks |= seq.reports_masks
             has_logprobs |= seq.logprobs is not None
             row += seq.length
-        return StepInputs(batch, new_seqs, scored, has_grammar, reports_masks, has_logprobs)
+        overlay = None
+        if self.images:
+            began, overlay = time.perf_counter(), self.images.overlay(scheduled)
+            self._busy_since += time.perf_counter() - began  # the tower's time says nothing of a step's
+        return StepInputs(batch, new_seqs, scored, has_grammar, reports_masks, has_logprobs, overlay)
 
     def _begin(self, scheduled: ScheduledBatch, inputs: StepInputs, staging: Staging) -> None:
         step = _InFlight(scheduled, inputs, staging, self._idle_seconds)
         stages, tokens = self._stages, inputs.batch.tokens
         most = stages.capacity.tokens if stages.model.recordable else tokens  # only such a model can take padding
-        forward, bucket = stages.attention_inputs.prepare(
-            self.graphs, self._kernels, stages.forward, inputs.batch, most
-        )
+        # A stage that has no recording runs eagerly.
+        stage = partial(stages.forward, images=HostOverlay(*inputs.overlay)) if inputs.overlay else stages.forward
+        forward, bucket = stages.attention_inputs.prepare(self.graphs, self._kernels, stage, inputs.batch, most)
         step.waits.append(self._device.submit(partial(self._forward, step, forward)))
         self._in_flight.append(step)
         self.step_tokens += tokens
@@ -165,6 +172,8 @@ class Runner:
             seq_results = [SeqResult([], [], [], "the device ran out of memory")] * len(step.scheduled)
         else:
             seq_results = step.staging.results.decode(step.scheduled)
+        if self.images:
+            seq_results = self.images.with_failures(step.scheduled, seq_results)
         if self.hisparse_counters:
             self.hisparse_counters.update()
         began, self._busy_since = self._busy_since, time.perf_counter()

@@ -1,5 +1,7 @@
 """The device work of a step, as kernel launches on buffers that never move."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from spillgate.engine.models.cache_layout import PageLayout, group_of
 from spillgate.engine.models.model import Model
 from spillgate.engine.models.parts import Role
 from spillgate.engine.runner.attention_inputs import AttentionInputs
+from spillgate.engine.runner.images import HostOverlay
 from spillgate.engine.runner.inputs import Capacity, InputLayout, Inputs
 from spillgate.engine.runner.results import Results
 from spillgate.kernels.interface import Kernels
@@ -79,8 +82,10 @@ class Stages:
     def take_results(self, arena: Arena) -> Results:
         return Results.take(arena, self.capacity, self.model.spec.vocab_size)
 
-    def forward(self, kernels: Kernels, arena: Arena, rows: int) -> None:
+    def forward(self, kernels: Kernels, arena: Arena, rows: int, images: HostOverlay | None = None) -> None:
         step = self.attention_inputs.step(kernels, arena, rows)
+        if images:
+            step = replace(step, overlay=images.uploaded(self.hidden))
         kernels.put_tokens(self.slot_table, step.drafts, step.batch.rows)
         aux_layers = [(layer, features[:rows]) for layer, features in zip(self._aux_layers, self.features, strict=True)]
         self.model.forward(step, self.hidden[:rows], aux_layers)

@@ -120,12 +120,13 @@ class Scheduler:
         decodes, chunks = needs.decode_load(drafts=self.draft_rows() - spare), []
         budget = self._prefill_budget(decodes, prefilling) if prefilling else 0
         batch = [sequence.schedule(1, self.cache) for sequence in chosen]
+        room = self._limits.tokens - decodes.rows
         for sequence in prefilling:
-            if length := min(sequence.num_remaining, budget, sequence.seq_pages.token_room - sequence.num_computed):
+            if budget > 0 and (length := sequence.chunk(budget, room)):
                 chosen.append(sequence)
                 chunks.append(range(sequence.num_computed, sequence.num_computed + length))
                 batch.append(sequence.schedule(length, self.cache))
-                budget -= length
+                budget, room = budget - length, room - length
         if batch:
             self._in_flight.append(_InFlight(chosen, batch, (decodes, chunks)))
         return batch

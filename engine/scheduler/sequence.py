@@ -16,6 +16,7 @@ from spillgate.engine.watermark.config import Watermark
 
 if TYPE_CHECKING:
     from spillgate.engine.constraints import GrammarState
+    from spillgate.engine.images import PromptImages
 
 
 _NOTHING = range(0)
@@ -45,6 +46,7 @@ class Sequence:
         eos_tokens: tuple[int, ...],
         grammar: "GrammarState | None" = None,
         watermark: Watermark | None = None,
+        images: "PromptImages | None" = None,
     ) -> None:
         sampling = request.sampling
         self.request, self.index = request, index
@@ -57,7 +59,7 @@ class Sequence:
         self.drafts: tuple[int, ...] = ()  # for the next step
         self.steps_in_flight = 0
         self.done = False
-        self._seed, self._watermark = seed, watermark
+        self._seed, self._watermark, self._images = seed, watermark, images
         self.grammar = grammar
         self._is_paused = False  # until a slow constraint has made its next mask
         self._stop_tokens = _shared_set(*sampling.stop_token_ids, *(() if sampling.ignore_eos else eos_tokens))
@@ -114,6 +116,12 @@ class Sequence:
         self.drafts = tuple(self.grammar.allowed_prefix(drafts) if self.grammar else drafts)
         self._draft_stats = self._draft_stats or DraftStats(accepted_per_position=[0] * longest)
 
+    def chunk(self, budget: int, room: int) -> int:
+        """How much of its prompt to compute. What cannot be cut may pass the budget, but not the step's `room`."""
+        room = min(self.num_remaining, room, self.seq_pages.token_room - self.num_computed)
+        length = min(budget, room)
+        return self._images.chunk(self.num_computed, length, room) if self._images else length
+
     def schedule(self, length: int, cache: KVCacheManager) -> ScheduledSeq:
         """Schedule the next `length` tokens, and drafts after them."""
         sampling, start, drafts = self.request.sampling, self.num_computed, self.drafts
@@ -152,8 +160,8 @@ class Sequence:
             drafts,
             sampling.return_sampling_mask,
         )
-        if self.seq_pages.is_long:
-            scheduled.is_long = True
+        if self.seq_pages.is_long or self._images:
+            scheduled.is_long, scheduled.images = self.seq_pages.is_long, self._images
         if cache.is_bounded:
             cache.describe_step(self.seq_pages, scheduled)
         return scheduled

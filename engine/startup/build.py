@@ -15,12 +15,14 @@ from spillgate.engine.devices import machine
 from spillgate.engine.devices.arena import Arena
 from spillgate.engine.devices.base import OwnMemory, Sleepable, is_out_of_memory
 from spillgate.engine.errors import StartupError
+from spillgate.engine.images import ImageRules
 from spillgate.engine.kv.manager import KVCacheManager
 from spillgate.engine.models.cache_layout import PageLayout
 from spillgate.engine.models.parts import LongRope
 from spillgate.engine.models.sharding import ShardedDim
 from spillgate.engine.offload.connector import KVConnector
 from spillgate.engine.offload.format import Digests, identity
+from spillgate.engine.runner.images import ImageRows
 from spillgate.engine.runner.runner import Runner
 from spillgate.engine.scheduler.scheduler import Scheduler
 from spillgate.engine.speculation.speculator import Speculator
@@ -33,6 +35,7 @@ from spillgate.engine.startup.memory import MemoryPlan, bounded_bytes
 from spillgate.engine.startup.offload import Pages
 from spillgate.engine.startup.ranks import SingleRank
 from spillgate.engine.startup.resolve import ResolvedConfig, load_models
+from spillgate.engine.vision.finding import NoImages
 
 
 class Parts(NamedTuple):
@@ -44,6 +47,7 @@ class Parts(NamedTuple):
     sleepables: list[Sleepable]  # the weights, the arena, then the KV memory
     connector: KVConnector | None  # to a store or to peers
     long_rope: LongRope | None
+    image_rules: ImageRules | None
 
 
 def start(rank_setup: SingleRank) -> Parts:
@@ -96,6 +100,13 @@ class _Startup:
             self.sleepables.append(drafter.resident)
             self.shapers.append([target, drafter] if drafter.model.follows_target else [drafter])
 
+        if resolved.tower and not rank_setup.shard.rank:  # the others are sent its output
+            try:
+                resolved.tower.load(device.torch_device)
+                self.sleepables.append(resolved.tower)
+            except NoImages as reason:
+                resolved.drop_tower(reason)
+
         host_memory = machine.available_memory()
         self.budget = MemoryPlan(resolved, target.model, self.kernels, drafting, layouts, shapes.kv_format, host_memory)
         self.memory |= self.budget.memory
@@ -116,6 +127,7 @@ class _Startup:
         self.memory["kv_cache"] = division.nbytes
         runner = self._build_runner(division.views(memory))
         self._record(runner)
+        runner.images = ImageRows(resolved.tower, self.device) if resolved.tower else None
         if self.device.tuning.reserve:
             runner.warm_up()
         on_device = list(zip(division.pools, division.views(memory), strict=True))
@@ -153,6 +165,7 @@ class _Startup:
             speculation=resolved.speculation.describe(),
             selected_tokens=spec.sparsity.selected if spec.sparsity else None,
             hot_rows=hisparse.hot_rows if hisparse else None,
+            no_images=resolved.no_images,
         )
         pacer = sizing.choose_pacer(config, self.device.tuning, limits)
         scheduler = Scheduler(KVCacheManager(config.block_size, groups, tiers, division.slabs), limits, pacer)
@@ -162,7 +175,8 @@ class _Startup:
         connector = self.offload.connector
         info = replace(info, transfer_port=connector.transfer.port if connector.transfer else None)
         connected = connector if connector.shared or connector.transfer else None
-        return Parts(info, scheduler, runner, speculator, hisparse, sleepables, connected, self.resolved.spec.long_rope)
+        rules = resolved.tower.processor.rules if resolved.tower else None
+        return Parts(info, scheduler, runner, speculator, hisparse, sleepables, connected, spec.long_rope, rules)
 
     def _adopt_stored_centers(self, layouts: list[PageLayout]) -> None:
         """Any centers give right results, and pages are named by them, so all who share pages take the same."""

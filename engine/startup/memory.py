@@ -110,6 +110,7 @@ class MemoryPlan:
         capacity = Capacity(
             *(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(self.layouts)),
             recomputes=config.swa_bounded_replay,
+            has_axes=bool(model.spec.rope_axes),
         )
         if hisparse:
             hisparse.check_host(resolved.context, page_bytes, self._host_bytes)
@@ -118,6 +119,9 @@ class MemoryPlan:
         self.largest = largest = self.workspace.trace()
         self.memory = {"buffers": largest.buffers, "arena": largest.arena}
         self.loose_bytes = model.loose_bytes * limits.tokens + largest.loose
+        if tower := resolved.tower:
+            self.memory["vision_tower"] = tower.nbytes
+            self.loose_bytes += tower.loose_bytes
         self.memory |= {"activations": self.loose_bytes} if self.loose_bytes else {}
 
     def divide_host(self) -> Division | None:
@@ -172,7 +176,8 @@ class MemoryPlan:
             return StateGroup(*sizes)
         two_steps = 2 * -(-self._resolved.limits.tokens // layout.page_size) + 1
         affordable = int(_AHEAD_SHARE * division.nbytes) // sum(each.nbytes for each in self._own if each.window)
-        ahead = max(2, min(two_steps, affordable))
+        block = tower.processor.rules.longest_block if (tower := self._resolved.tower) else 0  # is never cut
+        ahead = max(2 - block // -layout.page_size, min(two_steps, affordable))
         if self._resolved.config.swa_bounded_replay:  # all windows are rebuilt from the same token on
             return RecomputedWindowGroup(*sizes, max(each.window for each in self._own), ahead)
         return WindowGroup(*sizes, layout.window, ahead)

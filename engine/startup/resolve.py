@@ -1,8 +1,12 @@
 """Settles what the user left open and refuses what cannot work, before any weights are fetched. Then loads them."""
 
 import hashlib
+import logging
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
 
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device
@@ -22,8 +26,14 @@ from spillgate.engine.startup.sizing import (
     wanted_context,
 )
 from spillgate.engine.startup.speculation import SpeculationSetup
+from spillgate.engine.vision.finding import NoImages, find_processor
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.shapes import Shapes
+
+if TYPE_CHECKING:
+    from spillgate.engine.vision.tower import Tower
+
+logger = logging.getLogger(__name__)
 
 
 class ResolvedConfig:
@@ -41,11 +51,34 @@ class ResolvedConfig:
         if config.hisparse_config is not None:
             self.hisparse = HiSparse(config, spec, self.speculation.longest, self.limits.tokens)
         self.dtype = choose_dtype(config, spec, device.tuning)
+        self.no_images: str | None = None
         self.quantized = expects_quantized(folder, config)
         if config.swa_bounded_replay and (fault := _unfit_for_replay(spec)):
             raise StartupError(
                 f"--swa-bounded-replay needs full attention and sliding windows, and {spec.architecture} has {fault}"
             )
+
+    @cached_property
+    def tower(self) -> "Tower | None":
+        """Without one, the model is still served for text."""
+        try:
+            find_processor(self.config, self.folder)
+            if not self.spec.native or self.spec.sparsity:
+                raise NoImages("that needs Spillgate's own modules, and dense attention")
+            from spillgate.engine.vision.tower import Tower
+
+            tower = Tower(self.config, torch.float32 if self.device.torch_device.type == "cpu" else self.dtype)
+            if (block := tower.processor.rules.longest_block) > self.limits.tokens:
+                raise NoImages(f"an image's {block} tokens are more than --max-num-batched-tokens")
+        except NoImages as reason:
+            self.drop_tower(reason)
+            return None
+        return tower
+
+    def drop_tower(self, reason: NoImages) -> None:
+        self.tower, self.no_images = None, str(reason)
+        if reason.is_surprising:
+            logger.warning("This model is served for text alone: %s", reason)
 
     def shapes(self) -> Shapes:
         """Those that a back end is chosen and checked for."""

@@ -129,9 +129,17 @@ def soft_cap(x, cap, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _angles(position, frequencies, axes, shifts, shift_stride, row, pairs, inside):
+    place = position + 0 * pairs
+    if shifts is not None:
+        place += tl.load(shifts + tl.load(axes + pairs, inside, 0) * shift_stride + row)
+    return place.to(tl.float32) * tl.load(frequencies + pairs, inside, 0.0)
+
+
+@triton.jit
 def rope_and_cache(
     qkv, qkv_stride, new_values, value_stride, q_gain, q_eps, k_gain, k_eps,
-    frequencies, long_frequencies, is_long, rotary_scale, ramp, ramp_span,
+    frequencies, long_frequencies, is_long, axes, shifts, shift_stride, rotary_scale, ramp, ramp_span,
     keys, values, key_scales, value_scales, key_centers, page_stride, page_starts, pages, stored_from,
     live, positions, sequences,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
@@ -165,7 +173,7 @@ def rope_and_cache(
         queries = _normalize(queries, q_gain, q_eps, channels, inside, HEAD)
         key = _normalize(key, k_gain, k_eps, channels, inside, HEAD)
         if 2 * PAIRS == HEAD and not INTERLEAVED:
-            angles = position.to(tl.float32) * tl.load(frequencies + pairs, inside, 0.0)
+            angles = _angles(position, frequencies, axes, shifts, shift_stride, row, pairs, inside)
             cos, sin = tl.cos(angles) * rotary_scale, tl.sin(angles) * rotary_scale
             queries, key = _rotate(queries, cos, sin), _rotate(key, cos, sin)
         elif PAIRS > 0:
@@ -174,7 +182,7 @@ def rope_and_cache(
                 pair, leads, twins = channels // 2, channels % 2 == 0, channels ^ 1
             else:
                 pair, leads, twins = channels % PAIRS, channels < PAIRS, (channels + PAIRS) % (2 * PAIRS)
-            angles = position.to(tl.float32) * tl.load(frequencies + pair, turned, 0.0)
+            angles = _angles(position, frequencies, axes, shifts, shift_stride, row, pair, turned)
             cos = tl.where(turned, tl.cos(angles) * rotary_scale, 1.0)
             sin = tl.sin(angles) * tl.where(leads, -rotary_scale, rotary_scale)
             twins = tl.where(turned, twins, 0)

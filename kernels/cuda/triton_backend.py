@@ -138,7 +138,8 @@ class TritonKernels(TritonProducts, TritonSparse):
         members, half = map(triton.next_power_of_2, (group, head_size // 2))
         rowwise.rope_and_cache[(len(qkv), kv_heads)](
             qkv, qkv.stride(0), None if kv.read_only else values, values.stride(0), *_parts(q_norm), *_parts(k_norm),
-            rotary.frequencies if pairs else None, rotary.long_frequencies, rotary.is_long, float(rotary.scale),
+            rotary.frequencies if pairs else None, rotary.long_frequencies, rotary.is_long,
+            rotary.axes, rotary.shifts, 0 if rotary.shifts is None else rotary.shifts.stride(0), float(rotary.scale),
             float(rotary.ramp) or None, rotary.ramp_span,
             kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.key_centers, kv.keys.stride(0),
             kv.page_starts, kv.pages, kv.stored_from, batch.rows.live, batch.rows.positions, batch.sequences,

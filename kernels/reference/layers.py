@@ -70,13 +70,16 @@ class ReferenceLayers(Kernels):
         if rotary and rotary.is_long is not None and rotary.long_frequencies is not None:
             is_long = rotary.is_long[sequences, None, None] != 0
             rotary = replace(rotary, frequencies=torch.where(is_long, rotary.long_frequencies, rotary.frequencies))
-        rotated = rotate(normalize(queries, q_norm), positions, rotary)
+        places = positions
+        if rotary and rotary.axes is not None and rotary.shifts is not None:
+            places = positions[:, None] + rotary.shifts[rotary.axes, live].T
+        rotated = rotate(normalize(queries, q_norm), places, rotary)
         if rotary:
             rotated = rotated * (1 + rotary.ramp * ((positions + 1) // rotary.ramp_span).log1p())[:, None, None]
         queries.copy_(hadamard(rotated) if kv.format.quantized else rotated)
         if kv.read_only:
             return
-        keys, values = rotate(normalize(keys, k_norm), positions, rotary), rest if values is None else values[live]
+        keys, values = rotate(normalize(keys, k_norm), places, rotary), rest if values is None else values[live]
         if kv.stored_from is not None:
             stored = positions >= kv.stored_from[sequences]
             keys, values, positions, sequences = (each[stored] for each in (keys, values, positions, sequences))
@@ -154,11 +157,11 @@ def normalize(x: Tensor, norm: Norm | None) -> Tensor:
 
 
 def rotate(heads: Tensor, positions: Tensor, rotary: Rotary | None) -> Tensor:
-    """Turns as many leading channels as there are frequencies for."""
+    """Turns as many leading channels as there are frequencies for. A row may have a position for each."""
     if rotary is None:
         return heads.float()
     half, heads = rotary.frequencies.shape[-1], heads.float().clone()
-    angles = positions[:, None, None].float() * rotary.frequencies
+    angles = (positions[:, None] if positions.ndim > 1 else positions[:, None, None]).float() * rotary.frequencies
     cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
     turned = heads[..., : 2 * half]
     first, second = turned.unflatten(-1, (half, 2)).unbind(-1) if rotary.interleaved else turned.chunk(2, -1)

@@ -22,8 +22,10 @@ from spillgate.server.api.translated import (
     OR_STRING,
     UNREADABLE,
     TranslatedBody,
+    image_part,
     is_hosted,
     pack_thought,
+    text_part,
     unpack_thought,
 )
 from spillgate.server.serving.generation import Generation
@@ -43,11 +45,18 @@ class Source(Body):
         return self.data or "\n".join(part.text for part in self.content)
 
 
+class ImageSource(Body):
+    type: Annotated[Literal["base64", "url"], must_be("base64 or url; there are no stored files")]
+    data: str = ""
+    url: str = ""
+
+
 class ContentBlock(Body):
     """Each kind uses some of the fields."""
 
     type: Literal[
         "text",
+        "image",
         "document",
         "search_result",
         "thinking",
@@ -61,6 +70,7 @@ class ContentBlock(Body):
     context: str = ""
     source: Source | None = None
     origin: str = ""  # a search result's `source`
+    picture: ImageSource | None = None  # an image's `source`
     thinking: str = ""
     signature: str = ""
     id: str = ""
@@ -79,29 +89,39 @@ class ContentBlock(Body):
         if kind == "search_result":  # a document, but for where it keeps things
             text = {"type": "content", "content": given.pop("content", None)}
             return given | {"origin": given.get("source", ""), "source": text}
-        return given
+        return given | {"picture": given.get("source", {}), "source": None} if kind == "image" else given
+
+    @property
+    def parts(self) -> list[Json]:
+        if picture := self.picture:
+            return [image_part(picture.url if picture.type == "url" else f"data:;base64,{picture.data}")]
+        if self.type != "tool_result":
+            return [text_part(self.shown)]
+        parts = [part for block in self.content for part in block.parts] or [text_part("")]
+        if self.is_error:  # templates have no place for that but the text
+            parts[:1] = [text_part(f"Error: {parts[0].get('text', '')}"), *parts[:1] * ("text" not in parts[0])]
+        return parts
 
     @property
     def shown(self) -> str:
-        """Templates have no place for a source or a failure but the text."""
+        """Templates have no place for a source but the text."""
         if self.type == "text":
             return self.text
         if self.type == "tool_reference":
             return f"The tool {self.tool_name} can be called now."
-        if self.type == "tool_result":
-            return "Error: " * self.is_error + "\n".join(block.shown for block in self.content)
         facts = {"source": self.origin, "title": self.title, "context": self.context}
         head = "".join(f"<{name}>{text}</{name}>\n" for name, text in facts.items() if text)
         return f"<{self.type}>\n{head}{self.source.text if self.source else ''}\n</{self.type}>"
 
 
 class ResultBlock(ContentBlock):
-    type: Literal["text", "document", "search_result", "tool_reference"]
+    type: Literal["text", "image", "document", "search_result", "tool_reference"]
 
     @classmethod
     def respelled(cls, given: Json) -> Json:
-        is_file = isinstance(source := given.get("source"), dict) and source.get("type") in ("base64", "url", "file")
-        return UNREADABLE if is_file else super().respelled(given)
+        unread = ("file",) if given.get("type") == "image" else ("base64", "url", "file")
+        is_file = isinstance(source := given.get("source"), dict) and source.get("type") in unread
+        return text_part(UNREADABLE) if is_file else super().respelled(given)
 
 
 class Turn(Body):
@@ -111,22 +131,24 @@ class Turn(Body):
     def as_chat(self) -> list[Json]:
         """Tool results are blocks of a user's turn here, and messages of their own in a chat."""
         results = [
-            {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.shown}
+            {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.parts}
             for block in self._all("tool_result")
         ]
-        texts = [block.shown for block in self._all("text", "document", "search_result", "tool_reference")]
+        blocks = self._all("text", "image", "document", "search_result", "tool_reference")
         if self.role == "system":
-            texts = [rest for text in texts if (rest := _BILLING_LINE.sub("", text))]
+            blocks = [block.model_copy(update={"text": _BILLING_LINE.sub("", block.text)}) for block in blocks]
+            blocks = [block for block in blocks if block.text or block.type != "text"]
         own = {
             "role": self.role,
-            "content": "\n".join(texts),
+            "content": [part for block in blocks for part in block.parts],
             "reasoning": "\n".join(each.thinking or unpack_thought(each.signature) for each in self._all("thinking")),
             "tool_calls": [
                 {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
                 for block in self._all("tool_use")
             ],
         }
-        return results if (results or self.role == "system") and not own["content"] else [*results, own]
+        is_empty = all(block.type == "text" and not block.text for block in blocks)
+        return results if (results or self.role == "system") and is_empty else [*results, own]
 
     def _all(self, *kinds: str) -> list[ContentBlock]:
         return [block for block in self.content if block.type in kinds]

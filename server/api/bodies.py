@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Annotated, Any, Literal, cast
 from uuid import uuid4
 
-from pydantic import Field, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, StrictInt, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from spillgate.engine.api import RemoteHold
@@ -166,6 +166,15 @@ class TextPart(Body):
     text: str
 
 
+class ImageUrl(Body):
+    url: str  # its `detail` changes nothing: the processor decides
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: Annotated[ImageUrl, BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)]
+
+
 class FunctionCall(Body):
     name: str
     arguments: Annotated[str | dict[str, Any], must_be("a JSON string or an object")] = ""
@@ -182,7 +191,8 @@ class Message(Body):
 
     role: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]  # a template may have roles of its own
     content: Annotated[
-        str | List[TextPart] | None, must_be("a string or a list of text parts; other parts are not supported")
+        str | List[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None,
+        must_be("a string, or a list of text and image_url parts"),
     ] = None
     name: str | None = None
     tool_calls: List[ToolCall] | None = None

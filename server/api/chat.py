@@ -2,13 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import count, groupby
+from typing import TYPE_CHECKING, Any
 
 from spillgate.engine.errors import RequestError
-from spillgate.server.api.bodies import ChatBody, Message, Tool, ToolCall
+from spillgate.server.api.bodies import ChatBody, ImagePart, Message, Tool, ToolCall
 from spillgate.server.api.prepare import answer_grammar, engine_request, fit_to_grammar, limit_prompt_scores, text_rules
+from spillgate.server.api.translated import UNREADABLE
 from spillgate.server.grammar import writing
 from spillgate.server.grammar.budget import ThinkingBudget
 from spillgate.server.grammar.writing import Grammar
@@ -21,6 +24,9 @@ from spillgate.server.text.prompter import Prompter
 from spillgate.server.text.syntax import Markers
 from spillgate.server.text.template import Turn
 
+if TYPE_CHECKING:
+    from spillgate.server.images.prompts import Placed
+
 _NO_PARAMETERS = {"additionalProperties": False}
 
 
@@ -28,11 +34,26 @@ async def prepare(service: Service, body: ChatBody) -> Generation:
     return await asyncio.to_thread(_prepare, service, body, time.monotonic())
 
 
-def render(service: Service, body: ChatBody) -> str:
+def render(service: Service, body: ChatBody) -> tuple[str, list["Placed"]]:
+    """The prompt, and the images that stand in it."""
     prompter = _prompter(service, body)
+    shown = [(place, part.image_url.url) for place, each in enumerate(body.messages) for part in _images(each)]
+    if (sent := next((place for place, _ in shown if body.messages[place].role != "tool"), None)) is not None:
+        service.info.check_takes_images(f"messages[{sent}].content")
+    if not shown or service.info.no_images:
+        return _render(prompter, body, lambda *_: f"\n{UNREADABLE}\n"), []
+    if body.truncate_prompt_tokens:
+        raise RequestError("truncate_prompt_tokens", "truncate_prompt_tokens cannot be combined with images")
+    images = service.images.read([url for _, url in shown])
+    return service.images.write(images, prompter.template, partial(_render, prompter, body))
+
+
+def _render(prompter: Prompter, body: ChatBody, image: Callable[[str, int], str]) -> str:
+    """`image` gives the text for the conversation's nth, in a turn of some role."""
     if body.documents and "documents" not in prompter.template.names:
         raise RequestError("documents", "This model's chat template shows no documents. Put them in a message.")
-    messages = [_for_template(prompter, message) for message in body.messages]
+    numbers = count()
+    messages = [_for_template(prompter, each, lambda role: image(role, next(numbers))) for each in body.messages]
     variables = prompter.variables(body.reasoning_effort, body.chat_template_kwargs)
     variables = prompter.escape(body.model_dump(include={"documents"}, exclude_none=True)) | variables
     tools = prompter.escape([tool.model_dump(exclude_none=True) for tool in body.tools])
@@ -63,14 +84,14 @@ def _unfinished_thought(body: ChatBody, thinking: Markers) -> str | None:
     last = body.messages[-1]
     if not (body.continue_final_message and last.role == "assistant" and body.messages[1:]):
         return None
-    text = _text(last).lstrip()
+    text = _text(last, str, lambda _: "").lstrip()
     if thinking.opening and text.startswith(thinking.opening) and thinking.closing not in text:
         return text.removeprefix(thinking.opening)
     return last.reasoning_content or last.reasoning if last.content is None else None
 
 
 def _prepare(service: Service, body: ChatBody, arrived_at: float) -> Generation:
-    prompt = render(service, body)
+    prompt, images = render(service, body)
     answer = answer_grammar(body)
     syntax = _reply_syntax(_prompter(service, body), body, prompt, answer)
     if grammar := _grammar(service, body, answer, syntax):
@@ -84,6 +105,8 @@ def _prepare(service: Service, body: ChatBody, arrived_at: float) -> Generation:
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
     )
+    if images:
+        request = replace(request, images=service.images.locate(images, request.prompt))
     if body.prompt_logprobs is not None:
         limit_prompt_scores("prompt_logprobs", len(request.prompt) * (1 + body.prompt_logprobs))
     budget = 0 if body.reasoning_effort == "none" else body.thinking_token_budget
@@ -140,18 +163,27 @@ def _grammar(service: Service, body: ChatBody, answer: Grammar | None, syntax: R
     return writing.for_reply(answer, syntax, markers, with_prose=not answer, strict=strict)
 
 
-def _text(message: Message) -> str:
-    content = message.content or ""
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+def _images(message: Message) -> list[ImagePart]:
+    return [part for part in message.content if part.type == "image_url"] if isinstance(message.content, list) else []
 
 
-def _for_template(prompter: Prompter, message: Message) -> Turn:
+def _text(message: Message, escape: Callable[[str], str], image: Callable[[str], str]) -> str:
+    if not isinstance(message.content, list):
+        return escape(message.content or "")
+    pieces = []
+    for kind, run in groupby(message.content, lambda part: part.type):
+        texts = [part.text if part.type == "text" else image(message.role) for part in run]
+        pieces.append(escape("\n".join(texts)) if kind == "text" else "".join(texts))
+    return "".join(pieces)
+
+
+def _for_template(prompter: Prompter, message: Message, image: Callable[[str], str]) -> Turn:
     """Templates expect content as one string, arguments as objects, and absent keys rather than nulls."""
     escape, has_tags = prompter.escape, message.role in ("system", "developer", "assistant")
     turn: Turn = {"role": message.role} | escape(
         message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
     )
-    turn["content"] = (prompter.escape_all_but_tags if has_tags else escape)(_text(message))
+    turn["content"] = _text(message, prompter.escape_all_but_tags if has_tags else escape, image)
     if reasoning := message.reasoning_content or message.reasoning:
         turn |= dict.fromkeys(THOUGHT_KEYS, escape(reasoning))
     if message.tool_calls and message.role == "assistant":

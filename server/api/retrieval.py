@@ -123,7 +123,7 @@ async def embed(service: Service, body: EmbeddingBody) -> Response:
         cut, longest = _cut(service, body), service.info.max_model_len
         if body.messages is not None:
             as_chat = ChatBody.model_validate(body.model_dump(include={"messages", "add_generation_prompt"}))
-            text = chat.render(service, as_chat)
+            text, _ = chat.render(service, as_chat)
             yield service.inputs.of_chat(text, longest, cut, bool(body.add_special_tokens))
             return
         prompt = _prompt(service, body.prompt_name)

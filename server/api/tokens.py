@@ -43,7 +43,7 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
 
 
 def of_chat(service: Service, body: ChatBody) -> list[int]:
-    return encode(service, "messages", chat.render(service, body), body.add_special_tokens)
+    return encode(service, "messages", chat.render(service, body)[0], body.add_special_tokens)
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Json:

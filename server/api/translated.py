@@ -12,7 +12,7 @@ from spillgate.server.api.fields import Body
 
 OR_STRING = BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given)
 # In place of what a tool returned. A refusal would end the conversation, as every later request holds the same result.
-UNREADABLE = {"type": "text", "text": "[An image or a file, which this model cannot read.]"}
+UNREADABLE = "[An image or a file, which this model cannot read.]"
 
 _HOSTED = "web_search", "web_fetch", "image_generation", "code_interpreter", "code_execution", "tool_search"
 _PACKED = "spillgate:"
@@ -57,3 +57,11 @@ class TranslatedBody(Body):
     def translated(self) -> dict[str, Any]:
         """Its declared fields, as chat's. None is unset."""
         raise NotImplementedError
+
+
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}

@@ -101,18 +101,18 @@ _INSIDES = """
     worker_use_ray!
 """
 _MEDIA = """
-    allowed_local_media_path allowed_media_domains+ disable_chunked_mm_input! disable_mm_preprocessor_cache!
+    disable_chunked_mm_input! disable_mm_preprocessor_cache!
     ec_events_config ec_manager_config ec_transfer_config enable_mm_embeds! enable_multimodal_encoder_data_parallel!
-    encoder_cache_size interleave_mm_strings! language_model_only! limit_mm_per_prompt media_io_kwargs
+    encoder_cache_size interleave_mm_strings! media_io_kwargs
     mm_device_do_normalize! mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
     mm_encoder_fp8_scale_save_every_wrap! mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path
     mm_encoder_tp_mode mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type
-    mm_processor_device mm_processor_kwargs mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc
+    mm_processor_device mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc
     mm_tensor_refs_config skip_mm_profiling! trust_request_mm_kwargs! video_pruning_method video_pruning_rate
 """
 _IGNORED = {
     **_ignored("", _INSIDES),
-    **_ignored("only text is served", _MEDIA),
+    **_ignored("", _MEDIA),
     **_ignored("always on", "enable_request_id_headers! enable_server_load_tracking! per_request_spec_decode_metrics"),
     **_ignored("a request may ask for it anyway", "return_sampling_mask!"),
     **_ignored(

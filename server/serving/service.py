@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from spillgate.engine.api import EngineInfo
 from spillgate.engine.watermark.config import Watermark, parse_watermark_config
@@ -14,6 +15,9 @@ from spillgate.server.text.inputs import Inputs
 from spillgate.server.text.prompter import Prompter
 from spillgate.server.text.template import ChatTemplate
 from spillgate.server.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from spillgate.server.images.prompts import ImagePrompts
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,13 @@ class Service:
         recipe = self.config.read_recipe()
         assert recipe
         return Inputs(recipe, self.tokenizer, self.template)
+
+    @cached_property
+    def images(self) -> "ImagePrompts":
+        """Only a model that takes images pays for transformers in this process."""
+        from spillgate.server.images.prompts import ImagePrompts
+
+        return ImagePrompts(self.config, self.info.max_model_len)
 
     @cached_property
     def watermark(self) -> Watermark | None:

@@ -155,7 +155,8 @@ def _own_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
         files["default"] = path
     if files:
         return {name: _read_text(path) for name, path in files.items()}
-    source = settings.get("chat_template")
+    path = folder / "chat_template.json"  # a processor's, which knows images where the tokenizer's may not
+    source = (hub.read_json(path) if path.exists() else settings).get("chat_template")
     if isinstance(source, list):
         return {entry["name"]: entry["template"] for entry in source}
     return source if isinstance(source, dict) else {"default": source} if source else {}

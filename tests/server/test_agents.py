@@ -163,7 +163,7 @@ def test_allowed_tools_narrow_the_calls_and_not_the_prompt(engine, mode):
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "needs a name"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "not among the tools"),
         ({"tools": [RUN], "tool_choice": {"type": "allowed_tools", "tools": TOOLS[2:]}}, "not among the tools"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "input[0]"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "file_1"}]}]}, "input[0]"),
         ({"input": []}, "input"),
     ],
 )

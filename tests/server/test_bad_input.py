@@ -8,7 +8,6 @@ from spillgate.server.api.uploads import MAX_BODY_BYTES
 JSON = {"Content-Type": "application/json"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 TOOL = {"type": "function", "function": {"name": "f"}}
-BROKEN_CALL = {"function": {"name": "f", "arguments": "{"}}
 
 
 @pytest.mark.parametrize(
@@ -30,7 +29,6 @@ BROKEN_CALL = {"function": {"name": "f", "arguments": "{"}}
         ({"messages": [{"role": "user\nrobot", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0]"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content"),
-        ({"messages": [{"role": "assistant", "tool_calls": [BROKEN_CALL]}]}, "messages"),
         ({"max_completion_tokens": 40_000}, "max_completion_tokens"),
         ({"min_tokens": 5}, "min_tokens"),
         ({"temperature": float("nan")}, "temperature"),

@@ -111,7 +111,7 @@ def test_mistakes_are_named(argv, message):
 
 def test_flags_for_vllms_insides_get_one_warning(caplog):
     line = """--async-scheduling m --swap-space 4 -O3 -cc.pass_config.fuse true -ep --no-enable-chunked-prefill
-        --cudagraph-capture-sizes 1 2 --limit-mm-per-prompt.video 0 --attention-config.backend X --swap-space 8"""
+        --cudagraph-capture-sizes 1 2 --media-io-kwargs.video 0 --attention-config.backend X --swap-space 8"""
     assert parse(*line.split()) == ServerConfig(model="m")
     (warning,) = caplog.messages
     assert warning.count("--swap-space (see --kv-offloading-size)") == 1

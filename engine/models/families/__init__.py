@@ -10,7 +10,7 @@ from spillgate.engine.models.families.gemma import gemma3, gemma4
 from spillgate.engine.models.families.granite import granite, granite_hybrid, granite_moe
 from spillgate.engine.models.families.llama import gpt_oss, llama, llama4, minimax_m2, mistral, mixtral, phi3
 from spillgate.engine.models.families.nemotron import nemotron_h
-from spillgate.engine.models.families.qwen import mimo, qwen2, qwen3, qwen3_moe, qwen3_vl_moe, qwen_hybrid
+from spillgate.engine.models.families.qwen import mimo, qwen2, qwen3, qwen3_moe, qwen3_vl_moe, qwen_hybrid, with_axes
 from spillgate.engine.models.families.step import step
 
 # Where a multimodal checkpoint has its text model.
@@ -20,6 +20,8 @@ FAMILIES: dict[str, Callable[[Any], Fields]] = {
     "LlamaForCausalLM": llama,
     "Llama4ForCausalLM": llama4,
     "Llama4ForConditionalGeneration": with_vision(llama4, _OLD),
+    "Idefics3ForConditionalGeneration": with_vision(llama, "model.text_model"),
+    "SmolVLMForConditionalGeneration": with_vision(llama, "model.text_model"),
     "MistralForCausalLM": mistral,
     "MixtralForCausalLM": mixtral,
     "MiniMaxM2ForCausalLM": minimax_m2,
@@ -27,13 +29,13 @@ FAMILIES: dict[str, Callable[[Any], Fields]] = {
     "Qwen2ForCausalLM": qwen2,
     "Qwen3ForCausalLM": lambda config: qwen3(config) | windows_by_type(config),
     "Qwen3MoeForCausalLM": qwen3_moe,
-    "Qwen3VLForConditionalGeneration": with_vision(qwen3, _NEW),
-    "Qwen3VLMoeForConditionalGeneration": with_vision(qwen3_vl_moe, _NEW),
+    "Qwen3VLForConditionalGeneration": with_vision(with_axes(qwen3, 24, 20, 20), _NEW),
+    "Qwen3VLMoeForConditionalGeneration": with_vision(with_axes(qwen3_vl_moe, 24, 20, 20), _NEW),
     "Qwen3NextForCausalLM": partial(qwen_hybrid, by_key_head=True),
     "Qwen3_5ForCausalLM": with_vision(qwen_hybrid, _NEW),
-    "Qwen3_5ForConditionalGeneration": with_vision(qwen_hybrid, _NEW),
+    "Qwen3_5ForConditionalGeneration": with_vision(with_axes(qwen_hybrid, 11, 11, 10), _NEW),
     "Qwen3_5MoeForCausalLM": with_vision(qwen_hybrid, _NEW),
-    "Qwen3_5MoeForConditionalGeneration": with_vision(qwen_hybrid, _NEW),
+    "Qwen3_5MoeForConditionalGeneration": with_vision(with_axes(qwen_hybrid, 11, 11, 10), _NEW),
     "MiMoForCausalLM": mimo,
     "MiMoV2FlashForCausalLM": mimo_v2,
     "Gemma3ForCausalLM": gemma3,
@@ -59,4 +61,4 @@ FAMILIES: dict[str, Callable[[Any], Fields]] = {
 # Model types that transformers lacks, with the architecture that they are published under and the type that reads them.
 ALIASES = {"kimi_k2": ("DeepseekV3ForCausalLM", "deepseek_v3"), "mimo": ("MiMoForCausalLM", "qwen2")}
 # The beginnings of the architectures that ran on transformers' modules before, whose pages mean the same on ours.
-ONCE_ON_FALLBACK = "Gemma4", "Glm4MoeFor", "GraniteFor", "MiniMaxM2For", "Qwen3VL"
+ONCE_ON_FALLBACK = "Gemma4", "Glm4MoeFor", "GraniteFor", "Idefics3", "SmolVLM", "MiniMaxM2For", "Qwen3VL"

@@ -1,5 +1,6 @@
 """Qwen, and MiMo-7B, which is a Qwen2."""
 
+from collections.abc import Callable
 from typing import Any
 
 from spillgate.engine.checkpoints.naming import Rename, split
@@ -47,8 +48,17 @@ def qwen3_moe(config: Any) -> Fields:
     return qwen3(config) | windows_everywhere(config) | {"experts": _qwen_experts(config)}
 
 
+def with_axes(family: Callable[[Any], Fields], *usual: int) -> Callable[[Any], Fields]:
+    """RoPE's frequencies take turns between time, an image's rows and its columns, for as many as each has."""
+
+    def describe(config: Any) -> Fields:
+        counts, pairs = config.rope_parameters.get("mrope_section", usual), len(rope(config)["rope_frequencies"])
+        return family(config) | {"rope_axes": tuple(n % 3 if n // 3 < counts[n % 3] else 0 for n in range(pairs))}
+
+    return describe
+
+
 def qwen3_vl_moe(config: Any) -> Fields:
-    """For text, all three axes of its RoPE have the same position."""
     size = config.moe_intermediate_size
     if config.hidden_size in (size, 2 * size):  # its stacks are published either way round, and only their shape tells
         raise NotNativeError("square stacks of experts are not supported")

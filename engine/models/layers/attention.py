@@ -17,7 +17,8 @@ def load_rotary(spec: ModelSpec, weights: Weights) -> Rotary:
     """That of layers which have none of their own."""
     ramp, span = spec.query_ramp
     long = weights.constant(spec.long_rope.frequencies) if spec.long_rope else None
-    return Rotary(weights.constant(spec.rope_frequencies), spec.rope_scale, False, ramp, span, long)
+    axes = weights.constant(torch.tensor(spec.rope_axes, dtype=torch.int32)) if spec.rope_axes else None
+    return Rotary(weights.constant(spec.rope_frequencies), spec.rope_scale, False, ramp, span, long, axes=axes)
 
 
 class Attention:
@@ -70,6 +71,8 @@ class Attention:
             qkv, apart = qkv[:, : -self.widths[-1]], self._values(qkv)
         if rotary and rotary.long_frequencies is not None:
             rotary = replace(rotary, is_long=step.is_long)
+        if rotary and rotary.axes is not None:
+            rotary = replace(rotary, shifts=step.shifts)
         heads, kv = qkv.view(len(x), -1, self.head_size), replace(kv, read_only=True) if self.is_reader else kv
         step.kernels.rope_and_cache(heads, self.q_norm, self.k_norm, rotary, kv, step.batch, apart)
         return heads[:, : self.heads]
@@ -78,6 +81,8 @@ class Attention:
         queries, kv = self.project_and_cache(step, x), step.caches[self.group][self.layer]
         attended = step.arena.take(len(x), self.heads, self.value_size, dtype=x.dtype)
         self.attend(step, attended, queries, kv)
+        if step.overlay and step.overlay.blocks:
+            step.kernels.call(step.overlay.attend, attended, queries, kv, self.scale)
         if self.gates:
             step.kernels.gate(attended.view(len(x), -1), self.gates(step, x), step.batch.rows.live)
         self.output(step, attended.view(len(x), -1), out=x if out is None else out)

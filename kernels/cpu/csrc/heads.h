@@ -24,10 +24,11 @@ inline void normalize(float* out, const float* x, long size, const Norm& norm) {
 // RoPE at one position, for a head's leading channels. It borrows two floats for each pair of those.
 class Turn {
  public:
-  Turn(const Rotary& rotary, int position, float* memory)
+  Turn(const Rotary& rotary, int position, float* memory, long row = 0)
       : pairs_(rotary.frequencies.shape[0]), interleaved_(rotary.interleaved), cos_(memory), sin_(memory + pairs_) {
     for (long i = 0; i < pairs_; ++i) {
-      const float angle = position * rotary.frequencies.data[i];
+      const int shift = rotary.shifts ? (*rotary.shifts)[*(*rotary.axes)[i]][row] : 0;
+      const float angle = (position + shift) * rotary.frequencies.data[i];
       cos_[i] = std::cos(angle) * rotary.scale, sin_[i] = std::sin(angle) * rotary.scale;
     }
   }

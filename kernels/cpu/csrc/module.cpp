@@ -71,7 +71,7 @@ void unwrap(nb::handle given, Matrix& to) {
 
 void unwrap(nb::handle from, Rotary& to) {
   FIELD(frequencies), FIELD(scale), FIELD(interleaved);
-  FIELD(ramp), FIELD(ramp_span), FIELD(long_frequencies), FIELD(is_long);
+  FIELD(ramp), FIELD(ramp_span), FIELD(long_frequencies), FIELD(is_long), FIELD(axes), FIELD(shifts);
 }
 
 void unwrap(nb::handle from, Router& to) {

@@ -131,7 +131,8 @@ struct Rotary {
   float ramp;
   long ramp_span;
   std::optional<FloatList> long_frequencies;
-  std::optional<IntList> is_long;
+  std::optional<IntList> is_long, axes;
+  std::optional<Table> shifts;
 };
 
 struct Softmax {

@@ -110,6 +110,8 @@ Op rope_and_cache(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_n
   if (!apart) values.data += (q_heads + kv_heads) * qkv.stride[1];
   REQUIRE(!apart || (values.shape[0] == qkv.shape[0] && values.shape[1] == kv_heads));
   REQUIRE(!rotary || !rotary->is_long || rotary->long_frequencies.value().shape[0] == rotary->frequencies.shape[0]);
+  REQUIRE(!rotary || !rotary->shifts ||
+          (rotary->axes.value().shape[0] == rotary->frequencies.shape[0] && rotary->shifts->shape[1] >= qkv.shape[0]));
   REQUIRE(q_heads > 0 && (!rotary || rotary->frequencies.shape[0] * 2 <= size));
   REQUIRE(qkv.shape[0] == batch.sequences.shape[0]);
   REQUIRE(!kv.key_centers || (kv.key_centers->shape[0] == kv.keys.shape[1] && kv.key_centers->shape[1] == size));
@@ -119,7 +121,7 @@ Op rope_and_cache(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_n
       const int position = *batch.rows.positions[row], sequence = *batch.sequences[row];
       Rotary own = rotary.value_or(Rotary{});
       if (own.is_long && *(*own.is_long)[sequence]) own.frequencies = *own.long_frequencies;
-      const Turn turn(own, position, scratch(size));
+      const Turn turn(own, position, scratch(size), row);
       const float gain = own.ramp ? 1 + own.ramp * std::log1p(float((position + 1) / own.ramp_span)) : 1;
       const auto head = [&](long index) { return qkv[row] + index * qkv.stride[1]; };
       for (long h = 0; h < q_heads + kv_heads; ++h) {

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
-from pydantic import BeforeValidator, Field, TypeAdapter
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from spillgate.engine.errors import RequestError
 from spillgate.server.api.bodies import MAX_MESSAGES, MAX_TOOLS, ChatBody, LogprobCount
@@ -15,7 +15,7 @@ from spillgate.server.api.output_formats import ResponseFormat
 from spillgate.server.api.replies import Json
 from spillgate.server.api.responses.store import Store
 from spillgate.server.api.responses.tools import Callee, Toolbox, Tools
-from spillgate.server.api.translated import OR_STRING, UNREADABLE, TranslatedBody, unpack_thought
+from spillgate.server.api.translated import OR_STRING, UNREADABLE, TranslatedBody, image_part, text_part, unpack_thought
 from spillgate.server.api.uploads import MAX_BODY_BYTES
 
 
@@ -29,10 +29,26 @@ class Text(Body):
         return {"type": "text", "text": given.get(kind)} if kind in ("refusal", "encrypted_content") else given
 
 
-class Result(Text):
+class Content(Text):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "input_image"]  # type: ignore[assignment]
+    text: str = ""
+    image_url: str = ""
+
+    @model_validator(mode="after")
+    def _check_filled(self) -> "Content":
+        if (needed := "image_url" if self.type == "input_image" else "text") not in self.model_fields_set:
+            raise ValueError(f"needs its {needed}; there are no stored files")
+        return self
+
+    def as_chat(self) -> Json:
+        return image_part(self.image_url) if self.type == "input_image" else text_part(self.text)
+
+
+class Result(Content):
     @classmethod
     def respelled(cls, given: Json) -> Json:
-        return UNREADABLE if given.get("type") in ("input_image", "input_file") else given
+        is_stored = given.get("type") == "input_image" and "image_url" not in given
+        return text_part(UNREADABLE) if is_stored or given.get("type") == "input_file" else given
 
 
 class Item(Body):
@@ -54,7 +70,7 @@ class Item(Body):
     ] = "message"
     id: str = Field(default="", exclude=True)
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Annotated[List[Text], OR_STRING] = []
+    content: Annotated[List[Content], OR_STRING] = []
     summary: List[Text] = []
     encrypted_content: str = ""
     call_id: str = ""
@@ -73,6 +89,11 @@ class Item(Body):
     def text(self) -> str:
         said = "\n".join(part.text for part in [*self.content, *self.output])
         return said or unpack_thought(self.encrypted_content) or "\n".join(part.text for part in self.summary)
+
+    @property
+    def parts(self) -> str | list[Json]:
+        parts = [*self.content, *self.output]
+        return [part.as_chat() for part in parts] if any(part.image_url for part in parts) else self.text
 
     def as_call(self) -> Json:
         name = Callee(self.type.removesuffix("_call"), self.name, self.namespace).function
@@ -191,9 +212,9 @@ class ResponsesBody(TranslatedBody):
                 found = ", ".join(Toolbox().add(item.tools)) or "none"
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": f"Tools found: {found}"})
             elif item.type.endswith("_output"):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.text})
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.parts})
             elif item.type in ("message", "agent_message") and item.role != "assistant":
-                messages.append({"role": item.role, "content": item.text})
+                messages.append({"role": item.role, "content": item.parts})
             elif item.type not in ("additional_tools", "web_search_call"):
                 # An assistant's reasoning, text and calls are separate items here, and one turn in a chat.
                 if not messages or messages[-1]["role"] != "assistant":

@@ -1,0 +1,1 @@
+"""Images, through transformers' own processors and towers."""

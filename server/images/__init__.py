@@ -1,0 +1,1 @@
+"""From the URLs in a conversation to its prompt's images."""
