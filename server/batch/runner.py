@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 from fastapi.routing import APIRoute
@@ -52,5 +53,5 @@ class Runner:
     def _fail(self, line: Line, cause: str, status: int | None = None, body: bytes = b"") -> None:
         self._results.add(line, status, body, cause)
         if self._results.failures <= MAX_LOGGED_FAILURES:
-            with tqdm.external_write_mode(sys.stderr):
+            with tqdm.external_write_mode(sys.stderr) if sys.stderr.isatty() else nullcontext():
                 logger.warning("Line %d: %s", line.number, cause)

@@ -72,6 +72,8 @@ def print_summary(service: Service, address: str | tuple[str, int]) -> None:
     guard = " (API key required)" if config.accepted_keys else "" if config.is_loopback else " (no API key)"
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     console.print(table)
+    if info.task == "generate" and service.template and not config.uds:
+        console.print(f"Chat in a browser at {where.removesuffix('v1')}", soft_wrap=True)
     console.print(f"Ready at {where}{guard}", style="bold green", soft_wrap=True)
 
 
