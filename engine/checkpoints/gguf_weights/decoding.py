@@ -10,6 +10,7 @@ from spillgate.kernels.blocks import GGUF_FORMATS, Blocks
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
+_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SLAB = 1 << 20  # bytes that are decoded at a time, so that the temporaries stay small
 
 
@@ -51,14 +52,28 @@ def _block_bytes(kind: str) -> int:
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
 
 
-def _fields(octets: Tensor, bits: int, run: int) -> Tensor:
-    """ggml fills each run of bytes by layers: first all their lowest bits, then all their next ones."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
-    return (octets.view(len(octets), -1, 1, run) >> shifts).bitwise_and_(2**bits - 1).flatten(1)
+def _fields(octets: Tensor, bits: int, run: int, up: int = 0) -> Tensor:
+    """ggml fills each run of bytes by layers: first all their lowest bits, then all their next ones.
+
+    Each field gets a byte, and is moved `up` in it. torch shifts eight bytes as fast as one, so they go by words.
+    """
+    shifts, mask = range(0, 8, bits), 2**bits - 1
+    if run == 1:
+        table = ((torch.arange(256)[:, None] >> torch.tensor(shifts) & mask) << up).byte().view(_WORDS[len(shifts)])
+        return table.flatten().index_select(0, octets.flatten().int()).view(len(octets), -1).view(torch.uint8)
+    size = min(run, 8)
+    words = _aligned(octets).view(_WORDS[size]).view(len(octets), -1, run // size)
+    layers = (words >> shift - up if shift >= up else words << up - shift for shift in shifts)
+    fields = torch.stack(list(layers), 2).flatten(1).view(torch.uint8)
+    return fields.bitwise_and_(mask << up)
+
+
+def _aligned(octets: Tensor) -> Tensor:
+    return octets.clone(memory_format=torch.contiguous_format).view(-1)
 
 
 def _half(octets: Tensor) -> Tensor:
-    return octets.flatten().clone().view(torch.float16)
+    return _aligned(octets).view(torch.float16)
 
 
 def _signed(octets: Tensor, less: int = 0) -> Tensor:
@@ -70,7 +85,7 @@ Planes = tuple[Tensor | None, ...]
 
 
 def _small(scale: Tensor, low: Tensor, *, high: Tensor | None = None, offset: Tensor | None = None) -> Planes:
-    codes = _fields(low, 4, 16) if high is None else _fields(low, 4, 16) | _fields(high, 1, 1) << 4
+    codes = _fields(low, 4, 16) if high is None else _fields(low, 4, 16) | _fields(high, 1, 1, 4)
     return codes, _half(scale), None, None if offset is None else -_half(offset)
 
 
@@ -80,7 +95,7 @@ def _k_with_mins(factor: Tensor, min_factor: Tensor, packed: Tensor, *rest: Tens
     both = torch.stack([first & 63, nibbles | first >> 6 << 4], 1).view(torch.int8)
     codes = _fields(rest[-1], 4, 32)
     if len(rest) == 2:
-        codes |= _fields(rest[0], 1, 32) << 4
+        codes |= _fields(rest[0], 1, 32, 4)
     return codes, both[..., :4], _half(factor), both[..., 4:], _half(min_factor)
 
 
@@ -89,16 +104,16 @@ def _q2_k(packed: Tensor, codes: Tensor, factor: Tensor, min_factor: Tensor) -> 
 
 
 def _q3_k(high: Tensor, low: Tensor, packed: Tensor, factor: Tensor) -> Planes:
-    scales = _fields(packed[:, :8], 4, 8) | _fields(packed[:, 8:], 2, 4) << 4
-    return _fields(low, 2, 32) | _fields(high, 1, 32) << 2, _signed(scales, 32), _half(factor)
+    scales = _fields(packed[:, :8], 4, 8) | _fields(packed[:, 8:], 2, 4, 4)
+    return _fields(low, 2, 32) | _fields(high, 1, 32, 2), _signed(scales, 32), _half(factor)
 
 
 def _q6_k(low: Tensor, high: Tensor, scales: Tensor, factor: Tensor) -> Planes:
-    return _fields(low, 4, 64) | _fields(high, 2, 32) << 4, _signed(scales), _half(factor)
+    return _fields(low, 4, 64) | _fields(high, 2, 32, 4), _signed(scales), _half(factor)
 
 
 def _iq4_xs(factor: Tensor, high: Tensor, low: Tensor, codes: Tensor) -> Planes:
-    return _fields(codes, 4, 16), _signed(_fields(low, 4, 1) | _fields(high, 2, 1) << 4, 32), _half(factor)
+    return _fields(codes, 4, 16), _signed(_fields(low, 4, 1) | _fields(high, 2, 1, 4), 32), _half(factor)
 
 
 _LAYOUTS: dict[str, tuple[list[int], Callable[..., Planes]]] = {  # the bytes of each field of a block
