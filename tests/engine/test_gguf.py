@@ -29,7 +29,7 @@ FOLDER = Path(__file__).parent / "published" / "gguf"
 ANSWERS = json.loads((FOLDER / "answers.json").read_text())
 PROMPT, TEXTS, TOKENS = (ANSWERS.pop(name) for name in ("prompt", "texts", "tokens"))
 # llama.cpp looks its GELU up in a table of float16s.
-TOLERANCES = {"gemma3": 0.02}
+TOLERANCES = dict.fromkeys(["gemma3", "gemma4", "gemma4_small"], 0.02)
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +73,7 @@ def rewritten(folder, name, settings=None, tensors=None):
     return path
 
 
-@pytest.mark.parametrize("name", [name for name in ANSWERS if name != "phi3"])  # its LongRoPE is not native yet
+@pytest.mark.parametrize("name", ANSWERS)
 def test_each_family_scores_as_in_llama_cpp(name, start, unchecked, monkeypatch, caplog):
     monkeypatch.setattr(GgufCheckpoint, "stored_bits", lambda *_: None)  # as floats, no activation is rounded
     assert errors(start(path_of(name), enforce_eager=True), name).max() < TOLERANCES.get(name, 2e-4)
@@ -151,7 +151,7 @@ REFUSED = {
     "only an adapter": ({"general.type": "adapter"}, None),
     "lacks the setting qwen3.block_count": ({"qwen3.block_count": None}, None),
     "too few tensors for 2000000000 layers": ({"qwen3.block_count": 2 * 10**9}, None),
-    "its settings are damaged": ({"qwen3.embedding_length": "wide"}, None),
+    "its settings are damaged": ({"qwen3.attention.key_length": "wide"}, None),
     "qwen3.attention.causal = False": ({"qwen3.attention.causal": False}, None),
     "rope.scaling.type = new": ({"qwen3.rope.scaling.type": "new", "qwen3.rope.scaling.factor": 2.0}, None),
     "rope_freqs are not those": (None, {"rope_freqs.weight": torch.arange(8.0, 0, -1)}),

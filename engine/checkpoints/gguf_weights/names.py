@@ -11,6 +11,9 @@ from spillgate.engine.checkpoints.gguf.header import Entry
 from spillgate.engine.errors import StartupError
 
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_OUTER |= {"per_layer_token_embd": "model.embed_tokens_per_layer"}
+_OUTER |= {"per_layer_model_proj": "model.per_layer_model_projection"}
+_OUTER |= {"per_layer_proj_norm": "model.per_layer_projection_norm"}
 _IN_LAYERS = {
     "attn_norm": "input_layernorm",
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "q_a", "q_b", "kv_b", "k_b", "v_b")},
@@ -26,10 +29,18 @@ _IN_LAYERS = {
     "indexer.k_norm": "self_attn.indexer.k_norm",
     "indexer.proj": "self_attn.indexer.weights_proj",
     **dict.fromkeys(("ffn_norm", "post_attention_norm"), "post_attention_layernorm"),
-    "post_ffw_norm": "post_feedforward_layernorm",
+    **{f"post_ffw_norm{number}": f"post_feedforward_layernorm{number}" for number in ("", "_1", "_2")},
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+    "layer_output_norm": "final_layernorm",
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
     **{f"ffn_{part}_exps": f"mlp.experts.*.{part}_proj" for part in ("gate", "up", "down", "gate_up")},
     **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
+    "ffn_latent_down": "mlp.fc1_latent_proj",
+    "ffn_latent_up": "mlp.fc2_latent_proj",
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
@@ -53,6 +64,11 @@ _IN_RECURRENT_LAYERS = {
 _LAYER = re.compile(r"blk\.(\d+)\.(.*)")
 
 # By llama.cpp's names of architectures.
+_OWN_NAMES = {
+    "phi3": {"ffn_up": "mlp.gate_up_proj"},
+    "qwen3next": {"ssm_in": "linear_attn.in_proj_qkvz"},
+    "gemma4": {"ffn_gate_inp.scale": "router_norm.weight", "ffn_down_exps.scale": "mlp.gate.per_expert_scale"},
+}
 _PAIRS_NEIGHBOURS = {"llama", "mistral3", "granite", "granitemoe", "granitehybrid"}  # RoPE's halves are interleaved
 _ADDS_ONE = {"gemma3", "qwen3next", "qwen35", "qwen35moe", "step35"}  # to its norms' weights
 _TILES_HEADS = {"qwen35", "qwen35moe"}  # a key head's value heads are not neighbours, but a key head count apart
@@ -80,11 +96,11 @@ def _name(tensor: str, architecture: str, tensors: dict[str, Entry]) -> str:
         prefix, table, rest = f"model.layers.{layer[1]}.", dict(_IN_LAYERS), layer[2]
         if f"blk.{layer[1]}.ssm_a" in tensors:
             table |= _IN_RECURRENT_LAYERS
-            table |= {"ssm_in": "linear_attn.in_proj_qkvz"} if architecture == "qwen3next" else {}
+        elif f"blk.{layer[1]}.attn_output.weight" not in tensors:
+            table["attn_norm"] = "post_attention_layernorm"
         if f"blk.{layer[1]}.post_ffw_norm.weight" in tensors:
             table["ffn_norm"] = "pre_feedforward_layernorm"
-        if architecture == "phi3":
-            table["ffn_up"] = "mlp.gate_up_proj"
+        table |= _OWN_NAMES.get(architecture, {})
     module, _, kind = rest.rpartition(".")
     if rest not in table and not (module in table and kind in ("weight", "bias")):
         raise StartupError(f"a GGUF of {architecture} with the tensor {tensor} is not supported")

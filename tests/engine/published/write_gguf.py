@@ -10,6 +10,7 @@ to float32 so that no activation is rounded; and llama.cpp's tokens for some tex
 
 import io
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -52,6 +53,11 @@ STEP = EXPERTS | HEADS | {"moe_num_experts": 4, "share_expert_dim": 32, "num_att
 STEP |= {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"], "rope_theta": [5e4, 1e3, 1e3]}
 STEP |= {"partial_rotary_factors": [0.5, 1.0, 1.0], "norm_expert_weight": True, "moe_router_activation": "sigmoid"}
 LLAMA3 = SLOW | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GEMMA4 = HEADS | {"global_head_dim": 32, "vocab_size_per_layer_input": 48}
+LLAMA4 = HEADS | {"layer_types": ["chunked_attention"] * 3 + ["full_attention"], "no_rope_layers": [1, 1, 1, 0]}
+LLAMA4 |= {"attention_chunk_size": 8192, "floor_scale": 8192, "attn_scale": 0.1, "intermediate_size_mlp": 64}
+LLAMA4 |= {"moe_layers": [1, 3], "interleave_moe_layer_step": 2}
+NEMOTRON = HEADS | EXPERTS | {"mamba_num_heads": 4, "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32}
 LONG = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1.0, 1.5] * 3, "long_factor": [2.0, 3.0] * 3}
 TYPES = "Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS IQ4_NL MXFP4 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ3_S TQ2_0"
 
@@ -81,6 +87,13 @@ MODELS = {
     "deepseek_v32": ("deepseek_v32", INDEXED, {}),
     "glm_moe_dsa": ("glm_moe_dsa", INDEXED, {}),
     "glm4_moe": ("glm4_moe", HEADS | EXPERTS | {"n_routed_experts": 4, "num_nextn_predict_layers": 0}, {}),
+    "gemma4": ("gemma4", GEMMA4 | {"num_experts": 4, "moe_intermediate_size": 32}, {}),
+    "gemma4_small": ("gemma4_small", GEMMA4 | {"hidden_size_per_layer_input": 32}, {}),
+    "llama4": ("llama4", LLAMA4 | {"rope_parameters": LLAMA3 | {"high_freq_factor": 1.0}}, {}),
+    "minimax_m2": ("minimax_m2", HEADS | {"rotary_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2}, {}),
+    "mimo_v2": ("mimo_v2", EXPERTS | {"n_routed_experts": 4, "head_dim": 24, "v_head_dim": 16}, {}),
+    "nemotron_h": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*-"}, {}),
+    "nemotron_h_moe": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "ME*E"}, {}),
     "step": ("step", STEP | {"rope_scaling": LLAMA3 | {"rope_theta": 5e4}}, {}),
 }
 MODELS["phi3"][1]["rope_parameters"] = LONG
@@ -118,7 +131,17 @@ def as_published(folder, family, fields):
     if family == "granite_hybrid":
         config["attn_layer_indices"] = [at for at, kind in enumerate(config.pop("layer_types")) if "full" in kind]
         config["model_type"] = "unknown"
-    if family == "gemma3":
+    if family == "minimax_m2":
+        config["scoring_func"] = "sigmoid"
+    if family == "mimo_v2":
+        config |= {f"swa_{name}": config[name] for name in ("head_dim", "v_head_dim", "num_attention_heads")}
+        config |= {"swa_num_key_value_heads": 4, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+        config["hybrid_layer_pattern"] = [int("sliding" in kind) for kind in config["layer_types"]]
+        config["rope_parameters"]["partial_rotary_factor"], config["model_type"] = 0.334, "unknown"
+    if family == "nemotron_h" and "E" not in fields["hybrid_override_pattern"]:
+        config = {key: value for key, value in config.items() if not re.search("expert|_group$", key)}
+        config |= {"model_type": "unknown", "hybrid_override_pattern": fields["hybrid_override_pattern"]}
+    if family.startswith("gemma"):
         (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [0] * 48}, "added_tokens": []}))
     (folder / "config.json").write_text(json.dumps(config))
 
