@@ -47,45 +47,60 @@ def learn(probes: Probes, end_tokens: Sequence[str]) -> tuple[Syntax, Markers]:
     """The syntax, as far as the template shows it, and what stands around every reply."""
     lesson = _Lesson(probes, end_tokens)
     syntax = Syntax(thinking=lesson.thinking, answer=lesson.answer, calls=lesson.calls())
-    return syntax, Markers(lesson.header, lesson.ending)
+    return syntax, Markers(lesson.header, lesson.after_answer)
 
 
 class _Lesson:
+    """Each text here is what follows the user's question. A turn is its header, the model's reply and its ending."""
+
     def __init__(self, probes: Probes, end_tokens: Sequence[str]) -> None:
         self._probes, self._end_tokens = probes, end_tokens
-        self.thinking: Markers | None = None
-        prompts = [probes.after_question(thinks=thinks) for thinks in (True, False)]
+        self._prompts = [probes.after_question(thinks=thinks) for thinks in (True, False)]
         turns = [
             probes.after_question(assistant(ANSWER), *later, thinks=thinks)
             for later, thinks in product([[], [{"role": "user", "content": "Go on."}]], (True, False))
         ]
-        starts = [turn.partition(ANSWER)[0] for turn in turns if ANSWER in turn]
-        calling, self._prompt = probes.calling([PAIR]), prompts[1]
-        # Some templates show a thought only before a call.
-        thoughts = probes.after_question(assistant(ANSWER, THOUGHT), thinks=True), probes.calling([PAIR], THOUGHT)
-        thought = next((each for each in thoughts if THOUGHT in each and probes.reads(*THOUGHT_KEYS)), "")
-        self.header = _common_start([*starts, *filter(None, [calling, thought])])
-        for prompt in filter(None, prompts):
+        before_answers = [turn.partition(ANSWER)[0] for turn in turns if ANSWER in turn]
+        self.after_answer = turns[1].partition(ANSWER)[2]
+        calling, thought = probes.calling([PAIR]), self._turn_with_thought()
+
+        self.header = _common_start([*before_answers, *filter(None, [calling, thought])])
+        for prompt in filter(None, self._prompts):
             self.header = prompt if self.header.startswith(prompt.rstrip()) else self.header
-        after_answer = turns[1].partition(ANSWER)[2]
-        self.ending = _common_end([after_answer, calling]) if calling else after_answer
+        self._ending = _common_end([self.after_answer, calling]) if calling else self.after_answer
 
         # What no variant of a turn lacks belongs to the answer. The rest, or a lone closing tag, to the thought.
-        opening = min((self._reply(start).lstrip() for start in starts), key=len, default="")
-        if thought:
-            before, _, after = thought.partition(THOUGHT)
-            closing = _first_tag(after)  # before a call
-            if ANSWER in after:
-                between = after.partition(ANSWER)[0].lstrip()
-                opening = opening if between.endswith(opening) and between != opening else ""
-                closing = between.removesuffix(opening).strip()
-            shown = self._reply(before).strip()
-            if not shown and is_tag(last := "".join(units(before.rstrip())[-1:])) and "</" in closing:
-                shown, self.header = last, self.header.rstrip().removesuffix(last)
-            self.thinking = Markers(shown or self._reply(prompts[0]).strip(), closing) if closing else None
-        if re.search("think", opening, re.IGNORECASE) or all(opening.strip() in prompt for prompt in prompts):
-            opening = ""
-        self.answer = Markers(opening, self._without_ending(after_answer).strip() if opening else "")
+        opening = min((self._reply(each).lstrip() for each in before_answers), key=len, default="")
+        self.thinking, opening = self._split_thought(thought, opening) if thought else (None, opening)
+        self.answer = self._around_answer(opening)
+
+    def _turn_with_thought(self) -> str:
+        """Some templates show a thought only before a call."""
+        probes = self._probes
+        turns = probes.after_question(assistant(ANSWER, THOUGHT), thinks=True), probes.calling([PAIR], THOUGHT)
+        return next((turn for turn in turns if THOUGHT in turn and probes.reads(*THOUGHT_KEYS)), "")
+
+    def _split_thought(self, turn: str, answer_opening: str) -> tuple[Markers | None, str]:
+        """The thought's markers, and the answer's opening if it is more than the thought's closing."""
+        before, _, after = turn.partition(THOUGHT)
+        closing = next(filter(is_tag, units(after)), "")  # before a call
+        if ANSWER in after:
+            between = after.partition(ANSWER)[0].lstrip()
+            answer_opening = answer_opening if between.endswith(answer_opening) and between != answer_opening else ""
+            closing = between.removesuffix(answer_opening).strip()
+        opening, last = self._reply(before).strip(), "".join(units(before.rstrip())[-1:])
+        if not opening and is_tag(last) and "</" in closing:  # every turn has a thought, so it looked like the header
+            opening, self.header = last, self.header.rstrip().removesuffix(last)
+        opening = opening or self._reply(self._prompts[0]).strip()
+        return Markers(opening, closing) if closing else None, answer_opening
+
+    def _around_answer(self, opening: str) -> Markers:
+        """An opening that is an empty thought is none. Nor is one that the prompt writes, but its closing stays."""
+        closing = self._without_ending(self.after_answer).strip()
+        if not (re.search("think", opening, re.IGNORECASE) or all(opening.strip() in each for each in self._prompts)):
+            return Markers(opening, closing)
+        is_before_end = any(self.after_answer.startswith(closing + token) for token in self._end_tokens)
+        return Markers("", closing if is_tag(closing) and is_before_end else "")
 
     def calls(self) -> CallSyntax | None:
         one, two = self._calling(PAIR), self._calling(PAIR, PAIR)
@@ -136,13 +151,15 @@ class _Lesson:
     def _calling(self, *arguments: dict[str, Any]) -> str:
         """What the model would write for these calls, with holes."""
         text = self._without_ending(self._reply(self._probes.calling(arguments)))
-        if (given := self._reply(self._prompt).strip()) and text.lstrip().startswith(given):  # after other space
+        if (given := self._reply(self._prompts[1]).strip()) and text.lstrip().startswith(given):  # after other space
             text = text.lstrip().removeprefix(given).lstrip()
         if self.thinking and self.thinking.closing in text.partition(NAMES[0])[0]:  # an empty thought
             text = text.partition(self.thinking.closing)[2]
         text = re.sub(r"^\s*(<[^<>]*think[^<>]*>\s*)+", "", text, flags=re.IGNORECASE)
-        for wrapper in self.answer if text.lstrip().startswith(self.answer.opening) else ():
-            text = text.lstrip().removeprefix(wrapper) if wrapper else text
+        if text.lstrip().startswith(self.answer.opening):  # an empty answer
+            for wrapper in filter(None, self.answer):
+                text = text.lstrip().removeprefix(wrapper)
+        text = re.sub(r'"(\{\\".*?\})"', lambda found: found[1].replace('\\"', '"'), text)  # arguments as a string
         text = re.sub("|".join(_HOLES), lambda found: _HOLES[found[0]], text)
         return re.sub(r"\b\d\b", NUMBER, text)
 
@@ -151,10 +168,10 @@ class _Lesson:
 
     def _without_ending(self, turn: str) -> str:
         """Tags between the reply and its last token are the model's to write."""
-        turn = turn.removesuffix(self.ending)
-        ends = [place for token in self._end_tokens if (place := (turn + self.ending).find(token)) >= 0]
-        is_near = ends and " " not in (turn + self.ending)[len(turn) : min(ends)]
-        return ((turn + self.ending)[: min(ends)] if is_near else turn).rstrip()
+        turn = turn.removesuffix(self._ending)
+        ends = [place for token in self._end_tokens if (place := (turn + self._ending).find(token)) >= 0]
+        is_near = ends and " " not in (turn + self._ending)[len(turn) : min(ends)]
+        return ((turn + self._ending)[: min(ends)] if is_near else turn).rstrip()
 
 
 def _repetition(before: str, between: str, after: str) -> tuple[str, str, str, str, str]:
@@ -178,7 +195,3 @@ def _shared(runs: Sequence[Sequence[str]]) -> list[str]:
 
 def _words(text: str) -> list[str]:
     return re.findall(r"\w+|\W", text)
-
-
-def _first_tag(text: str) -> str:
-    return next(filter(is_tag, units(text)), "")

@@ -31,7 +31,8 @@ class TagReader(LiteralReader, ABC):
             comma = ", "
             if not (yield from self._tagged_value(tags, tool, holes, unseen, emit)):
                 self._take_back(key, emit)
-        if not tags.item_key and (yield from self._take(start_of(tags.head))) and not (yield from self._is_call_over()):
+        is_over = tags.item_key or (yield from self._sees(self._is_call_over()))
+        if not is_over and (yield from self._take(start_of(tags.head))):
             yield from self._scan(self._interruptions, lambda _: None)  # a tag that is broken, or cut off
         emit("}")
 

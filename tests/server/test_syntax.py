@@ -12,13 +12,16 @@ from transformers.utils.chat_parsing import parse_response
 from scripted import INFO
 from serving import save_byte_level_tokenizer
 from spillgate.engine.config import EngineConfig
+from spillgate.server.config import ServerConfig
 from spillgate.server.grammar import writing
 from spillgate.server.grammar.compiler import Compiler
 from spillgate.server.text.known import CALLS, HERMES, THINK_TAGS
 from spillgate.server.text.loading import load_tokenizer
 from spillgate.server.text.parser import ReplySyntax
 from spillgate.server.text.probes import assistant
+from spillgate.server.text.prompter import Prompter
 from spillgate.server.text.response_template import declared_syntax
+from spillgate.server.text.template import ChatTemplate
 from templates import END, PARAMETERS, TEMPLATES, TOOLS, calls_in, parse, prompter_of, random_calls, template
 
 EOS = 2
@@ -183,6 +186,18 @@ def test_a_token_that_runs_past_a_calls_first_tag_may_follow_prose(tokenizer, co
     syntax = syntax_of(prompter_of(TEMPLATES["objects"].replace("<tool_call>", "]<x>[<do>"), tokenizer))
     matcher = compiled(writing.for_reply(None, syntax, tokenizer.markers, with_prose=True))
     assert allows(matcher, tokenizer, "So." + syntax.calls.write([("write_all", {})]))
+
+
+def test_arguments_that_a_template_quotes_are_still_json(tokenizer):
+    prompter = prompter_of(TEMPLATES["objects"].replace("a | tojson", "a | tojson | tojson"), tokenizer)
+    calls = [("write", {"text": 'a "b"'})]
+    assert calls_in(parse(syntax_of(prompter), reply_of(prompter, turn_of(calls)))) == calls
+
+
+def test_the_closing_of_an_answer_that_the_prompt_opens_is_no_text(tokenizer):
+    source = "{% for m in messages %}{{ m.content }}{{ '<say>' if m.role == 'user' else '</say><|end|>' }}{% endfor %}"
+    prompter = Prompter(ChatTemplate(source, {}), tokenizer, ServerConfig(model="m"), [EOS])
+    assert parse(syntax_of(prompter), "Yes</say>") == [("text", "Yes")]
 
 
 def test_space_that_differs_before_a_turns_header_is_no_part_of_its_calls(tokenizer):

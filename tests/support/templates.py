@@ -78,6 +78,7 @@ TEMPLATES = {
         thought=("", "[ANSWER]"),
         opens="I think:",
     ),
+    "keys as tags": template("{calls}<do><tool>{{ c.name }}</tool>{each}<{{ k }}>{bare}</{{ k }}>{end}</do>{end}"),
     "quoted in tags": template("{calls}<do={{ c.name }}>{each}<a={{ k }}>{{ v | tojson }}</a>{end}</do>{end}"),
     "nested tags": template('{calls}<do name="{{ c.name }}">{{ own(a) }}</do>{end}', before=NESTED),
     "python": template(
