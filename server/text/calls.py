@@ -5,9 +5,9 @@ import json
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from spillgate.server.text.known import STRAY_CLOSING, STRAY_OPENINGS
+from spillgate.server.text.known import AFTER_MISTRALS_NAME, STRAY_CLOSING, STRAY_OPENINGS
 from spillgate.server.text.literals import as_arguments, as_json
 from spillgate.server.text.reader import Emit, Holes, Reading
 from spillgate.server.text.schemas import Schema, property_of, types_of, value_of
@@ -15,6 +15,12 @@ from spillgate.server.text.syntax import NAME, CallSyntax, Literals, Tags, is_ta
 from spillgate.server.text.tagged import TagReader
 
 _UNTAGGED = "\n{"  # how a call starts whose opening tag is left out
+
+
+class _Head(NamedTuple):
+    name: str
+    is_object: bool = False  # the call is one, and its arguments are a member
+    arguments: dict[str, Any] | None = None  # if they could not wait to be streamed
 
 
 class _Landmarks:
@@ -34,6 +40,7 @@ class _Landmarks:
             self.before, self.name, self.after = "".join(head[:start]), "".join(head[start:end]), "".join(head[end:])
             self.tail = syntax.tail
         self.before = syntax.opening + self.before
+        self.list_end = "]" if isinstance(syntax.arguments, Literals) and not syntax.closing.strip() else ""
         self.ending = self.tail + syntax.closing
         inner = [start_of(unit) for unit in units(self.before + self.name) if is_tag(unit)]
         self.trigger = start_of(syntax.after_text)
@@ -79,7 +86,7 @@ class CallReader(TagReader):
             count += 1
             while not self._is_exact and (yield from self._take("}")):  # one too many
                 pass
-            yield from self._skip(self._marks.tail)
+            yield from self._skip(self._marks.list_end + self._marks.tail)
             is_trusted = in_section
         if count:
             yield from self._skip(self._calls.closing + STRAY_CLOSING)
@@ -100,7 +107,7 @@ class CallReader(TagReader):
         """The first that no call's arguments quote. A call that is never closed quotes nothing."""
         ends, openings = self._marks.ends, tuple(each for each in self._triggers if each != _UNTAGGED)
         start, is_in_call, quoted = self._cursor, False, None
-        while found := (yield from self._find((*markers, *openings, *ends), start)):
+        while found := (yield from self._find((*filter(None, markers), *openings, *ends), start)):
             start = found.end()
             if found[0] in markers and not is_in_call:
                 return found
@@ -140,31 +147,39 @@ class CallReader(TagReader):
             self._emit_arguments("{}")
         return True
 
-    def _head(self, *, is_trusted: bool) -> Reading[tuple[str, bool, dict[str, Any] | None] | None]:
-        """The tool's name, whether the call is an object, and its arguments if those could not wait to be streamed."""
+    def _head(self, *, is_trusted: bool) -> Reading[_Head | None]:
         marks, holes = self._marks, Holes()
         seen = yield from self._skip(STRAY_OPENINGS + marks.before)
-        if (yield from self._take("{{")) or (yield from self._take("{")):  # Qwen2.5's instructions double it
-            return (yield from self._object(is_trusted=is_trusted))
-        if not marks.name or not (yield from self._match(marks.name, holes)):
+        is_tagged = any(map(is_tag, seen))
+        # Qwen2.5's instructions double the brace, and Mistral's models differ in whether their calls are a list.
+        for opening in "{{", "{", *["[{"] * is_tagged:
+            if (yield from self._match(opening)):
+                return (yield from self._object(is_trusted=is_trusted))
+        if not (yield from self._match(marks.name or NAME, holes)):
             return None
-        name, is_whole = holes[NAME], bool(marks.after.strip() or is_tag(marks.name))
-        if not (is_trusted or name in self._tools):
-            return None
+        name = holes[NAME]
+        if not marks.name:
+            yield from self._skip(AFTER_MISTRALS_NAME)
+            is_call = is_tagged and name in self._tools and (yield from self._next()) == "{"
+        else:
+            is_call = (is_trusted or name in self._tools) and (yield from self._follows_name(name, seen, is_trusted))
+        return _Head(name) if is_call else None
+
+    def _follows_name(self, name: str, seen: list[str], is_trusted: bool) -> Reading[bool]:
+        """Whether the rest is a call's. The fewer of its marks were `seen`, the more its arguments must show that."""
+        marks, own = self._marks, self._calls.arguments
+        is_whole = bool(marks.after.strip() or is_tag(marks.name))
         if not (yield from self._match(marks.after)):
-            seen += yield from self._skip(marks.after)
-            is_whole = False
-        own = self._calls.arguments
-        is_marked = is_trusted or any(map(is_tag, [*seen, marks.name, *units(marks.after) * is_whole]))
+            seen, is_whole = seen + (yield from self._skip(marks.after)), False
         if isinstance(own, Tags) and (yield from self._sees(self._argument_head(own, is_first=True))):
-            return name, False, None
+            return True
         if isinstance(own, Literals) and own.is_python and (yield from self._sees(self._opens_keywords())):
-            return name, False, None
-        following = yield from self._next()
+            return True
+        is_marked = is_trusted or any(map(is_tag, [*seen, marks.name, *units(marks.after) * is_whole]))
+        if (following := (yield from self._next())) == "{":
+            return is_marked or bool(seen) or self._calls.is_bare
         is_over = (yield from self._sees(self._skip(" ".join(marks.ends)))) or (not following and name in self._tools)
-        may_be_call = is_marked or seen or self._calls.is_bare
-        is_call = (is_marked and (is_whole or is_over)) or (following == "{" and may_be_call)
-        return (name, False, None) if is_call else None
+        return is_marked and bool(is_whole or is_over)
 
     def _member(self, key: str, emit: Emit) -> Reading[None]:
         """Some models quote every value, so the schema has the last word on those that are not JSON."""
@@ -181,14 +196,14 @@ class CallReader(TagReader):
     def _opens_keywords(self) -> Reading[bool]:
         return (yield from self._take("(")) and ((yield from self._take(")")) or (yield from self._key()) is not None)
 
-    def _object(self, *, is_trusted: bool) -> Reading[tuple[str, bool, dict[str, Any] | None] | None]:
+    def _object(self, *, is_trusted: bool) -> Reading[_Head | None]:
         """The arguments stream if the name comes first. Otherwise the call is known only when its object closes."""
         name_key, arguments_key = self._calls.keys or ("name", "arguments")
         name, arguments = "", None
         while (key := (yield from self._key())) is not None:
             if key in (arguments_key, "arguments", "parameters"):
                 if name and (yield from self._next()) == "{":
-                    return name, True, None
+                    return _Head(name, is_object=True)
                 arguments = as_arguments((yield from self._captured()))
             elif key in (name_key, "name"):
                 name = yield from self._captured()
@@ -203,7 +218,7 @@ class CallReader(TagReader):
             if not (yield from self._take(",")):
                 break
         is_call = name and (yield from self._take("}")) and (is_trusted or arguments is not None)
-        return (name, True, arguments or {}) if is_call else None
+        return _Head(name, is_object=True, arguments=arguments or {}) if is_call else None
 
     def _is_interrupted(self) -> Reading[bool]:
         """By the call's closing tag at the reply's end, or by the next call."""

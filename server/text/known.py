@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from spillgate.server.text.syntax import KEY, NAME, NUMBER, CallSyntax, Literals, Markers, Syntax, Tags
+from spillgate.server.text.syntax import ID, KEY, NAME, NUMBER, CallSyntax, Literals, Markers, Syntax, Tags
 
 
 def _objects(opening: str, closing: str = "", key: str = "arguments", separator: str = "") -> CallSyntax:
@@ -23,6 +23,7 @@ HERMES = _objects("<tool_call>\n", "\n</tool_call>", separator="\n")
 THINK_TAGS = Markers("<think>", "</think>")
 # Llama puts these around calls at times, though its templates do not.
 STRAY_OPENINGS, STRAY_CLOSING = "<|python_tag|><|python_start|>", "<|python_end|>"
+AFTER_MISTRALS_NAME = f"[CALL_ID]{ID}[ARGS]"
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
 # gpt-oss's template shows another header than the model writes. A call is a message of its own, and ends the reply.
 HARMONY = Syntax(

@@ -72,7 +72,8 @@ class ReplyParser(CallReader):
         if self._syntax.calls and (yield from self._read_calls(starts_answer=True)):
             yield from self._drop_space()
         # Where the answer is a message of its own, what ends a thought's message may end it too.
-        wrappers = tuple(each for each in (*answer, *(thinking or ())[1:] * bool(answer.opening)) if "<" in each)
+        message_end = thinking.closing if thinking and answer.opening else ""
+        wrappers = tuple(each for each in (*answer, message_end) if "<" in each)
         while marker := (yield from self._scan(wrappers + self._triggers, self._emitter("text"), trims=True)):
             if marker in self._triggers and (yield from self._read_calls()):
                 yield from self._drop_space()
