@@ -40,12 +40,13 @@ INLINE void prefetch(const char* from, long bytes) {
   for (long at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(from + at, 0, 2);
 }
 
-// kLargest is that of the bytes that codes are unpacked to.
-template <int WeightBits, int Group, bool Mins, int LargestEntry = 0>
+// What a kernel knows of its formats. kLargest is that of the bytes that codes are unpacked to.
+template <int WeightBits, int Group, Type Scale, bool Mins = false, int LargestEntry = 0>
 struct Shape {
+  static constexpr Type kScale = Scale;
   static constexpr int kBits = WeightBits, kLowBits = kBits == 8 ? 8 : 4, kTopBits = kBits - kLowBits;
   static constexpr int kGroups = kRun / Group, kLargest = LargestEntry ? LargestEntry : (1 << kBits) - 1;
-  static constexpr bool kMins = Mins, kTable = LargestEntry;
+  static constexpr bool kMins = Mins, kTable = LargestEntry, kBlocks = Scale == Type::i8;
 };
 
 // A format's levels as unsigned bytes: a level is (byte - zero) * unit.
@@ -135,7 +136,8 @@ struct Unpacked {
 
 template <class S, class Dot>
 void multiply_levels(const BlockProduct& p) {
-  constexpr int kColumns = 1 + S::kMins, kScaleRows = S::kGroups * kColumns, kLead = 2;
+  constexpr int kColumns = 1 + S::kMins, kScaleRows = S::kGroups * kColumns;
+  constexpr int kScaleBytes = kPanel * size_of(S::kScale), kLead = 2;  // in runs
   constexpr int kTogether = 2 * kSides / S::kGroups;  // rows, so that their sums hide each other's latency
   const BlockFormat& form = *p.weight.form;
   const long runs = p.inputs / kRun, rows = p.rows, panels = ceil_div(p.columns, kPanel);
@@ -153,7 +155,7 @@ void multiply_levels(const BlockProduct& p) {
   const auto plane = [&](const std::optional<Stack>& of) { return PanelPlane(of, p.matrix, p.panel); };
   const PanelPlane lows = plane(p.weight.data), tops = plane(p.weight.tops), scales = plane(p.weight.scales);
   const PanelPlane factors = plane(p.weight.factors);
-  const int block_shift = form.block > 0 ? std::countr_zero<unsigned>(form.block / kRun) : -1;
+  const int block_shift = std::countr_zero<unsigned>(form.block / kRun);
 
   // Few rows go round several panels, to draw on memory in several streams.
   const long width = std::clamp<long>(kTotals / rows, 1, kStreams);
@@ -163,14 +165,14 @@ void multiply_levels(const BlockProduct& p) {
     std::fill_n(totals, 2 * rows * (end - first), Vec{});
     for (long run = 0; run < runs; ++run)
       for (long panel = first; panel < end; ++panel) {
-        // The next panel follows this one, so a lone panel's end leads into it.
         const char *low = lows.at(panel, run * S::kLowBits), *top = tops.at(panel, run * S::kTopBits);
         const char* scale = scales.at(panel, run * kScaleRows);
-        const char* factor = block_shift < 0 ? nullptr : factors.at(panel, (run >> block_shift) * kColumns);
+        const char* factor = S::kBlocks ? factors.at(panel, (run >> block_shift) * kColumns) : nullptr;
+        // The next panel follows this one, so a lone panel's end leads into it.
         prefetch(low + kLead * S::kLowBits * kPanel * 4, S::kLowBits * kPanel * 4);
         prefetch(top + 2 * kLead * S::kTopBits * kPanel * 4, S::kTopBits * kPanel * 4);
-        prefetch(scale + 4 * kCacheLine, kScaleRows * scales.row_bytes);
-        if (factor) prefetch(factor + kColumns * kPanel * 2, kColumns * kPanel * 2);
+        prefetch(scale + 4 * kCacheLine, kScaleRows * kScaleBytes);
+        if (S::kBlocks) prefetch(factor + kColumns * kPanel * 2, kColumns * kPanel * 2);
 
         for (int side = 0; side < 2; side += kSides) {
           Unpacked<S, Dot> weights;
@@ -179,8 +181,8 @@ void multiply_levels(const BlockProduct& p) {
             weights.unpack(c, reinterpret_cast<const uint32_t*>(low) + column,
                            reinterpret_cast<const uint32_t*>(top) + column, table);
             const auto number = [&](int group, int which) INLINED {
-              const Vec own = widen_scales(scale + (group * kColumns + which) * scales.row_bytes, column, scales.type);
-              return factor ? own * load(reinterpret_cast<const f16*>(factor) + which * kPanel + column) : own;
+              const Vec own = widen_scales(scale + (group * kColumns + which) * kScaleBytes, column, S::kScale);
+              return S::kBlocks ? own * load(reinterpret_cast<const f16*>(factor) + which * kPanel + column) : own;
             };
             UNROLLED for (int g = 0; g < S::kGroups; ++g) {
               weights.scales[c][g] = number(g, 0);
@@ -219,13 +221,14 @@ void multiply_floats(const BlockProduct& p) {
 
 // That of the first of these shapes that the format has.
 template <class S, class... Others>
-BlockKernel kernel_among(const BlockFormat& form) {
+BlockKernel kernel_among(const BlockFormat& form, Type scale) {
   static const bool native = has_native_dot();
   const bool fits = form.bits == S::kBits && form.group * S::kGroups == kRun && form.has_mins == S::kMins;
-  if (fits && form.has_table == S::kTable && Levels(form).largest <= S::kLargest)
+  const bool scales_fit = scale == S::kScale && (form.block > 0) == S::kBlocks;
+  if (fits && scales_fit && form.has_table == S::kTable && Levels(form).largest <= S::kLargest)
     return native ? multiply_levels<S, NativeDot<S::kLowBits>>
                   : multiply_levels<S, FallbackDotUpTo<S::kLowBits, S::kLargest, kRun / S::kGroups>>;
-  if constexpr (sizeof...(Others)) return kernel_among<Others...>(form);
+  if constexpr (sizeof...(Others)) return kernel_among<Others...>(form, scale);
   throw std::invalid_argument("the CPU has no kernel for this block format");
 }
 
@@ -242,9 +245,14 @@ BlockKernel block_kernel(const Matrix& weight, long inputs) {
   REQUIRE(rows(weight.factors) == (form.block > 0 ? inputs / form.block * columns : form.block < 0));
   REQUIRE(!form.block || weight.factors->type == (form.block < 0 ? Type::f32 : Type::f16));
   if (weight.scales->type == Type::u8) return form.is_float ? multiply_floats<8> : multiply_floats<4>;
-  return kernel_among<Shape<4, 32, false>, Shape<4, 32, true>, Shape<4, 16, false>, Shape<4, 16, true>,
-                      Shape<4, 16, false, 24>, Shape<4, 32, false, 255>, Shape<5, 32, false>, Shape<5, 32, true>,
-                      Shape<6, 16, false>, Shape<8, 32, false>>(form);
+  constexpr Type f16 = Type::f16, i8 = Type::i8;
+  return kernel_among<Shape<4, 16, Type::e4m3, false, 24>,                         // NVFP4
+                      Shape<4, 32, f16>, Shape<5, 32, f16>, Shape<8, 32, f16>,     // Q4_0, Q5_0, Q8_0
+                      Shape<4, 32, f16, true>, Shape<5, 32, f16, true>,            // Q4_1, Q5_1
+                      Shape<4, 16, i8, true>, Shape<4, 16, i8>, Shape<6, 16, i8>,  // Q2_K, Q3_K, Q6_K
+                      Shape<4, 32, i8, true>, Shape<5, 32, i8, true>,              // Q4_K, Q5_K
+                      Shape<4, 32, f16, false, 255>, Shape<4, 32, i8, false, 255>  // IQ4_NL, IQ4_XS
+                      >(form, weight.scales->type);
 }
 
 void read_block_row(float* out, long inputs, const Matrix& table, long row) {
