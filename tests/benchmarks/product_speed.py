@@ -62,8 +62,8 @@ def report(config: EngineConfig, device: Device, row_counts: list[int]) -> None:
     ]
     products = [(layer.matrix, layer.inputs) for layer in layers if isinstance(layer, Linear)]
     products.append((loaded.model.head, spec.hidden_size))
-    planes = [plane for matrix, _ in products for plane in (matrix.data, matrix.scales, matrix.zeros)]
-    nbytes = sum(plane.nbytes for plane in planes if plane is not None)
+    parts = [part for matrix, _ in products for part in matrix.parts or [matrix]]
+    nbytes = sum(plane.nbytes for part in parts for plane in part.planes.values())
     operations = 2 * sum(matrix.outputs * width for matrix, width in products)
     for rows in row_counts:
         seconds = time_products(device, kernels, loaded.model, products, rows)
