@@ -60,7 +60,6 @@ class Shapes:
     logit_cap: float = 0.0
     expert_gains: bool = False
     expert_bias: bool = False
-    mxfp4: bool = False
     recurrent: Recurrent | None = None
     runs: Runs = ((0, 1), (150, 1), (60, 9), (0, 5))
     padding: int = 3

@@ -2,9 +2,11 @@
 
 import importlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,9 +17,11 @@ from spillgate.engine.errors import StartupError
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import frozen_garbage, record
 from spillgate.engine.startup.weight_cache import has_passed
+from spillgate.kernels.blocks import BlockFormat
 from spillgate.kernels.checks import CHECKS, check, compare, serving, sparse, variants
 from spillgate.kernels.formats import FORMATS
 from spillgate.kernels.interface import Kernels, UnavailableError
+from spillgate.kernels.quantized import QuantFormat
 from spillgate.kernels.reference import ReferenceKernels
 from spillgate.kernels.shapes import AttentionKind, Shapes
 from spillgate.kernels.tracing import Call
@@ -103,6 +107,18 @@ def check_backend_on(chosen: Kernels, device: Device, shapes: Shapes) -> Kernels
         raise StartupError(f"{cause}; choose another with --attention-backend") from error
 
 
+def check_published(kernels: Kernels, device: Device, dtype: torch.dtype, forms: Collection[object]) -> None:
+    """For those of the loaded weights' forms that choosing the back end did not cover."""
+    unit: dict[str, Any] = dict.fromkeys(["heads", "kv_heads", "head_size", "vocab_size", "page_size"], 1)
+    wanted = [form for form in forms if isinstance(form, BlockFormat)]
+    reordered = any(isinstance(form, QuantFormat) and form.reordered for form in forms)
+    shapes = Shapes(dtype=dtype, inputs=512, outputs=80, **unit, runs=((0, 29),))
+    shapes = replace(shapes, published=(*wanted, *[QuantFormat(4, 128, reordered=True)] * reordered))
+    if shapes.published and kernels.name != "reference":
+        with _refusing(kernels):
+            _pass_or_fall_back(kernels, device, partial(run_check, "published", kernels, device, shapes))
+
+
 def check_products(kernels: Kernels, device: Device, calls: list[Call]) -> None:
     """Those among a largest step's `calls`, on the model's own matrices, at every size of step."""
 
@@ -110,10 +126,17 @@ def check_products(kernels: Kernels, device: Device, calls: list[Call]) -> None:
         got, expected = serving.run_product(kernels, call, rows, recorded)
         compare(f"{call.kernel} of {rows} rows to {call.args[2].outputs} outputs", [got], [expected])
 
-    try:
+    with _refusing(kernels):
         for call, rows in serving.products(calls) if kernels.specializes else ():
             for recorded in (False, True) if call.kernel == "grouped_linear" else (False,):
                 _pass_or_fall_back(kernels, device, partial(check_one, call, rows, recorded))
+
+
+@contextmanager
+def _refusing(kernels: Kernels) -> Iterator[None]:
+    """For a check that comes when the weights are already packed for these kernels."""
+    try:
+        yield
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -202,7 +225,6 @@ def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_d
         logit_cap=spec.logit_cap,
         expert_gains=bool(experts and experts.gains),
         expert_bias=bool(experts and experts.linear_bias),
-        mxfp4=spec.mxfp4,
         recurrent=spec.recurrence.sizes if spec.recurrence else None,
     )
 

@@ -30,11 +30,13 @@ from spillgate.engine.devices.arena import Arena, endless_arena, measure
 from spillgate.engine.devices.base import Device, OwnMemory, Sleepable, require_room
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.drafters.base import Drafter
+from spillgate.engine.models.forms import UnlikeLayersError
 from spillgate.engine.models.model import Model
-from spillgate.engine.models.weights import UnlikeLayersError, Weights
+from spillgate.engine.models.weights import Weights
 from spillgate.engine.offload.format import Sources
 from spillgate.engine.pooling.head import WithModules
 from spillgate.engine.pooling.recipe import Recipe
+from spillgate.engine.startup.backends import check_published
 from spillgate.engine.startup.weight_cache import Block, Fingerprint, NotHeldError, find
 from spillgate.kernels.blocks import BlockFormat
 from spillgate.kernels.interface import Kernels
@@ -146,14 +148,15 @@ def load(
     if mapped := config.load_format == "ipc_cache" and loader.map():
         logger.info("Mapped the preloaded weights of %s in %.2f s", config.model, time.perf_counter() - began)
     model, weights, resident, block = mapped or loader.read()
+    check_published(kernels, device, dtype, weights.forms)
     forms = sorted((form.bits, form.group, count) for form, count in weights.keyed_forms.items())
-    if bits and weights.too_narrow:
+    if bits and (narrow := weights.chooser.too_narrow):
         logger.warning(
             "%s and %d more matrices stay unquantized, as their width is no multiple of %d",
-            *(weights.too_narrow[0], len(weights.too_narrow) - 1, RUN),
+            *(narrow[0], len(narrow) - 1, RUN),
         )
     label = f"{checkpoint.label}, quantized (v{_QUANTIZER_VERSION}) as {forms}" if forms else checkpoint.label
-    label += ", rounded to FP8" * weights.rounds_to_fp8
+    label += ", rounded to FP8" * weights.chooser.rounds_to_fp8
     quantization = _describe(weights.forms, dtype) if forms else None
     return Loaded(
         model, len(resident.memory), sources, label, quantization, _SameWeights(resident, config.model), block

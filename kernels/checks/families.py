@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from spillgate.kernels.blocks import MXFP4
 from spillgate.kernels.shapes import AttentionKind, Shapes
 from spillgate.kernels.types import Activation, Indexer, MlaShape, Recurrent
 
@@ -55,7 +56,7 @@ FAMILIES = {
         qk_norm=False,
         activations=(Activation.offset(1.702, 7),),
         expert_bias=True,
-        mxfp4=True,
+        published=(MXFP4,),
     ),
     "Step-3.5-Flash": replace(
         _shapes(4096, AttentionKind(heads=96, kv_heads=8, head_size=128, rotated=128, window=512)),

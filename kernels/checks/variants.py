@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillgate.kernels.blocks import MXFP4, Blocks
 from spillgate.kernels.checks import cells, layers
 from spillgate.kernels.checks.caches import watch_store
 from spillgate.kernels.checks.rig import Rig
@@ -31,7 +30,7 @@ def needed(shapes: Shapes) -> list[str]:
         "soft_cap": shapes.logit_cap,
         "expert_gains": shapes.expert_gains,
         "expert_bias": shapes.expert_bias,
-        "mxfp4": shapes.mxfp4,
+        "published": shapes.published,
         "convolve": shapes.recurrent,
         "recur": shapes.recurrent,
         "gated_norm": shapes.recurrent,
@@ -169,16 +168,3 @@ def check_expert_bias(rig: Rig) -> list[Tensor]:
         rig.kernels.grouped_linear(out, x, weights, starts, rig.floats(len(starts) - 1, weights.outputs))
         outputs.append(out[: rig.count])
     return outputs
-
-
-def check_mxfp4(rig: Rig) -> list[Tensor]:
-    starts, outputs, runs = _starts(rig), rig.shapes.outputs, -(-rig.shapes.inputs // MXFP4.group)
-    experts, x = len(starts) - 1, rig.buffer(runs * MXFP4.group)
-    weights = rig.kernels.take_stack(partial(torch.empty, device=rig.device), experts, outputs, x.shape[1], MXFP4)
-    for expert in range(experts):
-        weight = Blocks.random(MXFP4, (outputs, x.shape[1]), 0.2, torch.Generator().manual_seed(expert))
-        rig.kernels.pack_blocks(weights[expert], weight)
-    grouped, plain = rig.buffer(outputs), rig.buffer(outputs)
-    rig.kernels.grouped_linear(grouped, x, weights, starts, rig.floats(experts, outputs))
-    rig.kernels.linear(plain, x, weights[1], None, rig.live)
-    return [grouped[: rig.count], plain[: rig.count]]

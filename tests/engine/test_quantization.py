@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from backends import BACKENDS, NATIVE, open_backend
+from given_weights import Published
 from spillgate.engine import Request, SamplingParams, StartupError
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device
@@ -25,25 +26,6 @@ SHAPES = Shapes(
     dtype=torch.float32, inputs=64, outputs=64, heads=1, kv_heads=1, head_size=32, vocab_size=9, page_size=4
 )
 WIDTH = 384
-
-
-class Published:
-    """A checkpoint of the given weights, each with its `stored_bits`."""
-
-    def __init__(self, **modules):
-        self.modules, self.files, self.label = modules, [], ""
-
-    def __contains__(self, name):
-        return name.removesuffix(".weight") in self.modules
-
-    def report_unread(self):
-        pass
-
-    def stored_bits(self, module):
-        return self.modules[module][0]
-
-    def read_matrix(self, module, shape, expert=None):
-        return self.modules[module][1]
 
 
 def random_codes(bits, group, rows=21):

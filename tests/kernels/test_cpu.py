@@ -13,6 +13,7 @@ import torch
 
 from spillgate.engine.devices import open_device
 from spillgate.engine.startup.backends import run_check
+from spillgate.kernels.blocks import NVFP4
 from spillgate.kernels.checks import Rig
 from spillgate.kernels.cpu import backend
 from spillgate.kernels.cpu.backend import CpuKernels, instruction_sets, units
@@ -133,6 +134,10 @@ def test_other_forms_give_the_same_bits_with_no_unit(unit, dtype, bits):
     rig = rig_for(unit, dtype=dtype, runs=((0, 37),), padding=0)
     x, matrix = rig.buffer(256), rig.matrix(45, 256, form=QuantFormat(bits, 32 * bits // 4) if bits < 16 else None)
     assert torch.equal(product(unit, x, matrix), product(CpuKernels(BEST, ""), x, matrix))
+
+
+def test_published_forms_beside_a_unit(unit):
+    holds(unit, "published", inputs=256, published=(QuantFormat(4, 128, reordered=True), NVFP4), runs=((0, 29),))
 
 
 def test_the_same_weights_serve_once_a_unit_is_set_aside(unit):

@@ -8,7 +8,7 @@ import torch
 
 from backends import BACKENDS, NATIVE, ON_GPU, open_backend
 from spillgate.engine.startup.backends import run_check
-from spillgate.kernels.blocks import MXFP4, Blocks
+from spillgate.kernels.blocks import MXFP4, MXFP8
 from spillgate.kernels.checks import VARIANT_CHECKS, MismatchError, Rig, variants
 from spillgate.kernels.checks.families import FAMILIES
 from spillgate.kernels.formats import QUANTIZED
@@ -26,7 +26,7 @@ USUAL = replace(
     post_norms=True,
     logit_cap=30.0,
     expert_bias=True,
-    mxfp4=True,
+    published=(MXFP4,),
     recurrent=Recurrent(heads=2, key_heads=1, key_size=32, value_size=64, taps=4, delta=False),
     runs=((0, 1), (150, 1), (60, 4), (7, 2)),
 )
@@ -112,20 +112,9 @@ def test_a_quantized_cache(backend, name):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-def test_mxfp4_with_every_tile_height(backend):
+def test_microscaled_floats_with_every_tile_height(backend):
     for rows in [*range(3, 12), *range(24, 36), 130]:
-        holds(backend, "mxfp4", replace(RAGGED, inputs=17 * 32, runs=((0, rows),)))
-
-
-@pytest.mark.parametrize("backend", NATIVE)
-def test_on_a_cpu_no_bit_of_an_mxfp4_product_depends_on_the_batch(backend):
-    kernels, x = open_backend(backend, RAGGED)[0], torch.randn(40, 17 * 32)
-    matrix = kernels.take_stack(torch.empty, 1, 45, x.shape[1], MXFP4)[0]
-    kernels.pack_blocks(matrix, Blocks.random(MXFP4, (45, 17 * 32), 1, torch.Generator()))
-    few, many = torch.empty(2, 40, 45)
-    for out, live in (few, 3), (many, 40):
-        kernels.linear(out, x, matrix, None, torch.tensor([live], dtype=torch.int32))
-    assert torch.equal(few[:3], many[:3])
+        holds(backend, "published", replace(RAGGED, published=(MXFP4, MXFP8), inputs=17 * 32, runs=((0, rows),)))
 
 
 @pytest.mark.parametrize(
@@ -136,7 +125,7 @@ def test_on_a_cpu_no_bit_of_an_mxfp4_product_depends_on_the_batch(backend):
         ("expert_bias", "grouped_linear", "option"),
         ("rotate_variants", "rope_and_cache", "all"),
         ("norm_in_place", "add_rms_norm", "all"),
-        ("mxfp4", "grouped_linear", "all"),
+        ("published", "grouped_linear", "all"),
         *((name, name, "all") for name in ("gate", "convolve", "recur", "gated_norm")),
     ],
 )

@@ -198,7 +198,7 @@ def list_variants(folder, speculative_config="null", settings="{}"):
     from spillgate.engine import Engine, EngineConfig, Request, SamplingParams
     from spillgate.engine import engine as core
     from spillgate.engine.devices.cpu import CpuDevice
-    from spillgate.engine.startup import backends
+    from spillgate.engine.startup import backends, loading
 
     seen = set()
     pretend(90, lambda name, _: seen.add(name))
@@ -207,6 +207,7 @@ def list_variants(folder, speculative_config="null", settings="{}"):
     core.open_device = lambda _: device
     triton_backend.describe_card = lambda _: Card(PROCESSORS, 90, has_libraries=False)
     backends.CHECKS, backends.compare = {}, lambda *_: 0
+    loading.check_published = lambda *_: None
     sparse.needed = variant_checks.needed = lambda _: []
     limits = {"max_num_seqs": 5, "max_num_batched_tokens": 150, "num_gpu_blocks_override": 200}
     limits["speculative_config"] = json.loads(speculative_config) or {"method": "none"}
