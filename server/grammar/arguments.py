@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spillgate.server.grammar.rules import ANY_TEXT, KEY_CHARACTER, NOTHING, Rules, quoted, with_options
+from spillgate.server.text.literals import NUMERAL, as_json
 from spillgate.server.text.schemas import Schema, follow, is_quoted, listed, types_of
 from spillgate.server.text.syntax import HOLE, KEY, Literals, Tags, start_of, type_of
 
@@ -28,7 +29,6 @@ _PLAIN_KEY = re.compile(f"{KEY_CHARACTER}+")
 _ANYTHING: Schema = {}
 _EVERY_TYPE: list[Schema] = [{"type": each} for each in ("string", "number", "boolean", "null", "array", "object")]
 _PYTHON_CHARACTER = r"""([^'\\\n\r]|\\[nrt\\'"])"""
-_NUMERAL = r"/\s*-?[0-9][0-9.eE+-]*\s*/"
 
 
 def arguments_rule(rules: Rules, syntax: Literals | Tags, schema: Schema, *, is_strict: bool) -> str:
@@ -174,7 +174,7 @@ class _Speller:
 
     def _can_spell(self, value: Any) -> bool:
         """Bare text cannot hold what ends it, nor a pattern a character that stands for a hole."""
-        syntax, text = self._syntax, json.dumps(value, ensure_ascii=False) if not isinstance(value, str) else value
+        syntax, text = self._syntax, value if isinstance(value, str) else as_json(value)
         ending = start_of(syntax.tail) if isinstance(syntax, Tags) else syntax.quote
         return not re.search(HOLE, text) and (len(ending) == 1 or ending not in text)
 
@@ -207,4 +207,4 @@ def _counted(character: str, schema: Schema) -> str:
 def _unlike(types: set[str]) -> str:
     """Keeps bare text from reading as a value of another branch, which might not allow it."""
     containers = rf' & ~(/\s*[\[{{("]/ {ANY_TEXT})' if types & {"array", "object"} else ""
-    return containers + (f" & ~{_NUMERAL}" if "number" in types else "")
+    return containers + (rf" & ~/\s*{NUMERAL.pattern}\s*/" if "number" in types else "")

@@ -10,12 +10,13 @@ from pydantic_core import from_json
 
 from spillgate.server.text.reader import Emit, Reader, Reading, finished
 
+NUMERAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+
 _DEEPEST = 64
 _CLOSING = {"{": "}", "[": "]", "(": ")"}
 _CONSTANTS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", **{same: same for same in "\\\"'/"}}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _BARE_KEY, _BARE_VALUE, _LONGEST_BARE = r"[^\n:=,{}()\[\]<]", r"[^\n,})\]<]", 4096
 
 
@@ -46,7 +47,7 @@ class LiteralReader(Reader):
             yield from self._items(emit, depth + 1, is_object=self._text[self._cursor] == "{")
         else:
             word = (yield from self._run(_BARE_VALUE, _LONGEST_BARE)).strip()
-            self._is_sound &= bool(number := _NUMBER.fullmatch(word)) or word in _CONSTANTS
+            self._is_sound &= bool(number := NUMERAL.fullmatch(word)) or word in _CONSTANTS
             if number and math.isinf(float(word)):  # which JSON's readers would refuse, or write back as a word
                 word = repr(math.copysign(sys.float_info.max, float(word)))
             emit(word if number else _CONSTANTS.get(word or "null", as_json(word)))

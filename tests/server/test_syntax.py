@@ -151,12 +151,13 @@ def test_beside_prose_a_strict_tool_cannot_be_called_wrongly(tokenizer, compiled
 @pytest.mark.parametrize("name", ["parameters", "labelled", "python", "own quotes"])
 def test_the_grammar_leaves_the_model_its_own_way_to_write_any_value(tokenizer, compiled, name):
     many = {"anyOf": [{"const": f"v{n}"} for n in range(70)]}
-    properties = {"-i": {"type": "string"}, "any": {}, "many": many, "odd": {"enum": ["\ue002", "a"]}}
-    tools = {"f": {"properties": {key: properties[key] for key in ("-i", "any", "many")}}, "g": {}}
+    properties = {"-i": {"type": "string"}, "any": {}, "many": many, "day": {"type": ["string", "number"]}}
+    tools = {"f": {"properties": properties}, "g": {}, "h": {"properties": {"odd": {"enum": ["\ue002", "a"]}}}}
     prompter = prompter_of(TEMPLATES[name], tokenizer)
-    syntax = syntax_of(prompter, tools=tools | {"h": {"properties": properties}}, is_exact=True)
+    syntax = syntax_of(prompter, tools=tools, is_exact=True)
     matcher = compiled(writing.for_reply(None, syntax, tokenizer.markers))
     calls = [("f", {"-i": "one\n'two' \"three\"", "any": [True, {"a": "b"}], "many": "v69"}), ("g", {"$ü": "a"})]
+    calls.append(("f", {"day": "2030-01-01"}))
     reply = reply_of(prompter, turn_of(calls))
     assert calls_in(parse(syntax, [reply])) == calls
     thought = "So.".join(syntax.thinking)
