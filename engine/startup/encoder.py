@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -81,6 +82,8 @@ class EncoderParts(NamedTuple):
 def start_encoder(config: EngineConfig, recipe: Recipe, device: Device) -> EncoderParts:
     resolved = ResolvedEncoder(config, recipe, device)
     spec, convert = resolved.spec, with_modules(config, recipe)
+    if config.attention_backend == "auto" and device.torch_device.type == "cuda":
+        config = replace(config, attention_backend="triton")  # FlashInfer adds only attention over pages
     kernels, failed = choose_backend(config, device, resolved.shapes, only_products=True)
     own = encoder_kernels(kernels)
     try:

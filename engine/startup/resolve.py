@@ -63,6 +63,8 @@ class ResolvedConfig:
         """Without one, the model is still served for text."""
         try:
             find_processor(self.config, self.folder)
+            if self.recipe:
+                raise NoImages("only text is embedded or ranked")
             if not self.spec.native or self.spec.sparsity:
                 raise NoImages("that needs Spillgate's own modules, and dense attention")
             from spillgate.engine.vision.tower import Tower

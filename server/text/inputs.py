@@ -76,6 +76,8 @@ class Inputs:
         if cut:
             room = cut.tokens - add_special_tokens * self._backend.num_special_tokens_to_add(len(parts) > 1)
             for part, length in zip(parts, _shares([len(part) for part in parts], _require_room(room)), strict=True):
+                # The last cut's remains are kept in pieces, and those of two texts would be joined in every pairing.
+                part.truncate(length + 1, direction=cut.side)
                 part.truncate(length, direction=cut.side)
         whole = self._backend.post_process(parts[0], parts[1] if parts[1:] else None, add_special_tokens)
         return Input(whole.ids, whole.type_ids.index(1) if 1 in whole.type_ids else None)

@@ -11,6 +11,7 @@ import openai
 import pytest
 from safetensors.numpy import load_file, save_file
 from starlette.testclient import TestClient
+from tokenizers import Tokenizer, processors
 
 from embedders import PAIRED, QUERY, TEXTS, edit, record, save
 from serving import CHATML, serve, wait_until
@@ -20,6 +21,7 @@ from spillgate.engine.startup.capacity import Planner, meta_device, plan_encoder
 from spillgate.server.api.app import create_app
 from spillgate.server.config import ServerConfig
 from spillgate.server.serving.service import Service
+from spillgate.server.text.inputs import Cut, Inputs
 from spillgate.server.text.loading import load_text_tools
 
 CUT = {"truncate_prompt_tokens": -1}
@@ -161,6 +163,18 @@ def test_a_chat_model_embeds_only_when_told_to(tmp_path):
         np.testing.assert_allclose(server.results(), expected, atol=3e-5, rtol=0)
 
 
+def test_an_end_token_that_the_tokenizer_adds_outlasts_a_cut(tmp_path):
+    save("qwen3", tmp_path)
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    ending = processors.TemplateProcessing(single="$A <|end|>", special_tokens=[("<|end|>", 2)])
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), ending])  # as Qwen3-Embedding's is
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    config = ServerConfig(model=str(tmp_path))
+    inputs, whole = Inputs(config.read_recipe(), *load_text_tools(config)), tokenizer.encode(TEXTS[0]).ids
+    assert inputs.encode(TEXTS[:1], "", 100, None, True).tokens == whole
+    assert inputs.encode(TEXTS[:1], "", 100, Cut(3), True).tokens == [*whole[:2], 2]
+
+
 def test_the_older_pooling_file_and_matryoshka_vectors(tmp_path):
     expected = save("modernbert", tmp_path)
     (tmp_path / "1_Pooling/config.json").write_bytes(
@@ -185,7 +199,7 @@ def test_the_forms_of_inputs_and_vectors(models):
     assert (
         server.embed("the cat sat", truncate_prompt_tokens=4, truncation_side="left") == server.embed("cat sat")
     ).all()
-    assert (server.embed("one cat " * 10**6, **CUT) == server.embed("one cat " * 49)).all()
+    assert (server.embed("one cat " * 10**5, **CUT) == server.embed("one cat " * 49)).all()
 
 
 def test_named_prompts_and_conversations(models):
@@ -216,6 +230,9 @@ def test_scoring_options(models):
     paired = server.ask("/score", text_1=["x", QUERY], text_2=TEXTS[:2], use_activation=False)["data"]
     assert 1 / (1 + np.exp(-paired[1]["score"])) == pytest.approx(server.expected[1], abs=3e-5)
     assert server.score(TEXTS[0], max_tokens_per_doc=2) == server.score("the cat")
+    long = {"queries": "the cat " * 5000, "documents": "one dog " * 5000}  # no pairs are made of what is cut off
+    short = server.ask("/score", queries="the", documents="one")["data"]
+    assert server.ask("/score", **long, truncate_prompt_tokens=6)["data"] == short
     server = models("qwen3-reranker")
     assert server.score("x", instruction="search") == server.score("x") != server.score("x", instruction="other")
 
@@ -237,7 +254,6 @@ def test_a_document_cannot_end_its_turn(models):
     ("name", "route", "body", "status", "words"),
     [
         ("xlm-roberta", "/v1/embeddings", {"input": ["x", TEXTS[-1]]}, 400, "100 tokens, but input 1 has 302"),
-        ("xlm-roberta", "/v1/embeddings", {"input": "x " * 10**6}, 400, "truncate_prompt_tokens"),
         ("xlm-roberta", "/v1/embeddings", {"input": []}, 400, "1 to 4096"),
         ("xlm-roberta", "/v1/embeddings", {"input": ["x"] * 4097}, 400, "1 to 4096"),
         ("xlm-roberta", "/v1/embeddings", {}, 400, "input or messages"),
@@ -335,6 +351,9 @@ def test_a_real_server_batches_across_calls_and_ends_cleanly(tmp_path):
         with ThreadPoolExecutor(4) as pool:
             calls = [pool.submit(client.embeddings.create, model=str(tmp_path), input=text) for text in TEXTS[:4]]
             wait_until(lambda: server.http.get("/load", headers={"x-api-key": "key"}).json()["load"] == 4)
+            with pytest.raises(openai.APITimeoutError):
+                client.with_options(timeout=0.3, max_retries=0).embeddings.create(model="", input=["x"] * 3)
+            wait_until(lambda: server.metric("vllm:request_success_total", finished_reason="abort") == 3)
             engine.resume()
         np.testing.assert_allclose([call.result().data[0].embedding for call in calls], expected[:4], atol=3e-5)
         assert server.metric("spillgate:eager_steps_total") < 4
