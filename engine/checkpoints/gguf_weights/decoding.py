@@ -60,7 +60,8 @@ def _fields(octets: Tensor, bits: int, run: int, up: int = 0) -> Tensor:
     shifts, mask = range(0, 8, bits), 2**bits - 1
     if run == 1:
         table = ((torch.arange(256)[:, None] >> torch.tensor(shifts) & mask) << up).byte().view(_WORDS[len(shifts)])
-        return table.flatten().index_select(0, octets.flatten().int()).view(len(octets), -1).view(torch.uint8)
+        fields: Tensor = table.flatten().index_select(0, octets.flatten().int())
+        return fields.view(len(octets), -1).view(torch.uint8)
     size = min(run, 8)
     words = _aligned(octets).view(_WORDS[size]).view(len(octets), -1, run // size)
     layers = (words >> shift - up if shift >= up else words << up - shift for shift in shifts)
