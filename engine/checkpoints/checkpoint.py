@@ -139,10 +139,11 @@ def seeded(seed: int, device: torch.device) -> torch.Generator | None:
 class RandomCheckpoint:
     """Its weights come in the forms that `scheme` leads one to expect."""
 
-    def __init__(self, seed: int, device: torch.device, scheme: Scheme = UNQUANTIZED) -> None:
+    def __init__(self, seed: int, device: torch.device, scheme: Scheme = UNQUANTIZED, dtype: object = None) -> None:
+        """`dtype` is the one that config.json names."""
         self.files: list[Path] = []
         self.label = f"random, seed {seed}, {device.type}, torch {torch.__version__}"
-        self._device, self._scheme = device, scheme
+        self._device, self._scheme, self._dtype = device, scheme, dtype
         self._generator = seeded(seed, device)
 
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
@@ -167,6 +168,8 @@ class RandomCheckpoint:
         if encoding.is_float:
             codes = (self.read(f"{module}.weight", shape) * (middle / 0.03)).to(torch.float8_e4m3fn).view(torch.uint8)
             return Quantized(8, codes, scales, zeros, True, encoding.block_rows(shape[0]))
+        if (encoding.packing, encoding.bits, self._dtype) == ("compressed-tensors", 4, "bfloat16"):
+            scales = scales.bfloat16() if scales.is_meta else scales.bfloat16().float()  # it stores them in that type
         order = torch.arange(shape[1], dtype=torch.int32, device=self._device) if encoding.reordered else None
         codes.random_(1, 2 * middle, generator=self._generator)
         return Quantized(encoding.bits, codes, scales, zeros, order=order)

@@ -101,7 +101,7 @@ def fetch(source: Source, names: list[str]) -> Path:
 
 
 def _fetch(source: Source, names: list[str]) -> Path:
-    if files := _gguf_paths(source):
+    if files := gguf_paths(source):
         return _describe_gguf(resolve(source), files, needs_tokenizer="tokenizer.json" in names)
     if not (snapshot := resolve(source)):
         return expand_home(source.name)
@@ -129,7 +129,7 @@ def fetch_weights(source: Source) -> list[Path]:
     if (snapshot := resolve(source)) and _has_weights(snapshot):
         _move_ref(snapshot)
     folder = _fetch(source, [_INDEX])
-    return _gguf_paths(source) or [folder / name for name in _weight_names(folder)]
+    return gguf_paths(source) or [folder / name for name in _weight_names(folder)]
 
 
 def lacks_weights(source: Source) -> bool:
@@ -185,7 +185,10 @@ def _has_weights(snapshot: Snapshot) -> bool:
     return bool(names) and all((snapshot.folder / name).exists() for name in names)
 
 
-def _gguf_paths(source: Source) -> list[Path]:
+def gguf_paths(source: Source) -> list[Path]:
+    """Empty, unless `source` stands for a GGUF. They need not have been downloaded."""
+    if not source.has_weights and (expand_home(source.name) / "tokenizer.json").exists():
+        return []
     if snapshot := resolve(source):
         return [snapshot.folder / name for name in snapshot.gguf]
     return gguf_files.local_files(expand_home(source.name))
@@ -265,7 +268,8 @@ def _ask_commit(wanted: Snapshot) -> Snapshot:
         raise ValueError(
             f"{constants.ENDPOINT} has no such GGUF; check the name, and give the file's own after the colon"
         )
-    raise ValueError(f"{constants.ENDPOINT} has no config.json or tokenizer for it; check the name and the revision")
+    advice = "check the name and the revision, and if it holds GGUF files add one's type, as in :Q4_K_M"
+    raise ValueError(f"{constants.ENDPOINT} has no config.json or tokenizer for it; {advice}")
 
 
 def _likely_ggufs(wanted: Snapshot, variant: str) -> list[str]:

@@ -157,4 +157,5 @@ def _to_fp8(weight: Tensor) -> Quantized:
 
 
 def _has_short_scales(weight: Quantized) -> bool:
-    return not weight.scales.is_meta and torch.equal(weight.scales, weight.scales.bfloat16().float())
+    scales = weight.scales  # those of a plan have only their type
+    return scales.dtype == torch.bfloat16 if scales.is_meta else torch.equal(scales, scales.bfloat16().float())

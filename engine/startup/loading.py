@@ -84,9 +84,13 @@ def open_checkpoint(folder: Path, config: EngineConfig, device: torch.device) ->
     """Downloads the weights if need be. `folder` already holds the model's JSON files."""
     declared, seed = declared_quantization(folder), config.seed or 0
     scheme, files = read_scheme(declared), [] if config.load_format == "dummy" else hub.fetch_weights(config.source)
+    model = hub.read_json(folder / "config.json")
     if declared and declared["quant_method"] == "gguf":
-        return GgufCheckpoint(hub.read_json(folder / "config.json"), files, seeded(seed, device))
-    return SafetensorsCheckpoint(files, scheme) if files else RandomCheckpoint(seed, device, scheme)
+        return GgufCheckpoint(model, files, seeded(seed, device))
+    if files:
+        return SafetensorsCheckpoint(files, scheme)
+    model |= model.get("text_config") or {}
+    return RandomCheckpoint(seed, device, scheme, model.get("dtype") or model.get("torch_dtype"))
 
 
 def lay_out(

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
+from spillgate.engine.checkpoints import hub
+from spillgate.engine.checkpoints.generation import load_generation_defaults
 from spillgate.engine.config import setting
 from spillgate.engine.devices import machine
 from spillgate.engine.errors import StartupError, format_bytes
@@ -64,7 +66,17 @@ def _plan(config: PlanConfig, *formats: str) -> CapacityPlan:
     device = meta_device(config.device, config.device_memory, config.tensor_parallel_size)
     if (recipe := config.read_recipe()) and not recipe.is_causal:
         return plan_encoder(config, recipe, device)
-    return Planner(config, device, config.host_memory or machine.available_memory()).plan(config.context, *formats)
+    planner = Planner(config, device, config.host_memory or machine.available_memory())
+    _check_text_settings(config)
+    return planner.plan(config.context, *formats)
+
+
+def _check_text_settings(config: PlanConfig) -> None:
+    """What else `serve` would refuse. A folder may hold config.json alone, so only a GGUF's tokenizer is looked at."""
+    folder, overrides = hub.fetch(config.source, []), config.override_generation_config or {}
+    load_generation_defaults(folder, config.tokenizer_source, 0, overrides, neutral=config.generation_config == "vllm")
+    if hub.gguf_paths(config.tokenizer_source):
+        hub.fetch(config.tokenizer_source, hub.TOKENIZER_FILES)
 
 
 @dataclass(frozen=True)

@@ -144,6 +144,10 @@ def test_an_unknown_tokenizer_is_refused_only_where_it_is_needed(tmp_path):
     assert hub.read_json(hub.fetch(source, hub.DESCRIPTION_FILES) / "config.json")["model_type"] == "qwen3"
     with pytest.raises(StartupError, match=r"pre-tokenizer new, is not supported; .* --tokenizer"):
         hub.fetch(source, hub.TOKENIZER_FILES)
+    with pytest.raises(StartupError, match="pre-tokenizer new"):
+        pytest.importorskip("spillgate.server.cli.plan").main([source.name])
+    (tmp_path / "tokenizer.json").write_text("{}")
+    assert hub.fetch(Source(str(tmp_path), has_weights=False), hub.TOKENIZER_FILES) == tmp_path
 
 
 REFUSED = {

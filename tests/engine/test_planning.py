@@ -9,8 +9,10 @@ from safetensors.torch import load_file, save_file
 
 import gpu_speed
 from spillgate.engine import EngineConfig, SamplingParams, StartupError
+from spillgate.engine.checkpoints.writing import write_compressed
 from spillgate.engine.devices import machine
 from spillgate.engine.startup.capacity import Planner, meta_device
+from spillgate.kernels.quantized import QuantFormat, quantize
 from tiny import random_prompt, save_tiny_model
 
 MIB, GIB = 2**20, 2**30
@@ -66,6 +68,15 @@ def test_a_plan_agrees_with_a_started_engine(settings, llama, agree):
 
 def test_the_plan_agrees_with_the_engine_for_experts_with_latent_and_sparse_attention(tmp_path, agree):
     save_tiny_model(tmp_path, "deepseek_v32")
+    agree(tmp_path)
+
+
+def test_the_plan_knows_that_int4_in_a_bfloat16_model_has_short_scales(tmp_path, agree):
+    save_tiny_model(tmp_path, num_hidden_layers=1).bfloat16().save_pretrained(tmp_path)
+    modules = [f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up")]
+    rounded = {module: quantize(torch.randn(88, 64), QuantFormat(4, 32)) for module in modules}
+    files, others = [tmp_path / "model.safetensors"], ["re:.*(attn|down|head)"]
+    write_compressed(tmp_path, tmp_path / "config.json", files, rounded, others)
     agree(tmp_path)
 
 
@@ -162,6 +173,13 @@ def test_a_gpu_is_planned_for_without_one(command):
     row = plan["formats"][0]
     assert 0 <= int(0.92 * 2 * GIB) - sum(row["memory"].values()) < 16 * 8192
     assert [tier["contexts"] for tier in row["tiers"].values()] == [row["memory"]["kv_cache"] >> 26, 16, 155]
+
+
+def test_generation_settings_that_would_not_start_are_refused(command, tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"num_beams": 4}')
+    with pytest.raises(StartupError, match="num_beams is not supported"):
+        command("--device-memory 24GiB")
+    assert command("--device-memory 24GiB --generation-config vllm")[0] == 0
 
 
 def test_the_table_has_a_row_for_each_format_and_says_why_one_would_not_start(command):
