@@ -33,7 +33,8 @@ TOKENIZER_FILES = ["tokenizer.json", *TOKENIZER_SETTINGS, "chat_template.jinja",
 SCHEME_FILES = ["hf_quant_config.json", "quantize_config.json"]  # where older writers declare a quantization
 DESCRIPTION_FILES = ["config.json", "generation_config.json", "modules.json", "mask_embedding.pt", *SCHEME_FILES]
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FIRST_FILES = "config.json", "tokenizer_config.json", "tokenizer.json"  # a model or a tokenizer has one of them
+# A model or a tokenizer has one of these.
+_FIRST_FILES = "config.json", "tokenizer_config.json", "tokenizer.json", "tekken.json", "tokenizer.model"
 _PATIENCE = 2  # seconds that the hub gets to name a newer commit than the cached one
 _DOWNLOADS = 8  # at a time
 

@@ -15,7 +15,7 @@ from spillgate.kernels.blocks import MXFP4, MXFP8, NVFP4, BlockFormat
 SMALLEST_GROUP = 32  # the packed forms take groups of any multiple of this
 
 # A scheme covers what its writer took for linear layers, and most writers leave the head alone too.
-_NOT_LINEAR = r".*(embed_tokens|\.gate|shared_expert_gate|\.router|\.router\.layer)$"
+_NOT_LINEAR = r".*(embed_tokens(_per_layer)?|\.embeddings|\.gate|shared_expert_gate|\.router(\.layer|\.proj)?)$"
 _HEAD = r"(.*\.)?(lm_)?head$"
 _TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model|model)\.|^(language_model\.)?(?=lm_head)")
 

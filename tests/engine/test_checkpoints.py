@@ -233,6 +233,12 @@ def test_a_config_alone_says_which_modules_are_quantized(config, bits, tmp_path)
     assert list(map(checkpoint.stored_bits, modules)) == bits
 
 
+def test_embeddings_and_routers_are_not_taken_for_quantized_under_other_names():
+    scheme = read_scheme({"quant_method": "modelopt", "quant_algo": "NVFP4"})
+    plain = "backbone.embeddings", "model.embed_tokens_per_layer", "model.layers.0.router.proj"
+    assert not any(map(scheme.likely_encoding, plain)) and scheme.likely_encoding("backbone.layers.0.mixer.in_proj")
+
+
 def test_a_file_of_many_tensors_is_not_opened_for_each(tmp_path, monkeypatch):
     save_file({str(index): torch.zeros(25) for index in range(30)}, path := tmp_path / "model.safetensors")
     files, opened, safe_open = tensor_files.TensorFiles([path]), [], tensor_files.safe_open

@@ -14,8 +14,11 @@ PUBLISHED = Path(__file__).parent / "published"
 ANSWERS = json.loads((PUBLISHED / "mistral.json").read_text())
 
 
-def loaded(folder, **settings):
-    return load_text_tools(ServerConfig(model="elsewhere/model", tokenizer=str(folder), **settings))
+def loaded(folder):
+    """As the --tokenizer of a model that has none."""
+    (model := folder / "model").mkdir(exist_ok=True)
+    (model / "config.json").write_text('{"architectures": ["MistralForCausalLM"], "model_type": "mistral"}')
+    return load_text_tools(ServerConfig(model=str(model), tokenizer=str(folder)))
 
 
 @pytest.mark.parametrize("name", ANSWERS["cases"])
