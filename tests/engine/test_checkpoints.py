@@ -352,9 +352,9 @@ def test_fp8_that_only_a_file_beside_the_config_declares(start, llama, tmp_path)
             start(folder, model_impl=impl)
 
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    with pytest.raises(StartupError, match="published quantized"):
-        start(folder, model_impl="transformers")
     beside = prompt_scores(start(folder), random_prompt(0, 20))
+    on_transformers = prompt_scores(start(folder, model_impl="transformers"), random_prompt(0, 20))
+    assert (on_transformers - beside).abs().mean() < TOLERANCE
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
     with pytest.raises(StartupError, match="W4A8_AWQ are not supported"):
         start(folder)
