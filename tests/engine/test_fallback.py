@@ -134,7 +134,7 @@ def test_the_context_ends_where_a_long_request_would_change_short_ones(tmp_path,
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv; and on Spillgate's own, the arch"),
         ("llama4_text", {"no_rope_layers": [0, 0]}, "attn_temperature_tuning"),
         ("bloom", {}, "do not use transformers' attention interface"),
-        ("bert", {}, "its attention is not causal"),
+        ("bert", {"architectures": ["BertLMHeadModel"]}, "its attention is not causal"),
         ("t5", {}, "an encoder and a decoder"),
         (
             "gpt2",
@@ -197,6 +197,13 @@ def test_a_quantized_checkpoint_keeps_its_codes(start, tmp_path, family, encode,
     assert prompt_errors(engine, model, random_prompt(0, 40)).max() < 1e-4
     assert engine.info.quantization == start(folder, attention_backend="reference").info.quantization
     assert "no place" not in caplog.text
+
+
+@pytest.mark.parametrize(("model_type", "count"), [("olmo2", 9), ("gemma2", 0)])
+def test_only_plain_norms_become_kernels(tmp_path, model_type, count):
+    """Gemma's add 1 to their weights."""
+    save_config(tmp_path, model_type, num_key_value_heads=2)
+    assert len(describe(tmp_path).norms) == count
 
 
 def test_a_replay_runs_none_of_the_modules(start, gpt2, monkeypatch):

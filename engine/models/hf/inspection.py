@@ -20,6 +20,7 @@ from spillgate.engine.checkpoints.schemes import declared_quantization
 from spillgate.engine.devices.base import is_out_of_memory
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.hf.hooks import Mask, WeightProxy, hollow_model, replace_tensor, run_rows, stored_tensors
+from spillgate.engine.models.hf.norms import plain_norms
 from spillgate.engine.models.hf.published import require_plain_layout
 from spillgate.engine.models.hf.recording import HostReads, Trial, unwatched
 from spillgate.engine.models.hf.screening import UnfitError, context_length, read_config
@@ -157,6 +158,7 @@ class _Inspection:
             packed={name: True in used for name, used in uses.items() if used in ({False}, {True})},
             tied=tuple(names for names in self._names.values() if len(names) > 1),
             idle=tuple(part for part in parts if not any(uses[name] for name in uses if name.startswith(part))),
+            norms=plain_norms(model),
             head=head_name,
             logit_cap=cap,
             quantized=quantized,

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, cast
 
 import torch
@@ -30,7 +31,7 @@ from spillgate.kernels.formats import KVFormat
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.slots import HEADER_WORDS
 from spillgate.kernels.tracing import Tracer
-from spillgate.kernels.types import Matrix, Rows, Softmax
+from spillgate.kernels.types import Matrix, Norm, Rows, Softmax
 
 _ROUTER = re.compile(r"router|\.gate\.weight$")  # a wrong pick costs too much for these to be quantized
 
@@ -47,13 +48,16 @@ class HFModel(Model):
         self.spec, self.dtype, self.activation_dtype = spec, weights.dtype, weights.activation_dtype
         self.loose_bytes = 8 * spec.intermediate_size * self.activation_dtype.itemsize
         self._all_rows = weights.constant(torch.tensor([2**30], dtype=torch.int32))
-        self.recordable, self._recorder = spec.recordable, Recorder(self._all_rows.device)
+        self.recordable, self._recorder = spec.recordable, Recorder(self._all_rows)
         self._shares: dict[str, list[int]] = {}  # of each matrix's outputs, by part
         self._module = hollow_model(spec.config, spec.loader, self.activation_dtype, self)
         self._head = self._module.get_submodule(spec.head)
         self._matrices: dict[str, Matrix] = {}
         self._watch: Callable[[str, Tensor], Tensor] | None = None
         self._take_weights(weights)
+        for name, eps in spec.norms.items():
+            norm = self._module.get_submodule(name)
+            norm.forward = partial(self._normalize, norm.forward, Norm(norm.weight, eps))
         bias = self._head.bias
         self._head_bias = None if bias is None else _own(bias, spec.shard.cut(spec.vocab_size), 0)
         groups = list(enumerate(spec.attention_groups))
@@ -133,8 +137,11 @@ class HFModel(Model):
         if call.scale != scale:  # a back end may plan for one scale in a group
             queries = queries * (call.scale / scale)
         ours = _own(queries, kind.heads, 1), _own(keys, kind.kv_heads, 1), _own(values, kind.kv_heads, 1)
-        qkv = torch.cat([_widened(each, kind.head_size) for each in ours], 1)
-        qkv = qkv.to(self.activation_dtype).contiguous()
+        qkv = queries.new_empty(
+            len(queries), kind.heads + 2 * kind.kv_heads, kind.head_size, dtype=self.activation_dtype
+        )
+        for part, each in zip(qkv.split([each.shape[1] for each in ours], 1), ours, strict=True):
+            step.copy(part.flatten(1), _widened(each, kind.head_size).to(qkv.dtype).flatten(1).contiguous())
         out = qkv.new_empty(len(qkv), kind.heads, kind.head_size)
         sinks = _own(options["s_aux"], kind.heads, 0).float() if kind.sinks else None
         softmax = Softmax(sinks, kind.cap) if kind.sinks or kind.cap else None
@@ -175,6 +182,16 @@ class HFModel(Model):
 
     def read(self, weight: str) -> NoReturn:
         raise RuntimeError(f"the model reads {weight} in a way that it did not at start-up")
+
+    def _normalize(self, own: Callable[..., Tensor], norm: Norm, x: Tensor, *more: Any, **named: Any) -> Tensor:
+        """The check at start-up runs the module's own code as the truth."""
+        fits = x.dtype == norm.weight.dtype == self.activation_dtype and x.shape[-1:] == norm.weight.shape and x.numel()
+        if more or named or not (fits and hasattr(self, "_step")):
+            return own(x, *more, **named)
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        out = torch.empty_like(rows)
+        self._kernels.add_rms_norm(out, rows, None, norm, self._live(rows))
+        return out.view(x.shape)
 
     def _take_weights(self, weights: Weights) -> None:
         module, spec, device = self._module, self.spec, self._all_rows.device

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -93,8 +93,8 @@ class _Tape(_Watch):
 class Recorder:
     """Its recordings share their temporaries' buffer, so the largest should come first."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._buffer = torch.empty(0, dtype=torch.uint8, device=device)
+    def __init__(self, all_rows: Tensor) -> None:
+        self._all_rows, self._buffer = all_rows, all_rows.new_empty(0, dtype=torch.uint8)
 
     def record(self, kernels: Kernels, run: Callable[[Kernels], None]) -> None:
         """`kernels` is the tracer of a step that is being recorded."""
@@ -102,13 +102,22 @@ class Recorder:
             tracer: Any = Tracer(kernels)
             with _Tape(tracer.calls) as tape:
                 run(tracer)
-            entries = _needed(tracer.calls, tape.temporaries)
+            entries = _in_long_runs([self._natively(each) for each in _needed(tracer.calls, tape.temporaries)])
             offsets, size = _lay_out(entries, tape.temporaries)
             if size > len(self._buffer):
                 self._buffer = self._buffer.new_zeros(size)
             calls = [_as_call(_moved(entry, partial(self._place, offsets))) for entry in entries]
         for call in calls:
             call.launch(kernels)
+
+    def _natively(self, entry: Any) -> Any:
+        """On a CPU, a sum is a kernel that gives the same bits. The kernels on both its sides then run as one."""
+        if isinstance(entry, Call):
+            return entry
+        operands = [*entry.made, *entry.args]
+        if entry.op is aten.add.Tensor and not entry.kwargs and all(_is_like(each, operands[0]) for each in operands):
+            return Call("spread", (*(each.view(len(each), -1) for each in operands), None, self._all_rows))
+        return entry
 
     def _place(self, offsets: dict[int, int], tensor: Tensor) -> Tensor:
         if (offset := offsets.get(_storage(tensor))) is None or tensor.device != self._buffer.device:
@@ -129,6 +138,20 @@ def _needed(entries: list[Any], temporaries: dict[int, Tensor]) -> list[Any]:
     return kept[::-1]
 
 
+def _in_long_runs(entries: list[Any]) -> list[Any]:
+    """A CPU pays for each change between kernels and torch, so an entry overtakes a run that it shares nothing with."""
+    runs: list[tuple[bool, list[Any], set[int]]] = []
+    for entry in entries:
+        is_kernel, storages = isinstance(entry, Call) and entry.kernel != "call", set(map(_storage, _tensors(entry)))
+        overtakes = len(runs) > 1 and runs[-1][0] != is_kernel and not storages & runs[-1][2]
+        if not (overtakes or (runs and runs[-1][0] == is_kernel)):
+            runs.append((is_kernel, [], set()))
+        _, run, touched = runs[-1 - overtakes]
+        run.append(entry)
+        touched |= storages
+    return [entry for _, run, _ in runs for entry in run]
+
+
 def _lay_out(entries: list[Any], temporaries: dict[int, Tensor]) -> tuple[dict[int, int], int]:
     """Each temporary takes the first gap that fits it, until its last use."""
     uses = [[key for key in map(_storage, _tensors(entry)) if key in temporaries] for entry in entries]
@@ -144,6 +167,11 @@ def _lay_out(entries: list[Any], temporaries: dict[int, Tensor]) -> tuple[dict[i
             offsets[key], alive[key], peak = start, (start, start + size), max(peak, start + size)
         alive = {key: span for key, span in alive.items() if last[key] > at}
     return offsets, peak
+
+
+def _is_like(value: object, out: Tensor) -> bool:
+    is_plain = isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32 and value.is_contiguous()
+    return is_plain and cast(Tensor, value).shape == out.shape and out.ndim > 1 and out.numel() > 0
 
 
 def _as_call(entry: Any) -> Call:

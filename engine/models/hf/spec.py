@@ -50,6 +50,7 @@ class HFSpec(ModelSpec):
     packed: Mapping[str, bool]  # the weights that only our kernels read, and whether each is stored transposed
     tied: tuple[list[str], ...]  # the names of each tensor that has several
     idle: tuple[str, ...]  # the beginnings of the names of parts that text never reaches
+    norms: Mapping[str, float]  # the epsilon of each plain RMS norm
     head: str
     quantized: bool  # as it was published
     recordable: bool
