@@ -33,7 +33,6 @@ from spillgate.engine.models.parts import (
 from spillgate.engine.models.parts import NotNativeError as NotNativeError
 from spillgate.engine.models.plain_config import read_plain_config
 from spillgate.engine.models.sharding import WHOLE, RankInfo
-from spillgate.kernels.blocks import MXFP4
 from spillgate.kernels.shapes import AttentionKind
 from spillgate.kernels.types import Activation, MlaShape, Rotary
 
@@ -77,7 +76,6 @@ class ModelSpec:
     sinks: bool = False
     attention_gates: int = 0  # so many sigmoids of the token scale what each head has attended to
     overflows_float16: bool = False
-    mxfp4: bool = False  # the experts are published that way
     # These go by the layer's number, and list only what is not full attention or SiLU.
     windows: Mapping[int, Window] = field(default_factory=dict)
     activations: Mapping[int, Activation] = field(default_factory=dict)  # of dense MLPs and shared experts
@@ -185,13 +183,13 @@ def load_spec(folder: Path) -> ModelSpec:
     aliased, read_as = ALIASES.get(model_type, (None, ""))
     if architecture != aliased and not architecture.replace("_", "").lower().startswith(f"{stem}for"):
         raise NotNativeError(f"{architecture} with the model type {model_type or None} is not supported")
-    mxfp4 = any(encoding.form == MXFP4 for _, encoding in read_scheme(declared_quantization(folder)).rules)
+    read_scheme(declared_quantization(folder))  # it refuses what could not be decoded
     with _blaming(folder, architecture):
         if aliased:
             config = _config_as(read_as, raw)
         else:
             config = read_plain_config(raw) or _auto_config().from_pretrained(folder, trust_remote_code=False)
-        return replace(_describe(architecture, config), mxfp4=mxfp4)
+        return _describe(architecture, config)
 
 
 def spec_of(model_type: str, fields: dict[str, Any], folder: Path) -> ModelSpec:

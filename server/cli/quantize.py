@@ -99,10 +99,17 @@ def _quantize(config: QuantizeConfig, out: Path) -> None:
 
 
 def _quantizable_spec(folder: Path) -> ModelSpec:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+
     if declared_quantization(folder):
         raise StartupError("this model is quantized already; take the original")
     spec = load_spec(folder)
+    lacking: dict[str, object]
     lacking = {"experts": spec.experts, "recurrent layers": spec.recurrence, "latent attention": spec.latent}
+    lacking |= {"per-layer embeddings": spec.layer_input_size, "layers that share their KV": spec.kv_sources}
+    lacking["no text-only class in transformers"] = (
+        hub.read_json(folder / "config.json").get("model_type") not in CAUSAL
+    )
     if part := next((name for name, present in lacking.items() if present), None):
         raise StartupError(f"a model with {part} cannot be calibrated yet; serve it with --quantization int4")
     return spec

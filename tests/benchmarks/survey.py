@@ -78,6 +78,7 @@ SPECIAL = {
     "granitemoehybrid": MAMBA,
     "lfm2": CONVOLVED,
     "lfm2_moe": CONVOLVED,
+    "llama4_text": {"num_experts_per_tok": 1},
     "minimax_m3_vl_text": {"layer_types": ["indexed_attention"] * LAYERS, "index_n_heads": 2},
     "qwen3_5_moe_text": DELTA,
     "qwen3_5_text": DELTA,

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from layouts import WIDE, as_mxfp4, write
 from schemes import by_channel, encoded, packed
 from spillgate.engine import Engine, EngineConfig, Request, SamplingParams, StartupError
+from spillgate.engine.models.hf.inspection import inspect_model
 from spillgate.engine.startup.model import describe_target
 from survey import largest_error, save_tiny
 from tiny import greedy_tokens, prompt_errors, random_prompt, run, save_tiny_model, tokens_in
@@ -134,19 +135,26 @@ def test_the_context_ends_where_a_long_request_would_change_short_ones(tmp_path,
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv; and on Spillgate's own, the arch"),
         ("llama4_text", {"no_rope_layers": [0, 0]}, "attn_temperature_tuning"),
         ("bloom", {}, "do not use transformers' attention interface"),
-        ("bert", {"architectures": ["BertLMHeadModel"]}, "its attention is not causal"),
         ("t5", {}, "an encoder and a decoder"),
-        (
-            "gpt2",
-            {"architectures": ["GPT2ForSequenceClassification"]},
-            "language model of type gpt2 is GPT2LMHeadModel",
-        ),
     ],
 )
 def test_what_cannot_be_honoured_is_named_before_any_weights_are_read(tmp_path, model_type, fields, message):
     save_config(tmp_path, model_type, **fields)
     with pytest.raises(StartupError, match=message):
         describe(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "message"),
+    [
+        ("bert", {}, "its attention is not causal"),
+        ("gpt2", {"architectures": ["GPT2ForSequenceClassification"]}, "model of type gpt2 is GPT2LMHeadModel"),
+    ],
+)
+def test_encoders_and_classifiers_are_no_language_models(tmp_path, model_type, fields, message):
+    save_config(tmp_path, model_type, **fields)
+    with pytest.raises(StartupError, match=message):
+        inspect_model(tmp_path)
 
 
 def test_an_unknown_model_type_is_named(tmp_path):

@@ -49,13 +49,19 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES_WITH_GROUPS)
 def test_equal_to_transformers_through_hits_preemption_spill_and_drafts(start, saved, family):
     folder, model = saved(family)
-    assert_right_under_pressure(start(folder, **PRESSED), model, tolerance=1e-4)
+    assert_right_under_pressure(start(folder, **PRESSED, model_impl="native"), model, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("family", ["kimi_k25", "glm4_moe", "minimax_m2"])
-def test_so_are_families_with_one_cache_group(start, tmp_path, family):
+def test_so_are_families_with_one_cache_group(start, unchecked, tmp_path, family):
     model = save_tiny_model(tmp_path, family, num_key_value_heads=4)
-    assert_right_under_pressure(start(tmp_path, **PRESSED | {"num_gpu_blocks_override": 26}), model, tolerance=1e-4)
+    if family == "kimi_k25":  # as it is published
+        config, tensors = config_in(tmp_path), tensors_in(tmp_path)
+        config["architectures"], config["text_config"]["model_type"] = ["KimiK25ForConditionalGeneration"], "kimi_k2"
+        write(tmp_path, config, {name.replace("model.blocks", "model.layers"): each for name, each in tensors.items()})
+    assert_right_under_pressure(
+        start(tmp_path, **PRESSED | {"num_gpu_blocks_override": 26}, model_impl="native"), model, tolerance=1e-4
+    )
 
 
 def test_long_rope_changes_its_frequencies_with_each_sequences_own_length(start, tmp_path):
@@ -75,12 +81,12 @@ def test_long_rope_changes_its_frequencies_with_each_sequences_own_length(start,
 
 
 @pytest.mark.parametrize("family", ["granite", "gemma4_small", "minimax_m2", "glm4_moe"])
-def test_pages_that_transformers_modules_stored_are_hits_for_ours(start, saved, tmp_path, always_load, family):
-    folder, model = saved(family)
+def test_pages_that_transformers_modules_stored_are_hits_for_ours(start, tmp_path, always_load, unchecked, family):
+    model = save_tiny_model(folder := tmp_path / "model", family)
     disk = {"kv_disk_dir": str(tmp_path), "kv_disk_size": 0.01}
     with start(folder, model_impl="transformers", **disk) as theirs:
         ask(theirs, PROMPT)
-    assert ask(start(folder, **disk), PROMPT) == (greedy_tokens(model, PROMPT, 6), {"disk": 64})
+    assert ask(start(folder, **disk, model_impl="native"), PROMPT) == (greedy_tokens(model, PROMPT, 6), {"disk": 64})
 
 
 def test_qwens_experts_load_stacked_too(start, saved, tmp_path, caplog):
@@ -178,9 +184,19 @@ def test_stacked_and_fused_fp8_is_decoded_exactly(start, saved, tmp_path, family
 
 
 @pytest.mark.parametrize(
-    ("family", "bits"), [("gemma3", 8), ("gpt_oss", 4), ("step", 8), ("granite_hybrid", 4), ("qwen3_5_moe", 8)]
+    ("family", "bits"),
+    [
+        ("gemma3", 8),
+        ("gpt_oss", 4),
+        ("step", 8),
+        ("granite_hybrid", 4),
+        ("qwen3_5_moe", 8),
+        ("gemma4_small", 8),
+        ("llama4", 8),
+        ("mimo_v2", 8),
+    ],
 )
-def test_our_quantization_of_weights_and_kv_costs_what_rounding_does(start, saved, family, bits):
+def test_our_quantization_of_weights_and_kv_costs_what_rounding_does(start, unchecked, saved, family, bits):
     folder, model = saved(family)
     error = prompt_errors(start(folder, quantization=f"int{bits}", kv_cache_dtype="fp8"), model, PROMPT).median()
     assert 0.3 < error / rounding_error(model, PROMPT, bits) < 2
@@ -244,6 +260,10 @@ def test_an_mtp_layer_drafts_what_its_modules_would(start, tmp_path, save, monke
         ("gemma3", {"hidden_activation": "relu"}, "activation relu"),
         ("gpt_oss", {"layer_types": ["chunked_attention"] * 3}, "layer type chunked_attention"),
         ("granite_hybrid", {"time_step_limit": [0.0, 9.0]}, "time_step_limit"),
+        ("llama4", {"num_experts_per_tok": 2}, "num_experts_per_tok 2"),
+        ("llama4", {"no_rope_layers": [1, 1, 1]}, "RoPE in layers without chunked attention"),
+        ("mimo_v2", {"swa_num_key_value_heads": 2}, "swa_num_key_value_heads 2"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "activation silu"),
         ("granite_hybrid", {"layer_types": ["mamba"] * 3}, "no attention layer"),
     ],
 )

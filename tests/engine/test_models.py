@@ -76,7 +76,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_float32_equals_transformers(start, tmp_path, name):
     model = save_tiny_model(tmp_path, name.partition("-")[0], **MODELS[name])
-    engine = start(tmp_path)
+    engine = start(tmp_path, model_impl="native")
     prompts = [random_prompt(length, length) for length in (1, 16, 45, 130)]
     assert engine.info.backend.startswith("cpu-")
     for prompt, reply in zip(prompts, engine.generate(prompts, GREEDY), strict=True):

@@ -111,7 +111,7 @@ def compare(start, model, size=2, tolerance=1e-4, **settings):
 )
 def test_two_ranks_give_the_tokens_of_one_with_graphs_spill_and_drafts(start, tmp_path, family, shape, settings):
     save_tiny_model(tmp_path, family, **shape)
-    stats, _ = compare(start, tmp_path, **settings)
+    stats, _ = compare(start, tmp_path, **settings, model_impl="native")
     assert stats["replayed_steps"] and not stats["eager_steps"]
     assert stats["tiers"]["host"]["hit_tokens"] and stats["speculation"]["accepted_tokens"]
     assert bool(stats["hisparse"]["cache_misses"]) == bool(settings)

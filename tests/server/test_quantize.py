@@ -67,3 +67,6 @@ def test_what_cannot_be_done_is_refused_before_the_work(model_folder, tmp_path):
     save_tiny_model(tmp_path / "mixture", "mixtral")
     with pytest.raises(StartupError, match="with experts"):
         command.main([str(tmp_path / "mixture"), "--output", str(tmp_path / "out")])
+    save_tiny_model(tmp_path / "gemma", "gemma4_small")
+    with pytest.raises(StartupError, match="with per-layer embeddings"):
+        command.main([str(tmp_path / "gemma"), "--output", str(tmp_path / "out")])

@@ -52,6 +52,11 @@ def deepseek(config: Any) -> Fields:
     }
 
 
+def resaved_kimi(config: Any) -> Fields:
+    """transformers saves Kimi K2.5 under other names than it was published with."""
+    return deepseek(config) | {"renames": [Rename("layers", "blocks")]}
+
+
 def indexed(config: Any, interleaved: bool) -> Fields:
     kinds = getattr(config, "indexer_types", None) or ["full"]
     if kinds[0] != "full" or not config.q_lora_rank:
