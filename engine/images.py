@@ -39,14 +39,15 @@ class PromptImages:
         self.failure: str | None = None  # of the tower
         self._runs: list[Run] = []
         self._shifts = [0]  # of the text's positions, before each run and after the last
-        end = 0
+        # The tower's kept outputs are a cache too, whose speed would show what another caller has sent.
+        end, owner = 0, rules.identity + sha256((request.cache_salt or "").encode(errors="surrogatepass")).digest()
         for image in request.images:
             spans = list(_placeholders(request.prompt, image, rules.placeholder)) if image.start >= end else []
             total, first, end = sum(map(len, spans)), 0, image.stop
             is_grid = len(spans) == 1 and image.columns > 0 and not total % image.columns
             if not spans or (rules.has_grid and not is_grid) or 0 < rules.longest_block < max(map(len, spans)):
                 raise RequestError("images", "an image does not fit the placeholders that the prompt has for it")
-            digest = sha256(rules.identity + sha256(image.data).digest() + str(image.columns).encode()).digest()
+            digest = sha256(owner + sha256(image.data).digest() + str(image.columns).encode()).digest()
             for span in spans:
                 self._runs.append(Run(span.start, span.stop, image, digest, first, total))
                 extent = max(image.columns, total // image.columns) if rules.has_grid else len(span)

@@ -59,7 +59,7 @@ class Sequence:
         self.drafts: tuple[int, ...] = ()  # for the next step
         self.steps_in_flight = 0
         self.done = False
-        self._seed, self._watermark, self._images = seed, watermark, images
+        self._seed, self._watermark, self.images = seed, watermark, images
         self.grammar = grammar
         self._is_paused = False  # until a slow constraint has made its next mask
         self._stop_tokens = _shared_set(*sampling.stop_token_ids, *(() if sampling.ignore_eos else eos_tokens))
@@ -120,7 +120,7 @@ class Sequence:
         """How much of its prompt to compute. What cannot be cut may pass the budget, but not the step's `room`."""
         room = min(self.num_remaining, room, self.seq_pages.token_room - self.num_computed)
         length = min(budget, room)
-        return self._images.chunk(self.num_computed, length, room) if self._images else length
+        return self.images.chunk(self.num_computed, length, room) if self.images else length
 
     def schedule(self, length: int, cache: KVCacheManager) -> ScheduledSeq:
         """Schedule the next `length` tokens, and drafts after them."""
@@ -160,8 +160,8 @@ class Sequence:
             drafts,
             sampling.return_sampling_mask,
         )
-        if self.seq_pages.is_long or self._images:
-            scheduled.is_long, scheduled.images = self.seq_pages.is_long, self._images
+        if self.seq_pages.is_long or self.images:
+            scheduled.is_long, scheduled.images = self.seq_pages.is_long, self.images
         if cache.is_bounded:
             cache.describe_step(self.seq_pages, scheduled)
         return scheduled

@@ -53,8 +53,9 @@ class ModelProposer(Proposer):
         return [(at, [job for job in self._order if job.length > at]) for at in range(longest)]
 
     def _work(self, job: Job, start: int, length: int = 1, put: tuple[int, ...] = ()) -> ScheduledSeq:
+        slot, images = job.sequence.slot, job.sequence.images  # which shift the positions of the text after them
         pages = self._cache.page_lists(job.sequence.seq_pages, start + length)
-        return ScheduledSeq(job.sequence.slot, start, length, pages, 0, None, range(0), None, None, drafts=put)
+        return ScheduledSeq(slot, start, length, pages, 0, None, range(0), None, None, drafts=put, images=images)
 
 
 def _sample(job: Job, row: int, at: int) -> Sample:

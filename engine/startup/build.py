@@ -103,6 +103,7 @@ class _Startup:
         if resolved.tower and not rank_setup.shard.rank:  # the others are sent its output
             try:
                 resolved.tower.load(device.torch_device)
+                self.memory["vision_tower"] = resolved.tower.nbytes
                 self.sleepables.append(resolved.tower)
             except NoImages as reason:
                 resolved.drop_tower(reason)

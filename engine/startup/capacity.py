@@ -126,6 +126,7 @@ class Planner:
         build = partial(build_target, self._spec)
         self._model = self._lay_out("weights", build, resolved.folder, self._kernels, config.quantization)
         self._drafting = self._lay_out_drafter()
+        self._tower = {"vision_tower": len(device.allocate(resolved.tower.nbytes))} if resolved.tower else {}
 
     def plan(self, context: int | None, *formats: str) -> CapacityPlan:
         """For the named KV formats, or else for all."""
@@ -147,7 +148,7 @@ class Planner:
         )
 
     def _plan_format(self, name: str, context: int) -> FormatPlan:
-        config, device, memory = self._config, self._device, dict(self._memory)
+        config, device, memory = self._config, self._device, self._memory | self._tower
         plan = FormatPlan(kv_cache_dtype=name, memory=memory)
         try:
             budget = self._budget(name)

@@ -119,9 +119,9 @@ class MemoryPlan:
         self.largest = largest = self.workspace.trace()
         self.memory = {"buffers": largest.buffers, "arena": largest.arena}
         self.loose_bytes = model.loose_bytes * limits.tokens + largest.loose
-        if tower := resolved.tower:
-            self.memory["vision_tower"] = tower.nbytes
-            self.loose_bytes += tower.loose_bytes
+        has_slack = resolved.device.torch_device.type == "cpu" and config.gpu_memory_utilization is None
+        if resolved.tower and not has_slack:  # a CPU's default share leaves half of the memory free
+            self.loose_bytes += resolved.tower.loose_bytes
         self.memory |= {"activations": self.loose_bytes} if self.loose_bytes else {}
 
     def divide_host(self) -> Division | None:

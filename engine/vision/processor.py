@@ -12,7 +12,7 @@ from spillgate.engine.checkpoints import hub
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.errors import StartupError
 from spillgate.engine.images import ImageRules
-from spillgate.engine.vision.finding import PROCESSOR_FILES, NoImages
+from spillgate.engine.vision.finding import PROCESSOR_FILES, UNCONFIGURED, NoImages
 
 
 class Processed(NamedTuple):
@@ -25,22 +25,20 @@ class Processed(NamedTuple):
 class Processor:
     def __init__(self, config: EngineConfig) -> None:
         """Raises NoImages."""
-        folder, self._options = (
-            hub.fetch(config.source, ["config.json", *PROCESSOR_FILES]),
-            config.mm_processor_kwargs or {},
-        )
+        folder = hub.fetch(config.source, ["config.json", *PROCESSOR_FILES])
+        self._options = options = config.mm_processor_kwargs or {}
         try:
             self.config, self._processor = _load(folder, hub.fetch(config.tokenizer_source, hub.TOKENIZER_FILES))
         except Exception as error:  # most often a package that only this processor needs
             raise NoImages(f"transformers cannot load its processor: {' '.join(str(error).split())}") from error
         own = self._processor.image_processor
-        if unknown := self._options.keys() - own.valid_kwargs.__annotations__.keys():
+        if unknown := options.keys() - own.valid_kwargs.__annotations__.keys():
             raise StartupError(f"--mm-processor-kwargs sets {min(unknown)}, which {type(own).__name__} does not take")
         self.mark: str = self._processor.image_token  # what a chat template writes for an image
         self._merge_size = getattr(self.config.vision_config, "spatial_merge_size", 0)
         self.rules = ImageRules(
             placeholder=self.config.image_token_id,
-            identity=sha256(json.dumps([own.to_dict(), self._options], sort_keys=True, default=str).encode()).digest(),
+            identity=sha256(json.dumps([own.to_dict(), options], sort_keys=True, default=str).encode()).digest(),
             longest_block=self.config.mm_tokens_per_image if self.config.model_type == "gemma3" else 0,
             has_grid=bool(self._merge_size),
         )
@@ -67,8 +65,12 @@ def _load(folder: Path, tokenizer_folder: Path) -> tuple[Any, Any]:
     whole: Any = transformers.PROCESSOR_MAPPING[type(config)]
     # Its part for video needs torchvision. Pillow's resizing is asked for, so that pixels do not depend on that either.
     still = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: ["image_processor", "tokenizer"])})
+    if config.model_type in UNCONFIGURED:
+        images = getattr(transformers, UNCONFIGURED[config.model_type])()
+    else:
+        images = AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     parts = {
-        "image_processor": AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False),
+        "image_processor": images,
         "tokenizer": transformers.AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=False),
         "video_processor": None,
     }

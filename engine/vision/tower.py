@@ -20,7 +20,9 @@ from spillgate.engine.vision.processor import Processor
 
 _DECODERS = "language_model", "text_model"
 _KEPT_BYTES = 2**29  # of outputs, on the host. A prompt's later chunks need them; a repeated image is a hit anyway
-_LARGEST = 2**15 * 16  # rows of the tower's width: those of a large image's patches, times what a layer makes of each
+_MOST_PATCHES = 2**15  # of a large image, unless the processor brings all to one size
+_ONE_SIZE = "gemma3", "idefics3", "smolvlm"
+_ROWS_PER_PATCH = 16  # of the tower's width, that a layer makes
 
 
 class Tower:
@@ -28,28 +30,30 @@ class Tower:
 
     def __init__(self, config: EngineConfig, dtype: torch.dtype) -> None:
         """Raises NoImages."""
-        from transformers import AutoModel
+        from transformers import MODEL_MAPPING
 
         self._engine_config, self._dtype, self.processor = config, dtype, Processor(config)
-        try:
-            self.processor(PIL.Image.new("RGB", (64, 64)))
-        except Exception as error:
-            raise NoImages(f"its processor fails: {error!r}") from error
         self._config = deepcopy(self.processor.config)
-        text = self._config.get_text_config()
-        text.num_hidden_layers, text.layer_types = 0, []
+        text, vision = self._config.get_text_config(), self._config.vision_config
         vars(self._config).pop("quantization_config", None)  # which is for the decoder
-        with torch.device("meta"):
-            self._model = _without_decoder(AutoModel.from_config(self._config))
+        try:
+            text.num_hidden_layers, text.layer_types, text.vocab_size, text.pad_token_id = 0, [], 1, 0
+            pixels = self.processor(PIL.Image.new("RGB", (64, 64))).inputs["pixel_values"].numel() // 3
+            with torch.device("meta"):
+                self._model = _without_decoder(MODEL_MAPPING[type(self._config)])(self._config)
+        except Exception as error:
+            raise NoImages(f"its processor or its tower fails: {error!r}") from error
         self.nbytes = sum(each.numel() for each in self._model.parameters()) * dtype.itemsize
-        self.loose_bytes = _LARGEST * self._config.vision_config.hidden_size * dtype.itemsize
+        is_known = self._config.model_type in _ONE_SIZE and not config.mm_processor_kwargs
+        patches = pixels // vision.patch_size**2 if is_known else _MOST_PATCHES
+        self.loose_bytes = patches * _ROWS_PER_PATCH * vision.hidden_size * dtype.itemsize
         self._device = torch.device("meta")
         self._outputs: OrderedDict[bytes, Tensor] = OrderedDict()
 
     def load(self, device: torch.device) -> None:
         """Raises NoImages."""
         if self._engine_config.load_format == "dummy":
-            self._model = _without_decoder(type(self._model)(self._config)).to(self._dtype).eval()
+            self._model = type(self._model)(self._config).to(self._dtype).eval()
         else:
             self._model = self._published()
         self._device = device
@@ -85,9 +89,11 @@ class Tower:
         self._outputs[run.digest] = torch.stack(joined).cpu()
 
     def _published(self) -> Any:
+        from transformers.utils.logging import EmptyTqdm, set_tqdm_hook
+
         folder = hub.fetch_weights(self._engine_config.source)[0].parent
         library = logging.getLogger("transformers")
-        level = library.level
+        level, hook = library.level, set_tqdm_hook(lambda _, given, named: EmptyTqdm(*given, **named))
         library.setLevel(logging.ERROR)  # or it lists all of the decoder's tensors as unexpected
         try:
             model, report = type(self._model).from_pretrained(
@@ -97,16 +103,23 @@ class Tower:
             raise NoImages(f"transformers cannot load its tower: {' '.join(str(error).split())[:300]}") from error
         finally:
             library.setLevel(level)
+            set_tqdm_hook(hook)
         ours = re.compile(rf"(model\.)?({'|'.join(name for name, _ in self._model.named_children())})\.")
         if missing := sorted(filter(ours.match, report["missing_keys"])):
             raise NoImages(f"its checkpoint lacks {missing[0]}")
         if scales := sorted(name for name in filter(ours.match, report["unexpected_keys"]) if "scale" in name):
             raise NoImages(f"its tower is quantized, as {scales[0]} shows")
-        return _without_decoder(model)
+        return model
 
 
-def _without_decoder(model: Any) -> Any:
-    for name in _DECODERS:
-        if hasattr(model, name):
-            setattr(model, name, None)
-    return model
+def _without_decoder(whole: Any) -> Any:
+    """It drops the decoder before loading, which would otherwise read and widen a table of several GB."""
+
+    def build(self: Any, config: Any) -> None:
+        whole.__init__(self, config)
+        for name in _DECODERS:
+            if hasattr(self, name):
+                setattr(self, name, None)
+
+    # transformers finds a checkpoint's older names by these two.
+    return type(whole.__name__, (whole,), {"__init__": build, "__module__": whole.__module__})

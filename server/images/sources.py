@@ -1,9 +1,11 @@
 """The bytes behind an image's URL. Only a data URL needs no leave from the operator."""
 
+import asyncio
 import base64
+import binascii
 import time
 from pathlib import Path
-from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import httpx
@@ -15,25 +17,36 @@ MAX_IMAGE_BYTES = 20 * 2**20
 MAX_FETCH_SECONDS = 10  # for all of a request's images
 
 _MAX_REDIRECTS = 5
+_HEADERS = {"Accept-Encoding": "identity", "User-Agent": "spillgate"}  # some hosts turn a library's own name away
 
 
 def read_image(url: str, config: ServerConfig, deadline: float) -> bytes:
     scheme = url[:8].partition(":")[0].lower()
     try:
         if scheme == "data":
-            kind, _, text = url.partition(",")
-            data = base64.b64decode(unquote_to_bytes(text)) if kind.endswith(";base64") else unquote_to_bytes(text)
+            data = _read_data(url)
         elif scheme == "file":
             data = _read_file(url, config.allowed_local_media_path)
         elif scheme in ("http", "https"):
-            data = _fetch(httpx.URL(url), config.allowed_media_domains, deadline)
+            fetching = _fetch(url, config.allowed_media_domains)  # httpx's own limit starts again at each byte
+            data = asyncio.run(asyncio.wait_for(fetching, deadline - time.monotonic()))
         else:
             raise ValueError("it must be a data, http, https or file URL")
+    except TimeoutError as error:
+        raise RequestError("messages", f"A request's images must arrive within {MAX_FETCH_SECONDS} s.") from error
     except (ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
-        raise RequestError("messages", f"An image's URL cannot be read: {str(error)[:300]}") from error
+        raise RequestError("messages", f"An image's URL cannot be read: {str(error)[:300] or repr(error)}") from error
     if len(data) > MAX_IMAGE_BYTES:
         raise RequestError("messages", f"An image may have at most {MAX_IMAGE_BYTES:,} bytes.")
     return data
+
+
+def _read_data(url: str) -> bytes:
+    kind, _, text = url.partition(",")
+    # Quoted-printable has the same escapes, and urllib takes 80 times their size in memory to undo them.
+    data = binascii.a2b_qp(text.replace("=", "=3D").replace("%", "=")) if "%" in text else text.encode()
+    # Some encoders leave out the padding, or use the alphabet that is meant for URLs.
+    return base64.urlsafe_b64decode(data + b"==") if kind.lower().endswith(";base64") else data
 
 
 def _read_file(url: str, folder: str | None) -> bytes:
@@ -49,26 +62,23 @@ def _read_file(url: str, folder: str | None) -> bytes:
     raise ValueError("it names no readable file within --allowed-local-media-path")  # which says nothing of others
 
 
-def _fetch(url: httpx.URL, hosts: tuple[str, ...], deadline: float) -> bytes:
+async def _fetch(address: str, hosts: tuple[str, ...]) -> bytes:
+    url = httpx.URL(address)
     for _ in range(_MAX_REDIRECTS + 1):
         if url.host not in map(str.lower, hosts):
             raise ValueError("its host is not among --allowed-media-domains; send a data URL instead")
-        with httpx.stream("GET", url, headers={"Accept-Encoding": "identity"}, timeout=_left(deadline)) as reply:
+        if (url.port or 0) not in range(2**16):
+            raise ValueError("it has no valid port")
+        async with httpx.AsyncClient(headers=_HEADERS, timeout=None) as client, client.stream("GET", url) as reply:
             if reply.next_request:
                 url = reply.next_request.url
                 continue
             if not reply.is_success:
                 raise ValueError(f"its host answered {reply.status_code}")
             data = bytearray()
-            for piece in reply.iter_raw():  # a compressed body could grow without bound
+            async for piece in reply.aiter_raw():  # a compressed body could grow without bound
                 data += piece
-                if len(data) > MAX_IMAGE_BYTES or not _left(deadline):
+                if len(data) > MAX_IMAGE_BYTES:
                     break
             return bytes(data)
     raise ValueError(f"it is redirected more than {_MAX_REDIRECTS} times")
-
-
-def _left(deadline: float) -> float:
-    if (seconds := deadline - time.monotonic()) <= 0:
-        raise ValueError(f"a request's images must arrive within {MAX_FETCH_SECONDS} s")
-    return seconds

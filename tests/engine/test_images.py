@@ -1,14 +1,18 @@
 """Images among a prompt's tokens, held to transformers' whole model."""
 
 import functools
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from pictures import SEEING, Seeing, file_of, picture
-from spillgate.engine import Request, RequestError, SamplingParams
+from spillgate.engine import EngineConfig, Request, RequestError, SamplingParams
 from spillgate.engine.api import Image
+from spillgate.engine.startup.capacity import MetaCpu, Planner
+from spillgate.engine.vision.finding import NoImages, find_processor
 from spillgate.engine.vision.tower import Tower
 from tiny import run, tokens_in
 
@@ -84,6 +88,34 @@ def test_a_hit_may_end_within_an_image_whose_tokens_see_each_other(start, seeing
     assert image.start < sum(assert_right(engine, model, content).values()) < image.stop
 
 
+def test_the_towers_output_is_kept_for_one_salt_alone(start, seeing, towers):
+    model = seeing("gemma3")
+    engine = start(model.folder)
+    for text, salt, runs in ("one", None, 1), ("and", None, 1), ("one", "another's", 2):
+        run(engine, replace(request_for(model, "", [text, CAT]), cache_salt=salt))
+        assert len(towers) == runs
+
+
+def test_a_drafter_has_the_positions_that_images_leave(start, seeing):
+    model = seeing("qwen3_vl")
+    drafts = {"method": "draft_model", "model": str(model.folder), "num_speculative_tokens": 2}
+    assert_right(engine := start(model.folder, speculative_config=drafts), model, [CAT, "one"])
+    assert engine._runner.drafter._stages.inputs.shifts[:, 0].tolist() == [6 - 24] * 3  # its columns, less its tokens
+
+
+def test_gemmas_published_names_load_without_a_word(start, seeing, tmp_path, capfd):
+    model = seeing("gemma3")
+    shutil.copytree(model.folder, tmp_path, dirs_exist_ok=True)
+    older = {"language_model.": "language_model.model.", "vision_tower.": "vision_tower.vision_model."}
+    tensors = model.model.model.state_dict()
+    for ours, theirs in older.items():
+        tensors = {name.replace(ours, theirs): each for name, each in tensors.items()}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    capfd.readouterr()
+    assert_right(start(tmp_path), model, [CAT])
+    assert "Loading weights" not in capfd.readouterr().err
+
+
 def test_ranks_are_sent_the_towers_output(start, seeing):
     model = seeing("qwen3_vl")
     assert_right(start(model.folder, tensor_parallel_size=2), model, ["one ", CAT, " and ", WIDE])
@@ -104,7 +136,11 @@ def test_a_wrong_image_costs_only_its_request(start, seeing):
 
 @pytest.mark.parametrize(
     ("settings", "reason"),
-    [({"language_model_only": True}, "for text alone"), ({"max_num_batched_tokens": 16}, "25 tokens are more than")],
+    [
+        ({"language_model_only": True}, "for text alone"),
+        ({"max_num_batched_tokens": 16}, "25 tokens are more than"),
+        ({"hf_overrides": {"vision_config": {"num_attention_heads": 3}}}, "its tower"),
+    ],
 )
 def test_a_model_that_can_take_no_images_still_takes_text(start, seeing, settings, reason):
     model = seeing("gemma3")
@@ -112,3 +148,20 @@ def test_a_model_that_can_take_no_images_still_takes_text(start, seeing, setting
     assert "vision_tower" not in engine.info.memory and engine.generate([[5, 6]], SAMPLING)
     with pytest.raises(RequestError, match=reason):
         engine.add(request_for(model, "", [CAT]))
+
+
+def test_a_model_that_pools_takes_no_images_rather_than_ignore_them(seeing):
+    folder = seeing("qwen3_vl").folder
+    with pytest.raises(NoImages, match="only text is embedded"):
+        find_processor(EngineConfig(model=str(folder), runner="pooling"), folder)
+
+
+def test_the_tower_is_counted_as_weights_are(start, seeing):
+    folder, memory = seeing("gemma3").folder, 2**30
+    config = EngineConfig(model=str(folder), dtype="float32", kv_offloading_size=0)
+    whole, text = (
+        Planner(each, MetaCpu(memory), memory).plan(None, "auto").formats[0].memory
+        for each in (config, replace(config, language_model_only=True))
+    )
+    assert whole["vision_tower"] == start(folder).info.memory["vision_tower"]
+    assert 0 <= text["kv_cache"] - whole["kv_cache"] <= whole["vision_tower"] + 2**20

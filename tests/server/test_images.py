@@ -3,14 +3,20 @@
 import base64
 import dataclasses
 import threading
+import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from io import BytesIO
+from urllib.parse import quote
 
 import numpy as np
 import PIL.Image
 import pytest
+from PIL import ImageOps
 
 from pictures import Seeing, data_url, file_of, parts_of, picture
 from spillgate.engine.vision.decoding import decode, size_of
+from spillgate.engine.vision.processor import Processor
 from spillgate.server.config import ServerConfig
 from spillgate.server.text.loading import load_text_tools
 
@@ -90,6 +96,7 @@ def test_bad_images_and_limits(engine, configure, monkeypatch):
         "at most 65,536 bytes": [data_url(FILE + bytes(2**16))],
         "at most 67,108,864 pixels": [data_url(file_of(PIL.Image.new("1", (8200, 8200))))],
         "takes no image of 900 by 1": [data_url(file_of(picture(0, 900, 1)))],
+        "at most 200 times the other": [data_url(file_of(PIL.Image.new("1", (60000, 1))))],
         "at most 12 images": [data_url(FILE)] * 13,
         "maximum context length": [data_url(file_of(picture(0, 64, 64)))] * 12,
         "must be a data, http, https or file URL": ["ftp://localhost/a.png"],
@@ -97,6 +104,27 @@ def test_bad_images_and_limits(engine, configure, monkeypatch):
     for cause, urls in cases.items():
         assert cause in refusal(engine, *urls)
     assert "cannot be combined" in refusal(engine, data_url(FILE), truncate_prompt_tokens=5)
+
+
+def test_data_urls_as_other_encoders_write_them(engine, configure):
+    text = base64.b64encode(data := FILE + bytes(1 + -len(FILE) % 3)).decode()
+    bare = base64.urlsafe_b64encode(data).decode().rstrip("=")
+    for url in (
+        f";BASE64,{bare}",
+        f";base64,{quote(text)}",
+        f";base64,{base64.encodebytes(data).decode()}",
+        f",{quote(data)}",
+    ):
+        assert engine.sent(messages=asking(f"data:image/png{url}")).images[0].data == data
+
+
+@pytest.mark.filterwarnings("ignore:Passing `min_pixels`")
+@pytest.mark.parametrize("options", [{"max_pixels": 256}, {"size": {"shortest_edge": 64, "longest_edge": 256}}])
+def test_options_reach_the_processor(model, options):
+    assert (
+        Processor(ServerConfig(model=str(model.folder), mm_processor_kwargs=options))(picture(0, 64, 64)).placeholders
+        == 4
+    )
 
 
 def test_files_are_read_only_within_the_listed_folder(engine, configure, tmp_path):
@@ -111,11 +139,17 @@ def test_files_are_read_only_within_the_listed_folder(engine, configure, tmp_pat
     assert len({refusal(engine, path.as_uri()) for path in outside}) == 1
 
 
-def test_only_listed_hosts_are_asked_even_after_a_redirect(engine, configure):
+def test_only_listed_hosts_are_asked_even_after_a_redirect(engine, configure, monkeypatch):
     asked = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if self.path == "/slow":  # a header that goes on for longer than the limit, but never pauses that long
+                with suppress(OSError):
+                    for byte in b"HTTP/1.1 404 " + b"x" * 200 + b"\r\n\r\n":
+                        self.wfile.write(bytes([byte]))
+                        time.sleep(0.02)
+                return
             asked.append(self.path)
             targets = {"/moved": "/cat", "/away": f"http://localhost:{self.server.server_port}/private"}
             self.send_response(302 if self.path in targets else 200)
@@ -131,6 +165,9 @@ def test_only_listed_hosts_are_asked_even_after_a_redirect(engine, configure):
             configure(allowed_media_domains=("127.0.0.1",))
             assert engine.sent(messages=asking(f"{root}/moved")).images[0].data == FILE
             assert "--allowed-media-domains" in refusal(engine, f"{root}/away")
+            assert "no valid port" in refusal(engine, "http://127.0.0.1:99999/cat")
+            monkeypatch.setattr("spillgate.server.images.prompts.MAX_FETCH_SECONDS", 0.2)
+            assert "must arrive within" in refusal(engine, f"{root}/slow")
         finally:
             host.shutdown()
     assert asked == ["/moved", "/cat", "/away"]
@@ -141,6 +178,10 @@ def test_an_image_is_seen_as_a_person_sees_it():
     for format, options in ("PNG", {}), ("WEBP", {"lossless": True}):
         turned = file_of(CAT.transpose(PIL.Image.Transpose.ROTATE_90), format, exif=exif, **options)
         assert (size_of(turned), decode(turned).tobytes()) == (CAT.size, CAT.tobytes())
-    assert size_of(file_of(CAT, "JPEG", exif=exif)) == CAT.size[::-1]
+    for exif[0x0112] in range(10):
+        upright = ImageOps.exif_transpose(PIL.Image.open(BytesIO(turned := file_of(CAT, "JPEG", exif=exif))))
+        assert (size_of(turned), decode(turned).tobytes()) == (upright.size, upright.tobytes())
+    damaged = file_of(CAT, exif=b"Exif\0\0not a TIFF")
+    assert (size_of(damaged), decode(damaged).tobytes()) == (CAT.size, CAT.tobytes())
     assert decode(file_of(PIL.Image.new("RGBA", (1, 1), (9, 9, 9, 0)))).getpixel((0, 0)) == (255, 255, 255)
     assert decode(file_of(PIL.Image.fromarray(np.full((1, 1), 100 * 257, np.uint16)))).getpixel((0, 0)) == (100,) * 3

@@ -83,8 +83,11 @@ class Seeing:
         tokenizer.save_pretrained(folder)
         cls = getattr(transformers, PROCESSOR_MAPPING_NAMES[kind])
         images = getattr(transformers, processing)(**options)
-        images.save_pretrained(folder)
-        (folder / "processor_config.json").write_text(json.dumps(own))
+        # As they are published: Step has neither file, and Qwen only the first, under its class's older name.
+        older = {"image_processor_type": "Qwen2VLImageProcessorFast"} if "qwen" in kind else {}
+        for name, settings in ("preprocessor", options and images.to_dict() | older), ("processor", own):
+            if settings:
+                (folder / f"{name}_config.json").write_text(json.dumps(settings))
         without_video = type(
             cls.__name__, (cls,), {"get_attributes": classmethod(lambda _: ["image_processor", "tokenizer"])}
         )
