@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spillgate.kernels.blocks import MXFP4
 from spillgate.kernels.cuda import packed
 from spillgate.kernels.cuda.attention import Card, dot
 from spillgate.kernels.cuda.packed import read_weights
@@ -32,8 +33,9 @@ class Tiling:
 
 @cache
 def _tiling(
-    rows: int, experts: int, outputs: int, inputs: int, bits: int, is_float: bool, itemsize: int, card: Card
-) -> Tiling:
+    rows: int, experts: int, outputs: int, inputs: int, bits: int, is_float: bool, is_intricate: bool, itemsize: int,
+    card: Card,
+) -> Tiling:  # fmt: skip
     """`rows` is a power of two, as rehearsal runs only those."""
     # Before and after Hopper, warps that share outputs each unpack them, so integers gain nothing from a tall tile.
     tallest = 32 if itemsize > 2 else 64 if bits and not is_float and card.capability != 90 else 128
@@ -41,6 +43,8 @@ def _tiling(
     width = 128 if height >= 64 else 64
     depth = math.gcd(inputs, 128 if height < 128 else 64) if bits else 128 // itemsize
     depth = min(depth, 64) if height == 64 and not card.has_large_shared_memory else depth
+    if is_intricate and height == 64 and card.capability != 90:  # or four warps run out of registers
+        width, depth = 64, min(depth, 64)
     programs = max(-(-rows // height), min(rows, experts)) * -(-outputs // width)
     # A processor holds one tall tile, but several low ones, which hide each other's waits for memory.
     parts = card.processors // programs if height == 128 else round(3 * card.processors / programs)
@@ -49,8 +53,8 @@ def _tiling(
 
 
 def tiling_for(rows: int, x_size: int, inputs: int, weight: Matrix, experts: int, card: Card) -> Tiling:
-    bits = packed.planes(weight, inputs).bits
-    return _tiling(triton.next_power_of_2(rows), experts, weight.outputs, inputs, bits, weight.fp8, x_size, card)
+    form = packed.planes(weight, inputs).bits, weight.fp8, weight.form not in (None, MXFP4)
+    return _tiling(triton.next_power_of_2(rows), experts, weight.outputs, inputs, *form, x_size, card)
 
 
 def partial_bytes(rows: int, outputs: int, tiling: Tiling) -> int:
