@@ -112,6 +112,9 @@ class Device(ABC):
         for target, source in pairs:
             target.copy_(source)
 
+    def settle(self) -> None:  # noqa: B027
+        """Start-up is over on this thread."""
+
     @abstractmethod
     def close(self) -> None: ...
 

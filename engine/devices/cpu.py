@@ -1,8 +1,10 @@
 """The CPU as a device."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -11,6 +13,8 @@ from spillgate.engine.devices import host_memory, machine
 from spillgate.engine.devices.base import Copy, Device, Tuning, Wait
 from spillgate.engine.devices.stream import Stream
 from spillgate.kernels.interface import Replay
+
+_SOFT_PAUSE = 1
 
 
 class CpuDevice(Device):
@@ -85,6 +89,11 @@ class CpuDevice(Device):
     def copy_aside(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         for target, source in pairs:
             target.numpy()[:] = source.numpy()  # torch would start a second team of threads for it
+
+    def settle(self) -> None:
+        """End this thread's OpenMP team. With more threads than cores, libgomp puts the stream's to sleep at once."""
+        with suppress(OSError, AttributeError):  # another runtime
+            ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_SOFT_PAUSE)
 
     def close(self) -> None:
         self._stream.close()

@@ -175,6 +175,7 @@ class _Startup:
         sleepables = self.rank_setup.begin(runner, [*self.sleepables, *scratch])
         connector = self.offload.connector
         info = replace(info, transfer_port=connector.transfer.port if connector.transfer else None)
+        self.device.settle()
         connected = connector if connector.shared or connector.transfer else None
         rules = resolved.tower.processor.rules if resolved.tower else None
         return Parts(info, scheduler, runner, speculator, hisparse, sleepables, connected, spec.long_rope, rules)
