@@ -134,6 +134,7 @@ def load(name, loader=transformers.AutoModelForCausalLM):
 def start(model, **settings):
     small = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 64, "max_model_len": 96}
     defaults = small | {"device": "cpu", "dtype": "float32", "speculative_config": {"method": "ngram"}}
+    defaults["generation_config"] = "vllm"  # its settings are no part of the model
     return Engine(EngineConfig(model=str(model), **defaults | settings))
 
 
