@@ -214,6 +214,7 @@ def test_only_plain_norms_become_kernels(tmp_path, model_type, count):
     assert len(describe(tmp_path).norms) == count
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_a_replay_runs_none_of_the_modules(start, gpt2, monkeypatch):
     engine, prompts = start(gpt2[0]), [random_prompt(seed, 5 + seed) for seed in range(3)]
     expected = [greedy_tokens(gpt2[1], prompt, GREEDY.max_tokens) for prompt in prompts]

@@ -64,6 +64,7 @@ def test_so_are_families_with_one_cache_group(start, unchecked, tmp_path, family
     )
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_long_rope_changes_its_frequencies_with_each_sequences_own_length(start, tmp_path):
     """Short and long sequences have the same prefix, and some pass the bound as they draft."""
     factors = {"short_factor": [1.0, 1.5] * 4, "long_factor": [3.0, 2.0] * 4, "rope_type": "longrope"}
@@ -111,6 +112,7 @@ def test_what_reads_images_is_left_on_disk_without_a_warning(start, saved, famil
         ("qwen2", {"model_type": "mimo", "architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1}),
     ],
 )
+@pytest.mark.usefixtures("unchecked")
 def test_a_known_family_under_a_name_that_transformers_lacks(start, saved, tmp_path, family, names):
     """Their makers' code is that family's, and MiMo's MTP layer is no part of its forward pass."""
     folder, model = saved(family)
@@ -177,6 +179,7 @@ def test_stacked_and_fused_modules_keep_their_published_codes(start, saved, tmp_
 @pytest.mark.parametrize(
     ("family", "encode"), [("granitemoe", fp8_by_channel), ("step", fp8_by_block), ("qwen3_5_moe", fp8_by_block)]
 )
+@pytest.mark.usefixtures("unchecked")
 def test_stacked_and_fused_fp8_is_decoded_exactly(start, saved, tmp_path, family, encode):
     """It is then rounded to int8, as the plain weights are here."""
     folders = encoded(saved(family)[0], tmp_path, encode)

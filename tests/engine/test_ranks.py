@@ -109,6 +109,7 @@ def compare(start, model, size=2, tolerance=1e-4, **settings):
         ("nemotron_h", {}, {}),
     ],
 )
+@pytest.mark.usefixtures("unchecked")
 def test_two_ranks_give_the_tokens_of_one_with_graphs_spill_and_drafts(start, tmp_path, family, shape, settings):
     save_tiny_model(tmp_path, family, **shape)
     stats, _ = compare(start, tmp_path, **settings, model_impl="native")
@@ -117,10 +118,11 @@ def test_two_ranks_give_the_tokens_of_one_with_graphs_spill_and_drafts(start, tm
     assert bool(stats["hisparse"]["cache_misses"]) == bool(settings)
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_transformers_modules_run_on_ranks_too(start, tmp_path):
     """With sinks, biases, experts, and heads and a vocabulary that two ranks do not divide."""
-    save_tiny_model(tmp_path, "gpt_oss", **THREE_KV_HEADS)
-    stats, _ = compare(start, tmp_path, model_impl="transformers")
+    save_tiny_model(tmp_path, "gpt_oss", **THREE_KV_HEADS, layer_types=["sliding_attention", "full_attention"])
+    stats, _ = compare(start, tmp_path, model_impl="transformers", max_num_batched_tokens=16)
     assert stats["replayed_steps"] and stats["tiers"]["host"]["hit_tokens"]
     whole, share = (
         Planner(
