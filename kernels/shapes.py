@@ -24,6 +24,7 @@ class AttentionKind:
     interleaved: bool = False
     ramp: bool = False  # whether its `Rotary` has one,
     long: bool = False  # or other frequencies for long sequences
+    axes: bool = False  # or positions on several axes
     shared: bool = False  # whether some of its layers read another's cache
     sinks: bool = False
     cap: float = 0.0

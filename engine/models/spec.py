@@ -157,6 +157,7 @@ class ModelSpec:
             sinks=self.sinks or bool(window and window.sinks),
             ramp=bool(self.query_ramp[0] and not window),
             long=self.long_rope is not None,
+            axes=bool(self.rope_axes),
             shared=any(source in group.layers for source in self.kv_sources.values()),
         )
 

@@ -52,6 +52,11 @@ def _rotary(rig: Rig, kind: AttentionKind) -> Rotary | None:
         return None
     rotary = rig.rotary(kind.interleaved, kind.rotated)
     rotary = replace(rotary, frequencies=rotary.frequencies[: kind.rotated // 2], ramp=kind.ramp / 2, ramp_span=4)
+    if kind.axes:
+        axes = rig.ints([pair % 3 for pair in range(len(rotary.frequencies))])
+        rows = len(rig.batch(rig.shapes.runs).sequences)
+        shifts = rig.ints([at % 7 - 3 for at in range(3 * 16 * rows)]).view(3, -1)  # as wide apart as a step's
+        rotary = replace(rotary, axes=axes, shifts=shifts)
     is_long = rig.ints([sequence % 2 for sequence in range(len(rig.shapes.runs))])
     return replace(rotary, long_frequencies=rotary.frequencies / 3, is_long=is_long) if kind.long else rotary
 

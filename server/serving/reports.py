@@ -62,6 +62,8 @@ def print_summary(service: Service, address: str | tuple[str, int]) -> None:
             table.add_row("Tools", " ".join(syntax.calls.write([("f", {"a": 1})]).split()))
         if syntax.thinking:
             table.add_row("Reasoning", " ... ".join(syntax.thinking))
+    if not info.no_images:
+        table.add_row("Images", f"up to {config.images_per_prompt} in a request")
     if info.sampling_defaults:
         table.add_row("Defaults", ", ".join(f"{name} {value}" for name, value in info.sampling_defaults.items()))
     table.add_row("Memory", "\n".join(f"{size / 2**20:9,.1f} MiB  {part}" for part, size in info.memory.items()))

@@ -44,6 +44,8 @@ RAGGED = replace(
         AttentionKind(heads=3, kv_heads=1, head_size=20, rotated=6, window=5, sinks=True, cap=30),
         AttentionKind(heads=1, kv_heads=1, head_size=20, rotated=0, sinks=True, bounded=True),
         AttentionKind(heads=1, kv_heads=1, head_size=20, rotated=20, window=33, bounded=True, long=True, shared=True),
+        AttentionKind(heads=2, kv_heads=1, head_size=32, rotated=32, axes=True),
+        AttentionKind(heads=2, kv_heads=1, head_size=32, rotated=16, axes=True),
         AttentionKind(heads=2, kv_heads=1, head_size=20, rotated=20, interleaved=True, window=8, chunked=True),
         AttentionKind(heads=2, kv_heads=2, head_size=20, value_size=6, rotated=0, ramp=True),
     ),
