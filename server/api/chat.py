@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import count, groupby
@@ -28,10 +29,12 @@ if TYPE_CHECKING:
     from spillgate.server.images.prompts import Placed
 
 _NO_PARAMETERS = {"additionalProperties": False}
+_IMAGE_THREADS = ThreadPoolExecutor(8, "spillgate-images")  # they wait for hosts and for each other, and text must not
 
 
 async def prepare(service: Service, body: ChatBody) -> Generation:
-    return await asyncio.to_thread(_prepare, service, body, time.monotonic())
+    threads = _IMAGE_THREADS if any(map(_images, body.messages)) else None
+    return await asyncio.get_running_loop().run_in_executor(threads, _prepare, service, body, time.monotonic())
 
 
 def render(service: Service, body: ChatBody) -> tuple[str, list["Placed"]]:
@@ -44,7 +47,7 @@ def render(service: Service, body: ChatBody) -> tuple[str, list["Placed"]]:
         return _render(prompter, body, lambda *_: f"\n{UNREADABLE}\n"), []
     if body.truncate_prompt_tokens:
         raise RequestError("truncate_prompt_tokens", "truncate_prompt_tokens cannot be combined with images")
-    images = service.images.read([url for _, url in shown])
+    images = service.images.read([url for _, url in shown], body.cache_salt)
     return service.images.write(images, prompter.template, partial(_render, prompter, body))
 
 

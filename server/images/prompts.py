@@ -39,10 +39,10 @@ class ImagePrompts:
     def __init__(self, config: ServerConfig, context: int) -> None:
         self._config, self._context, self._processor = config, context, Processor(config)
         self._lock = threading.Lock()  # an image takes many times its size while it is processed
-        self._sound: dict[bytes, None] = {}  # digests; a conversation brings the same images in every turn
+        self._sound: dict[tuple[bytes, str | None], None] = {}  # a conversation brings the same images in every turn
         self._tokens_for = functools.lru_cache(_REMEMBERED)(self._process)
 
-    def read(self, urls: list[str]) -> list[Placed]:
+    def read(self, urls: list[str], salt: str | None) -> list[Placed]:
         """Limits are checked before the work that they bound."""
         if len(urls) > (most := self._config.images_per_prompt):
             raise RequestError("messages", f"A request may hold at most {most} images.")
@@ -60,7 +60,7 @@ class ImagePrompts:
                 message = f"This model's maximum context length is {self._context} tokens, but the images need"
                 raise RequestError("messages", f"{message} at least {tokens}.")
         for data in files:
-            self._check(data)
+            self._check(data, salt)
         return images
 
     def write(
@@ -99,8 +99,9 @@ class ImagePrompts:
             raise RequestError("messages", f"This model takes no image of {size[0]} by {size[1]}: {error}") from error
         return text, placeholders, columns
 
-    def _check(self, data: bytes) -> None:
-        if (digest := sha256(data).digest()) not in self._sound:
+    def _check(self, data: bytes, salt: str | None) -> None:
+        """Each salt has its own memory, or a quick answer would show what another caller has sent."""
+        if (digest := (sha256(data).digest(), salt)) not in self._sound:
             with self._lock:
                 decode(data)
                 self._sound[digest] = None

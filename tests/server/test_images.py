@@ -18,6 +18,8 @@ from pictures import Seeing, data_url, file_of, parts_of, picture
 from spillgate.engine.vision.decoding import decode, size_of
 from spillgate.engine.vision.processor import Processor
 from spillgate.server.config import ServerConfig
+from spillgate.server.images.prompts import ImagePrompts
+from spillgate.server.serving.service import Service
 from spillgate.server.text.loading import load_text_tools
 
 CAT, WIDE = picture(0), picture(1, 72, 24)
@@ -30,11 +32,12 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def configure(engine, model):
+def configure(engine, model, monkeypatch):
     def configure(**settings):
         engine.config = ServerConfig(model=str(model.folder), **settings)
         engine.tokenizer, engine.template = load_text_tools(engine.config)
         engine.info = dataclasses.replace(engine.info, no_images=None, vocab_size=416, max_model_len=500)
+        monkeypatch.setattr(Service, "images", ImagePrompts(engine.config, 500))  # each call has a new service
 
     configure()
     return configure
@@ -104,6 +107,14 @@ def test_bad_images_and_limits(engine, configure, monkeypatch):
     for cause, urls in cases.items():
         assert cause in refusal(engine, *urls)
     assert "cannot be combined" in refusal(engine, data_url(FILE), truncate_prompt_tokens=5)
+
+
+def test_images_have_their_own_threads_and_are_remembered_by_salt(engine, configure, monkeypatch):
+    threads = []
+    monkeypatch.setattr("spillgate.server.images.prompts.decode", lambda _: threads.append(threading.current_thread()))
+    for salt in "one", "one", "another":
+        engine.sent(messages=asking(data_url(FILE)), cache_salt=salt)
+    assert [each.name.partition("_")[0] for each in threads] == ["spillgate-images"] * 2
 
 
 def test_data_urls_as_other_encoders_write_them(engine, configure):
