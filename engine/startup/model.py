@@ -1,6 +1,7 @@
 """The model that is served, as opposed to its drafter: our decoder, or else transformers' modules."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
+from spillgate.engine.checkpoints.schemes import declared_quantization
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.families import STORED_BY_FALLBACK
 from spillgate.engine.models.hf.spec import HFSpec, fallback_label
 from spillgate.engine.models.layers.sparse import sparsified
 from spillgate.engine.models.model import Model
@@ -53,6 +56,12 @@ def _describe_whole(folder: Path, config: EngineConfig) -> ModelSpec:
             return _describe_hf(folder, config, lack)
         except StartupError as refusal:
             raise StartupError(f"{refusal}; and {lack}") from refusal
+    if config.model_impl == "auto" and config.kv_disk_dir and spec.architecture.startswith(STORED_BY_FALLBACK):
+        # Only these could be served on them when the pages' format was set.
+        is_sparse = config.sparse_attention_tokens or config.hisparse_config is not None
+        if not (declared_quantization(folder) or is_sparse or config.tensor_parallel_size > 1):
+            with suppress(StartupError):
+                return _describe_hf(folder, config, "--kv-disk-dir may hold their pages; --model-impl native is faster")
     logger.info("%s runs on Spillgate's own modules", spec.architecture)
     return sparsified(spec, config.sparse_attention_tokens)
 

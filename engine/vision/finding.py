@@ -29,7 +29,7 @@ def find_processor(config: EngineConfig, folder: Path) -> None:
     if not config.images_per_prompt or any("ForCausalLM" in name for name in settings.get("architectures") or ()):
         raise NoImages("the server was started for text alone", is_surprising=False)
     if (kind := settings.get("model_type")) not in MODELS:
-        raise NoImages(f"they are not supported for the model type {kind}")
+        raise NoImages(f"images are not supported for the model type {kind}")
     if config.read_recipe():
         raise NoImages("only text is embedded or scored", is_surprising=False)
     try:

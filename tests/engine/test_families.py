@@ -90,6 +90,14 @@ def test_pages_that_transformers_modules_stored_are_hits_for_ours(start, tmp_pat
     assert ask(start(folder, **disk, model_impl="native"), PROMPT) == (greedy_tokens(model, PROMPT, 6), {"disk": 64})
 
 
+def test_a_family_whose_pages_were_laid_out_otherwise_still_hits_them(start, saved, tmp_path, always_load, unchecked):
+    (folder, model), disk = saved("glm4_moe_lite"), {"kv_disk_dir": str(tmp_path), "kv_disk_size": 0.01}
+    with start(folder, model_impl="transformers", **disk) as theirs:
+        ask(theirs, PROMPT)
+    assert ask(start(folder, **disk), PROMPT) == (greedy_tokens(model, PROMPT, 6), {"disk": 64})
+    assert start(folder).info.model_impl == "native"
+
+
 def test_qwens_experts_load_stacked_too(start, saved, tmp_path, caplog):
     folder, model = saved("qwen3_5_moe")
     stacked = {name.replace("model.", "model.language_model."): each for name, each in model.state_dict().items()}

@@ -8,6 +8,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+pytest.importorskip("PIL")
+pytest.importorskip("psutil")
+
 from pictures import SEEING, Seeing, file_of, picture
 from spillgate.engine import EngineConfig, Request, RequestError, SamplingParams
 from spillgate.engine.api import Image

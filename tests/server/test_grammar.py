@@ -195,7 +195,7 @@ def test_drafts_can_be_refused_and_taken_back(tools, pattern):
 def test_beside_prose_whatever_reads_as_a_call_fits_its_schema(tools, calls):
     tokenizer, compiled = tools
     syntax = ReplySyntax(thinking=THINK_TAGS, calls=calls, tools={"f": SCHEMA})
-    grammar = writing.for_reply(None, syntax, tokenizer.markers, with_prose=True)
+    grammar = writing.for_reply(None, syntax, tokenizer.markers, with_prose=True, strict={"f"})
     call = {
         HERMES: '<tool_call>\n{"name": "f", "arguments": {"pet": "cat"}}\n</tool_call>',
         LLAMA: '{"name": "f", "parameters": {"pet": "cat"}}',

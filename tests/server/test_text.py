@@ -241,7 +241,9 @@ def test_where_a_template_comes_from(tmp_path):
     (tmp_path / "mine.jinja").write_text("file", encoding="utf-8-sig")
     assert render(load(tmp_path, chat_template=str(tmp_path / "mine.jinja"))[1]) == "file"
     settings = {"chat_template": "{{ a }}{{ b }}", "default_chat_template_kwargs": {"a": 1, "b": 2}}
-    _, inline = load("elsewhere", tokenizer=str(tmp_path), **settings)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "config.json").write_text("{}")
+    _, inline = load(elsewhere, tokenizer=str(tmp_path), **settings)
     assert render(inline, b=3) == "13"
 
 

@@ -63,3 +63,5 @@ FAMILIES: dict[str, Callable[[Any], Fields]] = {
 ALIASES = {"kimi_k2": ("DeepseekV3ForCausalLM", "deepseek_v3"), "mimo": ("MiMoForCausalLM", "qwen2")}
 # The beginnings of the architectures that ran on transformers' modules before, whose pages mean the same on ours.
 ONCE_ON_FALLBACK = "Gemma4", "Glm4MoeFor", "GraniteFor", "Idefics3", "SmolVLM", "MiniMaxM2For", "Qwen3VL"
+# Those whose pages were laid out otherwise there. With a disk tier they stay there, so that its pages stay hits.
+STORED_BY_FALLBACK = "Glm4MoeLite", "KimiK25", "MiMoV2Flash"
