@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from serving import serve
 
@@ -31,6 +30,8 @@ def mixed_texts(count):
 
 
 def main():
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--rerank", action="store_true")

@@ -68,7 +68,9 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
     settings = drafters.settings(method, length=rng.choice([None, 1, 3]))
     if family or method in ("none", "ngram"):  # the others were made for one target
         settings["model"] = tmp_path / "model"
-        save_tiny_model(settings["model"], family or rng.choice(list(FAMILIES)), **shape)
+        family = family or rng.choice(list(FAMILIES))
+        shape |= {"v_head_dim": 16} if family == "mimo_v2" else {}  # its values may not be longer than its keys
+        save_tiny_model(settings["model"], family, **shape)
     numerics = {"dtype": rng.choice(["float32", "bfloat16", "float16"])}
     numerics["kv_cache_dtype"] = rng.choice(["fp8", "k8v4", "nvfp4"]) if seed >= len(METHODS) else "auto"
     numerics["watermark_config"] = {"key": seed, "context_width": 2} if seed >= len(METHODS) else None

@@ -96,7 +96,7 @@ def test_a_body_that_is_not_a_json_object(server, content):
 def test_other_refusals_have_the_same_shape(server):
     replies = [
         server.http.post("/v1/completions", data={"prompt": "a"}),
-        server.http.post("/v1/embeddings", json={}),
+        server.http.post("/v1/moderations", json={}),
         server.post(model="other"),
         server.http.get("/v1/completions"),
         server.http.post("/v1/completions", content=b" " * (MAX_BODY_BYTES + 1), headers=JSON),
