@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from pressure import PRESSED, assert_right_under_pressure
 from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError
 from spillgate.engine.checkpoints import hub, tensor_files, unpacking
 from spillgate.engine.checkpoints.checkpoint import RandomCheckpoint, SafetensorsCheckpoint
@@ -286,6 +287,26 @@ def test_fused_modules_each_keep_their_own_format_and_scale(start, tmp_path, cap
     assert_scores_alike(engine, model)
     assert "no place" not in caplog.text
     assert start(tmp_path, load_format="dummy").info.memory["weights"] == engine.info.memory["weights"]
+
+
+@pytest.mark.parametrize("layout", ["modelopt-nvfp4", "modelopt-mxfp4", "modelopt-mxfp8"])
+def test_a_float_format_is_its_writers_through_hits_preemption_spill_and_drafts(
+    start, unchecked, stored, tmp_path, layout
+):
+    model = save_tiny_model(tmp_path, hidden_size=96, intermediate_size=32, num_attention_heads=2, head_dim=16)
+    weights, (tensors, answer) = load_file(tmp_path / "model.safetensors"), written(layout)
+    values = stored(CONFIGS[layout], tensors).read_matrix(MODULE, SHAPE).dequantize()
+    assert torch.equal(values.half(), answer.half())  # which is all that was kept of the writer's
+    modules = [f"model.layers.{layer}.{name}" for layer in range(2) for name in ("self_attn.q_proj", "mlp.up_proj")]
+    for module in modules:
+        weights |= {f"{module}.{kind}": tensor.clone() for kind, tensor in tensors.items()}
+        model.get_submodule(module).weight.data = values
+    save_file(weights, tmp_path / "model.safetensors")
+    declared = mixed_precision(dict.fromkeys(modules, CONFIGS[layout]))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": declared}))
+    backend = "reference" if layout.endswith("nvfp4") else "auto"  # the CPU's integer products round their activations
+    engine = start(tmp_path, **PRESSED | {"num_gpu_blocks_override": 26}, attention_backend=backend)
+    assert_right_under_pressure(engine, model, 1e-3)
 
 
 def test_nvfp4_of_a_width_that_cannot_be_packed_is_widened(stored):

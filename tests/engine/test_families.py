@@ -52,7 +52,7 @@ def test_equal_to_transformers_through_hits_preemption_spill_and_drafts(start, s
     assert_right_under_pressure(start(folder, **PRESSED, model_impl="native"), model, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("family", ["kimi_k25", "glm4_moe", "minimax_m2"])
+@pytest.mark.parametrize("family", ["kimi_k25", "glm4_moe", "glm4_moe_lite", "minimax_m2", "granite"])
 def test_so_are_families_with_one_cache_group(start, unchecked, tmp_path, family):
     model = save_tiny_model(tmp_path, family, num_key_value_heads=4)
     if family == "kimi_k25":  # as it is published

@@ -13,6 +13,7 @@ import tokenizers
 import torch
 from huggingface_hub import constants
 
+from pressure import PRESSED, interrupting
 from spillgate.engine import EngineConfig, StartupError
 from spillgate.engine.api import Source
 from spillgate.engine.checkpoints import hub
@@ -87,6 +88,21 @@ def test_codes_are_kept_and_planned_for(name, start, unchecked):
     assert {"types": "Q6_K", "gpt_oss": "mxfp4"}.get(name, "Q4_0") in engine.info.quantization
     weights = planned(path_of(name), dtype="float32").plan(None, "auto").weights
     assert weights == engine.info.memory["weights"] == start(path_of(name), load_format="dummy").info.memory["weights"]
+
+
+@pytest.mark.parametrize("name", ["types", "llama"])
+def test_chunks_hits_preemption_spill_and_drafts_change_no_bit(name, start, unchecked):
+    prompts = [(PROMPT * 80)[:75] + PROMPT[seed:][: 6 * seed] for seed in range(1, 6)]
+    pressed, plain = start(path_of(name), **PRESSED | {"num_gpu_blocks_override": 26}), start(path_of(name))
+    ours, theirs = (
+        [[(each.token_ids, each.logprobs) for each in outputs] for outputs in interrupting(engine, prompts * 2)]
+        for engine in (pressed, plain)
+    )
+    assert [[pair for step in reply for pair in zip(*step, strict=True)] for reply in ours] == [
+        [pair for step in reply for pair in zip(*step, strict=True)] for reply in theirs
+    ]
+    stats = pressed.stats()
+    assert stats.preemptions and stats.tiers["host"].hit_tokens and stats.speculation.accepted_tokens
 
 
 def test_each_type_has_the_values_that_the_gguf_package_gives(monkeypatch):
