@@ -5,18 +5,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from spillgate.engine.models.layers.dense import Linear, Mlp, activate, load_norm, unit_norm, up_projections
+from spillgate.engine.models.layers.dense import Linear, Mlp, load_norm, unit_norm
+from spillgate.engine.models.layers.routed import RoutedExperts
 from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.parts import ExpertsSpec
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
-from spillgate.kernels.types import Matrix, Router, Routes
+from spillgate.kernels.types import Router, Routes
 
 
 class Experts:
     def __init__(self, spec: ModelSpec, experts: ExpertsSpec, weights: Weights, name: str, layer: int) -> None:
-        self.count, self.picks, self.size = experts.count, experts.picks, experts.size
-        self.activation, router = experts.activations.get(layer), f"{name}.gate"
+        self.count, self.picks, router = experts.count, experts.picks, f"{name}.gate"
         self.scorer = Linear(weights, {router: self.count}, spec.hidden_size, experts.linear_bias, least_bits=16)
         bias = None
         if experts.biased:
@@ -26,14 +26,7 @@ class Experts:
             experts.sigmoid, bias, experts.groups, experts.open_groups, experts.normalize, experts.scale, gains
         )
         self.weighs_inputs, width = experts.weighs_inputs, experts.latent_size or spec.hidden_size
-
-        def stack(modules: tuple[str, ...], outputs: int, inputs: int) -> tuple[Matrix, Tensor | None]:
-            parts = [{f"{name}.experts.{expert}.{each}": outputs for each in modules} for expert in range(self.count)]
-            matrices, all_parts = weights.stack(parts, inputs), {module: outputs for each in parts for module in each}
-            return matrices, weights.bias(all_parts, inputs).view(self.count, -1) if experts.linear_bias else None
-
-        self.gate_up, self.gate_up_bias = stack(up_projections(spec), self.size, width)
-        self.down, self.down_bias = stack(("down_proj",), width, self.size)
+        self.routed = RoutedExperts(spec, experts, weights, name, layer)
         self.shared = self.shared_gate = None
         if experts.shared_size:
             shared = f"{name}.shared_experts"
@@ -61,7 +54,7 @@ class Experts:
             given = take(*x.shape, dtype=x.dtype)
             kernels.combine_experts(given, x, None, replace(routes, places=step.order[: len(x)].unsqueeze(1)), live)
             kernels.pick_experts(routes, logits, replace(self.router, normalize=True), live)
-        copies = self._run_routed(step, given, routes)
+        copies = self.routed(step, given, routes)
         if self.shared:
             gates = self.shared_gate(step, x) if self.shared_gate else None
             self.shared(step, x)
@@ -73,23 +66,6 @@ class Experts:
             kernels.add_rms_norm(routed, x, routed, self._any_norm, live)  # for its sum alone
         else:
             kernels.combine_experts(x, copies, x if self.shared else None, routes, live)
-
-    def _run_routed(self, step: ForwardBatch, x: Tensor, routes: Routes) -> Tensor:
-        """What each expert makes of its copies of the rows."""
-        step.kernels.group_by_expert(routes, step.batch.rows.live)
-        copies = step.arena.take(len(routes.sources), x.shape[1], dtype=x.dtype)
-        step.kernels.gather(copies, x, routes.sources, routes.live)
-        with step.arena.frame():
-            raised = step.arena.take(len(copies), self.gate_up.outputs, dtype=x.dtype)
-            _multiply(step, raised, copies, self.gate_up, routes, self.gate_up_bias)
-            gated = activate(step, raised, self.size, routes.live, self.activation)
-            _multiply(step, copies, gated, self.down, routes, self.down_bias)
-        return copies
-
-
-def _multiply(step: ForwardBatch, out: Tensor, x: Tensor, weights: Matrix, routes: Routes, bias: Tensor | None) -> None:
-    with step.arena.frame():
-        step.kernels.grouped_linear(out, x, weights, routes.starts, bias, step.scratch_for(x, weights))
 
 
 class MlpAndExperts:
