@@ -21,12 +21,13 @@ class Encoding(IntEnum):
     FP8 = 1  # e4m3, and a float32 scale for the row
     MXFP8 = 2  # e4m3, and a power of two for every 32
     NVFP4 = 3  # e2m1, and an e4m3 scale for every 16
+    MXFP4 = 4  # e2m1, and a power of two for every 32; only for `PagedRows`
 
     def code_bytes(self, head_size: int) -> int:
-        return head_size // 2 if self is Encoding.NVFP4 else head_size
+        return head_size // 2 if self in (Encoding.NVFP4, Encoding.MXFP4) else head_size
 
     def scale_bytes(self, head_size: int) -> int:
-        return {Encoding.FP8: 4, Encoding.MXFP8: head_size // 32, Encoding.NVFP4: head_size // 16}[self]
+        return 4 if self is Encoding.FP8 else head_size // (16 if self is Encoding.NVFP4 else 32)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ its buffers hold, so every kernel takes the live row count as a tensor. Rows pas
 their outputs are undefined, and they never reach the KV cache or the slot table. Index tensors are int32.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spillgate.kernels.blocks import BlockFormat, Blocks
+from spillgate.kernels.compressed import CompressedKernels
 from spillgate.kernels.fast_paths import FastPaths
 from spillgate.kernels.quantized import QuantFormat, Quantized, quantize
+from spillgate.kernels.streams import StreamKernels
 from spillgate.kernels.tracing import trace
 from spillgate.kernels.types import (
     Activation,
@@ -48,7 +50,7 @@ class UnavailableError(Exception):
     """A back end is not installed, or does not cover this device or model. That is no fault in it."""
 
 
-class Kernels(ABC):
+class Kernels(CompressedKernels, StreamKernels):
     """A back end. Its abstract methods are the kernels. A recorded step may use only them, and `call`."""
 
     name: str
@@ -161,7 +163,7 @@ class Kernels(ABC):
         """What suits a step, if there is a recording of its size. The arrays are as in `AttentionPlan`."""
         return Launch.RECORDED
 
-    def prepare_attention(self, plan: AttentionPlan) -> None:  # noqa: B027
+    def prepare_attention(self, plan: AttentionPlan) -> None:
         """Called once a step's inputs are on their way to the device, before it is run, recorded or replayed."""
 
     def call(self, function: Callable[..., None], *args: object) -> None:
@@ -308,8 +310,8 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor) -> None:
-        """out[:, h] = x[:, h] @ weights[h].T. `x` may have gaps, and the weights are never quantized."""
+    def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor, scales: Tensor | None = None) -> None:
+        """out[:, h] = x[:, h] @ weights[h].T. `x` may have gaps. For FP8 weights, it and `scales` may be MXFP8."""
 
     @abstractmethod
     def store_latent(self, compressed: Tensor, norm: Norm, rotary: Rotary, kv: PagedKV, batch: Batch) -> None:

@@ -322,6 +322,8 @@ class Router:
     normalize: bool = False  # a pick's share is its score, over the sum of the picks' scores if this is set,
     scale: float = 1.0  # times this,
     gains: Tensor | None = None  # and times its expert's among these, which are float32
+    root_softplus: bool = False  # scores are sqrt(softplus(logit)) instead
+    given: bool = False  # `picks` is filled in already, and only their shares are wanted
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import triton.language as tl
 from spillgate.kernels import formats
 from spillgate.kernels.cuda.fields import INF
 
-PLAIN, FP8, MXFP8, NVFP4 = (tl.constexpr(each.value) for each in formats.Encoding)
+PLAIN, FP8, MXFP8, NVFP4, MXFP4 = (tl.constexpr(each.value) for each in formats.Encoding)
 _LEAST_PEAK, _GREATEST_PEAK = tl.constexpr(formats.LEAST_PEAK), tl.constexpr(formats.GREATEST_PEAK)
 _FIRST_STEP, _END_STEP = tl.constexpr(formats.SCALE_STEPS.start), tl.constexpr(formats.SCALE_STEPS.stop)
 

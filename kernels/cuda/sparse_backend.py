@@ -36,7 +36,7 @@ class TritonSparse(Kernels):
     def _parts(self, jobs: int) -> int:
         return max(1, self._programs // jobs)
 
-    def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor) -> None:
+    def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor, scales: Tensor | None = None) -> None:
         torch.bmm(x.transpose(0, 1), weights.data.mT, out=out.transpose(0, 1))
 
     def store_latent(self, compressed: Tensor, norm: Norm, rotary: Rotary, kv: PagedKV, batch: Batch) -> None:

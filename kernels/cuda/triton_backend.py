@@ -15,6 +15,8 @@ from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.product_backend import TritonProducts
 from spillgate.kernels.cuda.sparse_backend import TritonSparse
 from spillgate.kernels.interface import Kernels, UnavailableError
+from spillgate.kernels.reference.compressed import ReferenceCompressed
+from spillgate.kernels.reference.streams import ReferenceStreams
 from spillgate.kernels.shapes import Shapes
 from spillgate.kernels.types import (
     Activation,
@@ -38,7 +40,7 @@ _INTERPRETER = Card(4, 90, has_libraries=False)
 _UNROTATED = Rotary(torch.empty(0), 1.0)
 
 
-class TritonKernels(TritonProducts, TritonSparse):
+class TritonKernels(TritonProducts, TritonSparse, ReferenceCompressed, ReferenceStreams):
     name = "triton"
     capturable = True
     specializes = True

@@ -2,16 +2,18 @@
 
 import torch
 
+from spillgate.kernels.reference.compressed import ReferenceCompressed
 from spillgate.kernels.reference.layers import ReferenceLayers
 from spillgate.kernels.reference.mla import ReferenceLatent
 from spillgate.kernels.reference.moe import ReferenceExperts
 from spillgate.kernels.reference.recurrent import ReferenceRecurrent
 from spillgate.kernels.reference.sampling import ReferenceSampling
 from spillgate.kernels.reference.sparse import ReferenceSelection
+from spillgate.kernels.reference.streams import ReferenceStreams
 
 
 class ReferenceKernels(
-    ReferenceLayers, ReferenceExperts, ReferenceLatent, ReferenceRecurrent, ReferenceSelection, ReferenceSampling
+    ReferenceLayers, ReferenceExperts, ReferenceLatent, ReferenceRecurrent, ReferenceSelection, ReferenceSampling, ReferenceCompressed, ReferenceStreams,
 ):
     name = "reference"
 

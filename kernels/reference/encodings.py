@@ -21,14 +21,18 @@ def hadamard(heads: Tensor) -> Tensor:
     return heads * float((2 * run) ** -0.5)
 
 
-def encode(encoding: Encoding, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The bytes of the codes, and of the scales."""
+def encode(encoding: Encoding, rows: Tensor, search: bool = True) -> tuple[Tensor, Tensor]:
+    """The bytes of the codes, and of the scales. Without `search`, an NVFP4 scale fits its block's peak to 6."""
     if encoding is Encoding.NVFP4:
-        return _encode_nvfp4(rows.float().unflatten(-1, (-1, 16)))
+        return _encode_nvfp4(rows.float().unflatten(-1, (-1, 16)), SCALE_STEPS if search else range(1))
+    if encoding is Encoding.MXFP4:
+        blocks = rows.float().unflatten(-1, (-1, 32))
+        scales = _power_above(_divide(blocks.abs().amax(-1).clamp(min=6 * 2.0**-126), 6))
+        return _join(_to_e2m1(blocks / _decode_scales(encoding, scales)[..., None]).flatten(-2)), scales
     blocks = rows.float().unflatten(-1, (-1, 32) if encoding is Encoding.MXFP8 else (1, -1))
     exact = _divide(blocks.abs().amax(-1).clamp(LEAST_PEAK, GREATEST_PEAK), 448)
     if encoding is Encoding.MXFP8:
-        scales = ((exact.view(torch.int32) + 0x7FFFFF) >> 23).byte()  # up to a power of two
+        scales = _power_above(exact)
     else:
         scales = exact.flatten().view(torch.uint8).view(*rows.shape[:-1], 4)
     return _to_e4m3(blocks / _decode_scales(encoding, scales)[..., None]).flatten(-2), scales
@@ -37,7 +41,7 @@ def encode(encoding: Encoding, rows: Tensor) -> tuple[Tensor, Tensor]:
 def decode(encoding: Encoding, codes: Tensor, scales: Tensor | None) -> Tensor:
     if scales is None:
         return codes.float()
-    if encoding is Encoding.NVFP4:
+    if encoding in (Encoding.NVFP4, Encoding.MXFP4):
         numbers = _from_e2m1(torch.stack([codes & 15, codes >> 4], -1).flatten(-2))
     else:
         numbers = _from_e4m3(codes)
@@ -69,18 +73,26 @@ def _shifts(like: Tensor) -> Tensor:
 def _decode_scales(encoding: Encoding, scales: Tensor) -> Tensor:
     if encoding is Encoding.FP8:
         return scales.contiguous().view(torch.float32)
-    return (scales.int() << 23).view(torch.float32) if encoding is Encoding.MXFP8 else _from_e4m3(scales)
+    return _from_e4m3(scales) if encoding is Encoding.NVFP4 else (scales.int() << 23).view(torch.float32)
 
 
-def _encode_nvfp4(blocks: Tensor) -> tuple[Tensor, Tensor]:
+def _encode_nvfp4(blocks: Tensor, steps: range) -> tuple[Tensor, Tensor]:
     """Each block takes the scale that leaves the least squared error; of equals, the smallest."""
     fitted = _to_e4m3(_divide(blocks.abs().amax(-1, keepdim=True), 6))
-    tried = (fitted + torch.tensor(SCALE_STEPS, device=blocks.device)).clamp(1, 126).byte()
+    tried = (fitted + torch.tensor(steps, device=blocks.device)).clamp(1, 126).byte()
     factors, blocks = _from_e4m3(tried)[..., None], blocks[..., None, :]
     codes = _to_e2m1(blocks / factors)
     best = (_from_e2m1(codes) * factors - blocks).square().sum(-1).argmin(-1, keepdim=True)
-    codes = codes.take_along_dim(best[..., None], -2).flatten(-3)
-    return codes[..., ::2] | codes[..., 1::2] << 4, tried.take_along_dim(best, -1)[..., 0]
+    return _join(codes.take_along_dim(best[..., None], -2).flatten(-3)), tried.take_along_dim(best, -1)[..., 0]
+
+
+def _join(nibbles: Tensor) -> Tensor:
+    return nibbles[..., ::2] | nibbles[..., 1::2] << 4
+
+
+def _power_above(x: Tensor) -> Tensor:
+    """The byte of the least power of two that is no smaller."""
+    return ((x.view(torch.int32) + 0x7FFFFF) >> 23).byte()
 
 
 def _divide(x: Tensor, by: float) -> Tensor:

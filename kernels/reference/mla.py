@@ -1,19 +1,21 @@
 """Latent attention, whose one cached row serves every head, and the indexer that makes it sparse."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
+from spillgate.kernels.formats import Encoding
 from spillgate.kernels.interface import Kernels
-from spillgate.kernels.reference.encodings import encode
+from spillgate.kernels.reference.encodings import decode, encode
 from spillgate.kernels.reference.layers import normalize, rotate
 from spillgate.kernels.reference.sparse import contexts, read_context, stored_places
 from spillgate.kernels.types import Batch, Matrix, Norm, PagedIndex, PagedKV, Rotary, Selection
 
 
 class ReferenceLatent(Kernels):
-    def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor) -> None:
-        out[: int(live)] = torch.einsum("rhi,hoi->rho", x[: int(live)].float(), weights.data.float())
+    def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor, scales: Tensor | None = None) -> None:
+        x = decode(Encoding.MXFP8, x, scales)
+        for head in range(x.shape[1]):
+            self.linear(out[:, head], x[:, head], weights[head], None, live)
 
     def store_latent(self, compressed: Tensor, norm: Norm, rotary: Rotary, kv: PagedKV, batch: Batch) -> None:
         live, rank = slice(int(batch.rows.live)), len(norm.weight)

@@ -14,12 +14,14 @@ class ReferenceExperts(Kernels):
     def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:
         rows = slice(int(live))
         scores = logits[rows].sigmoid() if router.sigmoid else logits[rows].softmax(-1)
+        if router.root_softplus:
+            scores = torch.nn.functional.softplus(logits[rows]).sqrt()
         merits = (scores if router.bias is None else scores + router.bias).nan_to_num(torch.finfo().min)
         if router.open_groups < router.groups:
             grouped = merits.unflatten(1, (router.groups, -1))
             closed = _ranked(grouped.topk(2).values.sum(-1))[:, router.open_groups :]
             merits = grouped.scatter(1, closed[..., None].expand(-1, -1, grouped.shape[2]), -math.inf).flatten(1)
-        picks = _ranked(merits)[:, : routes.picks.shape[1]]
+        picks = routes.picks[rows].long() if router.given else _ranked(merits)[:, : routes.picks.shape[1]]
         shares = scores.gather(1, picks)
         if router.normalize:
             shares /= shares.sum(-1, keepdim=True) + 1e-20
