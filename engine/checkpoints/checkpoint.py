@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 _SPARE = re.compile(
     r"^(language_model\.)?lm_head\.|rotary_emb|^[dt]2[dt]$|^confidence_head\."
     r"|^(model\.)?(vision_tower|vision_model|visual|connector|multi_modal_projector|vit_large_projector|mm_projector)\."
-    r"|^(model\.)?(embed_vision|embed_audio|audio_tower|vision_embedder)\.|^model\.mtp(_layers)?\.|^mtp\.layers\."
+    r"|^(model\.)?(embed_vision|embed_audio|audio_tower|vision_embedder)\.|^model\.mtp(_layers)?\.|^mtp\.(layers|\d+)\."
+    r"|^(vision|aligner)\.|^image_(start|end|newline|pad)\b|\.gate\.bias_vl$"
 )
 _TIED = re.compile(r"(language_model\.)?(lm_head|model\.(language_model\.)?embed_tokens)\.weight")
 _MTP = re.compile(r"(.*\.)eh_proj\.|(mtp\.)fc\.")  # an MTP layer's first matrix, and the layer's prefix
@@ -66,6 +67,9 @@ class SafetensorsCheckpoint:
         self.files, self.label = paths, "safetensors"
         self._tensors, self._scheme = TensorFiles(paths), scheme
         self._marked = {module for module, _, kind in (name.rpartition(".") for name in self._tensors) if kind in MARKS}
+        # DeepSeek-V4's scales have a name that others give to parameters.
+        scaled = (name.removesuffix(".scale") for name in self._tensors if name.endswith(".scale"))
+        self._marked |= {module for module in scaled if f"{module}.weight" in self._tensors and scheme.encoding(module)}
         self._quantized: dict[str, StoredMatrix] = {}
         first = min((module for module in self._marked if f"{module}.qzeros" in self._tensors), default=None)
         if first and scheme.encoding(first) and (stored := self._stored(first)) and stored.has_shifted_zeros:

@@ -17,6 +17,8 @@ SMALLEST_GROUP = 32  # the packed forms take groups of any multiple of this
 # A scheme covers what its writer took for linear layers, and most writers leave the head alone too.
 _NOT_LINEAR = r".*(embed_tokens(_per_layer)?|\.embeddings|\.gate|shared_expert_gate|\.router(\.layer|\.proj)?)$"
 _HEAD = r"(.*\.)?(lm_)?head$"
+_EXPERTS = r".*\.experts\."
+_V4_PLAIN = r"embed$|.*\.compressor\.w(kv|gate)$"  # what DeepSeek-V4 leaves in 16 bits besides
 _TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model|model)\.|^(language_model\.)?(?=lm_head)")
 
 
@@ -102,6 +104,8 @@ def declared_quantization(folder: Path) -> dict[str, Any] | None:
         beside = _unnested(read_json(modelopt)) if modelopt.exists() else {}
         if (theirs := beside | _unnested(stated)).get("quant_algo"):
             return theirs | {"quant_method": "modelopt"}
+    if stated and "expert_dtype" in config:  # DeepSeek-V4 has it there
+        return {"expert_dtype": config["expert_dtype"]} | stated
     return stated or ({"quant_method": "gptq"} | read_json(gptq) if gptq.exists() else None)
 
 
@@ -135,12 +139,13 @@ def _in_blocks(form: BlockFormat, group: int | None = None) -> Encoding:
 
 
 def _fp8(fields: dict[str, Any], encoding: Encoding | None = None) -> Scheme:
-    _require("expert_dtype", fields.get("expert_dtype", "fp8"), "fp8")
+    _require("expert_dtype", expert_dtype := fields.get("expert_dtype") or "fp8", "fp8", "fp4")
     _forbid(fields, "weight_scale_semantics")  # GPTQModel's weight_scale_inv divides, where everybody else's multiplies
     rows, columns = fields.get("weight_block_size") or (1, None)
     encoding = encoding or Encoding(packing="plain", bits=8, is_float=True, block=(rows, columns))
     skipped = fields.get("modules_to_not_convert") or fields.get("ignored_layers") or ()
-    scheme = _scheme([("", encoding)], [_NOT_LINEAR, _HEAD, *map(_containing, skipped)])
+    experts = [(_EXPERTS, _in_blocks(MXFP4))] * (expert_dtype == "fp4")
+    scheme = _scheme([*experts, ("", encoding)], [_NOT_LINEAR, _HEAD, _V4_PLAIN, *map(_containing, skipped)])
     return replace(scheme, named=_modelopt_layers(fields.get("quantized_layers") or {}))  # NVIDIA's, made from FP8
 
 
@@ -260,7 +265,7 @@ def _compressed_encoding(format: str, weights: dict[str, Any]) -> Encoding:
 
 def _mxfp4(fields: dict[str, Any]) -> Scheme:
     """As gpt-oss has it: only the experts."""
-    return _scheme([(r".*\.experts\.", _in_blocks(MXFP4))], [])
+    return _scheme([(_EXPERTS, _in_blocks(MXFP4))], [])
 
 
 _METHODS: dict[str, Callable[[dict[str, Any]], Scheme]] = {

@@ -115,16 +115,16 @@ class StoredMatrix:
         if self._first_of("blocks"):
             codes, scales = self._read("blocks", (*grid, group // 2)).flatten(1), self._read("scales", grid)
         else:
-            names = self._first_of("weight_packed") or "weight", self._first_of("weight_scale_inv") or "weight_scale"
+            names = self._first_of("weight_packed") or "weight", self._scales_name
             # ModelOpt leaves a stack of experts transposed if the model has it so.
             shapes = [(width, outputs), grid[::-1]]
             if self._expert is not None and [self._read(name).shape for name in names] == shapes:
                 codes, scales = (self._read(name).T for name in names)
             else:
                 codes, scales = self._read(names[0], (outputs, width)), self._read(names[1], grid)
-        code_type = torch.float8_e4m3fn if form.is_float else torch.uint8
+        code_types = (torch.float8_e4m3fn,) if form.is_float else (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
         scale_types = (torch.float8_e4m3fn,) if form == NVFP4 else (torch.uint8, torch.float8_e8m0fnu)
-        if inputs % group or codes.dtype != code_type or scales.dtype not in scale_types:
+        if inputs % group or codes.dtype not in code_types or scales.dtype not in scale_types:
             raise StartupError(f"{self._module} is not stored as bytes of {form.name}, in whole groups of {group}")
         codes, scales = codes.view(torch.uint8), scales.view(torch.uint8).repeat_interleave(group // form.group, 1)
         if spare := -inputs % SMALLEST_GROUP:
@@ -147,7 +147,7 @@ class StoredMatrix:
         values, is_float = self._read("weight", (outputs, inputs)), self._encoding.is_float
         if values.itemsize != 1 or not (values.is_floating_point() if is_float else values.dtype == torch.int8):
             raise StartupError(f"{self._module}.weight is stored as {values.dtype}, against what config.json says")
-        scales = self._scales(self._first_of("weight_scale_inv") or "weight_scale", grid)  # both multiply
+        scales = self._scales(self._scales_name, grid)
         return values if is_float else self._unsigned(values), scales, self._zero_points(scales)
 
     def _compressed(self, outputs: int, inputs: int, grid: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -213,6 +213,11 @@ class StoredMatrix:
         if words.dtype != torch.int32:
             raise StartupError(f"{self._module}.{name} is stored as {words.dtype}, not as torch.int32")
         return words
+
+    @property
+    def _scales_name(self) -> str:
+        """All of these multiply."""
+        return self._first_of("weight_scale_inv", "weight_scale", "scale") or "weight_scale"
 
     def _first_of(self, *names: str) -> str | None:
         return next((name for name in names if f"{self._module}.{name}" in self._tensors), None)

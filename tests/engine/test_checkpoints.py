@@ -180,7 +180,7 @@ REFUSED = {
     "checkpoint_format = marlin": GPTQ | {"checkpoint_format": "marlin"},
     "rotation": GPTQ | {"rotation": "hadamard"},
     "pack_dtype = int16": GPTQ | {"pack_dtype": "int16"},
-    "expert_dtype = fp4": {"quant_method": "fp8", "expert_dtype": "fp4"},
+    "expert_dtype = fp6": {"quant_method": "fp8", "expert_dtype": "fp6"},
     "weight_scale_semantics": {"quant_method": "fp8", "weight_scale_semantics": "inverse"},
     "format = mxfp6-pack-quantized": compressed(INT4, format="mxfp6-pack-quantized"),
     "nvfp4 and weights of type = int4": compressed(INT4, format="nvfp4-pack-quantized"),
