@@ -13,7 +13,14 @@ from spillgate.kernels.reference.streams import ReferenceStreams
 
 
 class ReferenceKernels(
-    ReferenceLayers, ReferenceExperts, ReferenceLatent, ReferenceRecurrent, ReferenceSelection, ReferenceSampling, ReferenceCompressed, ReferenceStreams,
+    ReferenceLayers,
+    ReferenceExperts,
+    ReferenceLatent,
+    ReferenceRecurrent,
+    ReferenceSelection,
+    ReferenceSampling,
+    ReferenceCompressed,
+    ReferenceStreams,
 ):
     name = "reference"
 
