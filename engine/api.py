@@ -239,6 +239,22 @@ class TransferStats:
     failed_notices: int = 0  # renewals and releases that did not reach their peer
 
 
+@dataclass(kw_only=True, slots=True)
+class ResidencyStats:
+    """Of a model that shares the device with others: gauges, then totals."""
+
+    is_whole: bool = True  # whether it could step without loading anything
+    budget_bytes: int = 0  # that all share
+    held_bytes: int = 0
+    kv_bytes: int = 0  # of those
+    hits: int = 0  # requests that found it whole
+    misses: int = 0
+    evictions: int = 0
+    loads: int = 0
+    loaded_bytes: int = 0
+    load_seconds: float = 0.0
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class EngineStats:
     """Gauges, then totals since start-up."""
@@ -261,6 +277,7 @@ class EngineStats:
     speculation: DraftStats = field(default_factory=DraftStats)
     hisparse: HiSparseStats = field(default_factory=HiSparseStats)
     transfer: TransferStats = field(default_factory=TransferStats)
+    residency: ResidencyStats = field(default_factory=ResidencyStats)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -18,9 +18,9 @@ from spillgate.server.api.errors import ApiError
 from spillgate.server.api.root_path import RootPath
 from spillgate.server.config import ServerConfig
 from spillgate.server.connections import Connections
-from spillgate.server.ipc.client import EngineClient
+from spillgate.server.ipc.client import EngineClient, connect
 from spillgate.server.ipc.process import EngineProcess
-from spillgate.server.serving.admission import Admission
+from spillgate.server.serving.models import Models
 from spillgate.server.serving.reports import log_activity, print_summary
 from spillgate.server.serving.service import Service
 from spillgate.server.text.loading import load_text_tools
@@ -31,24 +31,24 @@ KEEP_ALIVE_SECONDS = 620  # longer than the common proxies', so that they close 
 FAREWELL_SECONDS = 2  # how long clients get to read their last bytes
 
 
-def run(config: ServerConfig, listener: socket.socket, process: EngineProcess) -> int:
+def run(configs: list[ServerConfig], listener: socket.socket, process: EngineProcess) -> int:
     """Serve until a signal arrives or the engine dies, and return the exit code."""
-    return uvloop.run(_Frontend(config, listener, process).run())
+    return uvloop.run(_Frontend(configs, listener, process).run())
 
 
 class _Frontend:
-    def __init__(self, config: ServerConfig, listener: socket.socket, process: EngineProcess) -> None:
-        self._config, self._listener, self._process = config, listener, process
-        self._tokenizer, self._template = load_text_tools(config)
-        self._service: Service | None = None
+    def __init__(self, configs: list[ServerConfig], listener: socket.socket, process: EngineProcess) -> None:
+        self._configs, self._config, self._listener, self._process = configs, configs[0], listener, process
+        self._text_tools = list(map(load_text_tools, configs))
+        self._models: Models | None = None
         self._stop = asyncio.Event()
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGINT, self._stop.set)
         loop.add_signal_handler(signal.SIGTERM, self._leave)
-        async with _HttpServer(self._listener) as http, EngineClient(self._process) as engine:
-            serving = asyncio.create_task(self._serve(engine, http))
+        async with _HttpServer(self._listener) as http, connect(self._process, len(self._configs)) as engines:
+            serving = asyncio.create_task(self._serve(engines, http))
             died = asyncio.wrap_future(self._process.exit_code)
             endings: list[asyncio.Future[Any]] = [asyncio.create_task(self._stop.wait()), serving, died]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -59,40 +59,49 @@ class _Frontend:
             logger.error("The engine process %s; shutting down.", self._process.fate)
             return 1
 
-    async def _serve(self, engine: EngineClient, http: "_HttpServer") -> None:
-        info = await engine.ready()
-        self._service = service = Service(self._config, info, engine, self._tokenizer, self._template)
-        if not info.no_images:  # now, or its imports would hold up the streams
-            await asyncio.to_thread(getattr, service, "images")
-        app, prefix = create_app(service), self._config.path_prefix
+    async def _serve(self, engines: list[EngineClient], http: "_HttpServer") -> None:
+        parts = zip(self._configs, engines, self._text_tools, strict=True)
+        services = [Service(config, await engine.ready(), engine, *tools) for config, engine, tools in parts]
+        self._models = Models(services)
+        for service in services:
+            if not service.info.no_images:  # now, or its imports would hold up the streams
+                await asyncio.to_thread(getattr, service, "images")
+        app, prefix = create_app(*services), self._config.path_prefix
         http.app = RootPath(app, prefix) if prefix else app
         gc.freeze()  # a full collection of the libraries' objects would stall every stream
-        print_summary(service, self._listener.getsockname())
-        duties = [engine.dispatch(), service.sleep.retry_waking()]
-        if not self._config.disable_log_stats:
-            duties.append(log_activity(service))
-        if seconds := self._config.idle_sleep_after:
-            duties.append(service.sleep.when_idle(seconds))
+        print_summary(services, self._listener.getsockname())
+        duties = []
+        for service in services:
+            duties += [service.engine.dispatch(), service.sleep.retry_waking()]
+            if not service.config.disable_log_stats:
+                duties.append(log_activity(service, is_alone=len(services) == 1))
+            if seconds := service.config.idle_sleep_after:
+                duties.append(service.sleep.when_idle(seconds))
         await asyncio.gather(*duties)
 
     def _leave(self) -> None:
-        if self._service is None:
+        if self._models is None:
             self._stop.set()
-        elif not (admission := self._service.admission).is_leaving:
+        elif not (admission := self._models.first.admission).is_leaving:
             admission.is_leaving = True
             if delay := self._config.shutdown_delay:
                 logger.info("Leaving: /ready fails, and requests are taken for %g s more.", delay)
-            asyncio.get_running_loop().call_later(delay, self._drain, admission)
+            asyncio.get_running_loop().call_later(delay, self._drain, self._models)
 
-    def _drain(self, admission: Admission) -> None:
+    def _drain(self, models: Models) -> None:
         """Take no more work, and stop when the rest is done or its time is up."""
-        if not admission.choices:
-            self._stop.set()
-        else:
+
+        def stop_if_done() -> None:
+            if not models.choices:
+                self._stop.set()
+
+        for service in models:
+            service.admission.drain(then=stop_if_done)
+        if models.choices:
             seconds = self._config.shutdown_timeout
-            logger.info("Draining: %d open choices have %g s to finish.", admission.choices, seconds)
-            admission.drain(then=self._stop.set)
+            logger.info("Draining: %d open choices have %g s to finish.", models.choices, seconds)
             asyncio.get_running_loop().call_later(seconds, self._stop.set)
+        stop_if_done()
 
 
 class _HttpServer(uvicorn.Server):

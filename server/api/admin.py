@@ -15,6 +15,8 @@ from spillgate.engine.api import Request, SamplingParams
 from spillgate.server.api.errors import ApiError
 from spillgate.server.api.replies import Json
 from spillgate.server.serving.generation import Generation, GenerationFailed, TextRules
+from spillgate.server.serving.metrics import render
+from spillgate.server.serving.models import Models
 from spillgate.server.serving.service import Service
 from spillgate.server.serving.sleep import StillInUse
 
@@ -26,14 +28,15 @@ def require_engine(service: Service) -> None:
         raise ApiError(503, reason)
 
 
-def add_routes(router: APIRouter, service: Service) -> None:
-    config = service.config
+def add_routes(router: APIRouter, models: Models) -> None:
+    """Each is for all the models at once."""
+    config = models.first.config
 
     def require_operator(http: HttpRequest) -> None:
         if not http.scope["caller"].is_operator:
             remedy = "Send the server's admin key." if config.accepted_admin_key else "Start it with an --admin-key."
             raise ApiError(403, f"This route is for the server's operator. {remedy}")
-        require_engine(service)
+        require_engine(models.first)
 
     def require_sleep_mode(http: HttpRequest) -> None:
         require_operator(http)
@@ -42,38 +45,31 @@ def add_routes(router: APIRouter, service: Service) -> None:
 
     @router.get("/health")
     async def health() -> Response:
-        require_engine(service)
-        if service.sleep.wake_error:
-            raise ApiError(503, service.sleep.wake_error)
-        if (seconds := service.engine.silent_seconds) > config.stall_timeout:
-            raise ApiError(503, f"The engine has not finished a step for {seconds:.0f} s.")
+        for service in models:
+            require_engine(service)
+            if service.sleep.wake_error:
+                raise ApiError(503, service.sleep.wake_error)
+            if (seconds := service.engine.silent_seconds) > service.config.stall_timeout:
+                raise ApiError(503, f"The engine has not finished a step for {seconds:.0f} s.")
         return Response()
 
     @router.get("/ready")
     async def ready() -> Response:
-        if service.admission.is_leaving:
+        if models.first.admission.is_leaving:
             raise ApiError(503, "The server is shutting down.")
         return await health()
 
     @router.get("/health_generate")
     async def health_generate() -> Response:
         await health()
-        if service.sleep.has_begun:
-            return Response()
-        sampling = SamplingParams(max_tokens=int(service.info.task == "generate"))
-        request = Request(id=uuid4().hex, prompt=[0], sampling=sampling, priority=_MOST_URGENT)
-        try:
-            async with service.sleep.kept_awake(is_probe=True):
-                probe = Generation(service, [request], TextRules(), time.monotonic())
-                with service.admission.reserve(1, _MOST_URGENT), probe:
-                    await asyncio.wait_for(probe.collect(), config.stall_timeout)
-        except (GenerationFailed, TimeoutError) as error:
-            raise ApiError(503, str(error) or "The engine gave no token in time.") from error
+        for service in models:  # a probe brings no model back
+            if not service.sleep.has_begun and service.engine.stats.residency.is_whole:
+                await _probe(service)
         return Response()
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(render(service.metrics for service in models), media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/version")
     async def server_version() -> Json:
@@ -82,13 +78,14 @@ def add_routes(router: APIRouter, service: Service) -> None:
     @router.get("/load")
     @router.get("/get_load")
     async def load() -> Json:
-        return dict.fromkeys(("server_load", "load"), service.admission.choices)
+        return dict.fromkeys(("server_load", "load"), models.choices)
 
     @router.post("/reset_prefix_cache")
     @router.post("/flush_cache")
     async def reset_prefix_cache(http: HttpRequest) -> Response:
         require_operator(http)
-        if left := await service.engine.reset_prefix_cache():
+        by_model = await asyncio.gather(*(service.engine.reset_prefix_cache() for service in models))
+        if left := dict.fromkeys(tier for tiers in by_model for tier in tiers):
             raise ApiError(503, f"These tiers may still hold pages: {', '.join(left)}. Ask again until that ends.")
         return Response()
 
@@ -98,22 +95,35 @@ def add_routes(router: APIRouter, service: Service) -> None:
     ) -> Response:
         """vLLM's two levels are one here: the weights always come back from their files, or from a daemon."""
         require_sleep_mode(http)
-        if mode == "abort":
+        for service in models if mode == "abort" else ():
             service.engine.fail_requests("The server was put to sleep.")
         try:
-            await service.sleep.begin()
+            await asyncio.gather(*(service.sleep.begin() for service in models))
         except StillInUse as error:
             raise ApiError(409, str(error)) from error
-        require_engine(service)
+        require_engine(models.first)
         return Response()
 
     @router.post("/wake_up")
     async def wake_up(http: HttpRequest) -> Response:
         require_sleep_mode(http)
-        async with service.sleep.kept_awake():
-            require_engine(service)
+        for service in models:
+            async with service.sleep.kept_awake():
+                require_engine(service)
         return Response()
 
     @router.get("/is_sleeping")
     async def is_sleeping() -> Json:
-        return {"is_sleeping": service.engine.stats.is_sleeping}
+        return {"is_sleeping": all(service.engine.stats.is_sleeping for service in models)}
+
+
+async def _probe(service: Service) -> None:
+    sampling = SamplingParams(max_tokens=int(service.info.task == "generate"))
+    request = Request(id=uuid4().hex, prompt=[0], sampling=sampling, priority=_MOST_URGENT)
+    try:
+        async with service.sleep.kept_awake(is_probe=True):
+            probe = Generation(service, [request], TextRules(), time.monotonic())
+            with service.admission.reserve(1, _MOST_URGENT), probe:
+                await asyncio.wait_for(probe.collect(), service.config.stall_timeout)
+    except (GenerationFailed, TimeoutError) as error:
+        raise ApiError(503, str(error) or "The engine gave no token in time.") from error

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from importlib.metadata import version
+from itertools import islice
 from typing import Annotated, Any
 
 import msgspec
@@ -33,18 +34,21 @@ from spillgate.server.api.responses.reply import respond_with_items
 from spillgate.server.api.responses.store import Store
 from spillgate.server.api.uploads import SPARE_VALUES, StrictJsonRoute, Uploads
 from spillgate.server.serving.admission import MAX_CHOICES
+from spillgate.server.serving.models import Models
 from spillgate.server.serving.service import Service
 
 RequestId = Annotated[str | None, Header(alias="X-Request-Id", max_length=MAX_ID_LENGTH)]
 Priority = Annotated[Int64 | None, Header(alias="X-Vllm-Priority")]
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(*services: Service) -> FastAPI:
+    models, service = Models(services), services[0]
     app = FastAPI(title="Spillgate", version=version("spillgate"), docs_url=None, redoc_url=None)
-    app.state.max_body_values, app.state.uploads = service.info.max_model_len + SPARE_VALUES, Uploads()
+    app.state.max_body_values = max(each.info.max_model_len for each in models) + SPARE_VALUES
+    app.state.uploads = Uploads()
     app.router.route_class = StrictJsonRoute
-    _add_routes(app.router, service)
-    admin.add_routes(app.router, service)
+    _add_routes(app.router, models)
+    admin.add_routes(app.router, models)
     page.add_route(app.router)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.handle)
@@ -57,40 +61,44 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _add_routes(router: APIRouter, service: Service) -> None:
-    names, started = service.config.model_names, int(time.time())
-    store = Store(int(service.config.response_store_size * 2**30))
+def _add_routes(router: APIRouter, models: Models) -> None:
+    store, started = Store(int(models.first.config.response_store_size * 2**30)), int(time.time())
 
-    def resolve(name: str | None) -> str:
-        if name and name not in names:
-            message = f"The model `{name[:256]}` does not exist. This server has: {', '.join(names)}."
+    def resolve(name: str | None, tasks: Collection[str] = ("generate",)) -> Service:
+        if not name:
+            return models.default(tasks)
+        if name not in (known := models.by_name):
+            message = f"The model `{name[:256]}` does not exist. This server has: {', '.join(islice(known, 20))}."
             raise ApiError(404, message, param="model", code="model_not_found")
-        return name or names[0]
+        return known[name]
 
-    def admit(choices: int, priority: int, respond: Callable[[], Awaitable[Response]]) -> Response:
+    def admit(service: Service, choices: int, priority: int, respond: Callable[[], Awaitable[Response]]) -> Response:
         admin.require_engine(service)
         return Admitted(service.admission.reserve(choices, priority), respond)
 
-    def apply_headers(
+    def route(
         body: GenerationBody | retrieval.PoolingBody, http: Request, request_id: str | None, priority: int | None
-    ) -> None:
-        """Fold the headers, the caller and the model's name into `body`, if the model does what it asks."""
-        body.model = resolve(body.model)
+    ) -> Service:
+        """The model that it asks for. Its name, the headers and the caller are folded into `body`."""
+        service = resolve(body.model, retrieval.tasks_for(body))
         retrieval.require_task(service, body)
+        body.model = body.model or service.names[0]
         body.request_id = request_id or body.request_id or http.scope["request_id"]
         body.priority = body.priority if priority is None else priority
         body.cache_salt = http.scope["caller"].salt(body.cache_salt)
+        return service
 
-    def compute(model: str | None, work: Callable[[], Any]) -> Response:
+    def compute(model: str | None, work: Callable[[Service], Any]) -> Response:
         """Text work without the engine, which takes a place in the queue all the same."""
+        service = resolve(model)
 
         async def respond() -> Response:
-            return Response(await asyncio.to_thread(lambda: msgspec.json.encode(work())), media_type="application/json")
+            reply = await asyncio.to_thread(lambda: msgspec.json.encode(work(service)))
+            return Response(reply, media_type="application/json")
 
-        resolve(model)
-        return admit(1, 0, respond)
+        return admit(service, 1, 0, respond)
 
-    def describe(name: str) -> Json:
+    def describe(name: str, service: Service) -> Json:
         return {
             "id": name,
             "object": "model",
@@ -104,27 +112,32 @@ def _add_routes(router: APIRouter, service: Service) -> None:
     async def chat_completion(
         body: ChatBody, http: Request, request_id: RequestId = None, priority: Priority = None
     ) -> Response:
-        apply_headers(body, http, request_id, priority)
-        return admit(body.n, body.priority, lambda: chat_completions.respond(service, body))
+        service = route(body, http, request_id, priority)
+        return admit(service, body.n, body.priority, lambda: chat_completions.respond(service, body))
 
     @router.post("/v1/completions")
     async def completion(
         body: CompletionBody, http: Request, request_id: RequestId = None, priority: Priority = None
     ) -> Response:
-        apply_headers(body, http, request_id, priority)
+        service = route(body, http, request_id, priority)
         return admit(
-            min(len(body.prompts) * body.n, MAX_CHOICES), body.priority, lambda: completions.respond(service, body)
+            service,
+            min(len(body.prompts) * body.n, MAX_CHOICES),
+            body.priority,
+            lambda: completions.respond(service, body),
         )
 
     @router.post("/v1/responses")
     async def response(body: ResponsesBody, http: Request, priority: Priority = None) -> Response:
         translated = await asyncio.to_thread(body.recalled_as_chat, store, caller := http.scope["caller"])
-        apply_headers(translated, http, None, priority)
-        return admit(1, translated.priority, lambda: respond_with_items(service, body, translated, store, caller))
+        service = route(translated, http, None, priority)
+        return admit(
+            service, 1, translated.priority, lambda: respond_with_items(service, body, translated, store, caller)
+        )
 
     @router.post("/v1/responses/input_tokens")
     async def input_tokens(body: ResponsesBody, http: Request) -> Response:
-        def count() -> Json:
+        def count(service: Service) -> Json:
             prompt = tokens.of_chat(service, body.recalled_as_chat(store, http.scope["caller"]))
             return {"object": "response.input_tokens", "input_tokens": len(prompt)}
 
@@ -143,15 +156,15 @@ def _add_routes(router: APIRouter, service: Service) -> None:
 
     @router.post("/v1/messages")
     async def message(body: anthropic.MessagesBody, http: Request, priority: Priority = None) -> Response:
-        apply_headers(translated := await asyncio.to_thread(body.as_chat), http, None, priority)
-        return admit(1, translated.priority, lambda: anthropic.respond(service, translated))
+        service = route(translated := await asyncio.to_thread(body.as_chat), http, None, priority)
+        return admit(service, 1, translated.priority, lambda: anthropic.respond(service, translated))
 
     @router.post("/v1/embeddings")
     async def embeddings(
         body: retrieval.EmbeddingBody, http: Request, request_id: RequestId = None, priority: Priority = None
     ) -> Response:
-        apply_headers(body, http, request_id, priority)
-        return admit(len(body.inputs), body.priority, lambda: retrieval.embed(service, body))
+        service = route(body, http, request_id, priority)
+        return admit(service, len(body.inputs), body.priority, lambda: retrieval.embed(service, body))
 
     @router.post("/rerank")
     @router.post("/v1/rerank")
@@ -159,40 +172,40 @@ def _add_routes(router: APIRouter, service: Service) -> None:
     async def rerank(
         body: retrieval.RerankBody, http: Request, request_id: RequestId = None, priority: Priority = None
     ) -> Response:
-        apply_headers(body, http, request_id, priority)
-        return admit(len(body.documents), body.priority, lambda: retrieval.rerank(service, body))
+        service = route(body, http, request_id, priority)
+        return admit(service, len(body.documents), body.priority, lambda: retrieval.rerank(service, body))
 
     @router.post("/score")
     @router.post("/v1/score")
     async def score(
         body: retrieval.ScoreBody, http: Request, request_id: RequestId = None, priority: Priority = None
     ) -> Response:
-        apply_headers(body, http, request_id, priority)
-        return admit(len(body.documents), body.priority, lambda: retrieval.score(service, body))
+        service = route(body, http, request_id, priority)
+        return admit(service, len(body.documents), body.priority, lambda: retrieval.score(service, body))
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: anthropic.MessagesBody) -> Response:
-        return compute(body.model, lambda: {"input_tokens": len(tokens.of_chat(service, body.as_chat()))})
+        return compute(body.model, lambda service: {"input_tokens": len(tokens.of_chat(service, body.as_chat()))})
 
     @router.post("/tokenize")
     async def tokenize(body: tokens.TokenizeBody) -> Response:
-        return compute(body.model, lambda: tokens.tokenize(service, body))
+        return compute(body.model, lambda service: tokens.tokenize(service, body))
 
     @router.post("/detokenize")
     async def detokenize(body: tokens.DetokenizeBody) -> Response:
-        return compute(body.model, lambda: tokens.detokenize(service, body))
+        return compute(body.model, lambda service: tokens.detokenize(service, body))
 
     @router.post("/v1/watermark/detect")
     async def detect_watermark(body: tokens.DetectBody) -> Response:
-        return compute(body.model, lambda: tokens.detect_watermark(service, body))
+        return compute(body.model, lambda service: tokens.detect_watermark(service, body))
 
     @router.get("/v1/models")
-    async def models(http: Request) -> Json:
-        admin.require_engine(service)
-        cards = [describe(name) for name in names]
+    async def list_models(http: Request) -> Json:
+        admin.require_engine(models.first)
+        cards = [describe(*each) for each in models.by_name.items()]
         return anthropic.list_models(cards) if errors.is_anthropic(http.scope) else {"object": "list", "data": cards}
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str, http: Request) -> Json:
-        card = describe(resolve(name))
+        card = describe(name or models.first.names[0], resolve(name))
         return anthropic.describe_model(card) if errors.is_anthropic(http.scope) else card

@@ -109,10 +109,16 @@ class RerankBody(PairsBody):
     return_documents: bool = True
 
 
+def tasks_for(body: Body) -> list[str]:
+    """Those of the models that can answer it, the best first."""
+    if not isinstance(body, PoolingBody):
+        return ["generate"]
+    return ["embed"] if isinstance(body, EmbeddingBody) else ["score", "embed"]
+
+
 def require_task(service: Service, body: Body) -> None:
     """It is a 404, as clients probe for these routes and fall back."""
-    tasks = ["embed"] if isinstance(body, EmbeddingBody) else ["embed", "score"]
-    if service.info.task not in (tasks if isinstance(body, PoolingBody) else ["generate"]):
+    if service.info.task not in tasks_for(body):
         raise ApiError(404, f"This route is not for this model, which {_USES[service.info.task]}.", code="wrong_task")
 
 

@@ -20,7 +20,7 @@ from spillgate.server.cli.help import format_help
 from spillgate.server.cli.settings import BOOLEANS, Setting, flag_of, quantity, settings_of
 from spillgate.server.cli.vllm_flags import SHORT_FLAGS
 
-__all__ = ["Parser", "parse", "settings_of"]
+__all__ = ["Parser", "lay_over", "parse", "settings_of"]
 
 logger = logging.getLogger(__name__)
 
@@ -53,15 +53,26 @@ def parse(
     for file in [flag.value for flag in flags if flag.name == "config"][-1:]:
         with reading.noting_faults():
             overruled = {flag.name for flag in flags if not flag.keys} - reading.settings.keys()
-            reading.take(entry for entry in reading.read_file(Path(file)) if entry.name not in overruled)
+            reading.take(each for each in reading.read_keys(read_entries(Path(file))) if each.name not in overruled)
     reading.take(flag for flag in flags if flag.name != "config")
 
     first = reading.first
-    if first.default is dataclasses.MISSING and not reading.values.get(first.name):
+    if reading.values.get("models"):  # the list may be all there is
+        reading.values.setdefault(first.name, "")
+    elif first.default is dataclasses.MISSING and not reading.values.get(first.name):
         if not (reading.has_skipped or any(flag.name == first.name and flag.value for flag in flags)):
             example = f"spillgate {command} {first.name.upper()}"
             reading.faults.append(f"name a {first.name}, as in `{example}`: {first.help}")
         reading.values[first.name] = first.read([*first.choices, "?"][0])  # so that the rest can be checked
+    return reading.build(config)
+
+
+def lay_over(config: type[Config], base: dict[str, Any], own: dict[str, Any], foreign: Mapping[str, Foreign]) -> Config:
+    """`own` is read as a file's keys are. `base` holds values that have been read already."""
+    reading = _Reading(settings_of(config), foreign)
+    reading.values |= base
+    texts = {key: json.dumps(value) if isinstance(value, int | float) else value for key, value in own.items()}
+    reading.take(reading.read_keys((key, value, "") for key, value in texts.items()))
     return reading.build(config)
 
 
@@ -153,15 +164,16 @@ class _Reading:
             raise ValueError(f"{flag} is ambiguous: it may be {options}{' or others' * (len(longer) > 4)}")
         raise ValueError(f"unknown argument {flag}{suggestion(flag, map(flag_of, self._takes))}")
 
-    def read_file(self, path: Path) -> Iterator[_Entry]:
+    def read_keys(self, entries: Iterable[tuple[str, Any, str]]) -> Iterator[_Entry]:
         """A key is never an abbreviation, so that a slip in a file that lasts cannot come to mean something."""
-        for key, value, where in read_entries(path):
+        for key, value, where in entries:
             spelling, *keys = key.split(".")
             name, is_on = self._spellings.get(spelling, ("", True))
             if name in ("", "help", "config"):
                 key = spelling.replace("_", "-")
                 hint = suggestion(key.lower(), (flag_of(each)[2:] for each in self.settings))
-                self.faults += [f"{where}: unknown key {key!r}{hint}"] * (value is not None)
+                if value is not None:
+                    self.faults.append(f"{where}: unknown key {key!r}{hint}".removeprefix(": "))
             elif value is not None or (name in self.settings and self.settings[name].is_secret):
                 entry = _Entry(name, tuple(keys), value) if is_on else _switch(name, is_on, str(value))
                 yield entry._replace(where=where)

@@ -1,6 +1,7 @@
 """`spillgate serve`: claim the port, start the engine's process, then become the frontend."""
 
 import errno
+import json
 import logging
 import os
 import signal
@@ -9,13 +10,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from spillgate.engine.errors import RankLostError, StartupError
 from spillgate.engine.watermark.config import parse_watermark_config
 from spillgate.server import logs
 from spillgate.server.cli import flags
+from spillgate.server.cli.models import ServeConfig, each_model
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.process import EngineProcess
@@ -30,26 +33,37 @@ _COMMON = (
 
 
 def main(argv: list[str]) -> int:
-    config = flags.parse(ServerConfig, argv, command="serve", foreign=VLLM_FLAGS, common=_COMMON)
+    config = flags.parse(ServeConfig, argv, command="serve", foreign=VLLM_FLAGS, common=_COMMON)
     logs.set_level(config.log_level)
     if config.torchrun_rank:
         _follow(config)
-    if watermark := parse_watermark_config(config.watermark_config):
-        # A key file is read once, so that the two processes agree even if it is a pipe or is replaced.
-        config = replace(config, watermark_config=asdict(watermark))
-    if config.kv_transfer_config is not None:
-        config = replace(config, kv_transfer_config=config.kv_transfer_config | {"kv_ip": config.transfer_host})
+    configs = [_settled(each) for each in each_model(config)]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes both signals over
     try:
         listening = listen_at_path(Path(config.uds)) if config.uds else listen(config.host, config.port)
         with listening as listener, EngineProcess() as engine:
-            engine.configure(config)
+            engine.configure(*configs, budget=config.memory_budget)
             # Imported only now, so that the two processes load their libraries side by side.
             from spillgate.server import frontend
 
-            return frontend.run(config, listener, engine)
+            return frontend.run(configs, listener, engine)
     except KeyboardInterrupt:
         return 0
+
+
+def _settled(config: ServerConfig) -> ServerConfig:
+    if config.watermark_config:
+        config = replace(config, watermark_config=_read_watermark(json.dumps(config.watermark_config)))
+    if config.kv_transfer_config is not None:
+        config = replace(config, kv_transfer_config=config.kv_transfer_config | {"kv_ip": config.transfer_host})
+    return config
+
+
+@cache
+def _read_watermark(given: str) -> dict[str, Any] | None:
+    """A key file is read once, so that all models and both processes agree even if it is a pipe or is replaced."""
+    watermark = parse_watermark_config(json.loads(given))
+    return asdict(watermark) if watermark else None
 
 
 def _follow(config: ServerConfig) -> NoReturn:

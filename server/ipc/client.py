@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import AsyncIterator
 from typing import Protocol
 
 import zmq
@@ -27,21 +28,22 @@ class Listener(Protocol):
 
 
 class EngineClient:
-    def __init__(self, process: EngineProcess) -> None:
+    def __init__(self, process: EngineProcess, model: int = 0) -> None:
+        """Each of the process's models has a channel of its own."""
         self.stats = EngineStats()
         self.unavailable: str | None = "The model is still loading."  # why no request can run, if none can
-        self._process = process
+        self._process, self._model = process, model
         self._listeners: dict[str, Listener] = {}
         self._due_since: float | None = None
         self._resets = 0
         self._settled: asyncio.Queue[str | None] = asyncio.Queue()
         self._context = zmq.asyncio.Context()
         self._socket = messages.open_socket(self._context)
-        self._socket.bind(process.address)
+        self._socket.bind(process.address(model))
 
     async def ready(self) -> EngineInfo:
         greeting: messages.Ready | messages.StartupFailed = messages.decode_greeting(await self._socket.recv())
-        self._process.remove_socket_file()
+        self._process.remove_socket_file(self._model)
         if isinstance(greeting, messages.StartupFailed):
             raise StartupError(greeting.reason)
         self.unavailable, self.stats = None, greeting.stats
@@ -136,3 +138,12 @@ class EngineClient:
         if was_running:
             await asyncio.wait([asyncio.wrap_future(self._process.exit_code)], timeout=SHUTDOWN_SECONDS)
         self._context.destroy()
+
+
+@contextlib.asynccontextmanager
+async def connect(process: EngineProcess, models: int) -> AsyncIterator[list[EngineClient]]:
+    clients = [EngineClient(process, model) for model in range(models)]
+    try:
+        yield clients
+    finally:  # together, as the first to leave ends the process
+        await asyncio.gather(*(client.__aexit__() for client in clients))

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import Future
+from pathlib import Path
 
 from spillgate.engine.config import EngineConfig
 from spillgate.server.config import ServerConfig
@@ -24,7 +25,6 @@ class EngineProcess:
     def __init__(self) -> None:
         fits = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_DIR_BYTES
         self._folder = tempfile.mkdtemp(prefix="spillgate-", dir=None if fits else "/tmp")  # only this user may enter
-        self.address = f"ipc://{self._folder}/engine"
         self.exit_code: Future[int] = Future()
         self.exit_code.set_running_or_notify_cancel()
 
@@ -33,25 +33,30 @@ class EngineProcess:
         # off its import path.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:
-            command = [sys.executable, "-P", "-m", "spillgate.server.ipc.worker", self._folder, self.address]
+            command = [sys.executable, "-P", "-m", "spillgate.server.ipc.worker", self._folder]
             self._child = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
             threading.Thread(target=lambda: self.exit_code.set_result(self._child.wait()), daemon=True).start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def configure(self, config: ServerConfig) -> None:
+    def configure(self, *configs: ServerConfig, budget: int | None = None) -> None:
         """The child imports its libraries meanwhile, so it loses no time while the hub is asked."""
         from spillgate.engine.checkpoints import hub
 
-        # Settled here for both processes, or the tokenizer and the weights could come from two commits.
-        snapshots = hub.prefetch(config.source, config.tokenizer_source)
-        config.read_recipe()  # it has files of its own to fetch
-        everything = dataclasses.asdict(config)
-        settings = {field.name: everything[field.name] for field in dataclasses.fields(EngineConfig)}
+        settings, snapshots = [], list[hub.Snapshot]()
+        for config in configs:
+            # Settled here for both processes, or the tokenizer and the weights could come from two commits.
+            snapshots += hub.prefetch(config.source, config.tokenizer_source)
+            config.read_recipe()  # it has files of its own to fetch
+            everything = dataclasses.asdict(config)
+            settings.append({field.name: everything[field.name] for field in dataclasses.fields(EngineConfig)})
         assert self._child.stdin
         with contextlib.suppress(BrokenPipeError):  # `exit_code` reports it
-            orders = [settings, config.log_level, list(map(vars, snapshots))]
+            orders = [settings, budget, configs[0].log_level, list(map(vars, snapshots))]
             self._child.stdin.write(json.dumps(orders, default=str).encode() + b"\n")
+
+    def address(self, model: int) -> str:
+        return f"ipc://{self._folder}/{model}"
 
     @property
     def fate(self) -> str:
@@ -60,9 +65,11 @@ class EngineProcess:
             return "was killed, perhaps for lack of memory"
         return f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
 
-    def remove_socket_file(self) -> None:
+    def remove_socket_file(self, model: int) -> None:
         """A connection outlives its file. Removed early, it is not left behind even if both processes are killed."""
-        shutil.rmtree(self._folder, ignore_errors=True)
+        with contextlib.suppress(OSError):  # the folder goes with the last
+            Path(self._folder, str(model)).unlink()
+            Path(self._folder).rmdir()
 
     def __enter__(self) -> "EngineProcess":
         return self
@@ -70,4 +77,4 @@ class EngineProcess:
     def __exit__(self, *_: object) -> None:
         self._child.kill()
         self.exit_code.result()
-        self.remove_socket_file()
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -135,8 +135,23 @@ class Metrics:
         self._max_tokens.observe(request.sampling.max_tokens)
         self._choices.observe(request.n)
 
-    def render(self) -> bytes:
-        return prometheus.generate_latest(self.registry)
+
+def render(models: Iterable[Metrics]) -> bytes:
+    return prometheus.generate_latest(_Merged([each.registry for each in models]))
+
+
+class _Merged(Collector):
+    """A scrape may name a family only once. What is of the whole process, all models have, and the first one tells."""
+
+    def __init__(self, registries: list[prometheus.CollectorRegistry]) -> None:
+        self._registries = registries
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for family in (family for registry in self._registries for family in registry.collect()):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += [sample for sample in family.samples if "model_name" in sample.labels]
+        return families.values()
 
 
 class ChoiceMeter:
@@ -206,8 +221,7 @@ class _EngineCollector(Collector):
         steps.add_metric(list(self._labels.values()), buckets, stats.step_tokens)
         yield steps
 
-        cache = {
-            "engine": self._labels["engine"],
+        cache = self._labels | {
             "block_size": str(self._info.block_size),
             "num_gpu_blocks": str(self._info.num_blocks),
             "enable_prefix_caching": str(self._config.enable_prefix_caching),

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -16,8 +17,22 @@ logger = logging.getLogger(__name__)
 INTERVAL_SECONDS = 5
 
 
-def print_summary(service: Service, address: str | tuple[str, int]) -> None:
+def print_summary(services: Sequence[Service], address: str | tuple[str, int]) -> None:
     """`address` is the listening socket's."""
+    config = services[0].config
+    host = f"[{config.host}]" if ":" in config.host else config.host
+    api = f"{config.path_prefix}/v1"
+    where = f"http://localhost{api} on the socket {address}" if config.uds else f"http://{host}:{address[1]}{api}"
+    guard = " (API key required)" if config.accepted_keys else "" if config.is_loopback else " (no API key)"
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    for service in services:
+        console.print(_summarize(service), *"\n" * (len(services) > 1))
+    if any(service.info.task == "generate" and service.template for service in services) and not config.uds:
+        console.print(f"Chat in a browser at {where.removesuffix('v1')}", soft_wrap=True)
+    console.print(f"Ready at {where}{guard}", style="bold green", soft_wrap=True)
+
+
+def _summarize(service: Service) -> Table:
     config, info, tiers = service.config, service.info, service.engine.stats.tiers
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
@@ -67,16 +82,7 @@ def print_summary(service: Service, address: str | tuple[str, int]) -> None:
     if info.sampling_defaults:
         table.add_row("Defaults", ", ".join(f"{name} {value}" for name, value in info.sampling_defaults.items()))
     table.add_row("Memory", "\n".join(f"{size / 2**20:9,.1f} MiB  {part}" for part, size in info.memory.items()))
-
-    host = f"[{config.host}]" if ":" in config.host else config.host
-    api = f"{config.path_prefix}/v1"
-    where = f"http://localhost{api} on the socket {address}" if config.uds else f"http://{host}:{address[1]}{api}"
-    guard = " (API key required)" if config.accepted_keys else "" if config.is_loopback else " (no API key)"
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-    console.print(table)
-    if info.task == "generate" and service.template and not config.uds:
-        console.print(f"Chat in a browser at {where.removesuffix('v1')}", soft_wrap=True)
-    console.print(f"Ready at {where}{guard}", style="bold green", soft_wrap=True)
+    return table
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class Reading:
     stats: EngineStats
 
 
-async def log_activity(service: Service) -> None:
+async def log_activity(service: Service, is_alone: bool = True) -> None:
     def read() -> Reading:
         return Reading(time.monotonic(), service.metrics.generated, service.engine.stats)
 
@@ -95,7 +101,7 @@ async def log_activity(service: Service) -> None:
         await asyncio.sleep(INTERVAL_SECONDS)
         now = read()
         if now.stats.running or now.stats.waiting or now.stats.step_tokens > before.stats.step_tokens:
-            logger.info("%s", describe(before, now))
+            logger.info("%s%s", "" if is_alone else f"{service.names[0]}: ", describe(before, now))
         before = now
 
 

@@ -28,6 +28,11 @@ class Service:
     tokenizer: Tokenizer
     template: ChatTemplate | None
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """That a request may ask for."""
+        return self.config.model_names
+
     @cached_property
     def prompters(self) -> dict[ChatTemplate, Prompter]:
         """A model may have a second template, for conversations with tools."""

@@ -13,6 +13,7 @@ from spillgate.server.cli.bench.command import BenchConfig
 from spillgate.server.cli.bench.sweep import SweepConfig
 from spillgate.server.cli.chat import ChatConfig
 from spillgate.server.cli.flags import settings_of
+from spillgate.server.cli.models import ServeConfig
 from spillgate.server.cli.quantize import QuantizeConfig
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
 from spillgate.server.config import ServerConfig
@@ -226,9 +227,7 @@ def test_help_begins_with_an_example_and_the_common_flags(capsys):
     ]
     assert sorted(marks, key=text.index) == marks
     listed = re.findall(r"^  --(?:\[no-\])?([a-z-]+)", text, re.MULTILINE)
-    assert sorted(listed) == sorted(
-        {name.replace("_", "-") for name in settings_of(ServerConfig)} ^ {"model", "config"}
-    )
+    assert sorted(listed) == sorted({name.replace("_", "-") for name in settings_of(ServeConfig)} ^ {"model", "config"})
 
 
 def test_every_remedy_names_real_flags():
