@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from spillgate.engine.api import Source
 from spillgate.engine.errors import StartupError
+from spillgate.engine.parallel_layout import ParallelLayout
 
 if TYPE_CHECKING:
     from spillgate.engine.pooling.recipe import Recipe
@@ -88,7 +89,6 @@ class EngineConfig:
         "auto", "the kernels; auto takes the fastest that pass their start-up check, and reference is slow"
     )
     enforce_eager: bool = setting(False, "launch kernels one by one instead of replaying recorded steps")
-    tensor_parallel_size: int = setting(1, "the ranks to cut the model between; with GPUs, one on each")
 
     max_model_len: int | None = setting(
         None, "the longest prompt plus reply (default, auto or -1: the model's, lowered to what fits)", unit="tokens"
@@ -98,6 +98,15 @@ class EngineConfig:
     target_itl_ms: float | None = setting(
         None, "the time between tokens that prompts may stretch a step to (default: 100, more if streams are slow)"
     )
+
+    tensor_parallel_size: int = setting(
+        1, "the ranks to cut each layer between; with GPUs, one on each", section="Parallelism"
+    )
+    pipeline_parallel_size: int = setting(1, "the stages to cut the layers into, each with its own ranks")
+    data_parallel_size: int = setting(1, "the engines behind the port, each with its own ranks, requests and KV")
+    enable_expert_parallel: bool = setting(False, "give each rank whole experts, instead of a slice of every one")
+    decode_context_parallel_size: int = setting(1, "how many of the tensor-parallel ranks divide a request's KV")
+    prefill_context_parallel_size: int = setting(1, "the groups of tensor-parallel ranks that divide a prompt's rows")
 
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "mxfp8", "k8v4", "nvfp4"] = setting(
         "auto",
@@ -170,7 +179,7 @@ class EngineConfig:
         if self.has_tiers_below_host and (host == 0 or not self.enable_prefix_caching):
             flag = "--kv-disk-dir" if disk else "--kv-store-url" if self.kv_store_url else "--kv-transfer-config"
             raise StartupError(f"{flag} needs prefix caching, and a --kv-offloading-size above 0")
-        self._require("tensor_parallel_size", self.tensor_parallel_size > 0, "positive")
+        self.layout.check()
         images = self.images_per_prompt
         self._require("limit_mm_per_prompt", type(images) is int and images >= 0, 'like {"image": 4}')
         known = self.quantization in (None, "none", "None", *WEIGHT_BITS, *PUBLISHED_SCHEMES)
@@ -215,9 +224,20 @@ class EngineConfig:
         return bool(self.kv_disk_dir or self.kv_store_url) or self.kv_transfer_config is not None
 
     @property
+    def layout(self) -> ParallelLayout:
+        return ParallelLayout(
+            data=self.data_parallel_size,
+            pipeline=self.pipeline_parallel_size,
+            prefill_context=self.prefill_context_parallel_size,
+            tensor=self.tensor_parallel_size,
+            decode_context=self.decode_context_parallel_size,
+            expert_parallel=self.enable_expert_parallel,
+        )
+
+    @property
     def torchrun_rank(self) -> int | None:
         """This process's, if torchrun started the engine's ranks."""
-        started = self.tensor_parallel_size > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+        started = self.layout.size > 1 and "TORCHELASTIC_RUN_ID" in os.environ
         return int(os.environ["RANK"]) if started else None
 
     def _require(self, name: str, holds: bool, what: str) -> None:

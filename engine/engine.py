@@ -47,7 +47,7 @@ class Engine:
         self._config = config
         self._watermark = parse_watermark_config(config.watermark_config)
         with ExitStack() as resources:
-            if config.tensor_parallel_size > 1:
+            if config.layout.size > 1:
                 rank: SingleRank = lead(config, resources)
             else:
                 rank = SingleRank(config, resources.enter_context(closing(open_device(config.device))), resources)

@@ -16,9 +16,10 @@ _SET_PARENT_DEATH_SIGNAL = 1
 _UNHEARD_SECONDS = 5
 
 
-def main(folder: str, rank: int) -> None:
+def main(folder: str, rank: int, is_shared: bool) -> None:
     def leave() -> None:
-        shutil.rmtree(folder, ignore_errors=True)
+        if not is_shared:
+            shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)
 
     def leave_with_rank_0() -> None:
@@ -40,10 +41,10 @@ def main(folder: str, rank: int) -> None:
     from spillgate.engine.config import EngineConfig
     from spillgate.engine.errors import RankLostError, StartupError
     from spillgate.engine.startup.follower import follow
-    from spillgate.engine.startup.launch import join_parent
+    from spillgate.engine.startup.launch import Seat, join_parent
 
     try:
-        follow(EngineConfig(**json.loads(settings)), partial(join_parent, folder, rank))
+        follow(EngineConfig(**json.loads(settings)), partial(join_parent, Seat(folder, rank, is_shared)))
     except RankLostError as error:
         watchdog.join(_UNHEARD_SECONDS)  # rank 0 gives the cause and ends us, unless it is the one that is stuck
         logger.error("cannot go on: %s.", error)
@@ -55,4 +56,4 @@ def main(folder: str, rank: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), "shared" in sys.argv[3:])

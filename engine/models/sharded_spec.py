@@ -11,7 +11,7 @@ from spillgate.kernels.types import Recurrent
 
 def sharded(spec: ModelSpec, shard: RankInfo) -> ModelSpec:
     if shard.size == 1:
-        return spec
+        return spec if shard.mesh.layout.size == 1 else replace(spec, shard=shard)
 
     def inner(size: int) -> int:
         return size and shard.cut(size, unit=1 if size % RUN else RUN)  # a quantized run stays whole

@@ -5,20 +5,25 @@ a size, a share overlaps the one before it, and the product that sums over it ig
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from spillgate.engine.checkpoints.naming import Renamed
 from spillgate.engine.checkpoints.unpacking import Weight, rows_of
+from spillgate.engine.parallel_layout import ParallelLayout
 from spillgate.kernels.blocks import BlockFormat, Blocks
 from spillgate.kernels.quantized import RUN
 
 
 class RankInfo:
-    """One rank's place among all. This base has nobody to talk to: it can lay a model out, but not run it."""
+    """One rank's place on an axis. This base has nobody to talk to: it can lay a model out, but not run it."""
+
+    sends_padding = True  # whether a recorded collective moves all its rows, or only the live ones
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
@@ -26,6 +31,11 @@ class RankInfo:
 
     def __str__(self) -> str:
         return f"{self.rank} of {self.size}"
+
+    @cached_property
+    def mesh(self) -> "Mesh":
+        """A mesh sets this. A place that is made without one is on the tensor axis of its own."""
+        return Mesh(ParallelLayout(tensor=self.size), self.rank)
 
     @property
     def neighbours(self) -> Sequence[int]:
@@ -58,12 +68,74 @@ class RankInfo:
         """out[r] = x[this rank], as rank r has it."""
         raise NotImplementedError
 
+    def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
+        """out = the sum of x[this rank], as all ranks have it."""
+        raise NotImplementedError
+
+    def send_to(self, x: Tensor, rank: int, live: Tensor | None = None) -> None:
+        """That rank calls `receive_from`, and no other takes part."""
+        raise NotImplementedError
+
+    def receive_from(self, x: Tensor, rank: int, live: Tensor | None = None) -> None:
+        raise NotImplementedError
+
     def broadcast(self, x: Tensor) -> None:
         """x = x, as rank 0 has it."""
         raise NotImplementedError
 
 
-WHOLE = RankInfo()
+class Mesh:
+    """One rank's place on every axis of a layout. Axes that have the same ranks are one object."""
+
+    def __init__(
+        self, layout: ParallelLayout, rank: int = 0, join: Callable[[Sequence[int]], RankInfo] | None = None
+    ) -> None:
+        """`join` connects this rank to the others on an axis."""
+        self.layout, self.rank = layout, rank
+        grid, places = _device_mesh(layout, rank), dict[tuple[int, ...], RankInfo]()
+
+        def along(*names: str) -> RankInfo:
+            members = tuple(grid(names))
+            if members not in places:
+                places[members] = join(members) if join else RankInfo(members.index(rank), len(members))
+                places[members].mesh = self
+            return places[members]
+
+        self.decode_context = along("decode_context")
+        self.tensor = along("tensor", "decode_context")
+        self.prefill_context = along("prefill_context")
+        self.pipeline = along("pipeline")
+        self.data = along("data")
+        stage = "prefill_context", "tensor", "decode_context"
+        self.expert = along("data", *stage) if layout.expert_parallel else along()
+        self.engine = along("pipeline", *stage)  # the ranks that one scheduler leads
+        self.world = along("data", "pipeline", *stage)
+
+    def __str__(self) -> str:
+        is_plain = self.layout == ParallelLayout(tensor=self.layout.tensor)
+        return str(self.world) if is_plain else f"{self.world} with {self.layout}"
+
+    def at(self, rank: int) -> "Mesh":
+        """The place of another of this engine's ranks."""
+        return Mesh(self.layout, self.rank - self.engine.rank + rank)
+
+
+def _device_mesh(layout: ParallelLayout, rank: int) -> Callable[[Sequence[str]], list[int]]:
+    """What gives the ranks that differ from this one only on some axes."""
+    if layout.size == 1:  # which a torch that is built without `distributed` can run
+        return lambda names: [0]
+    sizes = {name: getattr(layout, name) for name in ("data", "pipeline", "prefill_context")}
+    sizes |= {"tensor": layout.tensor // layout.decode_context, "decode_context": layout.decode_context}
+    numbers = torch.arange(layout.size, device="cpu").view(*sizes.values())
+    # Its own groups would need torch's default one, and could not be woken when a rank is lost.
+    mesh = torch.distributed.device_mesh.DeviceMesh(
+        "cpu", numbers, mesh_dim_names=tuple(sizes), _init_backend=False, _rank=rank
+    )
+    ours = list(zip(sizes, mesh.get_coordinate() or (), strict=True))
+    return lambda names: mesh.mesh[tuple(slice(None) if name in names else at for name, at in ours)].flatten().tolist()
+
+
+WHOLE = Mesh(ParallelLayout()).tensor
 
 
 class ShardedDim(int):

@@ -32,7 +32,7 @@ from spillgate.engine.models.parts import (
 )
 from spillgate.engine.models.parts import NotNativeError as NotNativeError
 from spillgate.engine.models.plain_config import read_plain_config
-from spillgate.engine.models.sharding import WHOLE, RankInfo
+from spillgate.engine.models.sharding import WHOLE, Mesh, RankInfo
 from spillgate.kernels.shapes import AttentionKind
 from spillgate.kernels.types import Activation, MlaShape, Rotary
 
@@ -98,6 +98,10 @@ class ModelSpec:
     renames: Sequence[Rename] = ()
     keyed_as_fallback: bool = False  # its stored pages keep the names that they had on transformers' modules
     shard: RankInfo = WHOLE  # with several ranks, counts of heads and inner sizes are its shares
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.shard.mesh
 
     @property
     def window(self) -> int | None:

@@ -100,7 +100,7 @@ class _Startup:
             self.sleepables.append(drafter.resident)
             self.shapers.append([target, drafter] if drafter.model.follows_target else [drafter])
 
-        if resolved.tower and not rank_setup.shard.rank:  # the others are sent its output
+        if resolved.tower and not rank_setup.mesh.engine.rank:  # the others are sent its output
             try:
                 resolved.tower.load(device.torch_device)
                 self.memory["vision_tower"] = resolved.tower.nbytes
@@ -188,12 +188,12 @@ class _Startup:
             "samples": stamp_samples(self.target.sources.paths),  # the whole files' hashes come too late
             "weights": self.target.label,
             "groups": [layout.describe() | {"key_centers": None} for layout in layouts],
-            "ranks": self.rank_setup.shard.size,
+            "ranks": self.rank_setup.mesh.engine.size,
         }
         by_rank = self.rank_setup.gather(b"".join(each.cpu().numpy().tobytes() for each in centers).hex())
         settled = self.offload.settle_centers(identity(facts).hex(), bytes.fromhex("".join(by_rank)))
         floats = torch.frombuffer(bytearray.fromhex(self.rank_setup.gather(settled.hex())[0]), dtype=torch.float32)
-        ours = floats.split([len(each) // 8 for each in by_rank])[self.rank_setup.shard.rank]
+        ours = floats.split([len(each) // 8 for each in by_rank])[self.rank_setup.mesh.engine.rank]
         for each, values in zip(centers, ours.split([each.numel() for each in centers]), strict=True):
             each.copy_(values.view(each.shape))
 

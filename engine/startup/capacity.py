@@ -19,7 +19,7 @@ from spillgate.engine.devices.cuda import LARGE_CARD, CudaDevice, tune_for
 from spillgate.engine.errors import StartupError, format_bytes
 from spillgate.engine.kv.groups.full import AnyGroup
 from spillgate.engine.models.drafters.base import Drafter
-from spillgate.engine.models.sharding import RankInfo
+from spillgate.engine.models.sharding import Mesh
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.engine.offload.format import size_on_disk
@@ -119,7 +119,7 @@ class Planner:
 
     def __init__(self, config: EngineConfig, device: MetaDevice, host_memory: int) -> None:
         self._config, self._device, self._host_memory = config, device, host_memory
-        self._resolved = resolved = ResolvedConfig(config, device, RankInfo(0, config.tensor_parallel_size))
+        self._resolved = resolved = ResolvedConfig(config, device, Mesh(config.layout).tensor)
         self._spec, self._dtype = resolved.spec, resolved.dtype
         self._kernels = self._kernels_for(self._spec)
         self._memory: dict[str, int] = {}

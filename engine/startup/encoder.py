@@ -29,6 +29,7 @@ from spillgate.kernels.shapes import Shapes
 logger = logging.getLogger(__name__)
 
 # Settings of the KV cache and of decoding that promise something. Those that only tune it are passed over.
+_CUT_A_MODEL = "tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size"
 _NEED_KV = "kv_disk_dir", "kv_store_url", "kv_transfer_config", "hisparse_config", "sparse_attention_tokens"
 _GPU_STEP_TOKENS = 16384
 _CPU_STEP_VALUES = 2048 * 768  # tokens times width. Longer steps gain little, and an urgent request waits for one
@@ -41,7 +42,7 @@ class ResolvedEncoder:
         self.folder: Path = fetch_description(config)
         self.spec = spec = describe_encoder(self.folder, config.model)
         asked = {name: getattr(config, name) for name in _NEED_KV}
-        asked |= {"tensor_parallel_size": config.tensor_parallel_size > 1}
+        asked |= {name: getattr(config, name) > 1 for name in _CUT_A_MODEL}
         if flag := next((name for name, value in asked.items() if value), None):
             raise StartupError(f"--{flag.replace('_', '-')} is for decoders, and {spec.architecture} is an encoder")
         self.context = wanted_context(config, spec.context_length, recipe.max_length)

@@ -9,18 +9,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import fields
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device, require_gpus
 from spillgate.engine.errors import RankLostError, StartupError
 from spillgate.engine.parallel.collectives import connect
-from spillgate.engine.parallel.group import dist
+from spillgate.engine.parallel.links import Links, dist
+from spillgate.engine.parallel_layout import ParallelLayout
 from spillgate.engine.startup.ranks import MultiRank
 
 logger = logging.getLogger(__name__)
@@ -31,72 +32,98 @@ _QUIET_SECONDS = 20
 _engines = count()
 
 
-def lead(config: EngineConfig, resources: ExitStack) -> MultiRank:
+class Seat(NamedTuple):
+    """Where a rank that we start belongs."""
+
+    folder: str  # in which its mesh meets
+    rank: int  # among all engines' ranks, which is also its GPU
+    is_shared: bool  # whether the mesh is that of all engines, or of its own alone
+
+
+Children = Mapping[int, "subprocess.Popen[bytes]"]  # by their ranks in the mesh
+
+
+def lead(config: EngineConfig, resources: ExitStack, engine: int = 0, folder: str | None = None) -> MultiRank:
+    """Become an engine's first rank. Engines that are given one `folder` make one mesh, and stand or fall together."""
+    layout = config.layout
     if config.torchrun_rank is not None:
-        if config.torchrun_rank:
+        if config.torchrun_rank % layout.engine_size:
             raise StartupError("under torchrun only rank 0 makes an Engine, and the others call `follow`")
         return join_torchrun(config, resources)
-    size = config.tensor_parallel_size
-    require_gpus(config.device, size)
-    folder = tempfile.mkdtemp(prefix="spillgate-")  # only this user may enter
-    resources.callback(shutil.rmtree, folder, ignore_errors=True)
-    children = [resources.enter_context(_child(config, folder, rank)) for rank in range(1, size)]
-    store = dist.FileStore(str(Path(folder, "store")), size)
-    rank_setup = _join(config, store, 0, resources, children=children)
+    require_gpus(config.device, layout.size)
+    ours = tempfile.mkdtemp(prefix="spillgate-") if folder is None else None  # only this user may enter
+    children: dict[int, subprocess.Popen[bytes]] = {}
 
-    def clear_away(_: object) -> None:  # a server then exits without closing anything
-        for child in children:
+    def clear_away(_: object = None) -> None:
+        for child in children.values():
             child.kill()
-        shutil.rmtree(folder, ignore_errors=True)
+        if ours:
+            shutil.rmtree(ours, ignore_errors=True)
 
-    rank_setup.lost.add_done_callback(clear_away)
+    resources.callback(clear_away)
+    first, *others = (
+        Seat(str(ours or folder), engine * layout.engine_size + rank, not ours) for rank in range(layout.engine_size)
+    )
+    for seat in others:
+        children[_place(config, seat)[1]] = resources.enter_context(_child(config, seat))
+    rank_setup = join_parent(first, config, resources, children)
+    rank_setup.lost.add_done_callback(clear_away)  # a server then exits without closing anything
     return rank_setup
 
 
-def join_parent(folder: str, rank: int, config: EngineConfig, resources: ExitStack) -> MultiRank:
-    return _join(config, dist.FileStore(str(Path(folder, "store")), config.tensor_parallel_size), rank, resources)
+def join_parent(seat: Seat, config: EngineConfig, resources: ExitStack, children: Children | None = None) -> MultiRank:
+    layout, rank = _place(config, seat)
+    store = dist.FileStore(str(Path(seat.folder, "store")), layout.size)
+    return _join(config, layout, store, rank, resources, (seat.rank, config.layout.size), children or {})
 
 
 def join_torchrun(config: EngineConfig, resources: ExitStack) -> MultiRank:
-    if (size := int(os.environ["WORLD_SIZE"])) != config.tensor_parallel_size:
-        raise StartupError(
-            f"torchrun started {size} ranks, but --tensor-parallel-size is {config.tensor_parallel_size}"
-        )
+    if (size := int(os.environ["WORLD_SIZE"])) != (layout := config.layout).size:
+        raise StartupError(f"torchrun started {size} ranks, but {layout} needs {layout.size}")
     place, places = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     require_gpus(config.device, places)
     store, rank, _ = next(dist.rendezvous("env://"))
     prefix = f"spillgate {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {next(_engines)}"  # the store outlives both
-    return _join(config, dist.PrefixStore(prefix, store), rank, resources, (place, places))
+    if not layout.expert_parallel:  # engines then have nothing to say to each other
+        layout, (engine, rank) = layout.alone(), divmod(rank, layout.engine_size)
+        prefix += f" {engine}"
+    return _join(config, layout, dist.PrefixStore(prefix, store), rank, resources, (place, places), None)
+
+
+def _place(config: EngineConfig, seat: Seat) -> tuple[ParallelLayout, int]:
+    """A seat's mesh, and its rank there."""
+    layout = config.layout if seat.is_shared else config.layout.alone()
+    return layout, seat.rank % layout.size
 
 
 def _join(
     config: EngineConfig,
+    layout: ParallelLayout,
     store: Any,
     rank: int,
     resources: ExitStack,
-    seat: tuple[int, int] | None = None,
-    children: Sequence[subprocess.Popen[bytes]] = (),
+    place: tuple[int, int],
+    children: Children | None,
 ) -> MultiRank:
-    """`seat` is this rank's place among so many on its machine, if there may be other machines."""
-    size = config.tensor_parallel_size
-    device = resources.enter_context(closing(open_device(config.device, *seat or (rank, size))))
+    """`place` is this rank's among so many on its machine. Without `children`, there may be other machines."""
+    device, is_local = resources.enter_context(closing(open_device(config.device, *place))), children is not None
     try:
         store.set(f"up {rank}", "yes")
-        _await_all(store, size, _MACHINE_SECONDS if seat else _CHILD_SECONDS, children)
-        ranks = resources.enter_context(closing(connect(store, rank, size, device.torch_device, loopback=not seat)))
+        _await_all(store, layout.size, _CHILD_SECONDS if is_local else _MACHINE_SECONDS, children or {})
+        mesh = connect(Links(store, rank, layout.size, is_local), layout, device.torch_device, resources)
+        return resources.enter_context(closing(MultiRank(config, device, mesh, resources)))
     except RankLostError as error:
         raise StartupError(str(error)) from error
     except RuntimeError as error:
-        hint = "; GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name the network interface to use" if seat else ""
+        hint = "" if is_local else "; GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name the network interface to use"
         raise StartupError(f"the ranks cannot reach each other ({str(error).splitlines()[0]}){hint}") from error
-    return resources.enter_context(closing(MultiRank(config, device, ranks, resources)))
 
 
-def _await_all(store: Any, size: int, patience: int, children: Sequence[subprocess.Popen[bytes]]) -> None:
+def _await_all(store: Any, size: int, patience: int, children: Children) -> None:
     """Until the ranks have a pulse, only an exit code or the clock tells that one will never come."""
     began, said = time.monotonic(), False
     while late := next((f"rank {rank}" for rank in range(size) if not store.check([f"up {rank}"])), None):
-        for rank, child in enumerate(children, 1):
+        for rank, child in children.items():
             if child.poll() is not None:
                 raise StartupError(f"rank {rank} ended with code {child.returncode} as it started")
         if (waited := time.monotonic() - began) > patience:
@@ -108,11 +135,12 @@ def _await_all(store: Any, size: int, patience: int, children: Sequence[subproce
 
 
 @contextmanager
-def _child(config: EngineConfig, folder: str, rank: int) -> Iterator[subprocess.Popen[bytes]]:
+def _child(config: EngineConfig, seat: Seat) -> Iterator[subprocess.Popen[bytes]]:
     """Its stdin carries the config and then stays open, so that it ends when we do, however we do."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})  # those are for rank 0 to answer
     try:
-        command = [sys.executable, "-P", "-m", "spillgate.engine.worker", folder, str(rank)]
+        command = [sys.executable, "-P", "-m", "spillgate.engine.worker", seat.folder, str(seat.rank)]
+        command += ["shared"] * seat.is_shared
         child = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

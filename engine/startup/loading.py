@@ -202,7 +202,7 @@ class _Loader(Generic[M]):
             "device": device.identity,
             "back end": kernels.name,
             "kind of model": type(model).__name__,
-            "shard": str(model.spec.shard) if isinstance(model, Model | Drafter) else "",
+            "shard": str(model.spec.mesh) if isinstance(model, Model | Drafter) else "",
             "layout": self._outline.digest(),
         }
 

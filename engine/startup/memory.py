@@ -17,7 +17,7 @@ from spillgate.engine.models.cache_layout import PageLayout, StateLayout, group_
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.model import Model
 from spillgate.engine.models.parts import Role
-from spillgate.engine.models.sharding import RankInfo, ShardedDim
+from spillgate.engine.models.sharding import Mesh, ShardedDim
 from spillgate.engine.offload.host import Pieces
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.workspace import Workspace
@@ -95,8 +95,8 @@ class MemoryPlan:
         self._bounded = not all(layout.grows for layout in layouts)
         self.growing_bytes = sum(self._page_bytes) - sum(layout.nbytes for layout in layouts if not layout.grows)
 
-        least = resolved.shard.least  # all ranks must come to the same sizes
-        self.pieces = [_pieces(layout, resolved.shard) for layout in self.layouts]
+        least = resolved.mesh.engine.least  # all ranks must come to the same sizes
+        self.pieces = [_pieces(layout, resolved.mesh) for layout in self.layouts]
         if config.has_tiers_below_host and not least(all(each.whole for each in self.pieces)):
             raise StartupError(
                 "--kv-disk-dir, --kv-store-url and --kv-transfer-config need whole pages on one machine, and this "
@@ -131,7 +131,7 @@ class MemoryPlan:
         """The device's KV memory, as so many pages of every group."""
         config, device = self._resolved.config, self._resolved.device
         pages = sizing.share_out(config, device, sum(self._page_bytes), self._host_bytes, allowed, available, set_aside)
-        return self._resolved.shard.least(pages)
+        return self._resolved.mesh.engine.least(pages)
 
     def divide_device(self, pages: int) -> Division:
         resolved = self._resolved
@@ -194,8 +194,13 @@ def most(limit: int, fits: Callable[[int], bool]) -> int:
     return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
 
 
-def _pieces(layout: PageLayout, shard: RankInfo) -> Pieces:
-    firsts = layout.heads.starts if isinstance(layout.heads, ShardedDim) else [0] * shard.size  # of each rank's heads
+def _pieces(layout: PageLayout, mesh: Mesh) -> Pieces:
+    def piece(place: Mesh) -> tuple[int, ...]:
+        """Ranks that give the same hold the same bytes."""
+        return (layout.heads.starts[place.tensor.rank] if isinstance(layout.heads, ShardedDim) else 0,)
+
+    shard = mesh.engine
+    firsts = [piece(mesh.at(rank)) for rank in range(shard.size)]
     here, ours = [firsts[rank] for rank in shard.neighbours], firsts[shard.rank]
     count = max(len({firsts[rank] for rank in machine}) for machine in shard.machines)
     writer = shard.neighbours[here.index(ours)]

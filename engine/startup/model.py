@@ -59,7 +59,7 @@ def _describe_whole(folder: Path, config: EngineConfig) -> ModelSpec:
     if config.model_impl == "auto" and config.kv_disk_dir and spec.architecture.startswith(STORED_BY_FALLBACK):
         # Only these could be served on them when the pages' format was set.
         is_sparse = config.sparse_attention_tokens or config.hisparse_config is not None
-        if not (declared_quantization(folder) or is_sparse or config.tensor_parallel_size > 1):
+        if not (declared_quantization(folder) or is_sparse or config.layout.engine_size > 1):
             with suppress(StartupError):
                 return _describe_hf(folder, config, "--kv-disk-dir may hold their pages; --model-impl native is faster")
     logger.info("%s runs on Spillgate's own modules", spec.architecture)

@@ -11,7 +11,7 @@ from spillgate.engine.checkpoints.fingerprint import stamp_check
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device, require_gpus
 from spillgate.engine.errors import StartupError, format_bytes
-from spillgate.engine.models.sharding import RankInfo
+from spillgate.engine.models.sharding import Mesh
 from spillgate.engine.startup.resolve import ResolvedConfig, load_models
 from spillgate.engine.startup.weight_cache import Block, Listener
 
@@ -27,7 +27,7 @@ def preload(config: EngineConfig) -> NoReturn:
         listener = Listener(config.weight_cache_socket_dir, resources)
         for rank, place in _places(config).items():
             with closing(open_device(config.device, place)) as device:
-                blocks += _load_blocks(ResolvedConfig(own, device, RankInfo(rank, config.tensor_parallel_size)))
+                blocks += _load_blocks(ResolvedConfig(own, device, Mesh(config.layout, rank).tensor))
                 gc.collect()
                 device.available_memory()  # hands back what loading took besides
         listener.open()
@@ -43,7 +43,7 @@ def _places(config: EngineConfig) -> dict[int, int | None]:
     if (rank := config.torchrun_rank) is not None:
         require_gpus(config.device, int(os.environ["LOCAL_WORLD_SIZE"]))
         return {rank: int(os.environ["LOCAL_RANK"])}
-    require_gpus(config.device, size := config.tensor_parallel_size)
+    require_gpus(config.device, size := config.layout.size)
     return {rank: rank if size > 1 else None for rank in range(size)}
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device, Sleepable, is_out_of_memory
 from spillgate.engine.errors import RankLostError, StartupError
-from spillgate.engine.models.sharding import WHOLE
+from spillgate.engine.models.sharding import WHOLE, Mesh
 from spillgate.engine.offload.host import HostCopier, Pieces
 from spillgate.engine.parallel.group import ParallelGroup
 from spillgate.engine.parallel.runner import RankHostCopier, RankRunner
@@ -31,7 +31,7 @@ class SingleRank:
     """This base is one rank alone."""
 
     def __init__(self, config: EngineConfig, device: Device, resources: ExitStack) -> None:
-        self.config, self.device, self.shard = config, device, WHOLE
+        self.config, self.device, self.shard, self.mesh = config, device, WHOLE, WHOLE.mesh
         self.lost: Future[str] = Future()  # why the engine cannot go on
         self._resources = resources
 
@@ -65,9 +65,12 @@ class SingleRank:
 
 
 class MultiRank(SingleRank):
-    def __init__(self, config: EngineConfig, device: Device, ranks: ParallelGroup, resources: ExitStack) -> None:
+    def __init__(self, config: EngineConfig, device: Device, mesh: Mesh, resources: ExitStack) -> None:
         super().__init__(config, device, resources)
-        self.ranks = self.shard = ranks
+        ranks, world = mesh.engine, mesh.world
+        assert isinstance(ranks, ParallelGroup) and isinstance(world, ParallelGroup)
+        self.mesh, self.shard, self.ranks, self._world = mesh, mesh.tensor, ranks, world
+        ranks.open_copies()
         self.lost = ranks.lost
         self._copier = RankHostCopier(ranks, device, resources, config.hisparse_config is not None)
         self._runners: WeakSet[RankRunner] = WeakSet()
@@ -87,7 +90,7 @@ class MultiRank(SingleRank):
             raise StartupError(str(error)) from error
 
     def agree(self, facts: dict[str, object]) -> None:
-        first, *others = self.ranks.compare_notes(json.loads(json.dumps(facts, default=str)))
+        first, *others = self._world.compare_notes(json.loads(json.dumps(facts, default=str)))
         for rank, theirs in enumerate(others, 1):
             if name := next((name for name in first if theirs.get(name) != first[name]), None):
                 raise StartupError(f"{name} is {first[name]} on rank 0, but {theirs.get(name)} on rank {rank}")

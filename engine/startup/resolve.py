@@ -40,7 +40,7 @@ class ResolvedConfig:
     """All that is settled, or refused, before any weights are downloaded."""
 
     def __init__(self, config: EngineConfig, device: Device, shard: RankInfo = WHOLE) -> None:
-        self.config, self.device, self.shard = config, device, shard
+        self.config, self.device, self.shard, self.mesh = config, device, shard, shard.mesh
         self.folder = folder = fetch_description(config)
         self.spec = spec = describe_target(folder, config, shard)
         self.recipe = spec.recipe if isinstance(spec, PooledSpec) else None

@@ -53,7 +53,7 @@ def host_bytes(config: EngineConfig, tuning: Tuning, available: int, page_bytes:
     if asked is None:
         staging = min(GIB // 2, available // 8) if config.has_tiers_below_host else 0  # their pages pass through it
         staging = staging if config.kv_transfer_config is None else available // 4  # whole prompts wait for a peer
-        ours = min(available, (tuning.host_memory or available) * config.tensor_parallel_size)
+        ours = min(available, (tuning.host_memory or available) * config.layout.engine_size)
         wanted = max(staging, min(int(ours * tuning.host_tier_share), 64 * GIB))
     elif (wanted := int(asked * GIB)) > available:
         raise StartupError(f"--kv-offloading-size asks for {format_bytes(wanted)}, {_but_only(available)}")

@@ -63,7 +63,7 @@ def main(argv: list[str]) -> int:
 
 
 def _plan(config: PlanConfig, *formats: str) -> CapacityPlan:
-    device = meta_device(config.device, config.device_memory, config.tensor_parallel_size)
+    device = meta_device(config.device, config.device_memory, config.layout.size)
     if (recipe := config.read_recipe()) and not recipe.is_causal:
         return plan_encoder(config, recipe, device)
     planner = Planner(config, device, config.host_memory or machine.available_memory())
@@ -139,7 +139,7 @@ def _print(config: PlanConfig, plan: CapacityPlan) -> None:
     facts.add_column(overflow="fold")
     facts.add_row("Model", f"{config.model} ({plan.architecture}, {plan.dtype})")
     facts.add_row("Device", f"{plan.device} with {format_bytes(plan.device_memory)}")
-    if (ranks := config.tensor_parallel_size) > 1:
+    if (ranks := config.layout.size) > 1:
         facts.add_row("Ranks", f"{ranks}; memory and bytes a token are given for one")
     facts.add_row("Step", f"up to {plan.max_num_seqs:,} choices and {plan.max_num_batched_tokens:,} tokens")
     memory = max((each.memory for each in plan.formats), key=len) or {"weights": plan.weights}

@@ -133,8 +133,6 @@ _IGNORED = {
     ),
     **_ignored("see --max-num-seqs", "max_num_active_seqs"),
     **_ignored("see --kv-offloading-size", "swap_space kv_offloading_backend"),
-    **_ignored("-tp cuts each expert between the ranks", "enable_expert_parallel!"),
-    **_ignored("no rank holds only a part of a context", "decode_context_parallel_size"),
     **_ignored("a request's head may hold 64 KiB", "h11_max_header_count h11_max_incomplete_event_size"),
     **_ignored("the template shows it", "chat_template_content_format reasoning_parser_plugin tool_parser_plugin"),
     **_ignored("only /metrics is exported", "custom_histogram_buckets kv_events_config otlp_traces_endpoint"),
@@ -143,14 +141,13 @@ _IGNORED = {
 
 _REPLICAS = "start a server for each replica, with a router in front (docs/scaling.md), or use -tp"
 _REFUSED = {
-    **_refused(_REPLICAS, "data_parallel_size data_parallel_size_local", unless="1"),
+    **_refused(_REPLICAS, "data_parallel_size_local", unless="1"),
     **_refused(
         _REPLICAS,
         """data_parallel_rank data_parallel_start_rank data_parallel_external_lb! data_parallel_hybrid_lb!
         data_parallel_multi_port_external_lb!""",
         unless="0",
     ),
-    **_refused("cut the model with -tp alone", "pipeline_parallel_size prefill_context_parallel_size", unless="1"),
     **_refused("start the ranks of several machines with torchrun (docs/scaling.md)", "nnodes", unless="1"),
     **_refused("torchrun numbers the ranks", "node_rank headless! headless_client_handshake_address", unless="0"),
     **_refused("choose GPUs with CUDA_VISIBLE_DEVICES", "device_ids"),

@@ -44,8 +44,8 @@ def _summarize(service: Service) -> Table:
     if info.quantization:
         table.add_row("Weights", info.quantization)
     table.add_row("Back end", f"{info.backend} on {info.device}")
-    if (ranks := config.tensor_parallel_size) > 1:
-        table.add_row("Ranks", f"{ranks}; the device and its memory are given for one")
+    if (ranks := config.layout.size) > 1:
+        table.add_row("Ranks", f"{ranks} ({config.layout}); the device and its memory are given for one")
     if info.failed_backends:
         table.add_row("Passed over", f"{', '.join(info.failed_backends)} (failed the start-up check)", style="red")
     table.add_row("Replay", f"{info.graphs} recordings, made in {info.capture_seconds:.1f} s" if info.graphs else "off")

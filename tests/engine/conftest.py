@@ -2,6 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from ranks import ranks_as_threads
 from spillgate.engine import Engine, EngineConfig
 from spillgate.engine.kv import tiers
 from spillgate.engine.startup import backends, calibration
@@ -33,6 +34,13 @@ def other_machine(monkeypatch):
     """Once it is called, the keys' centers are rounded otherwise."""
     mean_key = calibration._mean_key
     return lambda: monkeypatch.setattr(calibration, "_mean_key", lambda *given: mean_key(*given) * 1.001)
+
+
+@pytest.fixture
+def followers():
+    """Makes ranks threads of this process. Gives each follower's future."""
+    with ranks_as_threads() as futures:
+        yield futures
 
 
 @pytest.fixture

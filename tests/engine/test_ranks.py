@@ -6,11 +6,9 @@ import shutil
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -24,7 +22,7 @@ pytest.importorskip("psutil")
 import psutil
 
 from layouts import WIDE, as_mxfp4, write
-from ranks import PRESSED, assert_alike, workload
+from ranks import PRESSED, assert_alike, compare, workload
 from serving import has_exited, wait_until
 from spillgate.engine import EngineConfig, SamplingParams, StartupError, WakeError
 from spillgate.engine.devices.base import OwnMemory
@@ -32,7 +30,7 @@ from spillgate.engine.errors import RankLostError
 from spillgate.engine.models.sharded_spec import sharded
 from spillgate.engine.models.sharding import CutCheckpoint, RankInfo
 from spillgate.engine.models.spec import load_spec
-from spillgate.engine.parallel import collectives, heartbeat
+from spillgate.engine.parallel import collectives, links
 from spillgate.engine.parallel import group as ranks
 from spillgate.engine.parallel.collectives import NcclGroup
 from spillgate.engine.runner.runner import Runner
@@ -46,22 +44,7 @@ THREE_KV_HEADS = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_si
 HOT = {"hisparse_config": {"device_buffer_size": 32}}
 
 
-@pytest.fixture(autouse=True)
-def followers(monkeypatch):
-    """Each follower's future."""
-    futures, threads = [], torch.get_num_threads()
-
-    @contextmanager
-    def child(config, folder, rank):
-        with ThreadPoolExecutor(1, f"rank {rank}") as thread:
-            futures.append(future := thread.submit(follower.follow, config, partial(launch.join_parent, folder, rank)))
-            yield SimpleNamespace(poll=lambda: future.exception() if future.done() else None, kill=lambda: None)
-
-    monkeypatch.setattr(launch, "_child", child)
-    monkeypatch.setattr(follower, "calm_collector", lambda: None)
-    monkeypatch.setattr(heartbeat, "BEAT", timedelta(seconds=0.05))
-    yield futures
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("followers")
 
 
 @pytest.fixture(scope="module")
@@ -79,16 +62,6 @@ def apart(monkeypatch):
 
 def on_rank_1():
     return threading.current_thread().name.startswith("rank 1")
-
-
-def compare(start, model, size=2, tolerance=1e-4, **settings):
-    """The stats of so many ranks, and of one."""
-    results = []
-    for each in size, 1:
-        with start(model, tensor_parallel_size=each, **PRESSED | settings) as engine:
-            results.append(workload(engine))
-    assert_alike(*results, tolerance)
-    return [each["stats"] for each in results]
 
 
 @pytest.mark.parametrize(
@@ -143,19 +116,21 @@ def test_drafters_are_cut_too_and_draft_as_well(start, drafters, method):
 
 def test_more_ranks_than_kv_heads_in_eager_steps(start, tmp_path):
     save_tiny_model(tmp_path, "qwen2", num_key_value_heads=1, num_hidden_layers=1)
-    three, one = compare(start, tmp_path, size=3, enforce_eager=True, max_num_seqs=32, max_num_batched_tokens=96)
+    three, one = compare(
+        start, tmp_path, {"tensor_parallel_size": 3}, enforce_eager=True, max_num_seqs=32, max_num_batched_tokens=96
+    )
     assert three["tiers"]["host"]["capacity_bytes"] == one["tiers"]["host"]["capacity_bytes"]
 
 
 def test_the_gpus_collectives_with_gloo_in_the_place_of_nccl(start, drafters, monkeypatch):
     def gloo(store, rank, size, options):
-        return ranks.dist.ProcessGroupGloo(store, rank, size, options._timeout)
+        return links.dist.ProcessGroupGloo(store, rank, size, options._timeout)
 
     gloo.Options = SimpleNamespace
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(os, "environ", dict(os.environ))  # it sets NCCL's
-    monkeypatch.setattr(ranks.dist, "ProcessGroupNCCL", gloo, raising=False)
-    monkeypatch.setattr(launch, "connect", lambda *place, loopback: NcclGroup(place[-1], *place[:-1], loopback))
+    monkeypatch.setattr(links.dist, "ProcessGroupNCCL", gloo, raising=False)
+    monkeypatch.setattr(collectives, "_group", NcclGroup)
     compare(start, **drafters.settings("draft_model"))
 
 
@@ -307,14 +282,14 @@ def test_a_rank_that_never_comes_is_named(start, monkeypatch):
 
 
 def test_nobody_waits_for_a_rank_that_fails_as_they_connect(start, monkeypatch):
-    gloo = ranks.ParallelGroup._gloo
+    gloo = links.Links._gloo
 
-    def failing(self, name, timeout):
+    def failing(self, name, *rest):
         if (self.rank, name) == (1, "steps"):
             raise OSError("no more sockets")
-        return gloo(self, name, timeout)
+        return gloo(self, name, *rest)
 
-    monkeypatch.setattr(ranks.ParallelGroup, "_gloo", failing)
+    monkeypatch.setattr(links.Links, "_gloo", failing)
     with pytest.raises(StartupError, match="rank 1 failed: OSError: no more sockets"):
         start(tensor_parallel_size=2)
 

@@ -101,7 +101,8 @@ def test_a_new_field_is_a_flag(capsys):
         (["m", "--tokenizer-mode", "deepseek_v32"], "give one with --chat-template"),
         (["m", "--task", "classify"], "--task classify is not supported: only generate, embed"),
         (["m", "--enable-lora"], "--enable-lora is not supported"),
-        (["m", "--data_parallel_size=2"], "--data-parallel-size is not supported"),
+        (["m", "--decode_context_parallel_size=2"], "--decode-context-parallel-size 2 must divide --tensor"),
+        (["m", "-pp", "0"], "--pipeline-parallel-size must be positive"),
         (["m", "--config", "/no/such.yaml"], "cannot read /no/such.yaml"),
     ],
 )
@@ -111,7 +112,7 @@ def test_mistakes_are_named(argv, message):
 
 
 def test_flags_for_vllms_insides_get_one_warning(caplog):
-    line = """--async-scheduling m --swap-space 4 -O3 -cc.pass_config.fuse true -ep --no-enable-chunked-prefill
+    line = """--async-scheduling m --swap-space 4 -O3 -cc.pass_config.fuse true --no-enable-chunked-prefill
         --cudagraph-capture-sizes 1 2 --media-io-kwargs.video 0 --attention-config.backend X --swap-space 8"""
     assert parse(*line.split()) == ServerConfig(model="m")
     (warning,) = caplog.messages
@@ -176,13 +177,13 @@ def test_a_value_that_is_taken_as_another_says_so(caplog):
 
 
 def test_all_faults_are_told_at_once(from_file):
-    line = """m -dp 8 --port 70000 --block-size 3 --dtype int8 --max-num 4 --tool-call-parser hermse --nonsense 1
-        --kv-disk-dir d --kv-disk-size -1 -sc.method eagle3 --async-scheduling --seed"""
+    line = """m --device-ids 8 --port 70000 --block-size 3 --dtype int8 --max-num 4 --tool-call-parser hermse
+        --nonsense 1 --kv-disk-dir d --kv-disk-size -1 -sc.method eagle3 --async-scheduling --seed"""
     with pytest.raises(StartupError) as refusal:
         from_file("enable-lora: true\nprot: 1", *line.split())
     heading, *faults = str(refusal.value).splitlines()
     causes = [
-        *("--data-parallel-size is not supported: start a server for each", "--port must", "--block-size must"),
+        *("--device-ids is not supported: choose GPUs", "--port must", "--block-size must"),
         *("--dtype must", "--max-num is ambiguous", "did you mean hermes?", "--nonsense", "--kv-disk-size must"),
         *("eagle3 needs a model", "--seed: expected", "line 1: --enable-lora is not", "line 2: unknown key 'prot'"),
     ]

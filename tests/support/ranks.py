@@ -5,13 +5,18 @@ As a script under torchrun, it runs the workload with each of some settings, and
 
 import faulthandler
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -54,6 +59,74 @@ def assert_alike(ours, theirs, tolerance=1e-4):
     assert ours["exact"] == theirs["exact"]
     for name, scores in theirs["scores"].items():
         assert ours["scores"][name] == pytest.approx(scores, abs=tolerance)
+
+
+def compare(start, model, layout=None, tolerance=1e-4, **settings):
+    """Hold a layout, which is two tensor-parallel ranks if not given, to one rank. Returns the stats of both."""
+    results = []
+    for each in layout or {"tensor_parallel_size": 2}, {}:
+        with start(model, **PRESSED | settings | each) as engine:
+            results.append(workload(engine))
+    assert_alike(*results, tolerance)
+    return [each["stats"] for each in results]
+
+
+@contextmanager
+def ranks_as_threads():
+    """Ranks talk over gloo as ever, but are threads, as a process takes seconds to start. Gives each one's future."""
+    import torch
+
+    from spillgate.engine.parallel import heartbeat
+    from spillgate.engine.startup import follower, launch
+
+    futures, threads = [], torch.get_num_threads()
+
+    @contextmanager
+    def child(config, seat):
+        with ThreadPoolExecutor(1, f"rank {seat.rank}") as thread:
+            futures.append(future := thread.submit(follower.follow, config, partial(launch.join_parent, seat)))
+            yield SimpleNamespace(poll=lambda: future.exception() if future.done() else None, kill=lambda: None)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "_child", child)
+        patch.setattr(follower, "calm_collector", lambda: None)
+        patch.setattr(heartbeat, "BEAT", timedelta(seconds=0.05))
+        yield futures
+    torch.set_num_threads(threads)
+
+
+@contextmanager
+def forked_ranks():
+    """Ranks are processes, forked from one that has imported everything. Gives each one's `Process`."""
+    from spillgate.engine.startup import launch
+
+    context, processes = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(
+        ["__main__", "spillgate.engine.startup.follower", "transformers.models.auto", "ranks"]
+    )
+
+    @contextmanager
+    def child(config, seat):
+        processes.append(process := context.Process(target=_forked_rank, args=(config, seat), daemon=True))
+        process.start()
+        try:
+            yield SimpleNamespace(poll=lambda: process.exitcode, kill=process.kill, returncode="other than 0")
+        finally:
+            process.kill()
+            process.join()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "_child", child)
+        yield processes
+
+
+def _forked_rank(config, seat):
+    from spillgate.engine.errors import RankLostError
+    from spillgate.engine.startup import follower, launch
+
+    with suppress(RankLostError):  # rank 0 says why
+        follower.follow(config, partial(launch.join_parent, seat))
+    os._exit(0)
 
 
 @contextmanager
