@@ -121,6 +121,8 @@ class MtpSpec:
     embeds_first: bool = False  # whether the row at position 0 gets its embedding too
     normed_states: bool = True  # it reads and leaves states that have passed the final norm
     own_head: bool = False
+    layers: int = 1  # with several, each drafts one place
+    chained: bool = True  # each of those reads the states of the one before, and not the model's
 
 
 class Role(IntEnum):

@@ -53,7 +53,7 @@ class RankRunner(Runner):
         staging = self._next_staging()
         self._begin([], StepInputs(_unpack(packed, self._stages.layout, staging.inputs), *rest), staging)
 
-    def follow_drafter(self, passes: list[tuple[Packed, int]]) -> None:
+    def follow_drafter(self, passes: list[tuple[Packed, int, int]]) -> None:
         assert self._drafter
         self._drafter.follow_round(passes)
 
@@ -99,17 +99,17 @@ class _RankDraftRunner(DraftRunner):
         super().__init__(*arguments)
         self._ranks, self.leading = ranks, False
 
-    def follow_round(self, passes: list[tuple[Packed, int]]) -> None:
-        def restore(packed: Packed, drafts: int) -> PassInputs:
+    def follow_round(self, passes: list[tuple[Packed, int, int]]) -> None:
+        def restore(packed: Packed, drafts: int, depth: int) -> PassInputs:
             inputs = self._device.allocate_staging(4 * packed[0]["words"]).view(torch.int32)
-            return PassInputs(_unpack(packed, self._stages.layout, inputs.numpy()), inputs, drafts)
+            return PassInputs(_unpack(packed, self._stages.layout, inputs.numpy()), inputs, drafts, depth)
 
         self._begin(restore(*each) for each in passes)
 
     def _begin(self, passes: Iterable[PassInputs]) -> None:
         if self.leading:
             passes, layout = list(passes), self._stages.layout
-            packed = [(_pack(each.batch, layout, each.inputs.numpy()), each.drafts) for each in passes]
+            packed = [(_pack(each.batch, layout, each.inputs.numpy()), each.drafts, each.depth) for each in passes]
             self._ranks.send(["draft", packed])
         super()._begin(passes)
 

@@ -32,6 +32,7 @@ class DraftPass(NamedTuple):
     scheduled: ScheduledBatch
     samples: list[Sample]
     sampled: bool = True  # if not, `samples` only tells the drafter where its rows stand
+    depth: int = 0  # which of the drafter's `by_place` runs
 
 
 class PassInputs(NamedTuple):
@@ -40,6 +41,7 @@ class PassInputs(NamedTuple):
     batch: HostBatch
     inputs: Tensor
     drafts: int
+    depth: int
 
 
 class DraftStages:
@@ -63,35 +65,38 @@ class DraftStages:
         self.attention_inputs = AttentionInputs(drafter.spec, self.inputs, target.slot_table, pools)
         self.following = AttentionInputs(drafter.spec, target.inputs, target.slot_table, pools)
         if capacity.recomputes:
-            self.following.allow_recomputing(rebuilds_windows=False)
+            self.following.allow_recomputing(rebuilds_windows=drafter.keeps_window_only)
+        self.forwards: list[Stage] = [partial(self._forward, each) for each in drafter.by_place()]
+        self.samplings: list[Stage] = [partial(self._sample, each) for each in drafter.by_place()]
 
     @property
     def most_rows(self) -> dict[Stage, int]:
         recurrent = self.drafter.follows_target and not isinstance(self.drafter, BlockDrafter)
-        rows: dict[Stage, int] = {
-            self.forward: self.drafts if recurrent else self.capacity.tokens,
-            self.sample: self.drafts,
+        rows = {
+            stage: min(self.drafts * (depth + 1), self.capacity.tokens) if recurrent else self.capacity.tokens
+            for depth, stage in enumerate(self.forwards)
         }
+        rows |= dict.fromkeys(self.samplings, self.drafts)
         return rows | ({self.ingest: self._target.capacity.tokens} if self.drafter.follows_target else {})
 
     def ingest(self, kernels: Kernels, arena: Arena, rows: int) -> None:
         features = [each[:rows] for each in self._target.features or [self._target.hidden]]
         self.drafter.ingest(self.following.step(kernels, arena, rows), features, self._states[:rows])
 
-    def forward(self, kernels: Kernels, arena: Arena, rows: int) -> None:
-        self.drafter.forward(self.attention_inputs.step(kernels, arena, rows), self._picked[:rows], self._states[:rows])
+    def _forward(self, drafter: Drafter, kernels: Kernels, arena: Arena, rows: int) -> None:
+        drafter.forward(self.attention_inputs.step(kernels, arena, rows), self._picked[:rows], self._states[:rows])
 
-    def sample(self, kernels: Kernels, arena: Arena, rows: int) -> None:
+    def _sample(self, drafter: Drafter, kernels: Kernels, arena: Arena, rows: int) -> None:
         (index, samples), slot_table = self.inputs.samples(rows), self._target.slot_table
         kernels.gather(self._picked[:rows], self._states, index, samples.live)
-        logits = self.drafter.logits(SampleStep(kernels, arena, samples, slot_table), self._picked[:rows])
+        logits = drafter.logits(SampleStep(kernels, arena, samples, slot_table), self._picked[:rows])
         scratch = arena.take(kernels.sampling_scratch(*logits.shape), dtype=torch.uint8)
         kernels.sample(self.tokens[:rows], None, logits, slot_table, samples, scratch)
 
 
 class DraftRunner:
     def __init__(self, device: Device, graphs: GraphPool, stages: DraftStages) -> None:
-        self.capacity = stages.capacity
+        self.capacity, self.depth = stages.capacity, len(stages.forwards)
         self.succeeded = True  # of the last round
         self._device, self._graphs, self._stages = device, graphs, stages
         self._drafts: list[Tensor] = []
@@ -124,17 +129,20 @@ class DraftRunner:
         if stages.drafter.follows_target:
             stages.following.record(graphs, stages.kernels, stages.ingest, target_batch, sizes[stages.ingest])
         batch = self._upload(self._encode(self._filler(1)))
-        stages.attention_inputs.record(graphs, stages.kernels, stages.forward, batch, sizes[stages.forward])
-        for rows in sizes[stages.sample]:
-            graphs.record(stages.kernels, stages.sample, rows)
+        for forward, sample in zip(stages.forwards, stages.samplings, strict=True):
+            stages.attention_inputs.record(graphs, stages.kernels, forward, batch, sizes[forward])
+            for rows in sizes[sample]:
+                graphs.record(stages.kernels, sample, rows)
 
     def warm_up(self) -> None:
         """After the target's warm-up, which leaves the slots filled."""
-        most = min(self._stages.most_rows[self._stages.forward], self.capacity.sequences * self.capacity.context)
-        for tokens in size_classes(most):
-            filler = self._filler(tokens)
-            self.launch([filler._replace(sampled=False), DraftPass([], filler.samples[: self._stages.drafts])])
-            self._wait()
+        for depth, forward in enumerate(self._stages.forwards):
+            most = min(self._stages.most_rows[forward], self.capacity.sequences * self.capacity.context)
+            for tokens in size_classes(most):
+                filler = self._filler(tokens)._replace(depth=depth)
+                sampling = DraftPass([], filler.samples[: self._stages.drafts], depth=depth)
+                self.launch([filler._replace(sampled=False), sampling])
+                self._wait()
 
     def _filler(self, tokens: int) -> DraftPass:
         scheduled = [replace(seq, slot=0) for seq in dummy_batch(self.capacity, tokens)]
@@ -147,22 +155,19 @@ class DraftRunner:
     def _run(self, passes: Iterable[PassInputs]) -> None:
         stages = self._stages
         for each in passes:
-            batch = self._upload(each)
+            batch, forward = self._upload(each), stages.forwards[each.depth]
             if batch.tokens:
-                stages.attention_inputs.run(
-                    self._graphs, stages.kernels, stages.forward, batch, stages.most_rows[stages.forward]
-                )
+                stages.attention_inputs.run(self._graphs, stages.kernels, forward, batch, stages.most_rows[forward])
             if count := each.drafts:
-                self._graphs.run(stages.kernels, stages.sample, count)
+                self._graphs.run(stages.kernels, stages.samplings[each.depth], count)
                 drafts = self._device.allocate_staging(4 * count).view(torch.int32)
                 self._drafts.append(drafts.copy_(stages.tokens[:count], non_blocking=True))
 
     def _encode(self, each: DraftPass) -> PassInputs:
         layout = self._stages.layout
         staged = self._device.allocate_staging(4 * layout.words_for(each.scheduled)).view(torch.int32)
-        return PassInputs(
-            layout.encode(each.scheduled, staged.numpy(), each.samples), staged, each.sampled * len(each.samples)
-        )
+        batch = layout.encode(each.scheduled, staged.numpy(), each.samples)
+        return PassInputs(batch, staged, each.sampled * len(each.samples), each.depth)
 
     def _upload(self, each: PassInputs) -> HostBatch:
         self._stages.inputs.buffer[: len(each.inputs)].copy_(each.inputs, non_blocking=True)

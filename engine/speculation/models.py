@@ -127,6 +127,19 @@ class FeatureProposer(ModelProposer):
         ]
 
 
+class MultiLayerProposer(ModelProposer):
+    """Each place's layer runs on the last token and on the drafts so far, which it has not seen."""
+
+    def _plan(self) -> list[DraftPass]:
+        passes = []
+        for at, jobs in self._rounds():
+            depth, rows = (at, at + 1) if at < self._runner.depth else (self._runner.depth - 1, 1)
+            scheduled = [self._work(job, len(job.sequence.tokens) + at - rows, rows) for job in jobs]
+            samples = [_sample(job, (index + 1) * rows - 1, at) for index, job in enumerate(jobs)]
+            passes.append(DraftPass(scheduled, samples, depth=depth))
+        return passes
+
+
 class BlockProposer(ModelProposer):
     """DFlash and DSpark: one pass over the last token and a row of masks, then cheap samples from left to right."""
 

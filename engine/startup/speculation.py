@@ -15,12 +15,13 @@ from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.drafters.dflash import BlockDrafter
 from spillgate.engine.models.drafters.loading import DrafterRecipe, read_drafter
+from spillgate.engine.models.drafters.multi_layer import MultiLayerMtp
 from spillgate.engine.models.model import Model
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.engine.runner.drafting import DraftRunner
 from spillgate.engine.scheduler.scheduler import Scheduler
-from spillgate.engine.speculation.models import BlockProposer, DraftModelProposer, FeatureProposer
+from spillgate.engine.speculation.models import BlockProposer, DraftModelProposer, FeatureProposer, MultiLayerProposer
 from spillgate.engine.speculation.proposer import NgramProposer, Proposer
 from spillgate.engine.speculation.speculator import Speculator
 from spillgate.engine.startup.backends import check_backend_on, model_shapes
@@ -58,7 +59,7 @@ class SpeculationSetup:
             inherited = config.quantization if config.quantization in WEIGHT_BITS else None
             self.config = replace(self.config, quantization=settings.quantization or inherited)
             self._quantized = expects_quantized(self.folder, self.config)
-            self.recipe = recipe = read_drafter(self.folder, settings.method, target)
+            self.recipe = recipe = read_drafter(self.folder, settings.method, target, settings.num_speculative_tokens)
             self.longest = settings.num_speculative_tokens or recipe.usual_length
             if self.longest > (recipe.longest or self.longest):
                 raise StartupError(
@@ -78,6 +79,8 @@ class SpeculationSetup:
         # The target's back end, as the two share packed weights, made and checked for the drafter's own shapes.
         shapes = model_shapes(recipe.spec, dtype, self.config.block_size, self.config.kv_cache_dtype)
         shapes = replace(shapes, weight_bits=(16, 8, 4)) if self._quantized else shapes
+        if recipe.method == "mtp" and recipe.spec.layers > 1:
+            shapes = replace(shapes, attentions=tuple(replace(kind, bounded=True) for kind in shapes.attentions))
         kernels = check_backend_on(kernels, self._device, shapes)
         return load(
             partial(self.build_drafter, target),
@@ -103,6 +106,8 @@ class SpeculationSetup:
             proposer = NgramProposer(self.longest, self._settings.match_lengths)
         elif isinstance(drafter, BlockDrafter):
             proposer = BlockProposer(self.longest, runner, scheduler.cache, drafter)
+        elif isinstance(drafter, MultiLayerMtp):
+            proposer = MultiLayerProposer(self.longest, runner, scheduler.cache)
         else:
             proposer = (FeatureProposer if drafter.follows_target else DraftModelProposer)(
                 self.longest, runner, scheduler.cache

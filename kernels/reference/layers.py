@@ -110,6 +110,7 @@ class ReferenceLayers(Kernels):
             length, window = int(positions[-1]) + 1, kv.window or 2**30
             oldest = positions - positions % window if kv.chunked else positions + 1 - window
             first = max(0 if kv.seen_from is None else int(kv.seen_from[sequence]), int(oldest[0]))
+            first = min(first, length - 1)  # rows before `seen_from` have no defined result
             keys, values = (
                 part.transpose(0, 1).flatten(1, 2)[:, first:length].repeat_interleave(group, dim=0)
                 for part in read_pages(kv, pages)

@@ -1,6 +1,7 @@
 """What the runner needs of a drafting model, and the parts that several have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -48,6 +49,11 @@ class Drafter(ABC):
     state_size: int
     aux_layers: tuple[int, ...] = ()  # the target's layers whose input it reads; one past the last is its output
     follows_target = True  # whether `ingest` runs on every step of the target
+    keeps_window_only = False  # or all its pages, even if it has a window, as its stored pages always have been
+
+    def by_place(self) -> "Sequence[Drafter]":
+        """Who drafts each of a draft's first tokens. The last drafts the others too."""
+        return [self]
 
     def cache_group(self, like: PageLayout) -> PageLayout:
         """Its keys are not centered: their rounding can cost a draft, but never changes a reply."""
@@ -122,10 +128,10 @@ def normed(step: ForwardBatch, x: Tensor, norm: Norm) -> Tensor:
     return out
 
 
-def next_embeddings(step: ForwardBatch, table: Matrix, like: Tensor) -> Tensor:
-    """Each row's embedding of the token after its own."""
+def next_embeddings(step: ForwardBatch, table: Matrix, like: Tensor, ahead: int = 1) -> Tensor:
+    """Each row's embedding of the token that is so far `ahead` of its own."""
     out = step.arena.take(*like.shape, dtype=like.dtype)
-    embed(step.kernels, step.arena, out, table, step.slot_table[:, 1:], step.batch.rows)
+    embed(step.kernels, step.arena, out, table, step.slot_table[:, ahead:], step.batch.rows)
     return out
 
 

@@ -1,6 +1,6 @@
 """EAGLE-3 and MTP: one layer that turns a state, and the token that followed it, into the next state."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -71,13 +71,13 @@ class Eagle3(Drafter):
 
 
 class Mtp(Drafter):
-    """The layer after the model's last. It is run again for each further token."""
+    """A layer after the model's last. Alone, it is run again for each further token."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights, target: Decoder) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, target: Decoder, ahead: int = 1) -> None:
         assert spec.mtp
-        self.spec, self.state_size, self._mtp = spec, spec.hidden_size, spec.mtp
+        self.spec, self.state_size, self._mtp, self._ahead = spec, spec.hidden_size, spec.mtp, ahead
         self.aux_layers = () if spec.mtp.normed_states else (target.spec.layers,)
-        name = f"model.layers.{target.spec.layers}"
+        name = f"model.layers.{spec.first_layer}"
         weights.follow([*spec.mtp.renames, *spec.renames])
         self._token_norm = load_norm(spec, weights, f"{name}.enorm")
         self._state_norm = load_norm(spec, weights, f"{name}.hnorm")
@@ -96,18 +96,27 @@ class Mtp(Drafter):
     def forward(self, step: ForwardBatch, previous: Tensor, states: Tensor) -> None:
         other = step.arena.take(*states.shape, dtype=states.dtype)
         residual, final = (other, states) if self._mtp.normed_states else (states, other)
-        with step.arena.frame():
-            parts = self._embed(step, states), normed(step, previous, self._state_norm)
-            self._project(step, joined(step, *parts), out=residual)
+        self._fuse(step, previous, residual)
         self._stack(step, residual, final)
+
+    def cache(self, step: ForwardBatch, previous: Tensor) -> None:
+        """Only as much of `forward` as extends the cache."""
+        fused, layer = step.arena.take(*previous.shape, dtype=previous.dtype), self._stack.layers[0]
+        self._fuse(step, previous, fused)
+        cast(Attention, layer.attention).project_and_cache(step, normed(step, fused, layer.blocks[0].norm))
 
     def logits(self, step: SampleStep, states: Tensor) -> Tensor:
         return step.product(
             states if self._mtp.normed_states else step.normed(states, self._stack.final_norm), self._head
         )
 
+    def _fuse(self, step: ForwardBatch, previous: Tensor, out: Tensor) -> None:
+        with step.arena.frame():
+            parts = self._embed(step, out), normed(step, previous, self._state_norm)
+            self._project(step, joined(step, *parts), out=out)
+
     def _embed(self, step: ForwardBatch, like: Tensor) -> Tensor:
-        live, tokens = step.batch.rows.live, next_embeddings(step, self._embedding, like)
+        live, tokens = step.batch.rows.live, next_embeddings(step, self._embedding, like, self._ahead)
         if self._mtp.embeds_first:
             return normed(step, tokens, self._token_norm)
         # The row at position 0 gets no embedding: it gathers a row of zeros that stands before the others.

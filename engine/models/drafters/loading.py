@@ -12,6 +12,7 @@ from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.drafters.base import Drafter, DraftModel
 from spillgate.engine.models.drafters.dflash import BlockDrafter
 from spillgate.engine.models.drafters.eagle import Eagle3, Mtp
+from spillgate.engine.models.drafters.multi_layer import MultiLayerMtp
 from spillgate.engine.models.sharded_spec import sharded
 from spillgate.engine.models.spec import ModelSpec, load_spec, spec_of
 from spillgate.engine.models.weights import Weights
@@ -36,7 +37,8 @@ class DrafterRecipe:
     longest: int | None = None  # that it was trained for, if it cannot go further
 
 
-def read_drafter(folder: Path, method: str | None, target: ModelSpec) -> DrafterRecipe:
+def read_drafter(folder: Path, method: str | None, target: ModelSpec, length: int | None = None) -> DrafterRecipe:
+    """`length` is that of the longest draft, if it is given."""
     raw = read_json(folder / "config.json")
     # The speculators format nests the layers' config; the others nest their own options.
     layers = raw.get("transformer_layer_config") or raw
@@ -53,8 +55,11 @@ def read_drafter(folder: Path, method: str | None, target: ModelSpec) -> Drafter
             raise StartupError(f"the method mtp does not support {spec.architecture}'s MTP layers")
         if spec.mtp.counted_by and not (raw.get("text_config") or raw).get(spec.mtp.counted_by):
             raise StartupError(f"the method mtp needs a checkpoint with MTP layers ({spec.mtp.counted_by})")
-        spec = replace(spec, layers=1, first_layer=target.layers, recurrence=None)
-        return DrafterRecipe("mtp", spec, partial(Mtp, spec), usual_length=3)
+        layers = min(spec.mtp.layers, length or spec.mtp.layers)
+        spec = replace(spec, layers=layers, first_layer=target.layers, recurrence=None)
+        if len(spec.attention_groups) > 1:
+            raise StartupError("MTP layers of which only some have windows need num_speculative_tokens 1")
+        return DrafterRecipe("mtp", spec, partial(MultiLayerMtp if layers > 1 else Mtp, spec), max(3, layers))
     if method not in (None, found) and {method, found} != {"dflash", "dspark"}:
         raise StartupError(f"the method is {method}, but {folder} holds a drafter for {found}")
     if found == "draft_model":

@@ -1,6 +1,7 @@
 """DeepSeek, and the families that route their experts as it does."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from spillgate.engine.checkpoints.naming import Rename
@@ -15,6 +16,7 @@ from spillgate.engine.models.families.common import (
 )
 from spillgate.engine.models.parts import (
     ExpertsSpec,
+    MtpSpec,
     NotNativeError,
     Sparsity,
 )
@@ -88,11 +90,18 @@ def mimo_v2(config: Any) -> Fields:
         raise NotNativeError("values that are longer than keys are not supported")
     for settings in filter(None, config.rope_parameters.values()):
         settings.setdefault("partial_rotary_factor", 0.334 if settings["rope_type"] == "default" else 1.0)
-    return windows_with_own_rope(config, config.layer_types, kv_heads=2 * kv_heads, sinks=True) | {
+    # Its config does not speak of its three MTP layers, which are dense and have windows.
+    first, depth = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", None) or 3
+    names = {"shared_head.norm": "final_layernorm", "post_attention_layernorm": "pre_mlp_layernorm"}
+    names |= {f"model.layers.{first + at}": f"model.mtp.layers.{at}" for at in range(depth)}
+    renames, experts = [Rename(*each) for each in names.items()], deepseek_experts(config)
+    mtp = MtpSpec(counted_by=None, renames=renames, embeds_first=True, layers=depth, chained=False)
+    kinds = config.layer_types + [SLIDING] * depth * (SLIDING in config.layer_types)
+    return windows_with_own_rope(config, kinds, kv_heads=2 * kv_heads, sinks=True) | {
         "qkv_bias": config.attention_bias,
         "value_size": config.v_head_dim,
         "value_scale": 1.0 if config.attention_value_scale is None else float(config.attention_value_scale),
-        "experts": deepseek_experts(config),
+        "experts": replace(experts, dense_layers=experts.dense_layers.union(range(first, first + depth))),
         "renames": [Rename("sinks", "attention_sink_bias")],
-        "mtp": None,
+        "mtp": mtp if SLIDING in kinds else None,
     }

@@ -15,8 +15,9 @@ def step(config: Any) -> Fields:
 
     assumed = {"moe_router_activation": "sigmoid", "norm_expert_weight": True, "use_head_wise_attn_gate": True}
     require_assumed(config, assumed)
+    depth = config.num_nextn_predict_layers or 1
     kinds = config.layer_types + (config.mtp_layer_types or [])
-    mlps = config.mlp_layer_types + (config.mtp_mlp_layer_types or ["dense"])
+    mlps = config.mlp_layer_types + (config.mtp_mlp_layer_types or ["dense"] * depth)
     experts = ExpertsSpec(
         count=config.n_routed_experts,
         picks=config.num_experts_per_tok,
@@ -42,5 +43,5 @@ def step(config: Any) -> Fields:
         "activations": clamped(config.swiglu_limits_shared),
         "experts": experts,
         "renames": [Rename(*each) for each in names.items()],
-        "mtp": MtpSpec(renames=head, embeds_first=True, normed_states=False, own_head=True),
+        "mtp": MtpSpec(renames=head, embeds_first=True, normed_states=False, own_head=True, layers=depth),
     }

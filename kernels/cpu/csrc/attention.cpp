@@ -51,8 +51,8 @@ class Attention {
         first_position_(first_visible - 1),
         end_(first_position_ + tokens),
         window_(job.kv.window ? job.kv.window : end_),
-        begin_(std::max<long>(job.kv.seen_from ? *(*job.kv.seen_from)[*job.batch.sequences[row]] : 0,
-                              oldest(first_position_))) {
+        begin_(std::clamp<long>(job.kv.seen_from ? *(*job.kv.seen_from)[*job.batch.sequences[row]] : 0,
+                                oldest(first_position_), end_ - 1)) {
     const long height = queries_ + (unit_ ? kSpareRows : 0), rounded = unit_ ? height * (deep_ + kBlock) / 2 : 0;
     block_ = scratch(kBlock * deep_ + rounded + height * (padded_ + kBlock) + queries_ * (deep_ + kLanes + 1));
     rounded_query_ = reinterpret_cast<bf16*>(block_ + kBlock * deep_);
