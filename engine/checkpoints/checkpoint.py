@@ -26,6 +26,7 @@ _SPARE = re.compile(
     r"|^(model\.)?(embed_vision|embed_audio|audio_tower|vision_embedder)\.|^model\.mtp(_layers)?\.|^mtp\.(layers|\d+)\."
     r"|^(vision|aligner)\.|^image_(start|end|newline|pad)\b|\.gate\.bias_vl$"
 )
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _TIED = re.compile(r"(language_model\.)?(lm_head|model\.(language_model\.)?embed_tokens)\.weight")
 _MTP = re.compile(r"(.*\.)eh_proj\.|(mtp\.)fc\.")  # an MTP layer's first matrix, and the layer's prefix
 # For engines that round activations or KV as the checkpoint's writer did, and a shape that config.json gives too.
@@ -110,7 +111,9 @@ class SafetensorsCheckpoint:
         if self._tensors.unread.issuperset(marks):
             self._check_tied_head()
             unread = [name for name in sorted(self._tensors.unread) if not name.startswith(mtp)]
-            if unread := [name for name in unread if not self._is_spare(name)]:
+            # An expert that is on another rank, or already packed on disk, is not read.
+            read = {_EXPERT.sub("", name) for name in self._tensors if name not in self._tensors.unread}
+            if unread := [name for name in unread if _EXPERT.sub("", name) not in read and not self._is_spare(name)]:
                 logger.warning("config.json has no place for %d stored tensors, such as %s", len(unread), unread[0])
         self._tensors.unmap()
 

@@ -1,7 +1,9 @@
 """Lays a model's weights out in one block of memory, in the form that the kernels want."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -17,6 +19,33 @@ from spillgate.engine.models.sharding import CutCheckpoint, adds_bias
 from spillgate.kernels.blocks import BlockFormat, Blocks
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.types import Matrix
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The outputs of a stack's matrices that share a form."""
+
+    form: PackedForm | None
+    take: Callable[[Callable[..., Tensor], int], Matrix]
+    fill: Callable[[Matrix, int], None]
+
+
+@dataclass(frozen=True)
+class StackPlan:
+    """Matrices whose forms are chosen, but that have no memory yet."""
+
+    parts: list[_Part]
+
+    def __str__(self) -> str:
+        return str([part.form for part in self.parts])
+
+    def take(self, take: Callable[..., Tensor], count: int) -> Matrix:
+        """Memory for so many of them."""
+        return Matrix.fuse([part.take(take, count) for part in self.parts])
+
+    def fill(self, matrix: Matrix, index: int) -> None:
+        for part, memory in zip(self.parts, matrix.parts or [matrix], strict=True):
+            part.fill(memory, index)
 
 
 class Weights:
@@ -63,19 +92,22 @@ class Weights:
 
     def stack(self, matrices: list[dict[str, int]], inputs: int, least_bits: int = 4) -> Matrix:
         """Matrices of one shape, each given as for `matrix`."""
-        modules, stacks = [list(each.items()) for each in matrices], []
-
-        def kinds(place: int) -> set[object]:
-            return {self.chooser.kind(each[place][0], (each[place][1], inputs), place) for each in modules}
-
-        for places in (list(run) for _, run in groupby(range(len(modules[0])), kinds)):
-            stacks.append(self._stack_alike([dict(each[at] for at in places) for each in modules], inputs, least_bits))
+        stacks = []
+        for part in self._plan_parts(matrices, inputs, least_bits):
+            stacks.append(stack := part.take(self._blob.take, len(matrices)))
+            for index in range(len(matrices) * self._fill):
+                part.fill(stack[index], index)
         return Matrix.fuse(stacks)
+
+    def plan_stack(self, matrices: list[dict[str, int]], inputs: int) -> StackPlan:
+        """`stack`, for matrices that are kept outside the block."""
+        return StackPlan(list(self._plan_parts(matrices, inputs, 4)))
 
     def by_head(self, module: str, shape: tuple[int, int, int], cut: Callable[[Tensor], Tensor]) -> Matrix:
         """A matrix for each head, cut from a weight that is seen as `shape`. They are small, and stay unquantized."""
         heads, outputs, inputs = cut(torch.empty(shape, device="meta")).shape
-        stack = self._take_stack(heads, outputs, inputs)
+        self.forms[None] += heads * outputs * inputs
+        stack = self._kernels.take_stack(self._blob.take, heads, outputs, inputs, self.dtype)
         if self._fill:
             stored = self._checkpoint.read(f"{module}.weight", (shape[0] * shape[1], shape[2]))
             for head, weight in enumerate(cut(stored.reshape(shape))):
@@ -126,20 +158,28 @@ class Weights:
             stored.copy_(value)
         return stored
 
-    def _stack_alike(self, matrices: list[dict[str, int]], inputs: int, least_bits: int) -> Matrix:
+    def _plan_parts(self, matrices: list[dict[str, int]], inputs: int, least_bits: int) -> Iterator[_Part]:
+        modules = [list(each.items()) for each in matrices]
+
+        def kinds(place: int) -> set[object]:
+            return {self.chooser.kind(each[place][0], (each[place][1], inputs), place) for each in modules}
+
+        for places in (list(run) for _, run in groupby(range(len(modules[0])), kinds)):
+            yield self._plan_alike([dict(each[at] for at in places) for each in modules], inputs, least_bits)
+
+    def _plan_alike(self, matrices: list[dict[str, int]], inputs: int, least_bits: int) -> _Part:
         modules, outputs = {name: rows for each in matrices for name, rows in each.items()}, sum(matrices[0].values())
         if chosen := self.chooser.choose(modules, inputs, least_bits):
             self.keyed_forms[self.chooser.keyed(chosen, inputs)] += len(matrices) * outputs * inputs
         form = self.chooser.with_short_scales(chosen, modules, inputs)
-        stack = self._take_stack(len(matrices), outputs, inputs, form)
-        for index, parts in enumerate(matrices if self._fill else ()):
-            read = {name: self._checkpoint.read_matrix(name, (rows, inputs)) for name, rows in parts.items()}
-            self._pack(stack[index], read, form)
-        return stack
+        self.forms[form] += len(matrices) * outputs * inputs
 
-    def _take_stack(self, count: int, outputs: int, inputs: int, form: PackedForm | None = None) -> Matrix:
-        self.forms[form] += count * outputs * inputs
-        return self._kernels.take_stack(self._blob.take, count, outputs, inputs, form or self.dtype)
+        def fill(matrix: Matrix, index: int) -> None:
+            read = {name: self._checkpoint.read_matrix(name, (rows, inputs)) for name, rows in matrices[index].items()}
+            self._pack(matrix, read, form)
+
+        take = partial(self._kernels.take_stack, outputs=outputs, inputs=inputs, form=form or self.dtype)
+        return _Part(form, take, fill)
 
     def _pack(self, matrix: Matrix, parts: dict[str, Weight], form: PackedForm | None) -> None:
         if isinstance(form, BlockFormat):

@@ -76,47 +76,76 @@ class DirectReader:
             self._batches.pop().close()
 
 
+class ReadQueue:
+    """Reads into the caller's aligned memory, which go on while it works. For one thread at a time."""
+
+    def __init__(self, depth: int) -> None:
+        """No more than `depth` may be in flight."""
+        self.in_flight: dict[int, int] = {}  # descriptors, by tag
+        self._context = ctypes.c_ulong()  # if it stays 0, nothing can be submitted
+        self._events = (ctypes.c_char * (depth * _EVENT.size))()
+        with suppress(OSError):
+            _call("io_setup", depth, ctypes.addressof(self._context))
+
+    def submit(self, reads: Iterable[tuple[int, str, int, int, int]]) -> None:
+        """Each is a tag, a Piece and an address. One that cannot be read in this way is never heard of again."""
+        opened, blocks, taken = [], [], 0
+        for tag, path, offset, length, address in reads if self._context else ():
+            try:
+                opened.append((tag, descriptor := os.open(path, os.O_RDONLY | os.O_DIRECT)))
+            except OSError:
+                continue
+            blocks.append(_IOCB.pack(tag, descriptor, address, length, offset))
+        pointers = (ctypes.c_char_p * len(blocks))(*blocks)
+        with suppress(OSError):
+            taken = _call("io_submit", self._context.value, len(blocks), ctypes.addressof(pointers))
+        self.in_flight.update(opened[:taken])
+        for _, descriptor in opened[taken:]:
+            os.close(descriptor)
+
+    def ended(self, least: int) -> dict[int, int]:
+        """Wait for so many. Returns the bytes read, by tag, of all that have ended."""
+        sizes: dict[int, int] = {}
+        while most := len(self.in_flight):
+            try:
+                count = _call(
+                    "io_getevents", self._context.value, least - len(sizes), most, ctypes.addressof(self._events), 0
+                )
+            except InterruptedError:
+                continue
+            for tag, size in islice(_EVENT.iter_unpack(self._events), count):
+                os.close(self.in_flight.pop(tag))
+                sizes[tag] = max(0, size)
+            if len(sizes) >= least:
+                break
+        return sizes
+
+    def close(self) -> None:
+        self.ended(len(self.in_flight))
+        with suppress(OSError):
+            _call("io_destroy", self._context.value)
+        self._context.value = 0
+
+
 class _Batch:
     """Reads that begin and end together, into aligned memory of their own."""
 
     def __init__(self) -> None:
-        self._memory = map_memory(_BATCH * _PIECE_BYTES)
+        self._memory, self._queue = map_memory(_BATCH * _PIECE_BYTES), ReadQueue(_BATCH)
         self._view = self._memory.numpy().data
-        self._context = ctypes.c_ulong()  # if it stays 0, every submission fails
-        self._count = self._in_flight = 0
-        self._descriptors: list[int] = []
-        with suppress(OSError):
-            _call("io_setup", _BATCH, ctypes.addressof(self._context))
+        self._count = 0
 
     def submit(self, pieces: list[Piece]) -> None:
         self.wait()  # for those of a caller who left early
-        self._count, reads = len(pieces), []
-        for slot, (path, offset, length) in enumerate(pieces if self._context else ()):
-            with suppress(OSError):
-                self._descriptors.append(descriptor := os.open(path, os.O_RDONLY | os.O_DIRECT))
-                reads.append(
-                    _IOCB.pack(slot, descriptor, self._memory.data_ptr() + slot * _PIECE_BYTES, length, offset)
-                )
-        pointers = (ctypes.c_char_p * _BATCH)(*reads)
-        with suppress(OSError):
-            self._in_flight = _call("io_submit", self._context.value, len(reads), ctypes.addressof(pointers))
+        self._count, start = len(pieces), self._memory.data_ptr()
+        self._queue.submit((slot, *piece, start + slot * _PIECE_BYTES) for slot, piece in enumerate(pieces))
 
     def wait(self) -> list[memoryview]:
-        sizes, events = [0] * self._count, (ctypes.c_char * (_BATCH * _EVENT.size))()
-        while left := self._in_flight:
-            with suppress(InterruptedError):
-                ended = _call("io_getevents", self._context.value, left, left, ctypes.addressof(events), 0)
-                self._in_flight -= ended
-                for slot, size in islice(_EVENT.iter_unpack(events), ended):
-                    sizes[slot] = max(0, size)
-        while self._descriptors:
-            os.close(self._descriptors.pop())
-        return [self._view[slot * _PIECE_BYTES : slot * _PIECE_BYTES + size] for slot, size in enumerate(sizes)]
+        sizes = self._queue.ended(len(self._queue.in_flight))
+        return [self._view[slot * _PIECE_BYTES :][: sizes.get(slot, 0)] for slot in range(self._count)]
 
     def close(self) -> None:
-        self.wait()
-        with suppress(OSError):
-            _call("io_destroy", self._context.value)
+        self._queue.close()
 
 
 def _call(name: str, *arguments: int) -> int:

@@ -28,7 +28,13 @@ _CACHED_TOGETHER = 16  # neighbours are written and read together, and asking ab
 VERSION = 1
 _MAGIC = b"SPGKV\0"
 _HEADER = struct.Struct("<6sH32sQI12x")  # magic, version, name, payload length, the payload's CRC-32
+HEADER_BYTES = _HEADER.size
 _PAGE_FILE = re.compile(r"[0-9a-f]{64}")
+
+
+def cache_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it never raises)
+    return Path(cache, "spillgate")
 
 
 class Digests:
@@ -36,8 +42,7 @@ class Digests:
 
     def __init__(self, folder: Path | None) -> None:
         """Without a folder, the user's cache is used."""
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it never raises)
-        self._path = (folder or Path(cache, "spillgate")) / "digests.json"
+        self._path = (folder or cache_folder()) / "digests.json"
         try:
             self._known = dict(json.loads(self._path.read_bytes()))
         except (OSError, ValueError, TypeError):

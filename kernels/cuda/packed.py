@@ -123,17 +123,29 @@ def embed_quantized(
         tl.store(out + row * INPUTS + (columns if order is None else tl.load(order + columns)), weights)
 
 
+@triton.jit
+def matrix_of(row, starts, table, EXPERTS: tl.constexpr):
+    """The place in a stack of the matrix that takes a row."""
+    later = 1 + tl.arange(0, triton.next_power_of_2(EXPERTS))
+    matrix = tl.sum((tl.load(starts + later, later < EXPERTS, 2**31 - 1) <= row).to(tl.int32))
+    if table is not None:
+        matrix = tl.load(table + matrix)
+    return matrix
+
+
 @triton.jit(do_not_specialize_on_alignment=["live"])
 def reorder(
-    out, x, x_stride, order, live, starts,
-    EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr,
+    out, x, x_stride, order, live, starts, table,
+    EXPERTS: tl.constexpr, ORDER_STRIDE: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each row's inputs, in the order of its matrix's columns."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    if row < tl.load(live):
-        if starts is not None:
-            later = 1 + tl.arange(0, EXPERT_BLOCK)
-            order += INPUTS * tl.sum((tl.load(starts + later, later < EXPERTS, 2**31 - 1) <= row).to(tl.int32))
+    is_ours = row < tl.load(live)
+    if starts is not None:
+        matrix = matrix_of(row, starts, table, EXPERTS).to(tl.int64)
+        order += matrix * ORDER_STRIDE
+        is_ours &= matrix >= 0
+    if is_ours:
         sources = tl.load(order + columns, columns < INPUTS, 0)
         tl.store(out + row * INPUTS + columns, tl.load(x + row * x_stride + sources), columns < INPUTS)
 

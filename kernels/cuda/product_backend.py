@@ -94,17 +94,42 @@ class TritonProducts(Kernels):
         bias: Tensor | None = None,
         scratch: Tensor | None = None,
     ) -> None:
-        suits = self._may_allocate and bias is None and self._suits_grouped_mm(len(x), weights)
+        self._multiply_groups(out, x, weights, starts, bias, None, scratch)
+
+    def slotted_linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: Matrix,
+        starts: Tensor,
+        bias: Tensor | None,
+        table: Tensor,
+        scratch: Tensor | None = None,
+    ) -> None:
+        self._multiply_groups(out, x, weights, starts, bias, table, scratch)
+
+    def _multiply_groups(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: Matrix,
+        starts: Tensor,
+        bias: Tensor | None,
+        table: Tensor | None,
+        scratch: Tensor | None,
+    ) -> None:
+        suits = self._may_allocate and bias is None and table is None and self._suits_grouped_mm(len(x), weights)
         if weights.parts:
             for columns, part, own_bias in weights.split(out, bias):
-                self.grouped_linear(columns, x, part, starts, own_bias, scratch)
+                self._multiply_groups(columns, x, part, starts, own_bias, table, scratch)
         elif weights.order is not None and scratch is not None:
             rest = scratch[_aligned(x.nbytes) :]
-            self.grouped_linear(out, *products.reorder(x, weights, starts[-1:], starts, scratch), starts, bias, rest)
+            reordered = products.reorder(x, weights, starts[-1:], starts, scratch, table)
+            self._multiply_groups(out, *reordered, starts, bias, table, rest)
         elif suits and self.fast_paths.take("torch.grouped_mm"):
             out.copy_(torch.nn.functional.grouped_mm(x, weights.data.mT, offs=starts[1:]))
         else:
-            self._multiply(out, x, weights, bias, starts[-1:], starts, scratch)
+            self._multiply(out, x, weights, bias, starts[-1:], starts, scratch, table)
 
     def _multiply(
         self,
@@ -115,6 +140,7 @@ class TritonProducts(Kernels):
         live: Tensor,
         starts: Tensor | None,
         scratch: Tensor | None,
+        table: Tensor | None = None,
     ) -> None:
         (rows, inputs), experts = x.shape, 1 if starts is None else len(starts) - 1
         tiling = products.tiling_for(rows, x.itemsize, inputs, weight, experts, self._card)
@@ -127,7 +153,7 @@ class TritonProducts(Kernels):
             size = products.partial_bytes(rows, weight.outputs, tiling)
             if size and self.fast_paths.take("splitting a product's sum"):
                 partials = scratch[:size].view(torch.float32)
-        products.multiply(out, x, weight, bias, live, starts, tiling, partials, x_scales)
+        products.multiply(out, x, weight, bias, live, starts, tiling, partials, x_scales, table)
 
     def _scaled_run(self, x: Tensor, weight: Matrix) -> int:
         """How many of a row's inputs get one scale for torch's FP8 product, or 0 if that cannot take these."""

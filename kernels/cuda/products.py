@@ -16,7 +16,7 @@ from torch import Tensor
 from spillgate.kernels.blocks import MXFP4
 from spillgate.kernels.cuda import packed
 from spillgate.kernels.cuda.attention import Card, dot
-from spillgate.kernels.cuda.packed import read_weights
+from spillgate.kernels.cuda.packed import matrix_of, read_weights
 from spillgate.kernels.types import Matrix
 
 _SHORTEST_PART = 4  # of a sum that is split, in steps of the loop
@@ -71,8 +71,12 @@ def multiply(
     tiling: Tiling,
     partials: Tensor | None,
     x_scales: Tensor | None = None,
+    table: Tensor | None = None,
 ) -> None:
-    """With `starts`, `weight` is a stack. With `x_scales`, `x` is e4m3, as `round_rows` leaves it in runs of 128."""
+    """With `starts`, `weight` is a stack. With `x_scales`, `x` is e4m3, as `round_rows` leaves it in runs of 128.
+
+    `table` is as for `slotted_linear`.
+    """
     (rows, inputs), experts = x.shape, 1 if starts is None else len(starts) - 1
     planes, depth = packed.planes(weight, inputs), tiling.depth if x_scales is None else 128
     # The grid has room for any grouping, and spare programs end at once.
@@ -80,7 +84,8 @@ def multiply(
     columns, parts = triton.cdiv(weight.outputs, tiling.width), 1 if partials is None else tiling.parts
     # Neighbours should share what is larger than the cache: a lone matrix, or else the experts' rows.
     _multiply[(tiles, columns, parts) if starts is None else (columns, tiles, parts)](
-        out, out.stride(0), partials, x, x.stride(0), x_scales, bias, live, starts, rows, weight.order, *planes,
+        out, out.stride(0), partials, x, x.stride(0), x_scales, bias, live, starts, table, rows, weight.order, *planes,
+        0 if table is None else weight.data.stride(0) * weight.data.itemsize,
         0 if bias is None or starts is None else bias.stride(0),
         experts, triton.next_power_of_2(experts), weight.outputs, inputs,
         tiling.height, tiling.width, depth, math.gcd(depth, planes.group),
@@ -88,16 +93,19 @@ def multiply(
     )  # fmt: skip
     if partials is not None:
         _add_parts[rows, triton.cdiv(weight.outputs, packed.BLOCK)](
-            out, out.stride(0), partials, parts, live, weight.outputs, packed.BLOCK
-        )
+            out, out.stride(0), partials, parts, live, None if table is None else starts, table,
+            0 if table is None else experts, weight.outputs, packed.BLOCK,
+        )  # fmt: skip
 
 
-def reorder(x: Tensor, weight: Matrix, live: Tensor, starts: Tensor | None, scratch: Tensor) -> tuple[Tensor, Matrix]:
+def reorder(
+    x: Tensor, weight: Matrix, live: Tensor, starts: Tensor | None, scratch: Tensor, table: Tensor | None = None
+) -> tuple[Tensor, Matrix]:
     """Once for all tiles, which could not fetch scattered inputs ahead."""
     out, experts = scratch[: x.nbytes].view(x.dtype).view(x.shape), 1 if starts is None else len(starts) - 1
     packed.reorder[len(x), triton.cdiv(x.shape[1], packed.BLOCK)](
-        out, x, x.stride(0), weight.order, live, starts, experts, triton.next_power_of_2(experts), x.shape[1],
-        packed.BLOCK,
+        out, x, x.stride(0), weight.order, live, starts, table, experts,
+        0 if starts is None or weight.order is None else weight.order.stride(0), x.shape[1], packed.BLOCK,
     )  # fmt: skip
     return out, replace(weight, order=None)
 
@@ -127,12 +135,17 @@ def _find_tile(tile, starts, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, 
     return tl.sum(tl.where(mine, experts, 0)), first, tl.sum(tl.where(mine, ends, 0))
 
 
+@triton.jit
+def _in_slot(plane, slot, SLOT_BYTES: tl.constexpr):
+    return plane + slot * (8 * SLOT_BYTES // plane.dtype.element_ty.primitive_bitwidth)
+
+
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["live"])
 def _multiply(
-    out, out_stride, partials, x, x_stride, x_scales, bias, live, starts, capacity, order,
+    out, out_stride, partials, x, x_stride, x_scales, bias, live, starts, table, capacity, order,
     weight, scales, zeros, tops, block_factors, BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    FORM: tl.constexpr, BIAS_STRIDE: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    FORM: tl.constexpr, SLOT_BYTES: tl.constexpr, BIAS_STRIDE: tl.constexpr, EXPERTS: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     if starts is None:
@@ -141,6 +154,23 @@ def _multiply(
     else:
         expert, first, end = _find_tile(tl.program_id(1), starts, EXPERTS, EXPERT_BLOCK, HEIGHT)
         first_column = tl.program_id(0) * WIDTH
+    if table is not None:  # a slot is a stack of one matrix
+        slot = tl.load(table + expert).to(tl.int64)
+        end = tl.where(slot < 0, first, end)
+        weight = _in_slot(weight, slot, SLOT_BYTES)
+        if scales is not None:
+            scales = _in_slot(scales, slot, SLOT_BYTES)
+        if zeros is not None:
+            zeros = _in_slot(zeros, slot, SLOT_BYTES)
+        if tops is not None:
+            tops = _in_slot(tops, slot, SLOT_BYTES)
+        if block_factors is not None:
+            block_factors = _in_slot(block_factors, slot, SLOT_BYTES)
+        if order is not None:
+            order = _in_slot(order, slot, SLOT_BYTES)
+        if bias is not None:
+            bias += expert * BIAS_STRIDE
+        expert = tl.zeros([], tl.int32)
     if first < end:
         # Rows and columns past the last repeat it, so that the loop needs no mask for them.
         rows, columns, part = first + tl.arange(0, HEIGHT), first_column + tl.arange(0, WIDTH), tl.program_id(2)
@@ -184,9 +214,15 @@ def _multiply(
 
 
 @triton.jit(do_not_specialize=["parts"], do_not_specialize_on_alignment=["live"])
-def _add_parts(out, out_stride, partials, parts, live, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr):
+def _add_parts(
+    out, out_stride, partials, parts, live, starts, table,
+    EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(live):
+    is_ours = row < tl.load(live)
+    if table is not None:
+        is_ours &= matrix_of(row, starts, table, EXPERTS) >= 0
+    if is_ours:
         columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
         total = tl.zeros([BLOCK], tl.float32)
         for part in tl.range(parts, loop_unroll_factor=4):

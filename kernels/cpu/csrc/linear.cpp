@@ -1,5 +1,6 @@
 // Everything that touches packed weights.
 #include "blocks.h"
+#include "experts.h"
 #include "slots.h"
 #include "units.h"
 
@@ -27,6 +28,14 @@ struct Operands {
   Matrix weight;
   const float* bias;
   const Unit* unit;
+};
+
+// Where each matrix is in the stack, if not at its own number. One that is nowhere is passed over.
+struct Places {
+  long matrices;
+  const int32_t* table = nullptr;
+
+  long operator[](long matrix) const { return table ? table[matrix] : matrix; }
 };
 
 // Some rows, by some panels of one matrix of the stack.
@@ -110,7 +119,7 @@ void multiply_quantized(const Operands& all, const Task& task) {
     round_rows<Dot>(rounded, rows.data, rows.stride[0], task.rows, runs, height);
   }
   const auto product = [&, &out = out, &weight = weight, bias = bias](long panel, long panels) -> IntegerProduct<Dot> {
-    const long at = (task.matrix * weight.data.shape[1] + panel) * groups * kPanel;  // of its first scale and zero
+    const auto at = [&](const Stack& plane) { return task.matrix * plane.stride[0] + panel * groups * kPanel; };
     const long column = panel * kPanel;
     const bool short_scales = weight.scales->type == Type::bf16;
     return {
@@ -120,9 +129,9 @@ void multiply_quantized(const Operands& all, const Task& task) {
         .bias = bias ? bias + column : nullptr,
         .x = rounded,
         .codes = panel_of<uint32_t>(weight.data, task.matrix, panel),
-        .scales = static_cast<char*>(weight.scales->data) + at * (short_scales ? 2 : 4),
+        .scales = static_cast<char*>(weight.scales->data) + at(*weight.scales) * (short_scales ? 2 : 4),
         .short_scales = short_scales,
-        .zeros = weight.zeros ? static_cast<uint8_t*>(weight.zeros->data) + at : nullptr,
+        .zeros = weight.zeros ? static_cast<uint8_t*>(weight.zeros->data) + at(*weight.zeros) : nullptr,
         .groups = groups,
         .runs_in_group = runs / groups,
     };
@@ -143,16 +152,17 @@ void multiply_blocks(BlockKernel kernel, const Operands& all, const Task& task) 
 thread_local long strips;
 
 // Matrix m of the stack takes rows_of(m) rows. `move_on` turns one matrix's operands into the next one's.
-Op product(const Operands& all, auto rows_of, auto move_on) {
+Op product(const Operands& all, Places places, auto rows_of, auto move_on) {
   const Matrix& weight = all.weight;
-  const long matrices = weight.data.shape[0], panels = weight.data.shape[1];
+  const long panels = weight.data.shape[1];
   REQUIRE(all.out.shape[0] == all.x.shape[0] && takes(weight, all.x.shape[1]));
   REQUIRE(ceil_div(all.out.shape[1], kPanel) == panels && weight.data.shape[3] == kPanel);
   const long task_rows = all.unit && has_pairs(weight) ? 2 * kTaskRows : kTaskRows;  // in half the bytes each
+  const auto blocks_of = [=](long matrix) { return places[matrix] < 0 ? 0 : ceil_div(rows_of(matrix), task_rows); };
   const auto with = [&](auto multiply) -> Op {
     return {[=] {
               long blocks = 0;
-              for (long matrix = 0; matrix < matrices; ++matrix) blocks += ceil_div(rows_of(matrix), task_rows);
+              for (long matrix = 0; matrix < places.matrices; ++matrix) blocks += blocks_of(matrix);
               if (!blocks) return blocks;
               // As wide as may be, while every thread gets as many.
               const long tasks = round_up(blocks * ceil_div(panels, kStreams), omp_get_num_threads());
@@ -161,12 +171,11 @@ Op product(const Operands& all, auto rows_of, auto move_on) {
             },
             [=](long task) {
               Operands own = all;
-              long matrix = 0, block = task / strips, rows, blocks;
-              while (block >= (blocks = ceil_div(rows = rows_of(matrix), task_rows)))
-                block -= blocks, move_on(own, rows), ++matrix;
-              const long first = rows * block / blocks, last = rows * (block + 1) / blocks;
+              long matrix = 0, block = task / strips, blocks;
+              while (block >= (blocks = blocks_of(matrix))) block -= blocks, move_on(own, rows_of(matrix++));
+              const long rows = rows_of(matrix), first = rows * block / blocks, last = rows * (block + 1) / blocks;
               const long panel = task % strips * panels / strips, end = (task % strips + 1) * panels / strips;
-              multiply(own, Task{matrix, first, last - first, panel, end - panel});
+              multiply(own, Task{places[matrix], first, last - first, panel, end - panel});
             }};
   };
   if (weight.form) return with(std::bind_front(multiply_blocks, block_kernel(weight, all.x.shape[1])));
@@ -207,25 +216,34 @@ void dequantize_row(float* out, const Matrix& table, long row) {
   }
 }
 
+Op grouped_product(const Operands& all, Places places, IntList starts, std::optional<Floats> bias) {
+  REQUIRE(!bias || (bias->shape[0] == places.matrices && bias->shape[1] == all.out.shape[1]));
+  REQUIRE(starts.shape[0] == places.matrices + 1);
+  return product(
+      all, places, [=](long at) { return long(starts.data[at + 1]) - starts.data[at]; },
+      [=](Operands& own, long rows) {
+        own.out.data = own.out[rows], own.x.data = own.x[rows];
+        if (own.bias) own.bias += bias->stride[0];
+      });
+}
+
 }  // namespace
 
 Op linear(const Unit* unit, Floats out, Floats x, Matrix weight, std::optional<FloatList> bias, IntList live) {
   REQUIRE(weight.data.shape[0] == 1 && (!bias || bias->shape[0] == out.shape[1]));
   return product(
-      {out, x, weight, bias ? bias->data : nullptr, unit}, [=](long) { return live_rows(live, x.shape[0]); },
+      {out, x, weight, bias ? bias->data : nullptr, unit}, {1}, [=](long) { return live_rows(live, x.shape[0]); },
       [](Operands&, long) {});
 }
 
 Op grouped_linear(const Unit* unit, Floats out, Floats x, Matrix weights, IntList starts, std::optional<Floats> bias) {
-  REQUIRE(!bias || (bias->shape[0] == weights.data.shape[0] && bias->shape[1] == out.shape[1]));
-  REQUIRE(starts.shape[0] == weights.data.shape[0] + 1);
-  return product(
-      {out, x, weights, bias ? bias->data : nullptr, unit},
-      [=](long at) { return long(starts.data[at + 1]) - starts.data[at]; },
-      [=](Operands& own, long rows) {
-        own.out.data = own.out[rows], own.x.data = own.x[rows];
-        if (own.bias) own.bias += bias->stride[0];
-      });
+  return grouped_product({out, x, weights, bias ? bias->data : nullptr, unit}, {weights.data.shape[0]}, starts, bias);
+}
+
+Op slotted_linear(const Unit* unit, Floats out, Floats x, Matrix weights, IntList starts, std::optional<Floats> bias,
+                  IntList table) {
+  const Places places{table.shape[0], table.data};
+  return grouped_product({out, x, weights, bias ? bias->data : nullptr, unit}, places, starts, bias);
 }
 
 Op linear_heads(const Unit* unit, Heads out, Heads x, Matrix weights, IntList live) {
@@ -234,7 +252,7 @@ Op linear_heads(const Unit* unit, Heads out, Heads x, Matrix weights, IntList li
     return Floats{of.data, of.type, {of.shape[0], of.shape[2]}, {of.stride[0], 1}};
   };
   return product(
-      {first(out), first(x), weights, nullptr, unit}, [=](long) { return live_rows(live, x.shape[0]); },
+      {first(out), first(x), weights, nullptr, unit}, {out.shape[1]}, [=](long) { return live_rows(live, x.shape[0]); },
       [=](Operands& own, long) { own.out.data += out.stride[1], own.x.data += x.stride[1]; });
 }
 
