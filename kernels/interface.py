@@ -303,10 +303,19 @@ class Kernels(CompressedKernels, StreamKernels):
         scale: float,
         scratch: Tensor,
         softmax: Softmax | None = None,
+        sums: Tensor | None = None,
     ) -> None:
         """Causal attention over the cache. Both tensors are [rows, query heads, size], and `queries` may have gaps.
 
-        `out` has the size of the cache's values, which is at most that of its keys.
+        `out` has the size of the cache's values, which is at most that of its keys. `sums`, float32 [rows, heads], gets
+        the log-sum-exp of the logits. With it, a row may find nothing in a stripe: it gets zeros, and at most -1e29.
+        """
+
+    @abstractmethod
+    def merge_attention(self, out: Tensor, parts: Tensor, sums: Tensor, sinks: Tensor | None, live: Tensor) -> None:
+        """out = the sum over s of parts[s] * softmax(sums)[s]: attention over all stripes, from that over each.
+
+        `sinks` is as in `Softmax`. `parts` and `sums` may have gaps between stripes and between rows.
         """
 
     @abstractmethod
@@ -328,10 +337,11 @@ class Kernels(CompressedKernels, StreamKernels):
         batch: Batch,
         scale: float,
         scratch: Tensor,
+        sums: Tensor | None = None,
     ) -> None:
         """Attention whose logit is rotated query . key + latent . value. Each head's result replaces its latent.
 
-        `queries` is left undefined.
+        `queries` is left undefined. `sums` is as in `attend`.
         """
 
     @abstractmethod
@@ -406,6 +416,7 @@ class Kernels(CompressedKernels, StreamKernels):
         batch: Batch,
         scale: float,
         scratch: Tensor,
+        sums: Tensor | None = None,
     ) -> None:
         """Like `attend`, over the selection's rows."""
 

@@ -62,6 +62,7 @@ class Shapes:
     expert_gains: bool = False
     expert_bias: bool = False
     recurrent: Recurrent | None = None
+    stripes: int = 1  # that ranks divide a context into
     runs: Runs = ((0, 1), (150, 1), (60, 9), (0, 5))
     padding: int = 3
 

@@ -80,6 +80,18 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Stripe:
+    """The positions that leave `rank` when they are divided by `count`, a power of two."""
+
+    rank: int = 0
+    count: int = 1
+
+    def held(self, length: int) -> int:
+        """How many of a context's positions are in it."""
+        return (length - self.rank + self.count - 1) // self.count
+
+
+@dataclass(frozen=True)
 class PagedKV:
     """One layer's cache. Sequence i of the batch owns pages[page_starts[i] : page_starts[i + 1]]."""
 
@@ -106,6 +118,8 @@ class PagedKV:
     # Positions, by the batch's sequence. No row sees one before the first, and pages that end there may be any page.
     seen_from: Tensor | None = None
     stored_from: Tensor | None = None  # `rope_and_cache` writes no row before this one
+    # It holds only these positions, one after another, and has no window. Rows at others are not stored.
+    stripe: Stripe = Stripe()
 
     @classmethod
     def of_cells(cls, cell: Cell, cells: Tensor, page_starts: Tensor, pages: Tensor) -> Self:
@@ -116,6 +130,11 @@ class PagedKV:
     @property
     def planes(self) -> list[Tensor]:
         return [each for each in (self.keys, self.values, self.key_scales, self.value_scales) if each is not None]
+
+    @property
+    def page_size(self) -> int:
+        """In positions."""
+        return self.keys.shape[2] * self.stripe.count
 
     def query_heads(self, qkv: Tensor, values: Tensor | None) -> int:
         """How many are among the heads that `rope_and_cache` is given."""
@@ -211,6 +230,8 @@ class Selection:
     rows: Tensor  # where each is: page * page size + place on the device, or ~(the same) on the host
     sources: Tensor  # the host row to fetch into that row first, or -1
     window: Tensor  # uint8 [cells, cell bytes], in which a back end may stage host pages
+    # For a cache's stripe, `resolve` keeps only its positions, numbers them within it, and counts them here.
+    counts: Tensor | None = None  # [rows]
 
     @property
     def size(self) -> int:

@@ -18,7 +18,7 @@ from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import frozen_garbage, record
 from spillgate.engine.startup.weight_cache import has_passed
 from spillgate.kernels.blocks import BlockFormat
-from spillgate.kernels.checks import CHECKS, check, compare, serving, sparse, variants
+from spillgate.kernels.checks import CHECKS, check, compare, serving, sparse, striped, variants
 from spillgate.kernels.formats import FORMATS
 from spillgate.kernels.interface import Kernels, UnavailableError
 from spillgate.kernels.quantized import QuantFormat
@@ -151,7 +151,8 @@ def _is_vouched_for(kernels: Kernels, config: EngineConfig, device: Device, shap
 
 
 def _checked(kernels: Kernels, device: Device, shapes: Shapes) -> Kernels:
-    names = [] if kernels.name == "reference" else [*CHECKS, *sparse.needed(shapes), *variants.needed(shapes)]
+    needed = [*CHECKS, *sparse.needed(shapes), *striped.needed(shapes), *variants.needed(shapes)]
+    names = [] if kernels.name == "reference" else needed
     cases = [(name, shapes) for name in names]
     if kernels.specializes and device.torch_device.type == "cuda":  # an interpreter would take minutes over them
         cases += serving.steps(shapes)

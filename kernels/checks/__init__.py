@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from spillgate.kernels.checks import layers, moe, published, recurrent, sampling, sparse, variants
+from spillgate.kernels.checks import layers, moe, published, recurrent, sampling, sparse, striped, variants
 from spillgate.kernels.checks.rig import Recorder, Rig, slot_header
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.reference import ReferenceKernels
@@ -19,6 +19,7 @@ _ROUNDED_ATTENTION = 1e-2  # its queries and weights pass through bfloat16, thou
 __all__ = [
     "CHECKS",
     "SPARSE_CHECKS",
+    "STRIPED_CHECKS",
     "VARIANT_CHECKS",
     "MismatchError",
     "Rig",
@@ -35,6 +36,7 @@ def _checks_in(*modules: ModuleType) -> dict[str, Callable[[Rig], list[Tensor]]]
 
 CHECKS = _checks_in(layers, moe, sampling)  # for every model
 SPARSE_CHECKS = _checks_in(sparse)
+STRIPED_CHECKS = _checks_in(striped)
 VARIANT_CHECKS = _checks_in(variants, published, recurrent)
 
 
@@ -45,7 +47,7 @@ class MismatchError(Exception):
 def check(name: str, kernels: Kernels, shapes: Shapes, device: torch.device, record: Recorder) -> float:
     """Run one of the checks. Returns its largest relative error, or raises MismatchError if that is too large."""
     activations = kernels.activation_dtype(shapes.dtype)
-    case = (CHECKS | SPARSE_CHECKS | VARIANT_CHECKS)[name]
+    case = (CHECKS | SPARSE_CHECKS | STRIPED_CHECKS | VARIANT_CHECKS)[name]
     got, expected = (
         [output.cpu() for output in case(Rig(each, shapes, activations, device, record))]
         for each in (kernels, ReferenceKernels())

@@ -37,10 +37,14 @@ def check_linear_heads(rig: Rig) -> list[Tensor]:
 
 
 def check_store_latent(rig: Rig) -> list[Tensor]:
+    return store_latent_in(rig, cells.cache(rig))
+
+
+def store_latent_in(rig: Rig, kv: PagedKV) -> list[Tensor]:
     """Quantized rows are judged by the size of their error, for the reason that caches.py gives."""
     latent = rig.shapes.latent
     assert latent
-    kv, batch, compressed = cells.cache(rig), rig.batch(rig.shapes.runs), rig.buffer(latent.rank + rig.shapes.head_size)
+    batch, compressed = rig.batch(rig.shapes.runs), rig.buffer(latent.rank + rig.shapes.head_size)
     settings, pages = (rig.norm(latent.rank), rig.rotary(latent.interleaved)), torch.arange(len(kv.keys))
     keys, values = read_pages(kv, pages)
     exact = replace(kv, keys=keys.clone(), values=values.clone(), format=PLAIN, key_scales=None, value_scales=None)
@@ -84,11 +88,15 @@ def check_score_index(rig: Rig) -> list[Tensor]:
 
 
 def check_store_summaries(rig: Rig) -> list[Tensor]:
+    return store_summaries_of(rig, cells.cache(rig))
+
+
+def store_summaries_of(rig: Rig, kv: PagedKV) -> list[Tensor]:
     """A channel at a tipping point may take either code, so the words are compared as a few products."""
     index, probes = _summaries(rig), rig.floats(rig.shapes.head_size, 4, dtype=torch.float32)
     assert index.scales is not None
     before = unsummarize(index.keys.mT, index.scales)
-    rig.kernels.store_summaries(index, cells.cache(rig), rig.batch(rig.shapes.runs))
+    rig.kernels.store_summaries(index, kv, rig.batch(rig.shapes.runs))
     change = unsummarize(index.keys.mT, index.scales) - before
     return [index.scales, (change.square() @ probes.abs()).sum((1, 2)).bfloat16()]
 

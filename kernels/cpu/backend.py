@@ -116,8 +116,8 @@ for _name in CpuKernels.__abstractmethods__:  # every kernel is the C++ function
 update_abstractmethods(CpuKernels)  # type: ignore[type-abstract]
 
 # How many arguments those kernels have in C++ whose last, a scratch, serves only a GPU.
-_BEFORE_SCRATCH = {"linear": 5, "grouped_linear": 5, "attend_latent": 7, "score_summaries": 7}
-_BEFORE_SCRATCH |= {"select": 6, "attend_selected": 6, "linear_heads": 4}
+_BEFORE_SCRATCH = {"linear": 5, "grouped_linear": 5, "score_summaries": 7}
+_BEFORE_SCRATCH |= {"select": 6, "linear_heads": 4}
 
 
 def _by_part(call: Call) -> Iterator[Call]:

@@ -68,7 +68,15 @@ def scratch_bytes(rows: int, heads: int, kv_heads: int, head_size: int, card: Ca
 
 
 def attend(
-    out: Tensor, queries: Tensor, kv: PagedKV, batch: Batch, scale: float, scratch: Tensor, card: Card, softmax: Softmax
+    out: Tensor,
+    queries: Tensor,
+    kv: PagedKV,
+    batch: Batch,
+    scale: float,
+    scratch: Tensor,
+    card: Card,
+    softmax: Softmax,
+    whole_sums: Tensor | None,
 ) -> None:
     (rows, heads, head_size), value_size = queries.shape, out.shape[2]
     _, kv_heads, page_size, _ = kv.keys.shape
@@ -83,7 +91,7 @@ def attend(
     sequences = min(rows, capacity)
     most_tiles = sequences + (rows - sequences) // (tiling.height // group)
     _attend[((most_tiles + tiling.shares) * kv_heads,)](
-        out, partials, sums, row_parts, queries, queries.stride(0), scale * LOG2_E,
+        out, whole_sums, partials, sums, row_parts, queries, queries.stride(0), scale * LOG2_E,
         kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), kv.page_starts, kv.pages,
         batch.rows.live, batch.rows.positions, batch.sequences, batch.row_starts, capacity,
         kv.window or None, kv.seen_from, softmax.sinks, softmax.cap * LOG2_E or None,
@@ -92,6 +100,8 @@ def attend(
         CHANNELS=tiling.channels,
         CHUNKED=kv.chunked,
         PAGE=page_size,
+        STRIPE=kv.stripe.rank,
+        STRIPES=kv.stripe.count,
         SHARES=tiling.shares,
         SEQUENCES=max(256, triton.next_power_of_2(capacity)),
         KEYS=tiling.keys if out.itemsize == 2 else 16,
@@ -105,7 +115,7 @@ def attend(
     )  # fmt: skip
     members = triton.next_power_of_2(group)
     _merge[(min(rows, _MERGED_ROWS), kv_heads)](
-        out, partials, sums, row_parts, batch.rows.live,
+        out, whole_sums, partials, sums, row_parts, batch.rows.live,
         **shape,
         MEMBERS=members,
         PARTS=max(1, min(16, 8192 // (members * tiling.channels))),
@@ -114,13 +124,14 @@ def attend(
 
 @triton.jit(do_not_specialize=["capacity", "window"])
 def _attend(
-    out, partials, sums, row_parts, queries, query_stride, scale,
+    out, whole_sums, partials, sums, row_parts, queries, query_stride, scale,
     keys, values, key_scales, value_scales, page_stride, page_starts, pages,
     live, positions, sequences, row_starts, capacity, window, seen_from, sinks, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, HEIGHT: tl.constexpr, CHANNELS: tl.constexpr,
     PAGE: tl.constexpr, SHARES: tl.constexpr, SEQUENCES: tl.constexpr, KEYS: tl.constexpr,
     KEY_ENCODING: tl.constexpr, VALUE_ENCODING: tl.constexpr, HAS_E4M3: tl.constexpr,
     VALUE: tl.constexpr, VALUE_CHANNELS: tl.constexpr, CHUNKED: tl.constexpr,
+    STRIPE: tl.constexpr, STRIPES: tl.constexpr,
 ):  # fmt: skip
     TOKENS: tl.constexpr = HEIGHT // GROUP
     kv_head, live_rows = tl.program_id(0) % KV_HEADS, tl.load(live)
@@ -147,7 +158,7 @@ def _attend(
     oldest = 0 if seen_from is None else tl.load(seen_from + sequence)
     if window is not None:
         oldest = tl.maximum(oldest, _oldest(first_position, window, CHUNKED))
-    end = tl.minimum(oldest + (part + 1) * span, first_position + tokens)
+    end = tl.minimum(oldest + (part + 1) * span, held(first_position + tokens, STRIPE, STRIPES))
 
     lanes, channels = tl.arange(0, HEIGHT), tl.arange(0, CHANNELS)
     token, head = lanes // GROUP, kv_head * GROUP + lanes % GROUP
@@ -171,7 +182,7 @@ def _attend(
             scores = (2 * tl.sigmoid(scores * (2 / cap)) - 1) * cap
         if window is not None:
             scores = tl.where(at[None, :] >= _oldest(first_position + token, window, CHUNKED)[:, None], scores, -INF)
-        scores = tl.where(at[None, :] <= (first_position + token)[:, None], scores, -INF)
+        scores = tl.where(at[None, :] * STRIPES + STRIPE <= (first_position + token)[:, None], scores, -INF)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
@@ -187,6 +198,8 @@ def _attend(
     real = (token < tokens)[:, None] & (channels < VALUE)[None, :]
     if parts == 1:
         tl.store(out + ((row * (KV_HEADS * GROUP) + head) * VALUE)[:, None] + channels[None, :], result, real)
+        if whole_sums is not None:
+            tl.store(whole_sums + row * (KV_HEADS * GROUP) + head, log_sum(peak, total), token < tokens)
     else:
         partial = ((first_partial + item) * KV_HEADS + kv_head) * HEIGHT + lanes
         tl.store(partials + partial[:, None] * VALUE_CHANNELS + channels[None, :], result, real)
@@ -195,6 +208,17 @@ def _attend(
         leads = (token < tokens) & (lanes % GROUP == 0)
         tl.store(row_parts + 2 * row, parts, leads)
         tl.store(row_parts + 2 * row + 1, (first_partial + item) * KV_HEADS * HEIGHT + lanes, leads)
+
+
+@triton.jit
+def held(length, STRIPE: tl.constexpr, STRIPES: tl.constexpr):
+    return length if STRIPES == 1 else (length + (STRIPES - 1 - STRIPE)) // STRIPES
+
+
+@triton.jit
+def log_sum(peak, total):
+    """The kernels' own are in base 2."""
+    return (peak + tl.log2(tl.maximum(total, 1e-30))) / _LOG2_E
 
 
 @triton.jit
@@ -245,7 +269,7 @@ def dot(a, b, accumulator):
 
 @triton.jit
 def _merge(
-    out, partials, sums, row_parts, live,
+    out, whole_sums, partials, sums, row_parts, live,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE: tl.constexpr, HEIGHT: tl.constexpr,
     VALUE_CHANNELS: tl.constexpr, MEMBERS: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
@@ -271,3 +295,23 @@ def _merge(
                 peak = new_peak
             heads = (row * KV_HEADS + kv_head) * GROUP + members
             tl.store(out + heads.to(tl.int64) * VALUE + channels, weighted / tl.maximum(total, 1e-30), real)
+            if whole_sums is not None:
+                tl.store(whole_sums + heads, log_sum(peak, total), members < GROUP)
+
+
+@triton.jit
+def merge_stripes(
+    out, parts, part_stride, row_stride, sums, sum_stride, sum_row_stride, sinks, live,
+    STRIPES: tl.constexpr, VALUE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if row < tl.load(live):
+        stripes, channels = tl.arange(0, STRIPES).to(tl.int64), tl.arange(0, BLOCK)
+        logs = tl.load(sums + stripes * sum_stride + row * sum_row_stride + head)
+        sink = -INF if sinks is None else tl.load(sinks + head)
+        peak = tl.maximum(tl.max(logs), sink)
+        weights = tl.exp(logs - peak)
+        at = parts + stripes[:, None] * part_stride + row * row_stride + head * VALUE + channels[None, :]
+        weighted = tl.sum(weights[:, None] * tl.load(at, channels[None, :] < VALUE, 0.0).to(tl.float32), 0)
+        merged = weighted / (tl.sum(weights) + tl.exp(sink - peak))
+        tl.store(out + (row * tl.num_programs(1) + head) * VALUE + channels, merged, channels < VALUE)

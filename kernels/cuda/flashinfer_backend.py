@@ -50,7 +50,7 @@ class FlashInferKernels(TritonKernels):
     def prepare_attention(self, plan: AttentionPlan) -> None:
         group = plan.kv.page_starts
         self._planned.pop(group, None)
-        if plan.launch is Launch.RECORDED:
+        if plan.launch is Launch.RECORDED or plan.kv.stripe.count > 1:  # its causal mask knows no stripes
             return
         if self._is_latent:
             if group not in self._planners:
@@ -74,12 +74,13 @@ class FlashInferKernels(TritonKernels):
         scale: float,
         scratch: Tensor,
         softmax: Softmax | None = None,
+        sums: Tensor | None = None,
     ) -> None:
         planner, has_sinks = self._planned.get(kv.page_starts), softmax and softmax.sinks is not None
-        if planner and not has_sinks and queries.stride(0) % 8 == 0:  # it loads 16 aligned bytes at a time
+        if planner and not has_sinks and sums is None and queries.stride(0) % 8 == 0:  # it loads 16 aligned bytes
             planner.run(out, queries, kv)
         else:
-            super().attend(out, queries, kv, batch, scale, scratch, softmax)
+            super().attend(out, queries, kv, batch, scale, scratch, softmax, sums)
 
     def attend_latent(
         self,
@@ -91,11 +92,12 @@ class FlashInferKernels(TritonKernels):
         batch: Batch,
         scale: float,
         scratch: Tensor,
+        sums: Tensor | None = None,
     ) -> None:
-        if planner := self._planned.get(kv.page_starts):
+        if sums is None and (planner := self._planned.get(kv.page_starts)):
             planner.run(latents, queries, rotary, kv, batch)
         else:
-            super().attend_latent(latents, queries, rotary, kv, selection, batch, scale, scratch)
+            super().attend_latent(latents, queries, rotary, kv, selection, batch, scale, scratch, sums)
 
     def _can_read(self, plan: AttentionPlan) -> bool:
         """Cells are our own layout, and it has no bound on a context's start but a sliding window."""

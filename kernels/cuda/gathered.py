@@ -7,7 +7,7 @@ few tokens, each one's rows are cut into parts, which `merge_parts` joins.
 import triton
 import triton.language as tl
 
-from spillgate.kernels.cuda.attention import dot
+from spillgate.kernels.cuda.attention import dot, held, log_sum
 from spillgate.kernels.cuda.encodings import read_rows
 from spillgate.kernels.cuda.fields import INF
 from spillgate.kernels.cuda.mla import load_turned
@@ -16,21 +16,22 @@ from spillgate.kernels.cuda.sparse import distance, part_size
 
 @triton.jit(do_not_specialize=["pool_pages"])
 def attend_gathered(
-    out, partials, queries, query_stride, head_stride, frequencies, rotary_scale, scale, rows,
+    out, sums, partials, queries, query_stride, head_stride, frequencies, rotary_scale, scale, rows, counts,
     keys, values, key_scales, value_scales, page_stride, pool_pages, host_keys, window,
     page_starts, pages, live, positions, sequences,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEIGHT: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PICKS: tl.constexpr, PAGE: tl.constexpr, CELL: tl.constexpr,
     KEYS: tl.constexpr, SHORTEST: tl.constexpr, INTERLEAVED: tl.constexpr,
     KEY_ENCODING: tl.constexpr, VALUE_ENCODING: tl.constexpr, HAS_E4M3: tl.constexpr,
+    STRIPE: tl.constexpr, STRIPES: tl.constexpr,
 ):  # fmt: skip
     """With `frequencies` the cache is latent: `out` holds the queries for its values, which count as keys too."""
     TILES: tl.constexpr = (GROUP + HEIGHT - 1) // HEIGHT
     row, job = tl.program_id(0).to(tl.int64) // (HEADS // GROUP * TILES), tl.program_id(0) % (HEADS // GROUP * TILES)
     part, parts = tl.program_id(1), tl.num_programs(1)
-    count = _count(row, live, positions, PICKS)
+    count = _count(row, live, positions, counts, PICKS, STRIPE, STRIPES)
     size = part_size(count, parts, SHORTEST)
-    if part * size < count:
+    if part * size < (count if sums is None else tl.maximum(count, (row < tl.load(live)).to(tl.int32))):
         kv_head, members = job // TILES, job % TILES * HEIGHT + tl.arange(0, HEIGHT)
         head, position = kv_head * GROUP + members, tl.load(positions + row)
         starts, channels = queries + row * query_stride + head * head_stride, tl.arange(0, VALUE_BLOCK)[None, :]
@@ -75,9 +76,11 @@ def attend_gathered(
             total = total * decay + tl.sum(weights, 1)
             weighted = dot(weights.to(value.dtype), value, weighted * decay[:, None])
             peak = new_peak
-        weighted /= total[:, None]
+        weighted /= tl.maximum(total, 1e-30)[:, None]
         if count <= size:
             tl.store(results, weighted, real)
+            if sums is not None:
+                tl.store(sums + row * HEADS + head, log_sum(peak, total), members < GROUP)
         else:
             partial = partials + ((row * HEADS + head) * parts + part) * (VALUE_BLOCK + 4)
             tl.store(partial[:, None] + channels, weighted, real)
@@ -86,12 +89,16 @@ def attend_gathered(
 
 @triton.jit(do_not_specialize=["parts"])
 def merge_parts(
-    out, partials, parts, live, positions,
+    out, sums, partials, parts, live, positions, counts,
     VALUE: tl.constexpr, VALUE_BLOCK: tl.constexpr, PICKS: tl.constexpr, SHORTEST: tl.constexpr, PARTS: tl.constexpr,
+    STRIPE: tl.constexpr, STRIPES: tl.constexpr,
 ):  # fmt: skip
     """A part is a head's result, then its log-sum-exp."""
     row = tl.program_id(0).to(tl.int64)
-    head, count = row * tl.num_programs(1) + tl.program_id(1), _count(row, live, positions, PICKS)
+    head, count = (
+        row * tl.num_programs(1) + tl.program_id(1),
+        _count(row, live, positions, counts, PICKS, STRIPE, STRIPES),
+    )
     used = tl.cdiv(count, part_size(count, parts, SHORTEST))
     if used > 1:
         channels = tl.arange(0, VALUE_BLOCK)
@@ -107,10 +114,15 @@ def merge_parts(
             weighted = weighted * decay + tl.sum(weights[:, None] * results, 0)
             peak = new_peak
         tl.store(out + head * VALUE + channels, weighted / total, channels < VALUE)
+        if sums is not None:
+            tl.store(sums + head, log_sum(peak, total))
 
 
 @triton.jit
-def _count(row, live, positions, PICKS: tl.constexpr):
+def _count(row, live, positions, counts, PICKS: tl.constexpr, STRIPE: tl.constexpr, STRIPES: tl.constexpr):
     """Of the rows that a token attends to. Padding has none."""
-    count = tl.load(positions + row, row < tl.load(live), -1) + 1
+    if counts is None:
+        count = held(tl.load(positions + row, row < tl.load(live), -1) + 1, STRIPE, STRIPES)
+    else:
+        count = tl.load(counts + row, row < tl.load(live), 0)
     return tl.minimum(count, PICKS) if PICKS else count

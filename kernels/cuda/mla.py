@@ -59,21 +59,23 @@ def store_latent(
     keys, values, key_scales, value_scales, page_stride, page_starts, pages, live, positions, sequences,
     RANK: tl.constexpr, SIZE: tl.constexpr, RANK_HALF: tl.constexpr, SIZE_HALF: tl.constexpr, PAGE: tl.constexpr,
     INTERLEAVED: tl.constexpr, KEY_ENCODING: tl.constexpr, VALUE_ENCODING: tl.constexpr,
+    STRIPE: tl.constexpr, STRIPES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(live):
-        position, token = tl.load(positions + row), compressed + row * (RANK + SIZE)
-        page = tl.load(pages + tl.load(page_starts + tl.load(sequences + row)) + position // PAGE)
+    position = tl.load(positions + row)
+    if (row < tl.load(live)) & (position % STRIPES == STRIPE):
+        place, token = position // STRIPES, compressed + row * (RANK + SIZE)
+        page = tl.load(pages + tl.load(page_starts + tl.load(sequences + row)) + place // PAGE)
         page_at = page.to(tl.int64) * page_stride
         ranks, real = halves(RANK, RANK_HALF)
         latent = tl.load(token + ranks, real, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * tl.load(gain + ranks, real, 0.0).to(tl.float32)
-        write_row(values, value_scales, page_at, position % PAGE, latent, VALUE_ENCODING, RANK)
+        write_row(values, value_scales, page_at, place % PAGE, latent, VALUE_ENCODING, RANK)
         channels, inside = halves(SIZE, SIZE_HALF)
         own, twins, other = turning(channels, position, frequencies, rotary_scale, SIZE // 2, INTERLEAVED)
         key = tl.load(token + RANK + channels, inside, 0.0).to(tl.float32) * own
         key += tl.load(token + RANK + twins, inside, 0.0).to(tl.float32) * other
-        write_row(keys, key_scales, page_at, position % PAGE, key, KEY_ENCODING, SIZE)
+        write_row(keys, key_scales, page_at, place % PAGE, key, KEY_ENCODING, SIZE)
 
 
 @triton.jit

@@ -145,6 +145,7 @@ def rope_and_cache(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, KEY_ENCODING: tl.constexpr, VALUE_ENCODING: tl.constexpr,
     VALUE: tl.constexpr, VALUE_BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr,
+    STRIPE: tl.constexpr, STRIPES: tl.constexpr,
 ):  # fmt: skip
     """One warp takes one token's KV head and the query heads that share it. A head is held as [2 halves, channels].
 
@@ -153,7 +154,7 @@ def rope_and_cache(
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position, sequence = tl.load(positions + row), tl.load(sequences + row)
     if row < tl.load(live):
-        page = tl.load(pages + tl.load(page_starts + sequence) + position // PAGE)
+        page = tl.load(pages + tl.load(page_starts + sequence) + position // (PAGE * STRIPES))
         pairs = tl.arange(0, HALF_BLOCK)[None, None, :]
         channels = tl.arange(0, 2)[None, :, None] * (HEAD // 2) + pairs
         inside = pairs < HEAD // 2
@@ -195,9 +196,10 @@ def rope_and_cache(
         if KEY_ENCODING != PLAIN:
             queries, key = mix(queries, HEAD), mix(key, HEAD)
         tl.store(query_at, queries, inside & (members < GROUP))
-        page_at, entry = page.to(tl.int64) * page_stride, kv_head * PAGE + position % PAGE
-        if new_values is not None:  # noqa: SIM102 (only this one is settled as the kernel compiles)
-            if position >= (0 if stored_from is None else tl.load(stored_from + sequence)):
+        page_at, entry = page.to(tl.int64) * page_stride, kv_head * PAGE + position // STRIPES % PAGE
+        if new_values is not None:
+            is_new = position >= (0 if stored_from is None else tl.load(stored_from + sequence))
+            if is_new & (position % STRIPES == STRIPE):
                 write_row(keys, key_scales, page_at, entry, key, KEY_ENCODING, HEAD)
                 write_row(values, value_scales, page_at, entry, value, VALUE_ENCODING, VALUE)
 

@@ -72,31 +72,55 @@ def select(
 
 
 @triton.jit
+def keep_stripe(
+    picked, kept, live, positions,
+    PICKS: tl.constexpr, BLOCK: tl.constexpr, STRIPE: tl.constexpr, STRIPES: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        count, ours = _picks(row, positions, None, PICKS), 0
+        for start in range(0, count, BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            position = tl.load(picked + row * PICKS + at, at < count, 0)
+            keep = ((at < count) & (position % STRIPES == STRIPE)).to(tl.int32)
+            tl.debug_barrier()  # they move to where other threads have read
+            tl.store(picked + row * PICKS + ours + tl.cumsum(keep, 0) - 1, position // STRIPES, keep > 0)
+            ours += tl.sum(keep)
+        tl.store(kept + row, ours)
+
+
+@triton.jit
+def _picks(row, positions, kept, PICKS: tl.constexpr):
+    return tl.minimum(tl.load(positions + row) + 1, PICKS) if kept is None else tl.load(kept + row)
+
+
+@triton.jit
 def _staged_pages(
     live, positions, sequences, row_starts, page_starts,
-    HOT_RUN: tl.constexpr, PAGE: tl.constexpr, SEQUENCES: tl.constexpr,
+    HOT_RUN: tl.constexpr, SPAN: tl.constexpr, SEQUENCES: tl.constexpr,
 ):  # fmt: skip
     """For each sequence, how many pages of the window it takes. Only one with a hot buffer has pages on the host."""
     each = tl.arange(0, SEQUENCES)
     running = each <= tl.load(sequences + tl.load(live) - 1)
     ends = tl.load(row_starts + each + 1, running, 0)
     long = ends - tl.load(row_starts + each, running, 0) > HOT_RUN
-    needed = tl.load(positions + ends - 1, running, 0) // PAGE + 1
+    needed = tl.load(positions + ends - 1, running, 0) // SPAN + 1
     listed = tl.load(page_starts + each + 1, running, 0) - tl.load(page_starts + each, running, 0)
     return each, tl.where(long & (listed > needed), needed, 0)
 
 
 @triton.jit(do_not_specialize=["pool_pages", "window_pages"])
 def locate(
-    rows, sources, picked, pool_pages, window_pages, page_starts, pages, live, positions, sequences, row_starts,
-    PICKS: tl.constexpr, BLOCK: tl.constexpr, HOT_RUN: tl.constexpr, PAGE: tl.constexpr, SEQUENCES: tl.constexpr,
+    rows, sources, picked, kept, pool_pages, window_pages, page_starts, pages, live, positions, sequences, row_starts,
+    PICKS: tl.constexpr, BLOCK: tl.constexpr, HOT_RUN: tl.constexpr, PAGE: tl.constexpr, SPAN: tl.constexpr,
+    SEQUENCES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         sequence = tl.load(sequences + row)
-        each, staged = _staged_pages(live, positions, sequences, row_starts, page_starts, HOT_RUN, PAGE, SEQUENCES)
+        each, staged = _staged_pages(live, positions, sequences, row_starts, page_starts, HOT_RUN, SPAN, SEQUENCES)
         before, own = tl.sum(tl.where(each < sequence, staged, 0)), tl.sum(tl.where(each == sequence, staged, 0))
-        table, count = pages + tl.load(page_starts + sequence), tl.minimum(tl.load(positions + row) + 1, PICKS)
+        table, count = pages + tl.load(page_starts + sequence), _picks(row, positions, kept, PICKS)
         for start in range(0, count, BLOCK):
             at, present = row * PICKS + start + tl.arange(0, BLOCK), start + tl.arange(0, BLOCK) < count
             position = tl.load(picked + at, present, 0)
@@ -109,7 +133,7 @@ def locate(
 
 @triton.jit(do_not_specialize=["context"])
 def use_hot_buffers(
-    rows, sources, picked, states, state_stride, counts, scratch, context,
+    rows, sources, picked, kept, states, state_stride, counts, scratch, context,
     page_starts, pages, live, slots, positions, sequences, row_starts,
     PICKS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -129,7 +153,7 @@ def use_hot_buffers(
 
             resident, away = 0, 0
             for row in range(first, end):
-                count = tl.minimum(tl.load(positions + row) + 1, PICKS)
+                count = _picks(row, positions, kept, PICKS)
                 for start in range(0, count, BLOCK):
                     at = row * PICKS + start + lanes
                     wanted = tl.load(rows + at, start + lanes < count, 0) < 0
@@ -151,7 +175,7 @@ def use_hot_buffers(
 
             misses = 0
             for row in range(first, end):
-                count = tl.minimum(tl.load(positions + row) + 1, PICKS)
+                count = _picks(row, positions, kept, PICKS)
                 for start in range(0, count, BLOCK):
                     at = row * PICKS + start + lanes
                     source = ~tl.load(rows + at, start + lanes < count, 0)
@@ -188,18 +212,18 @@ def _look_up(position, wanted, entry_of, tags, SIZE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["window_pages"])
 def fetch(
-    rows, sources, keys, values, key_scales, value_scales, host_keys, window, window_pages, page_stride,
+    rows, sources, kept, keys, values, key_scales, value_scales, host_keys, window, window_pages, page_stride,
     page_starts, pages, live, positions, sequences, row_starts,
     PICKS: tl.constexpr, HOT_RUN: tl.constexpr, PAGE: tl.constexpr, SEQUENCES: tl.constexpr, KV_HEADS: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, KEY_SCALES: tl.constexpr, VALUE_SCALES: tl.constexpr, CELL: tl.constexpr,
-    ROWS: tl.constexpr,
+    ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     """The grid has a fixed size. Its programs take turns at blocks of picks, then at the window's pages."""
     to_host, blocks = distance(host_keys, keys), tl.cdiv(PICKS, ROWS)
     for job in range(tl.program_id(0), tl.load(live) * blocks, tl.num_programs(0)):
         row, picks = job // blocks, job % blocks * ROWS + tl.arange(0, ROWS)
         at = tl.cast(row, tl.int64) * PICKS + picks
-        source = tl.load(sources + at, picks < tl.minimum(tl.load(positions + row) + 1, PICKS), -1)
+        source = tl.load(sources + at, picks < _picks(row, positions, kept, PICKS), -1)
         if tl.max(source) >= 0:
             missed, target = source >= 0, tl.load(rows + at, source >= 0, 0)
             into, out_of = (target // PAGE).to(tl.int64) * page_stride, (source // PAGE).to(tl.int64) * page_stride
@@ -211,7 +235,7 @@ def fetch(
                     _copy_rows(key_scales, places, KEY_SCALES)
                     _copy_rows(value_scales, places, VALUE_SCALES)
 
-    _, staged = _staged_pages(live, positions, sequences, row_starts, page_starts, HOT_RUN, PAGE, SEQUENCES)
+    _, staged = _staged_pages(live, positions, sequences, row_starts, page_starts, HOT_RUN, SPAN, SEQUENCES)
     for cell in range(tl.program_id(0), tl.minimum(tl.sum(staged), window_pages), tl.num_programs(0)):
         before = tl.cumsum(staged, 0) <= cell
         table = pages + tl.load(page_starts + tl.sum(before.to(tl.int32)))

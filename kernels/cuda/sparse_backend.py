@@ -45,7 +45,7 @@ class TritonSparse(Kernels):
             compressed, norm.weight, float(norm.eps), rotary.frequencies, float(rotary.scale),
             kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), *_tables(kv, batch),
             rank, size, next_power_of_2(rank // 2), next_power_of_2(size // 2), kv.keys.shape[2],
-            rotary.interleaved, kv.format.keys.value, kv.format.values.value,
+            rotary.interleaved, kv.format.keys.value, kv.format.values.value, kv.stripe.rank, kv.stripe.count,
             num_warps=2,
         )  # fmt: skip
 
@@ -59,8 +59,9 @@ class TritonSparse(Kernels):
         batch: Batch,
         scale: float,
         scratch: Tensor,
+        sums: Tensor | None = None,
     ) -> None:
-        self._attend_gathered(latents, queries, rotary, kv, selection, batch, scale, scratch)
+        self._attend_gathered(latents, queries, rotary, kv, selection, batch, scale, scratch, sums)
 
     def attend_selected(
         self,
@@ -71,8 +72,9 @@ class TritonSparse(Kernels):
         batch: Batch,
         scale: float,
         scratch: Tensor,
+        sums: Tensor | None = None,
     ) -> None:
-        self._attend_gathered(out, queries, None, kv, selection, batch, scale, scratch)
+        self._attend_gathered(out, queries, None, kv, selection, batch, scale, scratch, sums)
 
     def store_index(
         self, keys: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, index: PagedIndex, batch: Batch
@@ -109,7 +111,7 @@ class TritonSparse(Kernels):
         summaries.store_summaries[(len(batch.sequences), kv_heads)](
             *_summaries(index), index.centers, index.page_starts, index.pages,
             kv.keys, kv.key_scales, kv.keys.stride(0), *_tables(kv, batch),
-            16 * words, page_size, kv.format.keys.value,
+            16 * words, page_size, kv.format.keys.value, kv.stripe.rank, kv.stripe.count,
             num_warps=1,
         )  # fmt: skip
 
@@ -148,7 +150,12 @@ class TritonSparse(Kernels):
 
     def resolve(self, selection: Selection, kv: PagedKV, hot: HotBuffers | None, batch: Batch, scratch: Tensor) -> None:
         rows, block = len(batch.sequences), min(_BLOCK, next_power_of_2(selection.size))
-        lists = selection.rows, selection.sources, selection.positions
+        lists = selection.rows, selection.sources, selection.positions, selection.counts
+        if selection.counts is not None:
+            selecting.keep_stripe[(rows,)](
+                selection.positions, selection.counts, batch.rows.live, batch.rows.positions,
+                selection.size, block, kv.stripe.rank, kv.stripe.count,
+            )  # fmt: skip
         selecting.locate[(rows,)](
             *lists, len(kv.keys), len(selection.window), *_tables(kv, batch), batch.row_starts,
             BLOCK=block,
@@ -169,7 +176,8 @@ class TritonSparse(Kernels):
         assert kv.host
         widths = [plane.shape[3] for plane in kv.planes] + [0, 0]
         selecting.fetch[(4 * self._card.processors,)](
-            selection.rows, selection.sources, kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.host.keys,
+            selection.rows, selection.sources, selection.counts,
+            kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.host.keys,
             _window(selection, kv), len(selection.window), kv.keys.stride(0), *_tables(kv, batch), batch.row_starts,
             **_staging(selection, kv, hot, batch),
             **dict(zip(("KEY", "VALUE", "KEY_SCALES", "VALUE_SCALES"), widths, strict=False)),
@@ -188,6 +196,7 @@ class TritonSparse(Kernels):
         batch: Batch,
         scale: float,
         scratch: Tensor,
+        sums: Tensor | None,
     ) -> None:
         (rows, heads, value_size), (pages, kv_heads, page_size, _) = out.shape, kv.keys.shape
         group, key_size, picks = heads // kv_heads, queries.shape[2], selection.size if selection else 0
@@ -196,20 +205,21 @@ class TritonSparse(Kernels):
         shortest = 2 * keys  # a shorter part would cost more to merge than it saves
         parts = min(self._parts(jobs), -(-picks // shortest)) if picks else self._parts(jobs)
         tiers = (kv.host.keys, _window(selection, kv)) if selection and kv.host else (None, None)
+        counts, stripe = selection and selection.counts, (kv.stripe.rank, kv.stripe.count)
         attend_gathered[jobs, parts](
-            out, partials, queries, queries.stride(0), queries.stride(1),
+            out, sums, partials, queries, queries.stride(0), queries.stride(1),
             rotary and rotary.frequencies, float(rotary.scale if rotary else 1), scale * LOG2_E,
-            selection and selection.rows,
+            selection and selection.rows, counts,
             kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), pages, *tiers, *_tables(kv, batch),
             heads, group, _HEIGHT, key_size, value_size, _side(key_size), _side(value_size),
             picks, page_size, kv.cell_bytes // kv.keys.itemsize, keys, shortest, bool(rotary and rotary.interleaved),
-            kv.format.keys.value, kv.format.values.value, self._card.capability >= 89,
+            kv.format.keys.value, kv.format.values.value, self._card.capability >= 89, *stripe,
             num_warps=8 if value_size > 128 else 4,
         )  # fmt: skip
         if parts > 1:
             merge_parts[rows, heads](
-                out, partials, parts, batch.rows.live, batch.rows.positions,
-                value_size, _side(value_size), picks, shortest, max(1, 8192 // _side(value_size)),
+                out, sums, partials, parts, batch.rows.live, batch.rows.positions, counts,
+                value_size, _side(value_size), picks, shortest, max(1, 8192 // _side(value_size)), *stripe,
             )  # fmt: skip
 
 
@@ -236,5 +246,6 @@ def _staging(selection: Selection, kv: PagedKV, hot: HotBuffers | None, batch: B
         "PICKS": selection.size,
         "HOT_RUN": hot.size // selection.size if hot else 0,
         "PAGE": kv.keys.shape[2],
+        "SPAN": kv.page_size,
         "SEQUENCES": next_power_of_2(len(batch.row_starts) - 1),
     }

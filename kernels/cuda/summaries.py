@@ -13,14 +13,14 @@ from spillgate.kernels.cuda.sparse import part_size
 def store_summaries(
     words, word_stride, scales, scale_stride, centers, index_starts, index_pages,
     keys, key_scales, page_stride, page_starts, pages, live, positions, sequences,
-    HEAD: tl.constexpr, PAGE: tl.constexpr, ENCODING: tl.constexpr,
+    HEAD: tl.constexpr, PAGE: tl.constexpr, ENCODING: tl.constexpr, STRIPE: tl.constexpr, STRIPES: tl.constexpr,
 ):  # fmt: skip
     row, kv_head = tl.program_id(0), tl.program_id(1)
-    if row < tl.load(live):
-        position, sequence = tl.load(positions + row), tl.load(sequences + row)
+    position, sequence = tl.load(positions + row), tl.load(sequences + row)
+    if (row < tl.load(live)) & (position % STRIPES == STRIPE):
         one, place = tl.arange(0, 1), position % PAGE
         page_at = tl.load(pages + tl.load(page_starts + sequence) + position // PAGE + one).to(tl.int64) * page_stride
-        entry = kv_head * PAGE + place + one
+        entry = (kv_head * PAGE + place) // STRIPES + one
         key = read_rows(keys, key_scales, page_at, entry, one == 0, tl.float32, ENCODING, HEAD, HEAD, False)
         key = key.to(tl.float32)
         if ENCODING == PLAIN:

@@ -147,6 +147,7 @@ class TritonKernels(TritonProducts, TritonSparse, ReferenceCompressed, Reference
             kv.page_starts, kv.pages, kv.stored_from, batch.rows.live, batch.rows.positions, batch.sequences,
             kv_heads, group, head_size, pairs, page_size, members, half, kv.format.keys.value, kv.format.values.value,
             values.shape[2], triton.next_power_of_2(values.shape[2] // 2), rotary.interleaved,
+            kv.stripe.rank, kv.stripe.count,
             num_warps=1 if head_size <= 256 else 4,
         )  # fmt: skip
 
@@ -159,8 +160,16 @@ class TritonKernels(TritonProducts, TritonSparse, ReferenceCompressed, Reference
         scale: float,
         scratch: Tensor,
         softmax: Softmax | None = None,
+        sums: Tensor | None = None,
     ) -> None:
-        attention.attend(out, queries, kv, batch, scale, scratch, self._card, softmax or Softmax())
+        attention.attend(out, queries, kv, batch, scale, scratch, self._card, softmax or Softmax(), sums)
+
+    def merge_attention(self, out: Tensor, parts: Tensor, sums: Tensor, sinks: Tensor | None, live: Tensor) -> None:
+        stripes, rows, heads, size = parts.shape
+        attention.merge_stripes[rows, heads](
+            out, parts, *parts.stride()[:2], sums, *sums.stride()[:2], sinks, live,
+            stripes, size, triton.next_power_of_2(size),
+        )  # fmt: skip
 
     def put_tokens(self, slot_table: Tensor, tokens: Tensor, rows: Rows) -> None:
         rowwise.put_tokens[(len(tokens),)](

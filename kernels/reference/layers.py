@@ -63,8 +63,7 @@ class ReferenceLayers(Kernels):
         values: Tensor | None = None,
     ) -> None:
         live = slice(int(batch.rows.live))
-        _, kv_heads, page_size, _ = kv.keys.shape
-        heads = kv.query_heads(qkv, values)
+        kv_heads, heads = kv.keys.shape[1], kv.query_heads(qkv, values)
         queries, keys, rest = qkv[live].tensor_split([heads, heads + kv_heads], dim=1)
         positions, sequences = batch.rows.positions[live], batch.sequences[live]
         if rotary and rotary.is_long is not None and rotary.long_frequencies is not None:
@@ -80,11 +79,12 @@ class ReferenceLayers(Kernels):
         if kv.read_only:
             return
         keys, values = rotate(normalize(keys, k_norm), places, rotary), rest if values is None else values[live]
+        stored = positions % kv.stripe.count == kv.stripe.rank
         if kv.stored_from is not None:
-            stored = positions >= kv.stored_from[sequences]
-            keys, values, positions, sequences = (each[stored] for each in (keys, values, positions, sequences))
-        pages = kv.pages[kv.page_starts[sequences] + positions // page_size]
-        rows = pages, slice(None), positions % page_size
+            stored &= positions >= kv.stored_from[sequences]
+        keys, values, positions, sequences = (each[stored] for each in (keys, values, positions, sequences))
+        pages = kv.pages[kv.page_starts[sequences] + positions // kv.page_size]
+        rows = pages, slice(None), positions % kv.page_size // kv.stripe.count
         if kv.key_scales is None or kv.value_scales is None:
             kv.keys[rows], kv.values[rows] = keys.to(kv.keys.dtype), values.to(kv.values.dtype)
         else:
@@ -101,16 +101,17 @@ class ReferenceLayers(Kernels):
         scale: float,
         scratch: Tensor,
         softmax: Softmax | None = None,
+        sums: Tensor | None = None,
     ) -> None:
         group = queries.shape[1] // kv.keys.shape[1]
         for sequence in batch.sequences[: int(batch.rows.live)].unique().tolist():
             run = slice(*batch.row_starts[sequence : sequence + 2].tolist())
             pages = kv.pages[slice(*kv.page_starts[sequence : sequence + 2].tolist())]
             positions = batch.rows.positions[run]
-            length, window = int(positions[-1]) + 1, kv.window or 2**30
+            length, window = kv.stripe.held(int(positions[-1]) + 1), kv.window or 2**30
             oldest = positions - positions % window if kv.chunked else positions + 1 - window
             first = max(0 if kv.seen_from is None else int(kv.seen_from[sequence]), int(oldest[0]))
-            first = min(first, length - 1)  # rows before `seen_from` have no defined result
+            first = min(first, max(0, length - 1))  # rows before `seen_from` have no defined result
             keys, values = (
                 part.transpose(0, 1).flatten(1, 2)[:, first:length].repeat_interleave(group, dim=0)
                 for part in read_pages(kv, pages)
@@ -118,11 +119,27 @@ class ReferenceLayers(Kernels):
             scores = torch.einsum("qhd,hkd->hqk", queries[run].float(), keys) * scale
             if softmax and softmax.cap:
                 scores = (scores / softmax.cap).tanh() * softmax.cap
-            seen = torch.arange(first, length, device=out.device)
+            seen = torch.arange(first, length, device=out.device) * kv.stripe.count + kv.stripe.rank
             scores = scores.masked_fill((seen > positions[:, None]) | (seen < oldest[:, None]), -math.inf)
             if softmax and softmax.sinks is not None:
                 scores = torch.cat([scores, softmax.sinks[:, None, None].expand(-1, len(positions), 1)], -1)
-            out[run] = torch.einsum("hqk,hkd->qhd", scores.softmax(-1)[..., : length - first], values)
+            weights = weigh(scores, None if sums is None else sums[run].T)
+            out[run] = torch.einsum("hqk,hkd->qhd", weights[..., : length - first], values)
+
+    def merge_attention(self, out: Tensor, parts: Tensor, sums: Tensor, sinks: Tensor | None, live: Tensor) -> None:
+        parts, logits = parts[:, : int(live)].float(), sums[:, : int(live)]
+        if sinks is not None:
+            logits = torch.cat([logits, sinks.expand_as(logits[:1])])
+        out[: int(live)] = (parts * logits.softmax(0)[: len(parts), ..., None]).sum(0)
+
+
+def weigh(logits: Tensor, sums: Tensor | None) -> Tensor:
+    """The softmax, whose log-sum-exp goes into `sums`."""
+    if sums is None:
+        return logits.softmax(-1)
+    total = logits.logsumexp(-1).clamp(min=-1e30)
+    sums.copy_(total.view(sums.shape))
+    return (logits - total[..., None]).exp()
 
 
 def read_pages(kv: PagedKV, pages: Tensor) -> list[Tensor]:

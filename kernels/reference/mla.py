@@ -6,8 +6,8 @@ from torch.nn import functional
 from spillgate.kernels.formats import Encoding
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.reference.encodings import decode, encode
-from spillgate.kernels.reference.layers import normalize, rotate
-from spillgate.kernels.reference.sparse import contexts, read_context, stored_places
+from spillgate.kernels.reference.layers import normalize, rotate, weigh
+from spillgate.kernels.reference.sparse import contexts, read_context, stored_places, striped_places
 from spillgate.kernels.types import Batch, Matrix, Norm, PagedIndex, PagedKV, Rotary, Selection
 
 
@@ -21,8 +21,8 @@ class ReferenceLatent(Kernels):
         live, rank = slice(int(batch.rows.live)), len(norm.weight)
         latents = normalize(compressed[live, None, :rank], norm)
         keys = rotate(compressed[live, None, rank:], batch.rows.positions[live], rotary)
-        pages, places = stored_places(kv, batch, kv.keys.shape[2])
-        at = pages, slice(None), places
+        ours, pages, places = striped_places(kv, batch)
+        keys, latents, at = keys[ours], latents[ours], (pages, slice(None), places)
         if kv.key_scales is None or kv.value_scales is None:
             kv.keys[at], kv.values[at] = keys.to(kv.keys.dtype), latents.to(kv.values.dtype)
         else:
@@ -39,11 +39,13 @@ class ReferenceLatent(Kernels):
         batch: Batch,
         scale: float,
         scratch: Tensor,
+        sums: Tensor | None = None,
     ) -> None:
         live = slice(int(batch.rows.live))
         for row, query in enumerate(rotate(queries[live], batch.rows.positions[live], rotary)):
             keys, values = (part[:, 0] for part in read_context(kv, selection, batch, row))
-            latents[row] = ((query @ keys.T + latents[row].float() @ values.T) * scale).softmax(-1) @ values
+            logits = (query @ keys.T + latents[row].float() @ values.T) * scale
+            latents[row] = weigh(logits, None if sums is None else sums[row]) @ values
 
     def store_index(
         self, keys: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, index: PagedIndex, batch: Batch

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.reference.encodings import decode, hadamard, summarize, unsummarize
+from spillgate.kernels.reference.layers import weigh
 from spillgate.kernels.types import Batch, HotBuffers, PagedIndex, PagedKV, Selection
 
 
 class ReferenceSelection(Kernels):
     def store_summaries(self, index: PagedIndex, kv: PagedKV, batch: Batch) -> None:
         assert index.scales is not None
-        page_size = kv.keys.shape[2]
-        pages, places = stored_places(kv, batch, page_size)
-        keys = read_rows(kv, pages * page_size + places)[0]
+        ours, pages, places = striped_places(kv, batch)
+        keys = read_rows(kv, pages * kv.keys.shape[2] + places)[0]
         if not kv.format.quantized:  # or they are stored that way
             keys = hadamard(keys if index.centers is None else keys - index.centers)
-        pages, places = stored_places(index, batch, page_size)
+        pages, places = (each[ours] for each in stored_places(index, batch, kv.page_size))
         index.keys[pages, :, :, places], index.scales[pages, :, places] = summarize(keys)
 
     def score_summaries(
@@ -53,10 +53,15 @@ class ReferenceSelection(Kernels):
 
     def resolve(self, selection: Selection, kv: PagedKV, hot: HotBuffers | None, batch: Batch, scratch: Tensor) -> None:
         page_size = kv.keys.shape[2]
+        if selection.counts is not None:
+            for row in range(int(batch.rows.live)):
+                chosen = selection.positions[row, : int(batch.rows.positions[row]) + 1]
+                ours = chosen[chosen % kv.stripe.count == kv.stripe.rank] // kv.stripe.count
+                selection.positions[row, : len(ours)], selection.counts[row] = ours, len(ours)
         for sequence in batch.sequences[: int(batch.rows.live)].unique().tolist():
             run = slice(*batch.row_starts[sequence : sequence + 2].tolist())
             table = kv.pages[slice(*kv.page_starts[sequence : sequence + 2].tolist())]
-            picked = torch.arange(selection.size, device=table.device) <= batch.rows.positions[run, None]
+            picked = _picked(selection, batch, run)
             positions = selection.positions[run][picked]
             pages, places = table[positions // page_size], positions % page_size
             rows = torch.where(pages < 0, ~(~pages * page_size + places), pages * page_size + places)
@@ -72,7 +77,7 @@ class ReferenceSelection(Kernels):
 
     def fetch(self, selection: Selection, kv: PagedKV, hot: HotBuffers, batch: Batch) -> None:
         live, page_size = slice(int(batch.rows.live)), kv.keys.shape[2]
-        picked = torch.arange(selection.size, device=kv.keys.device) <= batch.rows.positions[live, None]
+        picked = _picked(selection, batch, live)
         missed = picked & (selection.sources[live] >= 0)
         rows, sources = selection.rows[live][missed], selection.sources[live][missed].cpu()
         assert kv.host
@@ -89,11 +94,18 @@ class ReferenceSelection(Kernels):
         batch: Batch,
         scale: float,
         scratch: Tensor,
+        sums: Tensor | None = None,
     ) -> None:
         for row in range(int(batch.rows.live)):
             keys, values = (part.transpose(0, 1) for part in read_context(kv, selection, batch, row))
             query = queries[row].float().unflatten(0, (len(keys), -1))
-            out[row] = ((query @ keys.mT * scale).softmax(-1) @ values).flatten(0, 1)
+            out[row] = (weigh(query @ keys.mT * scale, None if sums is None else sums[row]) @ values).flatten(0, 1)
+
+
+def _picked(selection: Selection, batch: Batch, rows: slice) -> Tensor:
+    """Which entries of these rows are used."""
+    counts = batch.rows.positions + 1 if selection.counts is None else selection.counts
+    return torch.arange(selection.size, device=counts.device) < counts[rows, None]
 
 
 def _use_hot_buffer(hot: HotBuffers, slot: int, wanted: list[int]) -> tuple[list[int], list[bool]]:
@@ -122,6 +134,13 @@ def stored_places(cache: PagedKV | PagedIndex, batch: Batch, page_size: int) -> 
     return cache.pages[cache.page_starts[batch.sequences[live]] + positions // page_size], positions % page_size
 
 
+def striped_places(kv: PagedKV, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """Which live rows are in its stripe, their pages, and their places there."""
+    pages, places = stored_places(kv, batch, kv.page_size)
+    ours = places % kv.stripe.count == kv.stripe.rank
+    return ours, pages[ours], places[ours] // kv.stripe.count
+
+
 def contexts(index: PagedIndex, batch: Batch, first: int, count: int) -> Iterator[tuple[int, int, Tensor]]:
     """For the live rows among `count` from `first`: the row, the length of its context, and its pages."""
     for row in range(first, min(first + count, int(batch.rows.live))):
@@ -132,9 +151,9 @@ def contexts(index: PagedIndex, batch: Batch, first: int, count: int) -> Iterato
 
 def read_context(kv: PagedKV, selection: Selection | None, batch: Batch, row: int) -> list[Tensor]:
     """The keys and values that a row attends to: [tokens, kv heads, size]."""
-    length, page_size = int(batch.rows.positions[row]) + 1, kv.keys.shape[2]
+    length, page_size = kv.stripe.held(int(batch.rows.positions[row]) + 1), kv.keys.shape[2]
     if selection:
-        return read_rows(kv, selection.rows[row, :length])
+        return read_rows(kv, selection.rows[row, : length if selection.counts is None else int(selection.counts[row])])
     positions = torch.arange(length, device=kv.keys.device)
     pages = kv.pages[kv.page_starts[batch.sequences[row]] + positions // page_size]
     return read_rows(kv, pages * page_size + positions % page_size)

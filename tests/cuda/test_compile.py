@@ -64,6 +64,12 @@ def test_latent_and_sparse_attention_fit(dry_gpu, target):
     assert_within_limits(kernels)
 
 
+def test_attention_over_a_stripe_fits(dry_gpu):
+    kernels = dry_gpu("stripes", "Qwen3-4B", 90)
+    assert {kernel["kernel"] for kernel in kernels} == {"rope_and_cache", "_attend", "_merge", "merge_stripes"}
+    assert_within_limits(kernels)
+
+
 @pytest.mark.parametrize("target", FAMILY_TARGETS, ids=lambda target: "-".join(map(str, target)))
 def test_windows_and_recurrence_fit(dry_gpu, target):
     kernels = dry_gpu("family", *target)

@@ -29,7 +29,7 @@ from triton.runtime.jit import JITFunction
 from spillgate.engine.devices.arena import endless_arena
 from spillgate.engine.models.cache_layout import PageLayout
 from spillgate.kernels.blocks import GGUF_FORMATS, MXFP8, NVFP4
-from spillgate.kernels.checks import SPARSE_CHECKS, VARIANT_CHECKS, Rig, sparse
+from spillgate.kernels.checks import SPARSE_CHECKS, STRIPED_CHECKS, VARIANT_CHECKS, Rig, sparse, striped
 from spillgate.kernels.checks import variants as variant_checks
 from spillgate.kernels.checks.encoder import run_encoder_kernels
 from spillgate.kernels.checks.families import FAMILIES, SPARSE_FAMILIES
@@ -185,6 +185,16 @@ def compile_sparse(model, format, capability):
     return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
 
 
+def compile_stripes(model, capability):
+    shapes, variants = replace(SPARSE_MODELS[model], stripes=4, runs=((300, 2),), padding=1), {}
+    shapes = shapes if shapes.latent else replace(shapes, heads=4, kv_heads=1, selected=0)
+    pretend(int(capability), variants.__setitem__)
+    kernels = triton_backend.TritonKernels(shapes.kv_heads, Card(PROCESSORS, int(capability)))
+    for name in striped.needed(shapes):
+        STRIPED_CHECKS[name](Rig(kernels, shapes, shapes.dtype, torch.device("cpu"), None))
+    return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
+
+
 def compile_family(model, capability):
     shapes, variants = replace(FAMILIES[model], outputs=128, runs=((150, 1), (0, 99))), {}
     pretend(int(capability), variants.__setitem__)
@@ -237,6 +247,7 @@ COMMANDS = {
     "format": compile_format,
     "products": compile_products,
     "sparse": compile_sparse,
+    "stripes": compile_stripes,
     "family": compile_family,
     "variants": list_variants,
 }

@@ -25,16 +25,19 @@ struct Job {
   std::optional<Rotary> latent;  // if set, `out` holds queries for the values, and this turns those for the keys
   Batch batch;
   float scale;
+  std::optional<Floats> sums;
   Softmax softmax = {};
 };
 
 template <class Keys, class Values>
 class Attention {
  public:
-  // For `group` heads from `first_head`, of `tokens` rows from `row`. The first row sees `first_visible` cached rows,
-  // and each later row one more.
-  Attention(const Job& job, long row, long tokens, long first_head, long group, long kv_head, long first_visible)
+  // For `group` heads from `first_head`, of `tokens` rows from `row`. The first row sees `first_visible` positions,
+  // and each later row one more. Only those in `stripe` are there.
+  Attention(const Job& job, long row, long tokens, long first_head, long group, long kv_head, long first_visible,
+            Stripe stripe)
       : job_(job),
+        stripe_(stripe),
         unit_(std::is_same_v<Keys, Plain<bf16>> ? job.unit : nullptr),
         keys_(job.kv.keys, job.kv.key_scales, job.kv, *job.batch.sequences[row], kv_head),
         values_(job.kv.values, job.kv.value_scales, job.kv, *job.batch.sequences[row], kv_head),
@@ -49,10 +52,10 @@ class Attention {
         group_(group),
         queries_(tokens * group),
         first_position_(first_visible - 1),
-        end_(first_position_ + tokens),
-        window_(job.kv.window ? job.kv.window : end_),
+        end_(stripe.held(first_position_ + tokens)),
+        window_(job.kv.window ? job.kv.window : first_position_ + tokens),
         begin_(std::clamp<long>(job.kv.seen_from ? *(*job.kv.seen_from)[*job.batch.sequences[row]] : 0,
-                                oldest(first_position_), end_ - 1)) {
+                                oldest(first_position_), std::max(0L, end_ - 1))) {
     const long height = queries_ + (unit_ ? kSpareRows : 0), rounded = unit_ ? height * (deep_ + kBlock) / 2 : 0;
     block_ = scratch(kBlock * deep_ + rounded + height * (padded_ + kBlock) + queries_ * (deep_ + kLanes + 1));
     rounded_query_ = reinterpret_cast<bf16*>(block_ + kBlock * deep_);
@@ -71,22 +74,25 @@ class Attention {
   void run() {
     load_queries();
     Block blocks[2];
-    locate(blocks[begin_ / kBlock % 2], begin_ / kBlock * kBlock);
+    if (end_) locate(blocks[begin_ / kBlock % 2], begin_ / kBlock * kBlock);
     for (long start = begin_ / kBlock * kBlock; start < end_; start += kBlock) {
       Block &block = blocks[start / kBlock % 2], &next = blocks[1 - start / kBlock % 2];
       locate(next, std::min(start + kBlock, end_ - 1));
       const long count = std::min(kBlock, end_ - start);
-      const long skip = std::max(0L, start - first_position_) * group_;  // queries that come before this block
+      // The queries that come before this block.
+      const long skip = std::max(0L, start * stripe_.count + stripe_.rank - first_position_) * group_;
       unit_ ? score_pairs(block, next, count, skip) : score(block, next, count, skip);
       for (long q = skip; q < queries_; ++q) {
         const long position = first_position_ + q / group_;
-        fold(q, std::max(begin_, oldest(position)) - start, std::min(count, position + 1 - start));
+        fold(q, std::max(begin_, oldest(position)) - start, std::min(count, stripe_.held(position + 1) - start));
       }
       unit_ ? mix_pairs(block, next, count, skip) : mix(block, next, count, skip);
     }
     for (long q = 0; q < queries_; ++q) {
       const float total = sum_of(load(total_ + q * kLanes)), *sum = sum_ + q * padded_;
-      std::transform(sum, sum + size_, vector_of(job_.out, q), [=](float x) { return x / total; });
+      std::transform(sum, sum + size_, vector_of(job_.out, q), [=](float x) { return total ? x / total : 0; });
+      if (job_.sums)
+        (*job_.sums)[row_ + q / group_][first_head_ + q % group_] = total ? peak_[q] + std::log(total) : -1e30f;
     }
   }
 
@@ -271,6 +277,7 @@ class Attention {
   }
 
   const Job& job_;
+  const Stripe stripe_;
   const Unit* const unit_;
   const CacheRows keys_, values_;
   const int32_t* selected_;
@@ -285,7 +292,9 @@ Op attention(const Job& job) {
   const long heads = job.out.shape[1], kv_heads = job.kv.keys.shape[1], capacity = job.batch.sequences.shape[0];
   REQUIRE(std::equal(job.out.shape, job.out.shape + 2, job.queries.shape) && job.out.shape[0] == capacity);
   REQUIRE(heads % kv_heads == 0 && (job.latent || job.out.shape[2] <= job.queries.shape[2]));
-  REQUIRE(!job.kv.window || !job.selection);
+  REQUIRE(!job.kv.window || (!job.selection && job.kv.stripe.count == 1));
+  REQUIRE(!job.selection || job.kv.stripe.count == 1 || job.selection->counts);
+  REQUIRE(!job.sums || std::equal(job.out.shape, job.out.shape + 2, job.sums->shape));
   long group = heads / kv_heads;
   while (group > kTaskHeads && group % 2 == 0) group /= 2;
   const long span = std::max(1L, kTaskQueries / group);
@@ -296,14 +305,15 @@ Op attention(const Job& job) {
               const Batch& batch = job.batch;
               const long rows = live_rows(batch.rows.live, capacity), row = task % rows, head = task / rows * group;
               const long sequence = *batch.sequences[row], position = *batch.rows.positions[row];
-              long tokens = 1;
+              long tokens = 1, visible = position + 1;
+              Stripe stripe = job.kv.stripe;
               if (position < most_visible) {
                 if ((row - *batch.row_starts[sequence]) % span) return;  // an earlier row's task covers this one
                 tokens = std::min({span, *batch.row_starts[sequence + 1] - row, most_visible - position});
+              } else {
+                visible = job.selection->counts ? *(*job.selection->counts)[row] : most_visible, stripe = {};
               }
-              Attention<Keys, Values>(job, row, tokens, head, group, head / (heads / kv_heads),
-                                      std::min(position + 1, most_visible))
-                  .run();
+              Attention<Keys, Values>(job, row, tokens, head, group, head / (heads / kv_heads), visible, stripe).run();
             }};
   });
 }
@@ -311,20 +321,42 @@ Op attention(const Job& job) {
 }  // namespace
 
 Op attend(const Unit* unit, Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused,
-          std::optional<Softmax> softmax) {
+          std::optional<Softmax> softmax, std::optional<Floats> sums) {
   REQUIRE(!softmax || !softmax->sinks || softmax->sinks->shape[0] == out.shape[1]);
-  return attention({unit, out, queries, kv, {}, {}, batch, scale, softmax.value_or(Softmax{})});
+  return attention({unit, out, queries, kv, {}, {}, batch, scale, sums, softmax.value_or(Softmax{})});
 }
 
 Op attend_selected(const Unit* unit, Heads out, Heads queries, PagedKV kv, Selection selection, Batch batch,
-                   float scale) {
-  return attention({unit, out, queries, kv, selection, {}, batch, scale});
+                   float scale, Unused, std::optional<Floats> sums) {
+  return attention({unit, out, queries, kv, selection, {}, batch, scale, sums});
 }
 
 Op attend_latent(const Unit* unit, Heads latents, Heads queries, Rotary rotary, PagedKV kv,
-                 std::optional<Selection> selection, Batch batch, float scale) {
+                 std::optional<Selection> selection, Batch batch, float scale, Unused, std::optional<Floats> sums) {
   REQUIRE(rotary.frequencies.shape[0] * 2 == queries.shape[2]);
-  return attention({unit, latents, queries, kv, selection, rotary, batch, scale});
+  return attention({unit, latents, queries, kv, selection, rotary, batch, scale, sums});
+}
+
+Op merge_attention(Heads out, Tensor<float, 4> parts, Heads sums, std::optional<FloatList> sinks, IntList live) {
+  const long stripes = parts.shape[0], heads = out.shape[1], size = out.shape[2];
+  REQUIRE(std::equal(out.shape, out.shape + 3, parts.shape + 1) && std::equal(sums.shape, sums.shape + 3, parts.shape));
+  REQUIRE(!sinks || sinks->shape[0] == heads);
+  return for_rows(live, out.shape[0], [=](long row) {
+    float* weights = scratch(stripes);
+    for (long h = 0; h < heads; ++h) {
+      const float sink = sinks ? sinks->data[h] : -kInfinity;
+      float peak = sink;
+      for (long s = 0; s < stripes; ++s) peak = std::max(peak, weights[s] = sums[s][row * sums.stride[1] + h]);
+      float total = std::exp(sink - peak);
+      for (long s = 0; s < stripes; ++s) total += weights[s] = std::exp(weights[s] - peak);
+      const long at = row * parts.stride[1] + h * parts.stride[2];
+      for (long i = 0; i < size; i += kLanes) {
+        Vec sum = {};
+        for (long s = 0; s < stripes; ++s) sum = fma(load(parts[s] + at + i, size - i), splat(weights[s]), sum);
+        store(out[row] + h * out.stride[1] + i, sum / total, size - i);
+      }
+    }
+  });
 }
 
 }  // namespace ISA

@@ -23,11 +23,12 @@ Op store_latent(Floats compressed, Norm norm, Rotary rotary, PagedKV kv, Batch b
   return for_format(kv, size, rank, [&]<class Keys, class Values>(Keys, Values) {
     return for_rows(batch.rows.live, compressed.shape[0], [=](long row) {
       const int position = *batch.rows.positions[row], sequence = *batch.sequences[row];
+      if (!kv.stripe.has(position)) return;
       float *latent = compressed[row], *key = latent + rank;
       normalize(latent, latent, rank, norm);
       Turn(rotary, position, scratch(size))(key);
-      Keys::encode(CacheRows(kv.keys, kv.key_scales, kv, sequence, 0)[position], key, size);
-      Values::encode(CacheRows(kv.values, kv.value_scales, kv, sequence, 0)[position], latent, rank);
+      Keys::encode(CacheRows(kv.keys, kv.key_scales, kv, sequence, 0)[kv.stripe.place(position)], key, size);
+      Values::encode(CacheRows(kv.values, kv.value_scales, kv, sequence, 0)[kv.stripe.place(position)], latent, rank);
     });
   });
 }

@@ -50,7 +50,8 @@ void unwrap(nb::handle from, Encoding& to) { to = Encoding(nb::cast<int>(from.at
 void unwrap(nb::handle from, KVFormat& to) { FIELD(keys), FIELD(values); }
 void unwrap(nb::handle from, Norm& to) { FIELD(weight), FIELD(eps), FIELD(update_scale), FIELD(stream_scale); }
 void unwrap(nb::handle from, HostKV& to) { FIELD(keys); }
-void unwrap(nb::handle from, Selection& to) { FIELD(positions), FIELD(rows), FIELD(sources); }
+void unwrap(nb::handle from, Selection& to) { FIELD(positions), FIELD(rows), FIELD(sources), FIELD(counts); }
+void unwrap(nb::handle from, Stripe& to) { FIELD(rank), FIELD(count); }
 void unwrap(nb::handle from, HotBuffers& to) { FIELD(state), FIELD(counts); }
 
 void unwrap(nb::handle from, Quantized& to) { FIELD(bits), FIELD(codes), FIELD(scales), FIELD(zeros); }
@@ -81,7 +82,7 @@ void unwrap(nb::handle from, Router& to) {
 void unwrap(nb::handle from, PagedKV& to) {
   FIELD(keys), FIELD(values), FIELD(page_starts), FIELD(pages);
   FIELD(format), FIELD(key_scales), FIELD(value_scales), FIELD(key_centers), FIELD(host);
-  FIELD(window), FIELD(chunked), FIELD(read_only), FIELD(seen_from), FIELD(stored_from);
+  FIELD(window), FIELD(chunked), FIELD(read_only), FIELD(seen_from), FIELD(stored_from), FIELD(stripe);
 }
 
 void unwrap(nb::handle from, PagedState& to) { FIELD(conv), FIELD(state), FIELD(sources), FIELD(targets); }
@@ -196,6 +197,7 @@ DEFINE_MODULE(MODULE, module) {
       .def("gated_norm", appender(gated_norm))
       .def("rope_and_cache", appender(rope_and_cache))
       .def("attend", appender(attend))
+      .def("merge_attention", appender(merge_attention))
       .def("linear_heads", appender(linear_heads))
       .def("store_latent", appender(store_latent))
       .def("attend_latent", appender(attend_latent))

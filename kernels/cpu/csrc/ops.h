@@ -1,6 +1,7 @@
 // The kernels of ../../interface.py. Each function checks its arguments and returns the op that does the work.
 #pragma once
 
+#include <bit>
 #include <optional>
 #include <stdexcept>
 
@@ -73,6 +74,14 @@ struct HostKV {
   Plane keys;  // the other planes are as far from their twins on the device as this is
 };
 
+struct Stripe {
+  long rank = 0, count = 1;
+
+  bool has(long position) const { return (position & (count - 1)) == rank; }
+  long place(long position) const { return position >> std::countr_zero<uint64_t>(count); }
+  long held(long length) const { return place(length - rank + count - 1); }
+};
+
 struct PagedKV {
   Plane keys, values;
   IntList page_starts, pages;
@@ -83,6 +92,7 @@ struct PagedKV {
   long window;
   bool chunked, read_only;
   std::optional<IntList> seen_from, stored_from;
+  Stripe stripe;
 };
 
 struct PagedState {
@@ -111,6 +121,7 @@ struct PagedIndex {
 
 struct Selection {
   Table positions, rows, sources;
+  std::optional<IntList> counts;
 };
 
 struct HotBuffers {
@@ -225,11 +236,12 @@ Op gated_norm(Heads x, std::optional<Floats> gates, Norm norm, bool gate_first, 
 Op rope_and_cache(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Rotary> rotary,
                   PagedKV kv, Batch batch, std::optional<Heads> values);
 Op attend(const Unit*, Heads out, Heads queries, PagedKV kv, Batch batch, float scale, Unused,
-          std::optional<Softmax> softmax);
+          std::optional<Softmax> softmax, std::optional<Floats> sums);
+Op merge_attention(Heads out, Tensor<float, 4> parts, Heads sums, std::optional<FloatList> sinks, IntList live);
 Op linear_heads(const Unit*, Heads out, Heads x, Matrix weights, IntList live);
 Op store_latent(Floats compressed, Norm norm, Rotary rotary, PagedKV kv, Batch batch);
 Op attend_latent(const Unit*, Heads latents, Heads queries, Rotary rotary, PagedKV kv,
-                 std::optional<Selection> selection, Batch batch, float scale);
+                 std::optional<Selection> selection, Batch batch, float scale, Unused, std::optional<Floats> sums);
 Op store_index(Floats keys, Norm norm, FloatList bias, Rotary rotary, PagedIndex index, Batch batch);
 Op score_index(Heads scores, Heads queries, Floats weights, Rotary rotary, PagedIndex index, Batch batch, long first);
 Op store_summaries(PagedIndex index, PagedKV kv, Batch batch);
@@ -237,7 +249,8 @@ Op score_summaries(Heads scores, Heads queries, bool mixed, PagedIndex index, Ba
 Op select_positions(Selection selection, Heads scores, long leading, long recent, Batch batch, long first);
 Op resolve(Selection selection, PagedKV kv, std::optional<HotBuffers> hot, Batch batch, Unused);
 Op fetch(Selection selection, PagedKV kv, HotBuffers hot, Batch batch);
-Op attend_selected(const Unit*, Heads out, Heads queries, PagedKV kv, Selection selection, Batch batch, float scale);
+Op attend_selected(const Unit*, Heads out, Heads queries, PagedKV kv, Selection selection, Batch batch, float scale,
+                   Unused, std::optional<Floats> sums);
 Op put_tokens(Table slot_table, IntList tokens, Rows rows);
 Op spread(Floats out, Floats x, std::optional<Floats> extra, std::optional<IntList> columns, IntList live);
 Op restrict_logits(Floats logits, Table masks, IntList masked, IntList live);

@@ -132,10 +132,11 @@ Op rope_and_cache(Heads qkv, std::optional<Norm> q_norm, std::optional<Norm> k_n
           std::transform(head(h), head(h) + size, (*kv.key_centers)[h - q_heads], head(h), std::minus());
         if (kv.key_scales) mix(head(h), size);
       }
-      if (kv.stored_from && position < *(*kv.stored_from)[sequence]) return;
+      if (!kv.stripe.has(position) || (kv.stored_from && position < *(*kv.stored_from)[sequence])) return;
+      const long place = kv.stripe.place(position);
       for (long h = 0; h < kv_heads; ++h) {
-        Keys::encode(CacheRows(kv.keys, kv.key_scales, kv, sequence, h)[position], head(q_heads + h), size);
-        Values::encode(CacheRows(kv.values, kv.value_scales, kv, sequence, h)[position],
+        Keys::encode(CacheRows(kv.keys, kv.key_scales, kv, sequence, h)[place], head(q_heads + h), size);
+        Values::encode(CacheRows(kv.values, kv.value_scales, kv, sequence, h)[place],
                        values[row] + h * values.stride[1], values.shape[2]);
       }
     });

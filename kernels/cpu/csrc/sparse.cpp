@@ -33,10 +33,23 @@ void keep_best(int32_t* positions, long wanted, const int32_t* ranks, long lengt
 }
 
 long picks_of(const Selection& selection, const Batch& batch, long row) {
+  if (selection.counts) return *(*selection.counts)[row];
   return std::min<long>(selection.positions.shape[1], *batch.rows.positions[row] + 1);
 }
 
+// Returns how many of the `picks` are left.
+long keep_stripe(int32_t* positions, long picks, const Stripe& stripe) {
+  long kept = 0;
+  for (long i = 0; i < picks; ++i)
+    if (stripe.has(positions[i])) positions[kept++] = stripe.place(positions[i]);
+  return kept;
+}
+
 void locate(const Selection& selection, const PagedKV& kv, const Batch& batch, long row) {
+  if (selection.counts) {
+    const long picks = std::min<long>(selection.positions.shape[1], *batch.rows.positions[row] + 1);
+    *(*selection.counts)[row] = keep_stripe(selection.positions[row], picks, kv.stripe);
+  }
   const int32_t* table = kv.pages[*kv.page_starts[*batch.sequences[row]]];
   const int shift = std::countr_zero<uint64_t>(kv.keys.shape[2]);
   for (long i = 0, picks = picks_of(selection, batch, row); i < picks; ++i) {

@@ -104,9 +104,11 @@ Op store_summaries(PagedIndex index, PagedKV kv, Batch batch) {
   return for_format(kv, size, size, [&]<class Keys, class Values>(Keys, Values) {
     return for_rows(batch.rows.live, batch.sequences.shape[0], [=](long row) {
       const int position = *batch.rows.positions[row], sequence = *batch.sequences[row];
+      if (!kv.stripe.has(position)) return;
       float* key = scratch(size);
       for (long h = 0; h < heads; ++h) {
-        const auto decode = Keys::decoder(CacheRows(kv.keys, kv.key_scales, kv, sequence, h)[position], 0);
+        const auto decode =
+            Keys::decoder(CacheRows(kv.keys, kv.key_scales, kv, sequence, h)[kv.stripe.place(position)], 0);
         for (long i = 0; i < size; i += kLanes) store(key + i, decode(i, kLanes));
         if (!kv.key_scales && index.centers) std::transform(key, key + size, (*index.centers)[h], key, std::minus());
         if (!kv.key_scales) mix(key, size);
