@@ -8,6 +8,10 @@ class StartupError(Exception):
     """The model, the machine or the configuration rules out serving."""
 
 
+class AdapterError(StartupError):
+    """An adapter cannot be used. After start-up, that fails only the requests that need it."""
+
+
 class WakeError(Exception):
     """A sleeping engine could not take its memory back. It sleeps on, and may be woken again."""
 

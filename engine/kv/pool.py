@@ -93,6 +93,11 @@ class PagePool:
             self._page_of[key] = page
             self._key_of[page] = key
 
+    def evict(self, key: bytes) -> None:
+        """At once, unless its page is taken."""
+        if (page := self._page_of.get(key)) is not None and not self.is_taken(page):
+            self._discard(page)
+
     def forget_keys(self) -> None:
         self._spare += (page for page in self._idle if page not in self.pinned)
         self._idle = OrderedDict.fromkeys(self._idle.keys() & self.pinned)

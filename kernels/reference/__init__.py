@@ -2,6 +2,7 @@
 
 import torch
 
+from spillgate.kernels.reference.adapters import ReferenceAdapters
 from spillgate.kernels.reference.compressed import ReferenceCompressed
 from spillgate.kernels.reference.layers import ReferenceLayers
 from spillgate.kernels.reference.mla import ReferenceLatent
@@ -21,6 +22,7 @@ class ReferenceKernels(
     ReferenceSampling,
     ReferenceCompressed,
     ReferenceStreams,
+    ReferenceAdapters,
 ):
     name = "reference"
 
