@@ -44,6 +44,9 @@ class ScheduledSeq:
     targets: tuple[tuple[int, int], ...] = ()  # one of these rows, and a page
     # Positions that are computed only to rebuild a window. It sees nothing before them, and other layers have their KV.
     recomputed: range = range(0)
+    # Tail-only prefill: so many leading rows skip the last layers, whose windows see nothing before `seen_from`.
+    skipped: int = 0
+    seen_from: int = 0
     is_long: bool = False  # as in `SeqPages`
     images: "PromptImages | None" = None
 

@@ -48,7 +48,7 @@ class Checkpoint(Protocol):
     def read_matrix(self, module: str, shape: tuple[int, int], expert: int | None = None) -> Weight:
         """A module's weight. It comes as codes if a packed form of `stored_bits` can keep those as they are."""
 
-    def read_indices(self, name: str, size: int) -> Tensor: ...
+    def read_indices(self, name: str, *shape: int) -> Tensor: ...
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -101,8 +101,8 @@ class SafetensorsCheckpoint:
             return stored.of_expert(expert).read(shape, as_codes=True)
         return self.read(f"{module}.weight", shape, expert)
 
-    def read_indices(self, name: str, size: int) -> Tensor:
-        return self._tensors.read(name, (size,)).long()
+    def read_indices(self, name: str, *shape: int) -> Tensor:
+        return self._tensors.read(name, shape).long()
 
     def report_unread(self) -> None:
         # A model's MTP layers and the model itself are read apart, and neither reads the other's tensors.
@@ -181,8 +181,9 @@ class RandomCheckpoint:
         codes.random_(1, 2 * middle, generator=self._generator)
         return Quantized(encoding.bits, codes, scales, zeros, order=order)
 
-    def read_indices(self, name: str, size: int) -> Tensor:
-        return torch.zeros(size, dtype=torch.long)
+    def read_indices(self, name: str, *shape: int) -> Tensor:
+        """Zeros, or else rows that each count up from there."""
+        return torch.arange(shape[1]).expand(shape) if len(shape) > 1 else torch.zeros(shape, dtype=torch.long)
 
     def __contains__(self, name: str) -> bool:
         return False

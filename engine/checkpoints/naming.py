@@ -86,8 +86,8 @@ class Renamed:
         stored = place.stored_shape(shape)
         return self._checkpoint.read(place.name, stored, place.expert)[place.rows(stored[0])]
 
-    def read_indices(self, name: str, size: int) -> Tensor:
-        return self._checkpoint.read_indices(self._find(name).name, size)
+    def read_indices(self, name: str, *shape: int) -> Tensor:
+        return self._checkpoint.read_indices(self._find(name).name, *shape)
 
     def stored_bits(self, module: str) -> Bits:
         if isinstance(self._checkpoint, RandomCheckpoint):  # a layer's first expert speaks for the others

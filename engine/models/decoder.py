@@ -14,6 +14,8 @@ from spillgate.engine.models.cache_layout import (
     PageLayout,
     page_layouts,
 )
+from spillgate.engine.models.compressed_layout import compressed_layouts
+from spillgate.engine.models.hyper_stack import HyperStack
 from spillgate.engine.models.layers.attention import Attention, load_rotary
 from spillgate.engine.models.layers.dense import Mlp, load_norm
 from spillgate.engine.models.layers.embedding import embed, load_vocabulary
@@ -137,6 +139,10 @@ class Stack:
             add_and_norm(hidden, norm, at + 1)
 
 
+def layouts_of(spec: ModelSpec, page_size: int, dtype: torch.dtype, format: KVFormat) -> list[PageLayout]:
+    return (compressed_layouts if spec.compression else page_layouts)(spec, page_size, dtype, format)
+
+
 class Decoder(Model):
     def __init__(self, spec: ModelSpec, weights: Weights) -> None:
         self.spec, self.dtype, self.activation_dtype = spec, weights.dtype, weights.activation_dtype
@@ -144,13 +150,14 @@ class Decoder(Model):
             raise StartupError(f"{spec.architecture}'s activations overflow float16; use --dtype bfloat16 or float32")
         weights.follow(spec.renames)
         table = partial(load_vocabulary, weights, spec.shard, size=spec.vocab_size, width=spec.hidden_size)
-        self.stack = Stack(spec, weights, [f"model.layers.{layer}" for layer in range(spec.layers)], "model.norm")
+        names = [f"model.layers.{layer}" for layer in range(spec.layers)]
+        self.stack = (HyperStack if spec.streams else Stack)(spec, weights, names, "model.norm")
         self.embedding = table("model.embed_tokens")
         self.head = self.embedding if spec.tied_embeddings else table("lm_head")
         self._layer_embedding = LayerEmbedding(spec, weights) if spec.layer_input_size else None
 
     def cache_groups(self, page_size: int, format: KVFormat) -> list[PageLayout]:
-        return page_layouts(self.spec, page_size, self.dtype, format)
+        return layouts_of(self.spec, page_size, self.dtype, format)
 
     def forward(self, step: ForwardBatch, hidden: Tensor, aux: AuxOutputs = ()) -> None:
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""

@@ -30,6 +30,16 @@ AuxOutputs = Sequence[tuple[int, Tensor]]  # a layer, and where to copy the resi
 
 
 @dataclass(frozen=True)
+class TailRows:
+    """The rows of a step that go through a model's last layers. Every sequence has at least one."""
+
+    batch: Batch
+    rows: Tensor  # which of the step's each is
+    places: Tensor  # for each of the step's rows, its own among these, or else a later one's
+    seen_from: Tensor  # as in `PagedKV`
+
+
+@dataclass(frozen=True)
 class ForwardBatch:
     """All that a forward pass may touch besides its weights. Tensors of indices have an entry for each row."""
 
@@ -51,6 +61,7 @@ class ForwardBatch:
     is_long: Tensor | None = None  # by sequence: whether it takes LongRoPE's long frequencies
     shifts: Tensor | None = None  # as in `Rotary`
     overlay: Overlay | None = None
+    tail: TailRows | None = None
     layer_inputs: Tensor | None = None  # [rows, layers, size], for a model with an embedding for each layer
 
     @property

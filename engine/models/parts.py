@@ -83,7 +83,9 @@ class ExpertsSpec:
     linear_bias: bool = False  # the router and the experts have biases
     activations: Mapping[int, Activation] = field(default_factory=dict)  # by layer, where it is not SiLU
     dense_layers: frozenset[int] = frozenset()
+    hashed_layers: frozenset[int] = frozenset()  # where a stored table gives each token's experts
     sigmoid: bool = False
+    root_softplus: bool = False
     biased: bool = False
     groups: int = 1
     open_groups: int = 1
@@ -144,6 +146,6 @@ class CacheSpec(NamedTuple):
 
 class LayerSpec(NamedTuple):
     number: int
-    mixer: Literal["attention", "sparse", "mla", "recurrent"] | None
+    mixer: Literal["attention", "sparse", "mla", "recurrent", "compressed"] | None
     mlp: Literal["dense", "moe"] | None
     caches: tuple[CacheSpec, ...]

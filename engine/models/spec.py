@@ -15,7 +15,8 @@ from spillgate.engine.checkpoints.hub import read_json
 from spillgate.engine.checkpoints.naming import Rename
 from spillgate.engine.checkpoints.schemes import declared_quantization, read_scheme
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.families import ALIASES, FAMILIES, ONCE_ON_FALLBACK
+from spillgate.engine.models.compression import CompressionSpec, StreamsSpec
+from spillgate.engine.models.families import ALIASES, FAMILIES, ONCE_ON_FALLBACK, RESTATED
 from spillgate.engine.models.families.common import FULL, SLIDING, head_size, rope
 from spillgate.engine.models.parts import (
     AttentionGroup,
@@ -88,6 +89,8 @@ class ModelSpec:
     latent: MlaShape | None = None  # `head_size` is then that of a key's rotated part
     query_rank: int | None = None
     sparsity: Sparsity | None = None
+    compression: CompressionSpec | None = None  # of every layer's attention
+    streams: StreamsSpec | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of each block's update
     logit_scale: float = 1.0
@@ -106,6 +109,8 @@ class ModelSpec:
     @property
     def window(self) -> int | None:
         """The largest, if any layer has one."""
+        if self.compression:
+            return self.compression.window
         return max((group.window for group in self.attention_groups), default=0) or None
 
     @cached_property
@@ -120,10 +125,11 @@ class ModelSpec:
 
     @cached_property
     def attention_groups(self) -> list[AttentionGroup]:
+        """Those of keys and values, which compressed attention has none of."""
         return [
             AttentionGroup(cache.window, cache.heads, self.attention_scale, tuple(layer.number for layer in layers))
             for cache, layers in self.cache_groups.items()
-            if cache.role is Role.ATTENTION
+            if cache.role is Role.ATTENTION and not self.compression
         ]
 
     @property
@@ -136,8 +142,16 @@ class ModelSpec:
         return window.rotary if window and window.rotary else Rotary(self.rope_frequencies, self.rope_scale)
 
     @property
+    def selected(self) -> int | None:
+        """How many tokens or entries a row attends to, if they are selected."""
+        chooser = self.sparsity or (self.compression if self.selections else None)
+        return chooser.selected if chooser else None
+
+    @property
     def selections(self) -> list[int]:
-        """For each layer that selects, how many layers use its selection."""
+        """For each hot buffer, how many layers keep rows in it: those of one selection, or one source of entries."""
+        if self.compression:
+            return [1] * len(self.cache_groups.get(CacheSpec(Role.ATTENTION, 0, self.heads), ()))
         if not self.sparsity:
             return []
         starts = [at for at in range(self.layers) if self.first_layer + at not in self.sparsity.sharing_layers]
@@ -168,6 +182,8 @@ class ModelSpec:
     def _layer(self, number: int) -> LayerSpec:
         is_routed = self.experts and number not in self.experts.dense_layers
         mlp: Literal["dense", "moe"] | None = None if number in self.without_mlp else "moe" if is_routed else "dense"
+        if self.compression:
+            return LayerSpec(number, "compressed", mlp, self.compression.caches(number, self.heads))
         if number in self.without_mixer or number in self.kv_sources:
             return LayerSpec(number, "attention" if number in self.kv_sources else None, mlp, ())
         if self.recurrence and number in self.recurrence.layers:
@@ -191,7 +207,7 @@ def load_spec(folder: Path) -> ModelSpec:
     read_scheme(declared_quantization(folder))  # it refuses what could not be decoded
     with _blaming(folder, architecture):
         if aliased:
-            config = _config_as(read_as, raw)
+            config = _config_as(read_as, RESTATED[model_type](raw) if model_type in RESTATED else raw)
         else:
             config = read_plain_config(raw) or _auto_config().from_pretrained(folder, trust_remote_code=False)
         return _describe(architecture, config)
@@ -258,7 +274,7 @@ def _describe(architecture: str, whole: Any) -> ModelSpec:
         "stored_dtype": whole.dtype or config.dtype,
     }
     spec = ModelSpec(**usual | fields)
-    if not spec.attention_groups:
+    if not (spec.attention_groups or spec.compression):
         raise NotNativeError("a model with no attention layer is not supported")
     if any(kind.heads % kind.kv_heads for kind in spec.attention_kinds):
         raise ValueError("num_key_value_heads must divide num_attention_heads")

@@ -15,6 +15,7 @@ from torch import Tensor
 from spillgate.engine.api import SamplingParams
 from spillgate.engine.batch import NewSeqData, ScheduledBatch, ScheduledSeq
 from spillgate.engine.devices.arena import Arena
+from spillgate.engine.runner import tails
 from spillgate.kernels.slots import HEADER, HEADER_WORDS, NO_TOKEN
 from spillgate.kernels.types import Batch, Rows
 
@@ -29,6 +30,7 @@ class Capacity:
     groups: int
     hot_rows: int = 0  # of each sequence's hot buffer
     recomputes: bool = False  # whether windows are rebuilt after a hit
+    skips: bool = False  # whether prompts skip the last layers, but for their tails
     has_axes: bool = False  # whether RoPE turns by three positions, which images set apart
 
 
@@ -118,6 +120,7 @@ class InputLayout:
             **dict.fromkeys(["sample_rows", "sample_slots", "sample_positions"], capacity.samples),
             **{column.name: getattr(capacity, column.per) for column in self._columns},
             "row_starts": sequences + 1,
+            **(tails.sizes(tokens, sequences) if capacity.skips else {}),
             **{f"page_starts_{group}": sequences + 1 for group in range(groups)},
             # Last, as it is by far the largest and only its used part is uploaded.
             "pages": sequences * (groups * -(-capacity.context // page_size) - capacity.hot_rows // -page_size),
@@ -185,6 +188,10 @@ class InputLayout:
         step = StepRows(scheduled, row_starts[1:], row)
         for column in self._columns:
             values[column.name] = column.fill(step)
+        if self.capacity.skips:
+            values |= tails.encode(
+                scheduled, row_starts, {"slots": slots, "positions": positions, "sequences": sequences}
+            )
         pages, page_starts = array("i"), []
         for group in range(self.capacity.groups):
             starts = values[f"page_starts_{group}"] = array("i", [len(pages)])
@@ -219,7 +226,7 @@ class Inputs:
         self.buffer = static.take(layout.words, dtype=torch.int32)
         self._fields = {name: self.buffer[part] for name, part in layout.fields.items()}
         self.pages = self._fields["pages"]
-        self.shifts = None
+        self.skips, self.shifts = layout.capacity.skips, None
         if layout.capacity.has_axes:  # its three columns lie side by side
             first, second = (layout.fields[column.name].start for column in AXIS_COLUMNS[:2])
             self.shifts = self.buffer[first:][: 3 * (second - first)].view(3, -1)

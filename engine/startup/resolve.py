@@ -65,7 +65,7 @@ class ResolvedConfig:
             find_processor(self.config, self.folder)
             if self.recipe:
                 raise NoImages("only text is embedded or ranked")
-            if not self.spec.native or self.spec.sparsity:
+            if not self.spec.native or self.spec.sparsity or self.spec.compression:
                 raise NoImages("that needs Spillgate's own modules, and dense attention")
             from spillgate.engine.vision.tower import Tower
 
@@ -97,8 +97,8 @@ class ResolvedConfig:
 
 
 def _unfit_for_replay(spec: ModelSpec) -> str | None:
-    if spec.recurrence:
-        return "recurrent layers"
+    if spec.recurrence or spec.compression:
+        return "recurrent layers" if spec.recurrence else "compressed attention"
     if not spec.window:
         return "no sliding window"
     return "no full attention" if all(group.window for group in spec.attention_groups) else None

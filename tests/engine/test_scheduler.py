@@ -7,6 +7,7 @@ from simulation import VOCAB, Layers, Simulation
 from spillgate.engine.kv.groups.full import Group
 from spillgate.engine.kv.groups.hisparse import host_pages_for
 from spillgate.engine.kv.groups.recurrent import StateGroup
+from spillgate.engine.kv.groups.tail_only import TailOnlyGroup
 from spillgate.engine.kv.groups.window import RecomputedWindowGroup, WindowGroup
 from spillgate.engine.scheduler.pacing import FixedPacer
 from spillgate.engine.startup.memory import most
@@ -47,7 +48,7 @@ def paging_run(seed):
     return sim
 
 
-def bounded_run(seed):
+def bounded_run(seed, skips=False):
     rng = random.Random(seed)
     page_size, sequences = rng.choice([1, 2, 4]), rng.randint(1, 6)
     tokens, pages = rng.randint(sequences, 20), rng.randint(2, 14)
@@ -56,6 +57,9 @@ def bounded_run(seed):
     groups = [
         Layers(kind, rng.randint(1, 7), size, rng.randint(2, 8)) for kind, size in zip(kinds, windows, strict=True)
     ]
+    if skips:
+        stack = Layers(TailOnlyGroup, rng.randint(1, 7), rng.randint(1, 5), rng.randint(2, 8), rng.randint(1, 4))
+        groups, pages = [Layers(Group), stack, Layers(StateGroup)], pages + 8
     faults = {"failures": rng.choice([0, 0.2]), "hangs": rng.choice([0, 0, 0.05])}
     below = LowerTiers(rng.choice([0, rng.randint(1, 3 * pages)]), rng.random() < 0.6, seed, **faults)
     sim = Simulation(pages, page_size, groups, sequences, tokens, FixedPacer(rng.randint(1, tokens)), below)
@@ -117,6 +121,13 @@ def test_schedules_are_sound_with_contexts_larger_than_the_pool():
     assert sum(run.scheduler.preemptions for run in runs) > 20
     for tier in "host", "disk":
         assert sum(stats[tier].hit_tokens for run in runs if tier in (stats := run.cache.stats())) > 500
+
+
+def test_schedules_are_sound_where_prompts_skip_the_last_layers():
+    runs = [bounded_run(seed, skips=True) for seed in range(40)]
+    assert sum(work.skipped for run in runs for plan in run.plans for work in plan) > 1000
+    assert sum(run.scheduler.preemptions for run in runs) > 10
+    assert sum(run.scheduler.prefix_hit_tokens for run in runs) > 1000
 
 
 def test_schedules_are_sound_with_windows_states_and_drafts_in_shared_slabs():

@@ -63,8 +63,12 @@ class Layers(NamedTuple):
     page_bytes: int = 1
     window: int = 0
     ahead: int = 2
+    stacked: int = 0  # layers that prompts may skip
 
     def build(self, pool, page_size):
+        if self.stacked:
+            depth = (self.window - 1) * (self.stacked - 1)
+            return self.kind(pool, self.page_bytes, page_size, self.window, self.ahead, depth, self.window)
         return self.kind(pool, self.page_bytes, page_size, *((self.window, self.ahead) if self.window else ()))
 
 
@@ -185,6 +189,8 @@ class Simulation:
         for layers, memory, pages in zip(self.layers, self.memory, work.pages, strict=True):
             if layers.kind is StateGroup:
                 self._recur(work, memory, context)
+            elif layers.stacked:
+                self._attend_in_stack(work, layers, memory, pages, context)
             else:
                 self._attend(work, layers, memory, pages, context)
         sampled = [next_token(state, seed) for state in context[end - work.samples :]]
@@ -203,6 +209,21 @@ class Simulation:
         for position in range(written, end):
             memory.setdefault(pages[position // size], {})[position % size] = context[position]
         assert [memory[pages[position // size]][position % size] for position in range(seen, end)] == context[seen:]
+
+    def _attend_in_stack(self, work, layers, memory, pages, context):
+        """A row's KV also counts the layers that it is right in. Each needs a whole window of the one before."""
+        size = self.cache.page_size
+
+        def right_in(position):
+            state, count = memory[pages[position // size]][position % size] if position >= work.seen_from else (0, 0)
+            return count * (state == context[position])
+
+        for position in range(work.start + work.skipped, len(context)):
+            earlier = range(max(0, position + 1 - layers.window), position)
+            count = min([layers.stacked, *map(right_in, earlier)]) + 1
+            memory.setdefault(pages[position // size], {})[position % size] = context[position], count
+            assert count > layers.stacked or not (position in work.scored or position >= len(context) - work.samples)
+        assert work.skipped < work.length and not (work.skipped and work.scored)
 
     def _recur(self, work, memory, context):
         assert memory[work.source] == {0: context[work.start - 1]} if work.start else work.source == -1

@@ -66,7 +66,7 @@ class GgufCheckpoint:
         weight = self._read(f"{module}.weight", shape)
         return weight.reshape(shape) if isinstance(weight, Tensor) else weight
 
-    def read_indices(self, name: str, size: int) -> Tensor:
+    def read_indices(self, name: str, *shape: int) -> Tensor:
         raise StartupError(f"the GGUF has no tensor for {name}")
 
     def report_unread(self) -> None:

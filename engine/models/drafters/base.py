@@ -10,8 +10,8 @@ from torch import Tensor
 
 from spillgate.engine.devices.arena import Arena
 from spillgate.engine.errors import StartupError
-from spillgate.engine.models.cache_layout import CellLayout, PageLayout, page_layouts
-from spillgate.engine.models.decoder import Decoder
+from spillgate.engine.models.cache_layout import CellLayout, PageLayout
+from spillgate.engine.models.decoder import Decoder, layouts_of
 from spillgate.engine.models.layers.embedding import VocabParallelMatrix, embed, load_vocabulary, project
 from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.parts import Role
@@ -57,7 +57,7 @@ class Drafter(ABC):
 
     def cache_group(self, like: PageLayout) -> PageLayout:
         """Its keys are not centered: their rounding can cost a draft, but never changes a reply."""
-        rows, *index = page_layouts(self.spec, like.page_size, like.dtype, like.format)
+        rows, *index = layouts_of(self.spec, like.page_size, like.dtype, like.format)
         rows = replace(rows, role=Role.DRAFT)
         return replace(rows, index=index[0]) if isinstance(rows, CellLayout) and index else rows
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from spillgate.engine.models.families.common import Fields, windows_by_type, with_vision
 from spillgate.engine.models.families.deepseek import deepseek, glm4_moe, indexed, mimo_v2, resaved_kimi
+from spillgate.engine.models.families.deepseek_v4 import v41_as_v4
 from spillgate.engine.models.families.gemma import gemma3, gemma4
 from spillgate.engine.models.families.granite import granite, granite_hybrid, granite_moe
 from spillgate.engine.models.families.llama import gpt_oss, llama, llama4, minimax_m2, mistral, mixtral, phi3
@@ -61,6 +62,8 @@ FAMILIES: dict[str, Callable[[Any], Fields]] = {
 }
 # Model types that transformers lacks, with the architecture that they are published under and the type that reads them.
 ALIASES = {"kimi_k2": ("DeepseekV3ForCausalLM", "deepseek_v3"), "mimo": ("MiMoForCausalLM", "qwen2")}
+ALIASES["deepseek_v41"] = "DeepseekV41ForCausalLM", "deepseek_v4"
+RESTATED = {"deepseek_v41": v41_as_v4}  # those whose fields that type needs put otherwise
 # The beginnings of the architectures that ran on transformers' modules before, whose pages mean the same on ours.
 ONCE_ON_FALLBACK = "Gemma4", "Glm4MoeFor", "GraniteFor", "Idefics3", "SmolVLM", "MiniMaxM2For", "Qwen3VL"
 # Those whose pages were laid out otherwise there. With a disk tier they stay there, so that its pages stay hits.

@@ -39,8 +39,8 @@ class _Converted:
         module, _, number = module.partition("#.")
         return self.read(f"{module}.weight", shape, int(number) if number else expert)
 
-    def read_indices(self, name: str, size: int) -> Tensor:
-        return self.read(name, (size,)).long()
+    def read_indices(self, name: str, *shape: int) -> Tensor:
+        return self.read(name, shape).long()
 
     def __contains__(self, name: str) -> bool:
         return False  # no name needs looking for, and looking would load them all

@@ -75,8 +75,8 @@ class Published:
             whole = self._stored.read_matrix(source.removesuffix(".weight"), (outputs, shape[1]), expert)
         return rows_of(whole, slice(place[1] * shape[0], (place[1] + 1) * shape[0])) if place[1:] else whole
 
-    def read_indices(self, name: str, size: int) -> Tensor:
-        return self._stored.read_indices(self._source(name), size)
+    def read_indices(self, name: str, *shape: int) -> Tensor:
+        return self._stored.read_indices(self._source(name), *shape)
 
     def __contains__(self, name: str) -> bool:
         return False  # no name needs looking for

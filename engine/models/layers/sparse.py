@@ -22,8 +22,9 @@ def sparsified(spec: ModelSpec, tokens: int | None) -> ModelSpec:
     """For --sparse-attention-tokens."""
     if not tokens:
         return spec
-    if spec.latent:
-        own = "selects its own tokens" if spec.sparsity else "has latent attention, whose keys cannot be summarized"
+    if spec.latent or spec.compression:
+        selects = spec.sparsity or spec.compression
+        own = "selects its own tokens" if selects else "has latent attention, whose keys cannot be summarized"
         raise StartupError(f"--sparse-attention-tokens does not apply: {spec.architecture} {own}")
     if spec.window or spec.recurrence or spec.sinks:
         layers = "recurrent layers" if spec.recurrence else "sliding windows" if spec.window else "attention sinks"

@@ -1,0 +1,40 @@
+"""A step's inputs for tail-only prefill: a second batch, of the rows that go through the last layers."""
+
+from array import array
+from collections.abc import Callable
+
+from torch import Tensor
+
+from spillgate.engine.batch import ScheduledBatch
+from spillgate.engine.models.model import TailRows
+from spillgate.kernels.types import Batch, Rows
+
+_BY_ROW = "slots", "positions", "sequences", "rows", "places"
+
+
+def sizes(tokens: int, sequences: int) -> dict[str, int]:
+    others = {"live": 1, "row_starts": sequences + 1, "seen_from": sequences}
+    return {f"tail_{name}": size for name, size in (dict.fromkeys(_BY_ROW, tokens) | others).items()}
+
+
+def encode(
+    scheduled: ScheduledBatch, row_starts: list[int], columns: "dict[str, array[int]]"
+) -> "dict[str, array[int]]":
+    """`columns` are the step's own slots, positions and sequences."""
+    rows, places, starts = array("i"), array("i"), array("i", [0])
+    for seq, first in zip(scheduled, row_starts, strict=False):
+        places += array("i", [len(rows)]) * seq.skipped
+        rows.extend(range(first + seq.skipped, first + seq.length))
+        places.extend(range(starts[-1], len(rows)))
+        starts.append(len(rows))
+    if len(rows) < len(places):
+        columns = {name: array("i", map(column.__getitem__, rows)) for name, column in columns.items()}
+    values = columns | {"rows": rows, "places": places, "row_starts": starts, "live": starts[-1:]}
+    values["seen_from"] = array("i", [seq.seen_from for seq in scheduled])
+    return {f"tail_{name}": each for name, each in values.items()}
+
+
+def view(field: Callable[[str], Tensor], rows: int) -> TailRows:
+    slots, positions, sequences, taken, places = (field(f"tail_{name}")[:rows] for name in _BY_ROW)
+    batch = Batch(Rows(field("tail_live"), slots, positions), sequences, field("tail_row_starts"))
+    return TailRows(batch, taken, places, field("tail_seen_from"))
