@@ -112,6 +112,15 @@ class Image:
     columns: int = 0  # of those, if the model lays them out as a grid
 
 
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter. It stands for what its folder holds when it is first used."""
+
+    name: str  # only for messages and metrics
+    path: str
+    version: str = ""  # with another, the folder is read anew
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Request:
     id: str  # unique among unfinished requests
@@ -124,6 +133,7 @@ class Request:
     pull: RemoteHold | None = None
     second_segment: int | None = None  # where the second text of a pair begins, for a model that has token types
     images: tuple[Image, ...] = ()  # in their order in the prompt
+    adapter: Adapter | None = None
 
 
 class Constraint(Protocol):
@@ -255,6 +265,21 @@ class ResidencyStats:
     load_seconds: float = 0.0
 
 
+@dataclass(kw_only=True, slots=True)
+class AdapterStats:
+    """Gauges, then totals."""
+
+    running: list[str] = field(default_factory=list)  # the names of those that sequences hold
+    waiting: list[str] = field(default_factory=list)  # and of those that requests only wait for
+    resident: int = 0  # on the device, idle ones included
+    resident_bytes: int = 0
+    lookups: int = 0  # requests
+    hits: int = 0  # those whose adapter was on the device when they came
+    loads: dict[str, int] = field(default_factory=dict)  # by the tier that they came from, or "file"
+    load_seconds: dict[str, float] = field(default_factory=dict)
+    failures: int = 0
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class EngineStats:
     """Gauges, then totals since start-up."""
@@ -277,6 +302,7 @@ class EngineStats:
     speculation: DraftStats = field(default_factory=DraftStats)
     hisparse: HiSparseStats = field(default_factory=HiSparseStats)
     transfer: TransferStats = field(default_factory=TransferStats)
+    adapters: AdapterStats | None = None
     residency: ResidencyStats = field(default_factory=ResidencyStats)
 
 
@@ -313,6 +339,8 @@ class EngineInfo:
     hot_rows: int | None = None  # of a hot buffer, if running sequences may leave the device
     transfer_port: int | None = None  # where peers fetch pages, if they may
     no_images: str | None = "it reads only text"  # why not, unless it takes them
+    takes_adapters: bool = False
+    adapters: dict[str, Adapter] = field(default_factory=dict)  # by the names that requests know them by
 
     def check_takes_images(self, param: str = "images") -> None:
         if self.no_images:
@@ -336,6 +364,8 @@ class EngineInfo:
             raise RequestError("kv_transfer_params", "kv_transfer_params needs a server with --kv-transfer-config")
         if request.images:
             self.check_takes_images()
+        if request.adapter and not self.takes_adapters:
+            raise RequestError("model", "an adapter needs an engine with --enable-lora")
         sampling.check()
         self._check_ids("prompt", (min(request.prompt), max(request.prompt)))
         self._check_ids("logit_bias", sampling.logit_bias)
