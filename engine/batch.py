@@ -49,6 +49,7 @@ class ScheduledSeq:
     seen_from: int = 0
     is_long: bool = False  # as in `SeqPages`
     images: "PromptImages | None" = None
+    adapter: "array[int] | None" = None  # its pages; sequences that have the same share the list
 
 
 ScheduledBatch = list[ScheduledSeq]
