@@ -38,7 +38,7 @@ def split(theirs: str, ours: dict[str, int], transposed: bool = False) -> list[R
 
 
 @dataclass(frozen=True)
-class _Place:
+class Place:
     name: str
     expert: int | None = None
     cut: Rename = Rename("", "")
@@ -79,25 +79,25 @@ class Renamed:
         self._renames, self._bits = renames, {}
 
     def __contains__(self, name: str) -> bool:
-        return self._find(name).name in self._checkpoint
+        return self.find(name).name in self._checkpoint
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        place = self._find(name)
+        place = self.find(name)
         stored = place.stored_shape(shape)
         return self._checkpoint.read(place.name, stored, place.expert)[place.rows(stored[0])]
 
     def read_indices(self, name: str, *shape: int) -> Tensor:
-        return self._checkpoint.read_indices(self._find(name).name, *shape)
+        return self._checkpoint.read_indices(self.find(name).name, *shape)
 
     def stored_bits(self, module: str) -> Bits:
         if isinstance(self._checkpoint, RandomCheckpoint):  # a layer's first expert speaks for the others
             module = EXPERT.sub("0", module)
         if module not in self._bits:
-            self._bits[module] = self._checkpoint.stored_bits(self._find(f"{module}.weight").module)
+            self._bits[module] = self._checkpoint.stored_bits(self.find(f"{module}.weight").module)
         return self._bits[module]
 
     def read_matrix(self, module: str, shape: tuple[int, int]) -> Weight:
-        place = self._find(f"{module}.weight")
+        place = self.find(f"{module}.weight")
         (outputs, inputs), key = place.stored_shape(shape), (place.name, place.expert)
         if self._latest and self._latest[0] == key:
             whole = self._latest[1]
@@ -108,7 +108,7 @@ class Renamed:
         self._latest = (key, whole) if outputs != shape[0] else None
         return rows_of(whole, place.rows(outputs))
 
-    def _read_transposed(self, place: _Place, outputs: int, inputs: int) -> Tensor:
+    def _read_transposed(self, place: Place, outputs: int, inputs: int) -> Tensor:
         """transformers saves some such stacks the usual way round, and tells them apart by their shapes."""
         try:
             return self._checkpoint.read(place.name, (inputs, outputs), place.expert).T.contiguous()
@@ -117,15 +117,15 @@ class Renamed:
                 return self._checkpoint.read(place.name, (outputs, inputs), place.expert)
             raise
 
-    def _find(self, name: str) -> _Place:
+    def find(self, name: str) -> Place:
         """If it is nowhere, the likeliest place."""
-        places = self._places(_Place(name), 0)
+        places = self._places(Place(name), 0)
         likeliest = next(places)
         if isinstance(self._checkpoint, RandomCheckpoint):  # it takes any name
             return likeliest
         return next((place for place in chain([likeliest], places) if place.name in self._checkpoint), likeliest)
 
-    def _places(self, place: _Place, first: int) -> Iterator[_Place]:
+    def _places(self, place: Place, first: int) -> Iterator[Place]:
         for index, rename in enumerate(self._renames[first:], first):
             if match := rename.pattern.search(place.name):
                 number = match[1] if "*" in rename.ours else ""
