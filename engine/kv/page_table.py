@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 
+from spillgate.engine.api import Adapter
 from spillgate.engine.kv.tiers import Restore
 
 
@@ -19,6 +20,20 @@ class PageTable:
 
 
 @dataclass(eq=False, slots=True)
+class AdapterPages:
+    """What the cache knows of one adapter."""
+
+    adapter: Adapter
+    digest: bytes = b""  # of its content, once that has been read
+    keys: list[bytes] = field(default_factory=list)
+    seconds_to_identify: float = 0.0
+    holders: int = 0  # sequences, and a load
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # while it is held
+    is_ready: bool = False  # whether it is held, and all in those pages
+    kept_out_at: float = float("inf")  # when it first met the limit on adapters
+
+
+@dataclass(eq=False, slots=True)
 class SeqPages:
     """What the cache knows of one sequence.
 
@@ -29,8 +44,9 @@ class SeqPages:
     tokens: "array[int]"  # only those that the host has read
     salt: bytes
     priority: int
-    extra_keys: Callable[[int], bytes] = lambda page: b""  # whatever else decides a page's KV, such as an adapter
+    extra_keys: Callable[[int], bytes] = lambda page: b""  # whatever else decides a page's KV, such as an image
     is_long: bool = False  # whether its keys are rotated by LongRoPE's long frequencies
+    adapter: AdapterPages | None = None
     tables: list[PageTable] = field(default_factory=list)  # for each group, while the sequence has a slot
     token_room: int = 0  # leading tokens that have pages in every group
     moved: bool = False  # whether a page has changed its place since the sequence last took its tables
@@ -59,7 +75,11 @@ class SeqPages:
         """One for each full page of the tokens."""
         keys = self._keys
         for start in range(len(keys) * page_size, len(self.tokens) - page_size + 1, page_size):
-            parent = keys[-1] if keys else sha256(b"long " * self.is_long + b"salt:" + self.salt).digest()
+            parent = keys[-1] if keys else self._root()
             tokens = self.tokens[start : start + page_size].tobytes()
             keys.append(sha256(parent + tokens + self.extra_keys(len(keys))).digest())
         return keys
+
+    def _root(self) -> bytes:
+        adapter = b"adapter:" + self.adapter.digest if self.adapter else b""
+        return sha256(adapter + b"long " * self.is_long + b"salt:" + self.salt).digest()

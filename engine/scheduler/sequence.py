@@ -162,6 +162,8 @@ class Sequence:
         )
         if self.seq_pages.is_long or self.images:
             scheduled.is_long, scheduled.images = self.seq_pages.is_long, self.images
+        if self.seq_pages.adapter:
+            scheduled.adapter = self.seq_pages.adapter.pages
         if cache.is_bounded:
             cache.describe_step(self.seq_pages, scheduled)
         return scheduled
@@ -211,9 +213,14 @@ class Sequence:
         again.seq_pages = SeqPages(
             seq_pages.tokens[:], seq_pages.salt, seq_pages.priority, seq_pages.extra_keys, seq_pages.is_long
         )
-        again.slot, again.steps_in_flight = -1, 0
+        again.slot, again.steps_in_flight, again.seq_pages.adapter = -1, 0, seq_pages.adapter
         again._move(0, len(seq_pages.tokens))
         return again
+
+    def end_at(self, length: int) -> None:
+        """Have at most so many tokens, if that is fewer than were asked for. It must not have run."""
+        self._limit = min(self._limit, length)
+        self.hold_at(None)
 
     def hold_at(self, length: int | None) -> None:
         """Compute at most so many tokens, and then wait. It must not be running."""
