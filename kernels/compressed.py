@@ -177,6 +177,6 @@ class CompressedKernels(ABC):
         may be `queries`, which may have gaps between rows. With `out_scales`, the two are MXFP8's bytes instead.
         """
 
-    def picking_scratch(self, rows: int, entries: int) -> int:
-        """The bytes that `pick_entries` needs for scores of this shape."""
+    def picking_scratch(self, rows: int, blocks: int) -> int:
+        """The bytes that `pick_entries` needs for so many rows of scores, each of so many blocks if it keeps any."""
         return 0

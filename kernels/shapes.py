@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from spillgate.kernels.blocks import BlockFormat
-from spillgate.kernels.formats import PLAIN, KVFormat
+from spillgate.kernels.formats import PLAIN, Encoding, KVFormat
 from spillgate.kernels.quantized import QuantFormat
 from spillgate.kernels.types import Activation, Indexer, MlaShape, Recurrent
 
@@ -29,6 +29,26 @@ class AttentionKind:
     sinks: bool = False
     cap: float = 0.0
     bounded: bool = False  # whether its cache has `seen_from` (with a window) or `stored_from` (without)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressedShape:
+    """DeepSeek-V4's attention and residual streams."""
+
+    heads: int
+    size: int
+    rotated: int
+    window: int
+    ratios: tuple[int, ...]  # of the entries that an indexer picks from
+    dense_ratios: tuple[int, ...] = ()  # of those that are all attended to
+    overlaps: bool = False  # V4's form: the first kind overlap, gates have a bias, and query heads are normed
+    index_heads: int
+    index_size: int
+    picks: int
+    candidates: int = 0  # blocks, of
+    block_size: int = 1  # so many entries
+    encodings: tuple[Encoding, Encoding, Encoding] = (Encoding.PLAIN,) * 3  # window rows, entries and index keys
+    streams: int = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +82,7 @@ class Shapes:
     expert_gains: bool = False
     expert_bias: bool = False
     recurrent: Recurrent | None = None
+    compressed: CompressedShape | None = None
     stripes: int = 1  # that ranks divide a context into
     runs: Runs = ((0, 1), (150, 1), (60, 9), (0, 5))
     padding: int = 3

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from spillgate.kernels.types import Norm, Rows
 
+MOST_STREAMS = 8  # that a back end must take
+
 
 @dataclass(frozen=True)
 class Mixer:

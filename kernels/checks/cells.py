@@ -18,18 +18,10 @@ def cache(rig: Rig, hot_rows: int = 0, value_size: int = 0) -> PagedKV:
     shapes, size = rig.shapes, rig.shapes.page_size
     heads, value_size = (1, shapes.latent.rank) if shapes.latent else (shapes.kv_heads, value_size or shapes.head_size)
     cell = Cell(heads, size, shapes.head_size, value_size, shapes.dtype, shapes.kv_format)
-    lengths = [-(-sum(run) // size) - hot_rows // -size for run in shapes.runs]
-    starts = list(accumulate(lengths, initial=0))
-    pages = rig.random.permutation(starts[-1])
-    for start, (first, _) in zip(starts, shapes.runs if hot_rows else (), strict=False):
-        for page in range(start, start + first // size):
-            pages[page] = ~pages[page] if page % 3 else pages[page]
+    page_starts, pages = tables(rig, -(-hot_rows // size))
 
     def pool(on_host: bool) -> PagedKV:
-        place = torch.device("cpu") if on_host else rig.device
-        memory = torch.zeros(len(pages), 2, cell.nbytes, dtype=torch.uint8, device=place)
-        memory = memory.pin_memory() if place != rig.device else memory
-        kv = PagedKV.of_cells(cell, memory[:, 1], rig.ints([*starts, 0]), rig.ints(pages))
+        kv = PagedKV.of_cells(cell, memory(rig, len(pages), cell.nbytes, on_host), page_starts, pages)
         for at, (how, width) in enumerate([(cell.format.keys, cell.key_size), (cell.format.values, value_size)]):
             rows = rig.floats(len(pages), heads, size, width, dtype=shapes.dtype)
             parts = encode(how, rows) if cell.format.quantized else [rows]
@@ -38,6 +30,23 @@ def cache(rig: Rig, hot_rows: int = 0, value_size: int = 0) -> PagedKV:
         return kv
 
     return replace(pool(on_host=False), host=pool(on_host=True) if hot_rows else None)
+
+
+def tables(rig: Rig, hot_pages: int) -> tuple[Tensor, Tensor]:
+    """Where each sequence's pages begin, and the pages."""
+    runs, size = rig.shapes.runs, rig.shapes.page_size
+    starts = list(accumulate((-(-sum(run) // size) + hot_pages for run in runs), initial=0))
+    pages = rig.random.permutation(starts[-1])
+    for start, (first, _) in zip(starts, runs if hot_pages else (), strict=False):
+        for page in range(start, start + first // size):
+            pages[page] = ~pages[page] if page % 3 else pages[page]
+    return rig.ints([*starts, 0]), rig.ints(pages)
+
+
+def memory(rig: Rig, pages: int, cell_bytes: int, on_host: bool) -> Tensor:
+    place = torch.device("cpu") if on_host else rig.device
+    both = torch.zeros(pages, 2, cell_bytes, dtype=torch.uint8, device=place)
+    return (both.pin_memory() if place != rig.device else both)[:, 1]
 
 
 def selection(rig: Rig, kv: PagedKV | None = None, window: int = 0) -> Selection:

@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 
 from spillgate.kernels.blocks import MXFP4
-from spillgate.kernels.shapes import AttentionKind, Shapes
+from spillgate.kernels.formats import Encoding
+from spillgate.kernels.shapes import AttentionKind, CompressedShape, Shapes
 from spillgate.kernels.types import Activation, Indexer, MlaShape, Recurrent
 
 
@@ -84,5 +85,22 @@ SPARSE_FAMILIES = {
         latent=MlaShape(128, 512, 128, 128, True),
         indexer=Indexer(64, 128, False),
         selected=2048,
+    ),
+}
+
+_V4 = CompressedShape(
+    heads=64, size=512, rotated=64, window=128, ratios=(4,), index_heads=64, index_size=128, picks=512
+)
+_ROUNDED = Encoding.MXFP8, Encoding.NVFP4, Encoding.MXFP4
+FAMILIES |= {
+    "DeepSeek-V4-Flash": replace(
+        _QWEN3_4B, inputs=4096, experts=256, picks=6, compressed=replace(_V4, dense_ratios=(128,), overlaps=True)
+    ),
+    "DeepSeek-V4.1-Flash": replace(
+        _QWEN3_4B,
+        inputs=5120,
+        experts=384,
+        picks=6,
+        compressed=replace(_V4, ratios=(2, 1), index_heads=32, candidates=2048, block_size=8, encodings=_ROUNDED),
     ),
 }

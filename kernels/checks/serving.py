@@ -33,6 +33,8 @@ def steps(shapes: Shapes) -> Iterator[tuple[str, Shapes]]:
     if shapes.latent or shapes.selected:
         names = ["attend_latent" if shapes.latent else "attend_selected"]
         names += ["select", "score_index" if shapes.indexer else "score_summaries"] if shapes.selected else []
+    if shapes.compressed:
+        names = ["attend_compressed", "score_entries", "pick_entries"]
     for runs in _STEPS:
         yield from (
             (name, replace(shapes, runs=runs, selected=shapes.served_selection or shapes.selected)) for name in names

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spillgate.kernels.checks import cells, layers
+from spillgate.kernels.checks import cells, compressed, layers
 from spillgate.kernels.checks.caches import watch_store
 from spillgate.kernels.checks.rig import Rig
 from spillgate.kernels.shapes import AttentionKind, Shapes
@@ -35,7 +35,7 @@ def needed(shapes: Shapes) -> list[str]:
         "recur": shapes.recurrent,
         "gated_norm": shapes.recurrent,
     }
-    return [name for name, reason in wanted.items() if reason]
+    return [name for name, reason in wanted.items() if reason] + compressed.needed(shapes)
 
 
 def _kinds(rig: Rig) -> Iterator[tuple[AttentionKind, Rig]]:

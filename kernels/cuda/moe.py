@@ -11,8 +11,8 @@ _LOWEST = tl.constexpr(-1e38)
 @triton.jit
 def pick_experts(
     picks, shares, logits, bias, scale, gains, live,
-    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, PICKS: tl.constexpr, OPEN: tl.constexpr,
-    GROUPS: tl.constexpr, SIZE: tl.constexpr,
+    SIGMOID: tl.constexpr, ROOT_SOFTPLUS: tl.constexpr, GIVEN: tl.constexpr, NORMALIZE: tl.constexpr,
+    PICKS: tl.constexpr, OPEN: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr,
     PICK_BLOCK: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One warp takes a row, held as [groups, experts of a group]."""
@@ -21,7 +21,11 @@ def pick_experts(
         groups, members = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
         experts, present = groups * SIZE + members, (groups < GROUPS) & (members < SIZE)
         scores = tl.load(logits + row * (GROUPS * SIZE) + experts, present, -INF)
-        if SIGMOID:
+        if ROOT_SOFTPLUS:
+            small = tl.exp(-tl.abs(scores))  # log(1 + small) would lose its digits, which the root makes count
+            series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small / 5))))
+            scores = tl.sqrt(tl.maximum(scores, 0.0) + tl.where(small < 0.05, series, tl.log(1 + small)))
+        elif SIGMOID:
             scores = 1 / (1 + tl.exp(-scores))
         else:
             scores = tl.exp(scores - tl.max(scores))
@@ -41,7 +45,7 @@ def pick_experts(
         slots = tl.arange(0, PICK_BLOCK)
         chosen, kept = tl.zeros([PICK_BLOCK], tl.int32), tl.zeros([PICK_BLOCK], tl.float32)
         for slot in range(PICKS):
-            expert = _first_best(merits, experts)
+            expert = tl.load(picks + row * PICKS + slot) if GIVEN else _first_best(merits, experts)
             is_it = present & (experts == expert)
             chosen = tl.where(slots == slot, expert, chosen)
             kept = tl.where(slots == slot, tl.sum(tl.where(is_it, scores, 0.0)), kept)

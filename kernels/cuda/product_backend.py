@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 from torch.nn.functional import ScalingType
 
-from spillgate.kernels.cuda import packed, products, rowwise
+from spillgate.kernels.cuda import microscaled, packed, products, rowwise
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.interface import Kernels, Replay
 from spillgate.kernels.types import Matrix, Rows
@@ -84,6 +84,15 @@ class TritonProducts(Kernels):
             _multiply_plain(out, x, _dequantize(weight, x, scratch), bias)
         else:
             self._multiply(out, x, weight, bias, live, None, scratch)
+
+    def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor, scales: Tensor | None = None) -> None:
+        if scales is not None:
+            microscaled.multiply_heads(out, x, scales, weights, live)
+        elif weights.scales is None:
+            torch.bmm(x.transpose(0, 1), weights.data.mT, out=out.transpose(0, 1))
+        else:
+            for head in range(x.shape[1]):
+                self.linear(out[:, head], x[:, head], weights[head], None, live)
 
     def grouped_linear(
         self,

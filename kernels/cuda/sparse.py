@@ -249,11 +249,12 @@ def fetch(
 
 @triton.jit
 def _copy_rows(plane, places, WIDTH: tl.constexpr):
-    into, target, out_of, source, missed = places
-    columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
-    real = missed[:, None] & (columns < WIDTH)
-    stored = tl.load((plane + out_of + source * WIDTH)[:, None] + columns, real)
-    tl.store((plane + into + target * WIDTH)[:, None] + columns, stored, real)
+    if WIDTH:
+        into, target, out_of, source, missed = places
+        columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+        real = missed[:, None] & (columns < WIDTH)
+        stored = tl.load((plane + out_of + source * WIDTH)[:, None] + columns, real)
+        tl.store((plane + into + target * WIDTH)[:, None] + columns, stored, real)
 
 
 @triton.jit

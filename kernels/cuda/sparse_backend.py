@@ -9,10 +9,10 @@ from spillgate.kernels.cuda import sparse as selecting
 from spillgate.kernels.cuda.attention import LOG2_E, Card
 from spillgate.kernels.cuda.gathered import attend_gathered, merge_parts
 from spillgate.kernels.interface import Kernels
-from spillgate.kernels.types import Batch, HotBuffers, Matrix, Norm, PagedIndex, PagedKV, Rotary, Selection
+from spillgate.kernels.types import Batch, HotBuffers, Norm, PagedIndex, PagedKV, Rotary, Selection
 
 _BLOCK = 1024  # of positions, or of a hot buffer's entries
-_HEIGHT = 16  # heads that a program attends for
+HEIGHT = 16  # heads that a program attends for
 _MOST_PARTS = 32  # of a context that is scored or selected from, as each of them reads the sums of all
 
 
@@ -26,7 +26,7 @@ class TritonSparse(Kernels):
 
     def parts_scratch(self, value_size: int = 0) -> int:
         """A head's result for each part that is attended to, or four tallies for each part that is selected from."""
-        return 4 * max(self._programs * _HEIGHT * (_side(value_size) + 4), max(self._programs, self.scored_rows) * 1024)
+        return 4 * max(self._programs * HEIGHT * (side(value_size) + 4), max(self._programs, self.scored_rows) * 1024)
 
     @property
     def _programs(self) -> int:
@@ -36,14 +36,11 @@ class TritonSparse(Kernels):
     def _parts(self, jobs: int) -> int:
         return max(1, self._programs // jobs)
 
-    def linear_heads(self, out: Tensor, x: Tensor, weights: Matrix, live: Tensor, scales: Tensor | None = None) -> None:
-        torch.bmm(x.transpose(0, 1), weights.data.mT, out=out.transpose(0, 1))
-
     def store_latent(self, compressed: Tensor, norm: Norm, rotary: Rotary, kv: PagedKV, batch: Batch) -> None:
         rank, size = len(norm.weight), 2 * len(rotary.frequencies)
         mla.store_latent[(len(compressed),)](
             compressed, norm.weight, float(norm.eps), rotary.frequencies, float(rotary.scale),
-            kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), *_tables(kv, batch),
+            kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), *tables(kv, batch),
             rank, size, next_power_of_2(rank // 2), next_power_of_2(size // 2), kv.keys.shape[2],
             rotary.interleaved, kv.format.keys.value, kv.format.values.value, kv.stripe.rank, kv.stripe.count,
             num_warps=2,
@@ -82,7 +79,7 @@ class TritonSparse(Kernels):
         _, _, page_size, size = index.keys.shape
         mla.store_index[(len(keys),)](
             keys, norm.weight, float(norm.eps), bias, rotary.frequencies, float(rotary.scale),
-            index.keys, index.keys.stride(0), *_tables(index, batch),
+            index.keys, index.keys.stride(0), *tables(index, batch),
             size, next_power_of_2(size), page_size, len(rotary.frequencies), rotary.interleaved,
             num_warps=1,
         )  # fmt: skip
@@ -100,8 +97,8 @@ class TritonSparse(Kernels):
         (rows, _, context), (_, heads, size) = scores.shape, queries.shape
         mla.score_index[(rows, min(-(-context // 256), -(-4 * self._card.processors // rows)))](
             scores, context, queries, weights, rotary.frequencies, float(rotary.scale),
-            index.keys, index.keys.stride(0), *_tables(index, batch), first,
-            heads, size, _side(heads), _side(size), index.keys.shape[2], len(rotary.frequencies), rotary.interleaved,
+            index.keys, index.keys.stride(0), *tables(index, batch), first,
+            heads, size, side(heads), side(size), index.keys.shape[2], len(rotary.frequencies), rotary.interleaved,
             KEYS=64,
             num_warps=8,
         )  # fmt: skip
@@ -110,7 +107,7 @@ class TritonSparse(Kernels):
         _, kv_heads, words, page_size = index.keys.shape
         summaries.store_summaries[(len(batch.sequences), kv_heads)](
             *_summaries(index), index.centers, index.page_starts, index.pages,
-            kv.keys, kv.key_scales, kv.keys.stride(0), *_tables(kv, batch),
+            kv.keys, kv.key_scales, kv.keys.stride(0), *tables(kv, batch),
             16 * words, page_size, kv.format.keys.value, kv.stripe.rank, kv.stripe.count,
             num_warps=1,
         )  # fmt: skip
@@ -131,8 +128,8 @@ class TritonSparse(Kernels):
         for summing in True, False:
             summaries.score_summaries[rows, kv_heads, parts](
                 scores, scratch.view(torch.float32), context, queries, queries.stride(0), scale * LOG2_E,
-                *_summaries(index), *_tables(index, batch),
-                first, heads // kv_heads, size, _side(heads // kv_heads), index.keys.shape[3], mixed,
+                *_summaries(index), *tables(index, batch),
+                first, heads // kv_heads, size, side(heads // kv_heads), index.keys.shape[3], mixed,
                 16384 // max(size, 128) * 2 // queries.itemsize, _MOST_PARTS, summing,
                 num_warps=8,
             )  # fmt: skip
@@ -157,7 +154,7 @@ class TritonSparse(Kernels):
                 selection.size, block, kv.stripe.rank, kv.stripe.count,
             )  # fmt: skip
         selecting.locate[(rows,)](
-            *lists, len(kv.keys), len(selection.window), *_tables(kv, batch), batch.row_starts,
+            *lists, len(kv.keys), len(selection.window), *tables(kv, batch), batch.row_starts,
             BLOCK=block,
             **_staging(selection, kv, hot, batch),
         )  # fmt: skip
@@ -175,15 +172,17 @@ class TritonSparse(Kernels):
     def fetch(self, selection: Selection, kv: PagedKV, hot: HotBuffers, batch: Batch) -> None:
         assert kv.host
         widths = [plane.shape[3] for plane in kv.planes] + [0, 0]
+        if kv.values is kv.keys:  # or each row would cross the bus twice
+            widths[1] = widths[3] = 0
         selecting.fetch[(4 * self._card.processors,)](
             selection.rows, selection.sources, selection.counts,
             kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.host.keys,
-            _window(selection, kv), len(selection.window), kv.keys.stride(0), *_tables(kv, batch), batch.row_starts,
-            **_staging(selection, kv, hot, batch),
+            staging_window(selection, kv), len(selection.window), kv.keys.stride(0),
+            *tables(kv, batch), batch.row_starts, **_staging(selection, kv, hot, batch),
             **dict(zip(("KEY", "VALUE", "KEY_SCALES", "VALUE_SCALES"), widths, strict=False)),
             KV_HEADS=kv.keys.shape[1],
             CELL=kv.cell_bytes // kv.keys.itemsize,
-            ROWS=min(32, max(1, 4096 // next_power_of_2(widths[1]))),
+            ROWS=min(32, max(1, 4096 // next_power_of_2(widths[1] or widths[0]))),
         )  # fmt: skip
 
     def _attend_gathered(
@@ -200,18 +199,18 @@ class TritonSparse(Kernels):
     ) -> None:
         (rows, heads, value_size), (pages, kv_heads, page_size, _) = out.shape, kv.keys.shape
         group, key_size, picks = heads // kv_heads, queries.shape[2], selection.size if selection else 0
-        jobs, partials = rows * kv_heads * -(-group // _HEIGHT), scratch.view(torch.float32)
-        keys = min(64, max(16, 8192 // _side(value_size))) if out.itemsize == 2 else 16
+        jobs, partials = rows * kv_heads * -(-group // HEIGHT), scratch.view(torch.float32)
+        keys = min(64, max(16, 8192 // side(value_size))) if out.itemsize == 2 else 16
         shortest = 2 * keys  # a shorter part would cost more to merge than it saves
         parts = min(self._parts(jobs), -(-picks // shortest)) if picks else self._parts(jobs)
-        tiers = (kv.host.keys, _window(selection, kv)) if selection and kv.host else (None, None)
+        tiers = (kv.host.keys, staging_window(selection, kv)) if selection and kv.host else (None, None)
         counts, stripe = selection and selection.counts, (kv.stripe.rank, kv.stripe.count)
         attend_gathered[jobs, parts](
             out, sums, partials, queries, queries.stride(0), queries.stride(1),
             rotary and rotary.frequencies, float(rotary.scale if rotary else 1), scale * LOG2_E,
             selection and selection.rows, counts,
-            kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), pages, *tiers, *_tables(kv, batch),
-            heads, group, _HEIGHT, key_size, value_size, _side(key_size), _side(value_size),
+            kv.keys, kv.values, kv.key_scales, kv.value_scales, kv.keys.stride(0), pages, *tiers, *tables(kv, batch),
+            heads, group, HEIGHT, key_size, value_size, side(key_size), side(value_size),
             picks, page_size, kv.cell_bytes // kv.keys.itemsize, keys, shortest, bool(rotary and rotary.interleaved),
             kv.format.keys.value, kv.format.values.value, self._card.capability >= 89, *stripe,
             num_warps=8 if value_size > 128 else 4,
@@ -219,16 +218,16 @@ class TritonSparse(Kernels):
         if parts > 1:
             merge_parts[rows, heads](
                 out, sums, partials, parts, batch.rows.live, batch.rows.positions, counts,
-                value_size, _side(value_size), picks, shortest, max(1, 8192 // _side(value_size)), *stripe,
+                value_size, side(value_size), picks, shortest, max(1, 8192 // side(value_size)), *stripe,
             )  # fmt: skip
 
 
-def _side(size: int) -> int:
+def side(size: int) -> int:
     """Of a tile that tensor cores can take."""
     return int(max(16, next_power_of_2(size)))
 
 
-def _tables(cache: PagedKV | PagedIndex, batch: Batch) -> tuple[Tensor, ...]:
+def tables(cache: PagedKV | PagedIndex, batch: Batch) -> tuple[Tensor, ...]:
     return cache.page_starts, cache.pages, batch.rows.live, batch.rows.positions, batch.sequences
 
 
@@ -237,7 +236,7 @@ def _summaries(index: PagedIndex) -> tuple[Tensor, int, Tensor, int]:
     return index.keys, index.keys.stride(0), index.scales, index.scales.stride(0)
 
 
-def _window(selection: Selection, kv: PagedKV) -> Tensor:
+def staging_window(selection: Selection, kv: PagedKV) -> Tensor:
     return selection.window.view(kv.keys.dtype) if len(selection.window) else kv.keys  # an empty one has no address
 
 

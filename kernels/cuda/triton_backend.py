@@ -12,11 +12,10 @@ from torch import Tensor
 
 from spillgate.kernels.cuda import attention, gating, moe, recurrent, rowwise, sampling, scoring
 from spillgate.kernels.cuda.attention import Card
+from spillgate.kernels.cuda.compressed_backend import TritonCompressed
 from spillgate.kernels.cuda.product_backend import TritonProducts
-from spillgate.kernels.cuda.sparse_backend import TritonSparse
+from spillgate.kernels.cuda.streams import TritonStreams
 from spillgate.kernels.interface import Kernels, UnavailableError
-from spillgate.kernels.reference.compressed import ReferenceCompressed
-from spillgate.kernels.reference.streams import ReferenceStreams
 from spillgate.kernels.shapes import Shapes
 from spillgate.kernels.types import (
     Activation,
@@ -40,7 +39,7 @@ _INTERPRETER = Card(4, 90, has_libraries=False)
 _UNROTATED = Rotary(torch.empty(0), 1.0)
 
 
-class TritonKernels(TritonProducts, TritonSparse, ReferenceCompressed, ReferenceStreams):
+class TritonKernels(TritonProducts, TritonCompressed, TritonStreams):
     name = "triton"
     capturable = True
     specializes = True
@@ -65,7 +64,8 @@ class TritonKernels(TritonProducts, TritonSparse, ReferenceCompressed, Reference
         picks, size = routes.picks.shape[1], logits.shape[1] // router.groups
         moe.pick_experts[(len(logits),)](
             routes.picks, routes.shares, logits, router.bias, float(router.scale), router.gains, live,
-            router.sigmoid, router.normalize, picks, router.open_groups, router.groups, size,
+            router.sigmoid, router.root_softplus, router.given, router.normalize,
+            picks, router.open_groups, router.groups, size,
             *map(triton.next_power_of_2, (picks, router.groups, size)), num_warps=1,
         )  # fmt: skip
 

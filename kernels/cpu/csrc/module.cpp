@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "compressed.h"
 #include "slots.h"
 #include "units.h"
 
@@ -77,6 +78,7 @@ void unwrap(nb::handle from, Rotary& to) {
 
 void unwrap(nb::handle from, Router& to) {
   FIELD(sigmoid), FIELD(bias), FIELD(groups), FIELD(open_groups), FIELD(normalize), FIELD(scale), FIELD(gains);
+  FIELD(root_softplus), FIELD(given);
 }
 
 void unwrap(nb::handle from, PagedKV& to) {
@@ -99,6 +101,20 @@ void unwrap(nb::handle from, Activation& to) {
 
 void unwrap(nb::handle from, PagedIndex& to) {
   FIELD(keys), FIELD(page_starts), FIELD(pages), FIELD(scales), FIELD(centers);
+}
+
+void unwrap(nb::handle from, PagedRows& to) { FIELD(kv), FIELD(ratio), FIELD(page_size); }
+void unwrap(nb::handle from, Pools& to) { FIELD(state), FIELD(sources), FIELD(targets); }
+void unwrap(nb::handle from, Compressor& to) { FIELD(ratio), FIELD(bias), FIELD(overlaps); }
+void unwrap(nb::handle from, Candidates& to) { FIELD(blocks), FIELD(size); }
+void unwrap(nb::handle from, Picks& to) { FIELD(selection), FIELD(lasts); }
+
+void unwrap(nb::handle from, Attending& to) {
+  FIELD(rotary), FIELD(scale), FIELD(sinks), FIELD(window), FIELD(query_eps), FIELD(up_to);
+}
+
+void unwrap(nb::handle from, Mixer& to) {
+  FIELD(weight), FIELD(bias), FIELD(scales), FIELD(norm_eps), FIELD(eps), FIELD(rounds);
 }
 
 template <class T>
@@ -209,6 +225,16 @@ DEFINE_MODULE(MODULE, module) {
       .def("resolve", appender(resolve))
       .def("fetch", appender(fetch))
       .def("attend_selected", appender(attend_selected))
+      .def("store_rows", appender(store_rows))
+      .def("compress", appender(compress))
+      .def("score_entries", appender(score_entries))
+      .def("pick_entries", appender(pick_entries))
+      .def("attend_compressed", appender(attend_compressed))
+      .def("weigh_streams", appender(weigh_streams))
+      .def("collapse_streams", appender(collapse_streams))
+      .def("update_streams", appender(update_streams))
+      .def("look_up_tokens", appender(look_up_tokens))
+      .def("add_engram", appender(add_engram))
       .def("put_tokens", appender(put_tokens))
       .def("spread", appender(spread))
       .def("apply_token_mask", appender(restrict_logits))

@@ -8,8 +8,13 @@ namespace {
 
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-void score_experts(float* scores, const float* logits, long experts, bool sigmoid) {
-  if (sigmoid) {
+void score_experts(float* scores, const float* logits, long experts, const Router& router) {
+  if (router.root_softplus) {
+    for (long e = 0; e < experts; ++e)
+      scores[e] = std::sqrt(std::max(logits[e], 0.f) + std::log1p(std::exp(-std::abs(logits[e]))));
+    return;
+  }
+  if (router.sigmoid) {
     for (long e = 0; e < experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[e]));
     return;
   }
@@ -49,13 +54,14 @@ Op pick_experts(Routes routes, Floats logits, Router router, IntList live) {
   for (const auto& each : {router.bias, router.gains}) REQUIRE(!each || each->shape[0] == experts);
   return for_rows(live, logits.shape[0], [=](long row) {
     float *scores = scratch(3 * experts), *merits = scores + experts, *shares = routes.shares[row];
-    score_experts(scores, logits[row], experts, router.sigmoid);
+    score_experts(scores, logits[row], experts, router);
     for (long e = 0; e < experts; ++e) {
       const float merit = scores[e] + (router.bias ? router.bias->data[e] : 0);
       merits[e] = merit > kLowest ? merit : kLowest;  // a row of NaN still picks distinct experts
     }
     if (router.open_groups < router.groups) close_groups(merits, experts, router, merits + experts);
-    for (long k = 0; k < picks; ++k) shares[k] = scores[routes.picks[row][k] = take_best(merits, experts)];
+    for (long k = 0; !router.given && k < picks; ++k) routes.picks[row][k] = take_best(merits, experts);
+    for (long k = 0; k < picks; ++k) shares[k] = scores[routes.picks[row][k]];
     const float total = router.normalize ? std::accumulate(shares, shares + picks, 0.f) + 1e-20f : 1;
     for (long k = 0; k < picks; ++k) shares[k] = shares[k] / total * router.scale;
     for (long k = 0; router.gains && k < picks; ++k) shares[k] *= router.gains->data[routes.picks[row][k]];

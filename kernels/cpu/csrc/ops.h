@@ -62,7 +62,7 @@ struct Batch {
   IntList sequences, row_starts;
 };
 
-enum class Encoding { plain, fp8, mxfp8, nvfp4 };
+enum class Encoding { plain, fp8, mxfp8, nvfp4, mxfp4 };
 
 struct KVFormat {
   Encoding keys, values;
@@ -156,7 +156,7 @@ struct Activation {
 };
 
 struct Router {
-  bool sigmoid, normalize;
+  bool sigmoid, normalize, root_softplus, given;
   std::optional<FloatList> bias, gains;
   long groups, open_groups;
   float scale;

@@ -2,35 +2,10 @@
 #include <numeric>
 
 #include "encodings.h"
+#include "ranks.h"
 
 namespace ISA {
 namespace {
-
-// Integers in the order of the floats.
-INLINE Ints ranks_of(Vec x) { return (Ints)x < 0 ? (Ints)x ^ INT32_MAX : (Ints)x; }
-
-long count_from(const int32_t* ranks, long length, int32_t least) {
-  Ints counts = {};
-  for (long i = 0; i < length; i += kLanes) counts -= read<Ints>(ranks + i) >= least;
-  long count = 0;
-  for (int i = 0; i < kLanes; ++i) count += counts[i];
-  return count;
-}
-
-// The `wanted` best of `length` > `wanted`, in their order. `ranks` is padded to whole vectors with the lowest rank.
-void keep_best(int32_t* positions, long wanted, const int32_t* ranks, long length) {
-  long low = INT32_MIN, high = INT32_MAX + 1L, above = 0;  // fewer than wanted reach `high`: `above` of them
-  while (high - low > 1) {
-    const long middle = low + (high - low) / 2, count = count_from(ranks, length, middle);
-    if (count > wanted) low = middle;
-    else high = middle, above = count;
-    if (count == wanted) low = middle - 1;
-  }
-  for (long at = 0, kept = 0, ties = wanted - above; kept < wanted; ++at) {
-    const bool tie = ranks[at] == low && ties;
-    positions[kept] = at, kept += (ranks[at] > low) | tie, ties -= tie;
-  }
-}
 
 long picks_of(const Selection& selection, const Batch& batch, long row) {
   if (selection.counts) return *(*selection.counts)[row];
@@ -116,14 +91,14 @@ Op select_positions(Selection selection, Heads scores, long leading, long recent
           [=](long task) {
             const long row = first + task, length = *batch.rows.positions[row] + 1;
             if (length <= wanted) return std::iota(selection.positions[row], selection.positions[row] + length, 0);
-            int32_t* ranks = reinterpret_cast<int32_t*>(scratch(length + kLanes));
+            int32_t* ranks = reinterpret_cast<int32_t*>(scratch(2 * length + kLanes));
             for (long i = 0; i < length; i += kLanes) {
               Vec merits = {};
               for (long plane = 0; plane < scores.shape[1]; ++plane)
                 merits += load(scores[task] + plane * scores.stride[1] + i, length - i);
               const Ints lanes = lane_numbers() + int(i);
               merits = (lanes < int(leading)) | (lanes >= int(length - recent)) ? splat(kInfinity) : merits;
-              const Ints ranked = lanes < int(length) ? ranks_of(merits) : Ints{} + INT32_MIN;
+              const Ints ranked = ranks_of(merits);
               std::memcpy(ranks + i, &ranked, sizeof ranked);
             }
             keep_best(selection.positions[row], wanted, ranks, length);
