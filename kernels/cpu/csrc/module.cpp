@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "compressed.h"
+#include "adapters.h"
 #include "slots.h"
 #include "units.h"
 
@@ -55,6 +56,8 @@ void unwrap(nb::handle from, Selection& to) { FIELD(positions), FIELD(rows), FIE
 void unwrap(nb::handle from, Stripe& to) { FIELD(rank), FIELD(count); }
 void unwrap(nb::handle from, HotBuffers& to) { FIELD(state), FIELD(counts); }
 
+void unwrap(nb::handle from, Widths& to) { to = nb::cast<Widths>(from); }
+void unwrap(nb::handle from, Adapters& to) { FIELD(tiles), FIELD(pages), FIELD(lists), FIELD(tokens), FIELD(starts); }
 void unwrap(nb::handle from, Quantized& to) { FIELD(bits), FIELD(codes), FIELD(scales), FIELD(zeros); }
 
 void unwrap(nb::handle from, BlockFormat& to) {
@@ -200,6 +203,8 @@ DEFINE_MODULE(MODULE, module) {
       .def("gather", appender(gather))
       .def("linear", appender(linear))
       .def("grouped_linear", appender(grouped_linear))
+      .def("adapt", appender(adapt))
+      .def("adapt_embedding", appender(adapt_embedding))
       .def("pick_experts", appender(pick_experts))
       .def("group_by_expert", appender(group_by_expert))
       .def("combine_experts", appender(combine_experts))
