@@ -81,6 +81,7 @@ class Shapes:
     logit_cap: float = 0.0
     expert_gains: bool = False
     expert_bias: bool = False
+    adapters: bool = False
     recurrent: Recurrent | None = None
     compressed: CompressedShape | None = None
     stripes: int = 1  # that ranks divide a context into
