@@ -17,7 +17,7 @@ function(add_kernels isa)
                       ${src}/linear.cpp ${src}/rowwise.cpp ${src}/attention.cpp
                       ${src}/sampling.cpp ${src}/moe.cpp ${src}/mla.cpp ${src}/summaries.cpp
                       ${src}/sparse.cpp ${src}/quantize.cpp ${src}/recurrent.cpp ${src}/pairs.cpp
-                      ${src}/blocks.cpp ${src}/encoder.cpp)
+                      ${src}/blocks.cpp ${src}/encoder.cpp ${src}/compressed.cpp ${src}/indexer.cpp ${src}/streams.cpp)
   target_compile_definitions(_${isa} PRIVATE ISA=${isa} MODULE=_${isa})
   # Only the multiply-adds that we write are fused, so a sum does not depend on which tile computed it.
   target_compile_options(_${isa} PRIVATE -O3 -Wall -ffp-contract=off -fno-math-errno ${ARGN})
