@@ -118,6 +118,9 @@ class EngineConfig:
     swa_bounded_replay: bool = setting(
         False, "keep no sliding-window KV for idle prefixes, and rebuild it from the last window; approximate"
     )
+    kv_sharing_fast_prefill: bool = setting(
+        True, "run only a prompt's tail through DeepSeek-V4.1's second half, which changes no logit"
+    )
     gpu_memory_utilization: float | None = setting(
         None,
         "the share of the GPU's memory to use, besides CUDA's own context (default: 0.92); on a CPU, the share of "

@@ -13,6 +13,7 @@ from spillgate.engine.models.parts import CacheSpec, Role
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.kernels.compressed import RowCell
 from spillgate.kernels.formats import PLAIN, QUANTIZED, Encoding, KVFormat
+from spillgate.kernels.shapes import CompressedShape
 from spillgate.kernels.types import PagedKV, PagedState
 
 # Of windows, entries and index keys, by the format's name.
@@ -66,7 +67,7 @@ class OpenGroupsLayout(StateLayout):
         return [PagedState(state, state, sources, targets) for state in states]
 
 
-def row_encodings(spec: ModelSpec, dtype: torch.dtype, format: KVFormat) -> tuple[KVFormat, tuple[Encoding, ...]]:
+def _resolve(spec: ModelSpec, dtype: torch.dtype, format: KVFormat) -> KVFormat:
     """What --kv-cache-dtype comes to. Left open, it is what the model was trained with, but float32 rounds nothing."""
     assert spec.compression
     if format is PLAIN and spec.compression.trained_rounded and dtype != torch.float32:
@@ -77,11 +78,37 @@ def row_encodings(spec: ModelSpec, dtype: torch.dtype, format: KVFormat) -> tupl
         raise StartupError(
             f"{format.name} rows need a head_dim and an index_head_dim that are multiples of 32; use --dtype float32"
         )
-    return format, _ENCODINGS[format.name]
+    return format
+
+
+def compressed_shape(spec: ModelSpec, dtype: torch.dtype, format: KVFormat) -> CompressedShape | None:
+    """What a back end is checked for."""
+    if not (spec.compression and spec.streams):
+        return None
+    compression, candidates = spec.compression, spec.compression.candidates
+    selected = {compression.ratios[layer] for layer in compression.indexers}
+    dense = {compression.ratios[layer] for layer in compression.sources if layer not in compression.indexers}
+    return CompressedShape(
+        heads=spec.heads,
+        size=spec.head_size,
+        rotated=2 * len(spec.rope_frequencies),
+        window=compression.window,
+        ratios=tuple(sorted(selected)),
+        dense_ratios=tuple(sorted(dense)),
+        overlaps=compression.overlaps,
+        index_heads=compression.index_heads,
+        index_size=compression.index_size,
+        picks=compression.selected,
+        candidates=candidates.count if candidates else 0,
+        block_size=candidates.size if candidates else 1,
+        encodings=_ENCODINGS[_resolve(spec, dtype, format).name],
+        streams=spec.streams.count,
+    )
 
 
 def compressed_layouts(spec: ModelSpec, page_size: int, dtype: torch.dtype, format: KVFormat) -> list[PageLayout]:
-    compression, (format, (of_windows, of_entries, of_keys)) = spec.compression, row_encodings(spec, dtype, format)
+    compression, format = spec.compression, _resolve(spec, dtype, format)
+    of_windows, of_entries, of_keys = _ENCODINGS[format.name]
     assert compression
 
     def cell(cache: CacheSpec, layer: int) -> RowCell:

@@ -21,12 +21,20 @@ def sharded(spec: ModelSpec, shard: RankInfo) -> ModelSpec:
         return replace(window, heads=heads, kv_heads=kv_heads)
 
     kv_heads, heads = cut_heads(shard, spec.kv_heads, spec.heads)
-    experts, recurrence = spec.experts, spec.recurrence
+    experts, recurrence, compression = spec.experts, spec.recurrence, spec.compression
+    if compression:  # every rank has all the rows, and whole groups of heads
+        groups = shard.cut(compression.groups)
+        kv_heads, heads, compression = (
+            1,
+            groups * (spec.heads // compression.groups),
+            replace(compression, groups=groups),
+        )
     return replace(
         spec,
         shard=shard,
         heads=heads,
         kv_heads=kv_heads,
+        compression=compression,
         windows={layer: cut_window(window) for layer, window in spec.windows.items()},
         mlp_sizes={layer: inner(size) for layer, size in spec.mlp_sizes.items()},
         latent=spec.latent and replace(spec.latent, heads=heads),

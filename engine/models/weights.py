@@ -145,6 +145,16 @@ class Weights:
             table.copy_(convert(self._checkpoint.read_indices(name, stored_size)))
         return table
 
+    def indices(self, name: str, shape: tuple[int, ...], bound: int) -> Tensor:
+        """A stored table of numbers below `bound`. Kernels index by them unchecked."""
+        table = self._blob.take(*shape, dtype=torch.int32)
+        if self._fill:
+            stored = self._checkpoint.read_indices(name, *shape)
+            if not 0 <= stored.min() <= stored.max() < bound:
+                raise StartupError(f"{name} holds numbers that are not from 0 to {bound - 1}")
+            table.copy_(stored)
+        return table
+
     def table(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, rows: list[int] | None = None) -> Tensor:
         """A tensor laid out as it is stored, for torch to read; or only some of its rows."""
         table = self._blob.take(len(rows) if rows else shape[0], *shape[1:], dtype=dtype)

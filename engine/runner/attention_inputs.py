@@ -9,6 +9,7 @@ from spillgate.engine.devices.arena import Arena
 from spillgate.engine.models.cache_layout import PageLayout, StateLayout
 from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.runner import tails
 from spillgate.engine.runner.graphs import GraphPool, Stage
 from spillgate.engine.runner.inputs import HostBatch, Inputs
 from spillgate.kernels.interface import Kernels, Replay
@@ -69,6 +70,7 @@ class AttentionInputs:
             hot=self._hot,
             is_long=inputs["is_long"],
             shifts=inputs.shifts,
+            tail=tails.view(inputs.__getitem__, rows) if inputs.skips else None,
         )
 
     def record(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, sizes: list[int]) -> None:
@@ -111,7 +113,7 @@ class AttentionInputs:
 
     def _plans(self, batch: HostBatch, rows: int, launch: Launch) -> list[AttentionPlan]:
         plans = []
-        for (group, layers), kind in zip(self.caches.items(), self._kinds, strict=True):
+        for (group, layers), kind in zip(self.caches.items(), self._kinds, strict=bool(self._kinds)):
             tables = batch.row_starts, batch.page_starts[group], batch.lengths
             plans.append(AttentionPlan(rows, launch, kind.heads, kind.scale, kind.cap, layers[0], *tables))
         return plans

@@ -14,6 +14,7 @@ from spillgate.engine.checkpoints.fingerprint import stamp_check
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device, is_out_of_memory
 from spillgate.engine.errors import StartupError
+from spillgate.engine.models.compressed_layout import compressed_shape
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import frozen_garbage, record
 from spillgate.engine.startup.weight_cache import has_passed
@@ -201,14 +202,15 @@ def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_d
         dtype=dtype,
         inputs=spec.hidden_size,
         outputs=min(spec.intermediate_size, 1024),  # more would only cost time
-        heads=1 if spec.latent else spec.heads,
+        heads=1 if spec.latent or spec.compression else spec.heads,
         kv_heads=1 if spec.latent else spec.kv_heads,
-        head_size=spec.head_size,
+        head_size=64 if spec.compression else spec.head_size,  # ordinary attention is checked even if it is not used
         vocab_size=spec.vocab_size,
         page_size=page_size,
         kv_format=format,
         qk_norm=spec.qk_norm,
         latent=spec.latent,
+        compressed=compressed_shape(spec, dtype, format),
         selected=min(spec.sparsity.selected, 64) if spec.sparsity else 0,  # the checks' contexts are short
         served_selection=spec.sparsity.selected if spec.sparsity else 0,
         indexer=spec.sparsity.indexer if spec.sparsity else None,

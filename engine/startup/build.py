@@ -164,7 +164,7 @@ class _Startup:
             stop_strings=self.defaults.stop_strings,
             max_tokens_limit=self.defaults.max_tokens_limit,
             speculation=resolved.speculation.describe(),
-            selected_tokens=spec.sparsity.selected if spec.sparsity else None,
+            selected_tokens=spec.selected,
             hot_rows=hisparse.hot_rows if hisparse else None,
             no_images=resolved.no_images,
         )

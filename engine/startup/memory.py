@@ -10,6 +10,7 @@ from spillgate.engine.errors import StartupError, format_bytes
 from spillgate.engine.kv.groups.bounded import BoundedGroup
 from spillgate.engine.kv.groups.full import AnyGroup, Group
 from spillgate.engine.kv.groups.recurrent import StateGroup
+from spillgate.engine.kv.groups.tail_only import TailOnlyGroup
 from spillgate.engine.kv.groups.window import RecomputedWindowGroup, WindowGroup
 from spillgate.engine.kv.pool import PagePool
 from spillgate.engine.kv.slabs import Slabs, choose_slab_bytes, pages_in
@@ -107,9 +108,11 @@ class MemoryPlan:
         self._host_bytes = least(sizing.host_bytes(config, resolved.device.tuning, host_memory, page_bytes))
         self._host_pages = self._host_bytes // page_bytes
         bound = least(sizing.buffered_context(config, resolved.device, resolved.context, self.growing_bytes))
+        self._tail_depth = self._find_tail_depth()
         capacity = Capacity(
             *(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(self.layouts)),
             recomputes=config.swa_bounded_replay,
+            skips=self._tail_depth is not None,
             has_axes=bool(model.spec.rope_axes),
         )
         if hisparse:
@@ -180,7 +183,19 @@ class MemoryPlan:
         ahead = max(2 - block // -layout.page_size, min(two_steps, affordable))
         if self._resolved.config.swa_bounded_replay:  # all windows are rebuilt from the same token on
             return RecomputedWindowGroup(*sizes, max(each.window for each in self._own), ahead)
+        if self._tail_depth is not None:
+            widest = max(each.window for each in self.layouts)
+            return TailOnlyGroup(*sizes, layout.window, ahead, self._tail_depth, widest)
         return WindowGroup(*sizes, layout.window, ahead)
+
+    def _find_tail_depth(self) -> int | None:
+        """As `TailOnlyGroup` has it, unless all rows are needed, as by a drafter that keeps something of each."""
+        spec, drafter = self._resolved.spec, self._drafter
+        if not (spec.compression and self._resolved.config.kv_sharing_fast_prefill):
+            return None
+        if spec.compression.tail_from is None or (drafter and drafter.follows_target and not drafter.keeps_window_only):
+            return None
+        return (spec.compression.window - 1) * (spec.layers - 1 - spec.compression.tail_from)
 
 
 def bounded_bytes(groups: list[AnyGroup], context: int) -> int:

@@ -80,7 +80,7 @@ _INSIDES = """
     expert_placement_strategy fail_on_environ_validation! fault_tolerance_config fingerprint_mode fingerprint_value
     fully_sharded_loras! gdn_prefill_backend guided_decoding_backend guided_decoding_disable_fallback! ignore_patterns+
     ir_op_priority jit_monitor_mode jit_monitor_verbose! kda_decode_backend kda_prefill_backend kernel_config
-    kv_cache_metrics! kv_cache_metrics_sample kv_sharing_fast_prefill! linear_backend logits_processor_pattern
+    kv_cache_metrics! kv_cache_metrics_sample linear_backend logits_processor_pattern
     long_lora_scaling_factors lora_dtype lora_extra_vocab_size lora_split_k_reduction lora_target_modules+ mamba_backend
     mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds mamba_prefill_backend
     mamba_ssm_cache_dtype mamba_ssu_algorithm master_addr master_port max_async_kv_loads_per_step max_cpu_loras

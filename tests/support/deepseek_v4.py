@@ -2,11 +2,12 @@
 
 import json
 import math
+import re
 from functools import partial
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad, silu, softplus
 
 from tiny import VOCAB, logprobs_of
@@ -255,3 +256,38 @@ class PlainV41:
 def _best(scores, count):
     """A mask of each row's best finite scores. Of equals, the earliest."""
     return (scores.argsort(dim=1, descending=True, stable=True).argsort(1) < count) & (scores > -math.inf)
+
+
+def publish(source, folder, block):
+    """A saved model under the published names, with MXFP4 experts and FP8 in blocks. Returns the weights as floats."""
+    stored, floats = {}, {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        name = name.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc", "hc_head")
+        name = name.replace(".attn.norm.", ".attn.kv_norm.")
+        stored[name] = floats[name] = tensor
+        is_expert = ".experts." in name
+        if is_expert or re.search(r"(attn\.(wq_.|wkv|wo_.)|indexer\.wq_b|shared_experts\.w.)\.weight", name):
+            rows, columns, largest = (1, 32, 6) if is_expert else (block, block, 448)
+            blocks = tensor.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+            scales = (blocks.abs().amax((1, 3), keepdim=True) / largest).log2().ceil().exp2()
+            if is_expert:
+                levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+                codes = ((blocks / scales).abs()[..., None] - levels).abs().argmin(-1)
+                values, nibbles = levels[codes].copysign(blocks), (codes + 8 * (blocks < 0)).view(tensor.shape).byte()
+                stored[name] = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int8)
+            else:
+                stored[name] = (values := (blocks / scales).to(torch.float8_e4m3fn)).view(tensor.shape)
+            stored[name.replace(".weight", ".scale")] = scales[:, 0, :, 0].to(torch.float8_e8m0fnu)
+            floats[name] = (values.float() * scales).view(tensor.shape)
+    config = json.loads((source / "config.json").read_text())
+    config["quantization_config"] = scheme(block)
+    if config["model_type"] == "deepseek_v4":
+        config["expert_dtype"] = config["quantization_config"].pop("expert_dtype")
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(stored, folder / "model.safetensors")
+    return floats
+
+
+def scheme(block):
+    fields = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0", "expert_dtype": "fp4"}
+    return fields | {"weight_block_size": [block, block]}

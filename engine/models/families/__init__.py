@@ -6,7 +6,7 @@ from typing import Any
 
 from spillgate.engine.models.families.common import Fields, windows_by_type, with_vision
 from spillgate.engine.models.families.deepseek import deepseek, glm4_moe, indexed, mimo_v2, resaved_kimi
-from spillgate.engine.models.families.deepseek_v4 import v41_as_v4
+from spillgate.engine.models.families.deepseek_v4 import deepseek_v4, deepseek_v41, v41_as_v4
 from spillgate.engine.models.families.gemma import gemma3, gemma4
 from spillgate.engine.models.families.granite import granite, granite_hybrid, granite_moe
 from spillgate.engine.models.families.llama import gpt_oss, llama, llama4, minimax_m2, mistral, mixtral, phi3
@@ -54,6 +54,8 @@ FAMILIES: dict[str, Callable[[Any], Fields]] = {
     "Step3p7ForConditionalGeneration": with_vision(step, _NEW),
     "DeepseekV3ForCausalLM": deepseek,
     "DeepseekV32ForCausalLM": partial(indexed, interleaved=False),
+    "DeepseekV4ForCausalLM": deepseek_v4,
+    "DeepseekV41ForCausalLM": deepseek_v41,
     "KimiK25ForConditionalGeneration": with_vision(deepseek, _OLD, _NEW),
     "Kimi_K25ForConditionalGeneration": with_vision(resaved_kimi, _OLD, _NEW),
     "Glm4MoeForCausalLM": glm4_moe,

@@ -110,7 +110,7 @@ class EntryIndexer:
         among = chosen.candidates if self._takes_candidates else None
         # A few rows at a time, as each has a score for its whole context.
         scores = step.arena.take(min(rows, kernels.scored_rows), -(-step.context // keys.ratio), dtype=torch.float32)
-        scratch = step.scratch(kernels.picking_scratch(*scores.shape))
+        scratch = step.scratch(kernels.picking_scratch(len(scores), -(-scores.shape[1] // kept.size) if kept else 0))
         for first in range(0, rows, len(scores)):
             part = scores[: rows - first]
             kernels.score_entries(part, queries, gains, self._rotary, keys, among, batch, first)

@@ -18,13 +18,16 @@ class Experts:
     def __init__(self, spec: ModelSpec, experts: ExpertsSpec, weights: Weights, name: str, layer: int) -> None:
         self.count, self.picks, router = experts.count, experts.picks, f"{name}.gate"
         self.scorer = Linear(weights, {router: self.count}, spec.hidden_size, experts.linear_bias, least_bits=16)
-        bias = None
-        if experts.biased:
+        bias = self.picks_by_token = None
+        if layer in experts.hashed_layers:
+            self.picks_by_token = weights.indices(f"{router}.tid2eid", (spec.vocab_size, self.picks), self.count)
+        elif experts.biased:
             bias = weights.vector({router: self.count}, "e_score_correction_bias", torch.float32)
         gains = weights.vector({router: self.count}, "per_expert_scale", torch.float32) if experts.gains else None
         self.router = Router(
             experts.sigmoid, bias, experts.groups, experts.open_groups, experts.normalize, experts.scale, gains
         )
+        self.router = replace(self.router, root_softplus=experts.root_softplus, given=layer in experts.hashed_layers)
         self.weighs_inputs, width = experts.weighs_inputs, experts.latent_size or spec.hidden_size
         self.routed = RoutedExperts(spec, experts, weights, name, layer)
         self.shared = self.shared_gate = None
@@ -48,6 +51,8 @@ class Experts:
             Routes.take(take, len(x), self.picks, self.count),
         )
         self.scorer(step, x if scored is None else scored, out=logits)
+        if self.picks_by_token is not None:
+            kernels.look_up_tokens(routes.picks, self.picks_by_token, step.slot_table, step.batch.rows)
         kernels.pick_experts(routes, logits, self.router, live)
         given = self.narrow(step, x) if self.narrow else x
         if self.weighs_inputs:  # each row is combined with nothing but itself; then its one share becomes the whole
