@@ -287,6 +287,8 @@ class EngineStats:
     running: int = 0
     waiting: int = 0
     is_sleeping: bool = False
+    is_up: bool = True  # these two are set by the server, which replaces a data-parallel engine that dies
+    restarts: int = 0
     kv_usage: float = 0.0  # 0 to 1; idle cached pages count as free
     prefix_query_tokens: int = 0
     prefix_hit_tokens: int = 0
@@ -319,6 +321,7 @@ class EngineInfo:
     dtype: str
     quantization: str | None = None  # of the weights, in words
     kv_cache_dtype: str = "auto"
+    weights: str = ""  # a hash of samples, which tells fine-tunes apart
     vocab_size: int
     max_model_len: int
     max_num_seqs: int

@@ -2,8 +2,9 @@
 
 import os
 import re
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from spillgate.engine.api import Source
 from spillgate.engine.errors import StartupError
@@ -26,6 +27,9 @@ PUBLISHED_SCHEMES = {
 }
 
 _IMAGES_PER_PROMPT = 100
+# These name a machine's own folders or hold secrets, so machines compare only whether they are set.
+_LOCAL = "model", "tokenizer", "download_dir", "weight_cache_socket_dir", "kv_disk_dir", "kv_store_url"
+_LOCAL_JSON = "kv_transfer_config", "watermark_config"
 
 
 def setting(
@@ -104,6 +108,9 @@ class EngineConfig:
     )
     pipeline_parallel_size: int = setting(1, "the stages to cut the layers into, each with its own ranks")
     data_parallel_size: int = setting(1, "the engines behind the port, each with its own ranks, requests and KV")
+    # These two are no flags. A server sets them for each of its data-parallel engines.
+    engine_number: int | None = None
+    meeting_folder: str | None = None  # of engines that share experts, unless torchrun started them
     enable_expert_parallel: bool = setting(False, "give each rank whole experts, instead of a slice of every one")
     decode_context_parallel_size: int = setting(1, "how many of the tensor-parallel ranks divide a request's KV")
     prefill_context_parallel_size: int = setting(1, "the groups of tensor-parallel ranks that divide a prompt's rows")
@@ -242,6 +249,37 @@ class EngineConfig:
         """This process's, if torchrun started the engine's ranks."""
         started = self.layout.size > 1 and "TORCHELASTIC_RUN_ID" in os.environ
         return int(os.environ["RANK"]) if started else None
+
+    @property
+    def local_engines(self) -> range:
+        """The data-parallel engines that this process leads, or starts the leaders of."""
+        if self.torchrun_rank is None:
+            return range(self.data_parallel_size)
+        return range(first := self.torchrun_rank // self.layout.engine_size, first + 1)
+
+    def for_engine(self, number: int) -> Self:
+        """What a machine has only once is divided between its engines."""
+        from spillgate.engine.offload.peer.config import DEFAULT_PORT
+
+        ranks = self.layout.size if self.torchrun_rank is None else int(os.environ["LOCAL_WORLD_SIZE"])
+        neighbours, disk, transfer = -(-ranks // self.layout.engine_size), self.kv_disk_dir, self.kv_transfer_config
+        if transfer is not None and type(port := transfer.get("kv_port", DEFAULT_PORT)) is int and port:
+            transfer = transfer | {"kv_port": port + number}
+        return replace(
+            self,
+            engine_number=number,
+            kv_offloading_size=self.kv_offloading_size and self.kv_offloading_size / neighbours,
+            kv_disk_size=self.kv_disk_size and self.kv_disk_size / neighbours,
+            kv_disk_dir=str(Path(disk, f"engine-{number}")) if disk and number else disk,  # the first keeps older pages
+            kv_transfer_config=transfer,
+        )
+
+    def shared_settings(self) -> dict[str, object]:
+        """What all machines must have in common, by flag."""
+        settings = {each.name: getattr(self, each.name) for each in fields(EngineConfig) if each.metadata}
+        settings |= {name: settings[name] is not None and "set" for name in (*_LOCAL, *_LOCAL_JSON)}
+        del settings["hf_token"]  # only a machine that lacks the files needs it
+        return {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
 
     def _require(self, name: str, holds: bool, what: str) -> None:
         if not holds:

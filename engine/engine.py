@@ -23,7 +23,6 @@ from spillgate.engine.api import (
 )
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.constraints import Bans, GrammarState
-from spillgate.engine.devices import open_device
 from spillgate.engine.errors import RequestError
 from spillgate.engine.images import PromptImages
 from spillgate.engine.kv.page_table import SeqPages
@@ -33,7 +32,7 @@ from spillgate.engine.scheduler.sequence import Sequence
 from spillgate.engine.scheduler.slow_grammars import SlowGrammars
 from spillgate.engine.sleep import Sleep
 from spillgate.engine.startup.build import start
-from spillgate.engine.startup.launch import lead
+from spillgate.engine.startup.launch import lead, open_own_device
 from spillgate.engine.startup.ranks import SingleRank
 from spillgate.engine.watermark.config import parse_watermark_config
 
@@ -47,10 +46,10 @@ class Engine:
         self._config = config
         self._watermark = parse_watermark_config(config.watermark_config)
         with ExitStack() as resources:
-            if config.layout.size > 1:
+            if config.layout.engine_size > 1 or config.layout.in_lockstep:
                 rank: SingleRank = lead(config, resources)
             else:
-                rank = SingleRank(config, resources.enter_context(closing(open_device(config.device))), resources)
+                rank = SingleRank(config, resources.enter_context(closing(open_own_device(config))), resources)
             parts = start(rank)
             self._resources = resources.pop_all()
         self.info, self._scheduler, self._runner = parts.info, parts.scheduler, parts.runner
@@ -64,13 +63,15 @@ class Engine:
         )
         self._order, self._resets = count(), 0
         self.lost = rank.lost  # a future, which says why if one of several ranks ends
-        self._seeds = random.Random(config.seed)
+        self._rank, self.bell = rank, rank.bell
+        is_first = config.seed is None or not config.engine_number  # or engines would repeat each other's samples
+        self._seeds = random.Random(config.seed if is_first else f"{config.seed} {config.engine_number}")
 
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
         is_moving_pages = self._tiers.copies.expected or (self._connector and self._connector.busy)
-        return bool(self._requests or self._runner.steps_in_flight or is_moving_pages)
+        return bool(self._requests or self._runner.steps_in_flight or is_moving_pages or self._rank.is_wanted)
 
     @property
     def is_sleeping(self) -> bool:
@@ -134,7 +135,10 @@ class Engine:
         self._launch()
         failures = self._failed_transfers()  # scheduling may be what learns of them
         if not runner.steps_in_flight:
-            self._tiers.copies.wait(_COPY_WAIT)
+            if self._rank.is_wanted:
+                self._rank.keep_step()
+            else:
+                self._tiers.copies.wait(_COPY_WAIT)
             return failures
         step = runner.collect()
         self._slow_grammars.poll(runner.mask_builder.take_late())

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from spillgate.engine.errors import StartupError
 
 _UNBUILT = {
-    "data": "start a server for each replica, with a router in front (docs/scaling.md), or use -tp",
     "pipeline": "cut the model with -tp alone",
     "prefill_context": "cut the model with -tp alone",
     "decode_context": "cut the model with -tp alone",
@@ -43,6 +42,11 @@ class ParallelLayout:
         """The ranks that share out a layer's experts whole."""
         return self.size // self.pipeline if self.expert_parallel else 1
 
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether several engines share their experts, so that none can step without the others."""
+        return self.expert_parallel and self.data > 1
+
     def alone(self) -> "ParallelLayout":
         """Of an engine that needs no other."""
         return replace(self, data=1)
@@ -57,6 +61,8 @@ class ParallelLayout:
                 f"{_flag('decode_context')} {self.decode_context} must divide {_flag('tensor')} {self.tensor}, "
                 "whose ranks it uses"
             )
+        if self.in_lockstep and self.prefill_context > 1:
+            raise StartupError(f"{_flag('prefill_context')} cannot be combined with both -dp and -ep; leave one out")
         for axis, remedy in _UNBUILT.items():
             if getattr(self, axis) > 1:
                 raise StartupError(f"{_flag(axis)} is not supported: {remedy}")

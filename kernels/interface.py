@@ -216,7 +216,11 @@ class Kernels(CompressedKernels, StreamKernels):
 
     @abstractmethod
     def group_by_expert(self, routes: Routes, live: Tensor) -> None:
-        """Fill in `places`, `sources` and `starts` from `picks`."""
+        """Fill in `places`, `sources` and `starts` from `picks`.
+
+        A pick that equals the count of experts is of one that another rank holds. Its copy stands among the padding,
+        and `combine_experts` leaves it out.
+        """
 
     @abstractmethod
     def combine_experts(self, out: Tensor, x: Tensor, shared: Tensor | None, routes: Routes, live: Tensor) -> None:

@@ -61,6 +61,9 @@ class ServerConfig(EngineConfig):
     shutdown_delay: float = setting(0, "seconds after SIGTERM in which /ready fails, but new requests are still taken")
     shutdown_timeout: float = setting(30, "seconds that open requests get to finish after SIGTERM")
     stall_timeout: float = setting(120, "seconds that one step may take before /health fails")
+    data_parallel_rpc_port: int = setting(
+        29550, "under torchrun, data-parallel engine N reaches the first machine on this port plus N"
+    )
     idle_sleep_after: float | None = setting(
         None, "seconds without a request after which the device's memory is given back, until the next one"
     )
@@ -85,6 +88,8 @@ class ServerConfig(EngineConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require("port", 0 <= self.port <= 65535, "between 0 and 65535")
+        last = 65536 - self.data_parallel_size
+        self._require("data_parallel_rpc_port", 0 < self.data_parallel_rpc_port <= last, f"between 1 and {last}")
         self._require(
             "max_num_queued_reqs", self.max_num_queued_reqs is None or self.max_num_queued_reqs > 0, "positive"
         )
@@ -114,6 +119,11 @@ class ServerConfig(EngineConfig):
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    @property
+    def patience(self) -> float:
+        """The seconds after which a data-parallel engine that answers no heartbeat counts as frozen."""
+        return min(self.stall_timeout, 60)
 
     @property
     def path_prefix(self) -> str:

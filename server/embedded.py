@@ -17,8 +17,8 @@ from starlette.types import Message
 from spillgate.engine.errors import StartupError
 from spillgate.server.api.app import create_app
 from spillgate.server.config import ServerConfig
-from spillgate.server.ipc.client import EngineClient
-from spillgate.server.ipc.process import EngineProcess
+from spillgate.server.ipc.pool import AnyClient, connect
+from spillgate.server.ipc.processes import AnyProcess, start_engines
 from spillgate.server.serving.generation import EngineGone
 from spillgate.server.serving.service import Service
 from spillgate.server.text.loading import load_text_tools
@@ -37,12 +37,12 @@ class Embedded:
         config = replace(config, max_num_queued_reqs=2**62)  # the one caller bounds its own work
         self._pid, self._stop, self._ended = os.getpid(), Future[None](), Future[None]()  # cancelling `_stop` stops it
         with ExitStack() as cleanup:
-            process = cleanup.enter_context(EngineProcess())
+            cleanup.push(process := start_engines(config))
             process.configure(config)
             tokenizer, template = load_text_tools(config)
             started = Future[Service]()
 
-            async def serve(engine: EngineClient) -> None:
+            async def serve(engine: AnyClient) -> None:
                 self._loop = asyncio.get_running_loop()
                 started.set_result(Service(config, await engine.ready(), engine, tokenizer, template))
                 await engine.dispatch()
@@ -112,7 +112,7 @@ class Embedded:
             for item in remaining:
                 await work(item)
 
-        tasks = [asyncio.create_task(take_turns()) for _ in range(at_once or 2 * self.service.info.max_num_seqs)]
+        tasks = [asyncio.create_task(take_turns()) for _ in range(at_once or 2 * self.service.slots)]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -126,9 +126,9 @@ class Embedded:
             if threading.current_thread() is not self._thread:
                 wait([self._ended])
 
-    def _live(self, process: EngineProcess, serve: Callable[[EngineClient], Coroutine[Any, Any, None]]) -> None:
+    def _live(self, process: AnyProcess, serve: Callable[[AnyClient], Coroutine[Any, Any, None]]) -> None:
         async def until_stopped() -> None:
-            async with EngineClient(process) as engine:
+            async with connect(process) as (engine,):
                 serving = asyncio.create_task(serve(engine))
                 endings: list[asyncio.Future[Any]] = [serving, asyncio.wrap_future(process.exit_code)]
                 await asyncio.wait([*endings, asyncio.wrap_future(self._stop)], return_when=asyncio.FIRST_COMPLETED)

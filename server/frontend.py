@@ -6,7 +6,7 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import uvicorn
@@ -18,8 +18,8 @@ from spillgate.server.api.errors import ApiError
 from spillgate.server.api.root_path import RootPath
 from spillgate.server.config import ServerConfig
 from spillgate.server.connections import Connections
-from spillgate.server.ipc.client import EngineClient, connect
-from spillgate.server.ipc.process import EngineProcess
+from spillgate.server.ipc.pool import AnyClient, connect
+from spillgate.server.ipc.processes import AnyProcess
 from spillgate.server.serving.models import Models
 from spillgate.server.serving.reports import log_activity, print_summary
 from spillgate.server.serving.service import Service
@@ -31,13 +31,13 @@ KEEP_ALIVE_SECONDS = 620  # longer than the common proxies', so that they close 
 FAREWELL_SECONDS = 2  # how long clients get to read their last bytes
 
 
-def run(configs: list[ServerConfig], listener: socket.socket, process: EngineProcess) -> int:
+def run(configs: list[ServerConfig], listener: socket.socket, process: AnyProcess) -> int:
     """Serve until a signal arrives or the engine dies, and return the exit code."""
     return uvloop.run(_Frontend(configs, listener, process).run())
 
 
 class _Frontend:
-    def __init__(self, configs: list[ServerConfig], listener: socket.socket, process: EngineProcess) -> None:
+    def __init__(self, configs: list[ServerConfig], listener: socket.socket, process: AnyProcess) -> None:
         self._configs, self._config, self._listener, self._process = configs, configs[0], listener, process
         self._text_tools = list(map(load_text_tools, configs))
         self._models: Models | None = None
@@ -59,7 +59,7 @@ class _Frontend:
             logger.error("The engine process %s; shutting down.", self._process.fate)
             return 1
 
-    async def _serve(self, engines: list[EngineClient], http: "_HttpServer") -> None:
+    async def _serve(self, engines: Sequence[AnyClient], http: "_HttpServer") -> None:
         parts = zip(self._configs, engines, self._text_tools, strict=True)
         services = [Service(config, await engine.ready(), engine, *tools) for config, engine, tools in parts]
         self._models = Models(services)

@@ -16,6 +16,9 @@ def sharded(spec: ModelSpec, shard: RankInfo) -> ModelSpec:
     def inner(size: int) -> int:
         return size and shard.cut(size, unit=1 if size % RUN else RUN)  # a quantized run stays whole
 
+    def routed_size(size: int) -> int:
+        return size if shard.mesh.layout.expert_parallel else inner(size)
+
     def cut_window(window: Window) -> Window:
         kv_heads, heads = cut_heads(shard, window.kv_heads or spec.kv_heads, window.heads or spec.heads)
         return replace(window, heads=heads, kv_heads=kv_heads)
@@ -39,7 +42,7 @@ def sharded(spec: ModelSpec, shard: RankInfo) -> ModelSpec:
         mlp_sizes={layer: inner(size) for layer, size in spec.mlp_sizes.items()},
         latent=spec.latent and replace(spec.latent, heads=heads),
         intermediate_size=inner(spec.intermediate_size),
-        experts=experts and replace(experts, size=inner(experts.size), shared_size=inner(experts.shared_size)),
+        experts=experts and replace(experts, size=routed_size(experts.size), shared_size=inner(experts.shared_size)),
         recurrence=recurrence and replace(recurrence, sizes=_cut_recurrent(shard, recurrence.sizes)),
     )
 

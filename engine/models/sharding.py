@@ -72,6 +72,10 @@ class RankInfo:
         """out = the sum of x[this rank], as all ranks have it."""
         raise NotImplementedError
 
+    def trade(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> None:
+        """With every other rank, tensors of any sizes. Only where padding is not sent."""
+        raise NotImplementedError
+
     def send_to(self, x: Tensor, rank: int, live: Tensor | None = None) -> None:
         """That rank calls `receive_from`, and no other takes part."""
         raise NotImplementedError
@@ -108,6 +112,8 @@ class Mesh:
         self.data = along("data")
         stage = "prefill_context", "tensor", "decode_context"
         self.expert = along("data", *stage) if layout.expert_parallel else along()
+        # Of those, the ranks that have other rows than this one.
+        self.exchange = along("data", "prefill_context") if layout.expert_parallel else along()
         self.engine = along("pipeline", *stage)  # the ranks that one scheduler leads
         self.world = along("data", "pipeline", *stage)
 

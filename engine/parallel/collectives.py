@@ -28,7 +28,7 @@ def connect(links: Links, layout: ParallelLayout, device: torch.device, resource
     mesh = Mesh(layout, links.rank, join)
     resources.callback(links.close)  # before the groups, whose ends the others would take for a loss
     # All ranks open their groups in one order, or two could wait for each other.
-    axes = mesh.tensor, mesh.decode_context, mesh.prefill_context, mesh.pipeline, mesh.expert, mesh.data
+    axes = mesh.tensor, mesh.decode_context, mesh.prefill_context, mesh.pipeline, mesh.exchange
     for group in dict.fromkeys(axes):
         if isinstance(group, ParallelGroup) and group.size > 1:
             group.open_steps()

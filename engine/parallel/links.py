@@ -66,12 +66,6 @@ class Links:
     def gloo(self, name: str, members: Sequence[int]) -> Any:
         """A group for one thread. Whoever waits in it is woken once any rank is lost."""
 
-        def sever(_: object) -> None:
-            for other, rank in enumerate(members):  # gloo has no abort, but a wait that times out closes everything
-                with suppress(RuntimeError):
-                    if rank != self.rank:
-                        group.recv([torch.empty(1)], other, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-
         def join() -> Any:
             # gloo's socket thread spins while a sender holds its lock, so it must not take the sender's core when it
             # wakes. It inherits this policy from the meeting's thread.
@@ -80,8 +74,15 @@ class Links:
             return self._gloo(name, members, _FOREVER)
 
         group = self.meet(join)
-        self.lost.add_done_callback(sever)
+        self.lost.add_done_callback(lambda _: self.sever(group, members))
         return group
+
+    def sever(self, group: Any, members: Sequence[int]) -> None:
+        """gloo has no abort, but a wait that times out closes all of a group's connections."""
+        for other, rank in enumerate(members):
+            with suppress(RuntimeError):
+                if rank != self.rank:
+                    group.recv([torch.empty(1)], other, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def meet(self, meeting: Callable[[], T]) -> T:
         """Nothing can end a group's wait for its members, so that gets a thread which is left behind if one is lost."""

@@ -1,6 +1,7 @@
 """Ties a model to a buffer of inputs and to its KV pools."""
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from torch import Tensor
@@ -89,12 +90,20 @@ class AttentionInputs:
 
         The stage has buffers for `most` rows.
         """
-        launch = kernels.launch_for(batch.row_starts, batch.lengths)
-        if launch is Launch.DECODES and not graphs.bucket(stage, batch.tokens, launch):
+        bind = partial(self._bind, graphs, kernels, stage, batch, most)
+        if agree := graphs.agree:
+            return lambda: bind(agree(stage, batch.tokens))[0](), graphs.bucket(stage, batch.tokens)
+        return bind(None)
+
+    def _bind(
+        self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, most: int, agreed: int | None
+    ) -> tuple[Replay, int | None]:
+        launch, needed = kernels.launch_for(batch.row_starts, batch.lengths), agreed or batch.tokens
+        if launch is Launch.DECODES and not graphs.bucket(stage, needed, launch):
             launch = Launch.RECORDED
-        if not (bucket := graphs.bucket(stage, batch.tokens, launch)):
+        if not (bucket := graphs.bucket(stage, needed, launch)):
             launch = Launch.EAGER
-        rows = bucket or min(most, batch.tokens + -batch.tokens % kernels.row_multiple)
+        rows = bucket or agreed or min(most, batch.tokens + -batch.tokens % kernels.row_multiple)
         plans, replay = self._plans(batch, rows, launch), graphs.prepare(kernels, stage, rows, launch)
 
         def run() -> None:

@@ -48,6 +48,8 @@ class GraphPool:
         self.peak_borrowed = 0
         self._device, self.memory = device, memory
         self._recordings: dict[tuple[Stage, Launch], dict[int, Replay]] = {}  # by rows, smallest first
+        # Of engines that step together: it waits for a stage's turn, and gives the rows that all are to run it on.
+        self.agree: Callable[[Stage, int], int | None] | None = None
         self._stream: Hashable | None = None
         self._loan: StorageWeakRef | None = None
 
@@ -63,6 +65,9 @@ class GraphPool:
     def clear(self) -> None:
         """Never drop only some: a CUDA Graph that goes frees the cuBLAS workspace that all of them use."""
         self._recordings.clear()
+
+    def sizes(self, stage: Stage) -> list[int]:
+        return list(self._recordings.get((stage, Launch.RECORDED), ()))
 
     def bucket(self, stage: Stage, rows: int, launch: Launch = Launch.RECORDED) -> int | None:
         """The size of the smallest recording that holds `rows`."""

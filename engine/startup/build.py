@@ -86,6 +86,7 @@ class _Startup:
         hashes = {
             f"the hash of the {name}'s weights": stamp_samples(each.sources.paths)[:12] for name, each in models.items()
         }
+        self._weights_hash = hashes["the hash of the model's weights"]
         rank_setup.agree({"the back end": self.kernels.name.partition("-")[0]} | resolved.describe() | hashes)
         self.sleepables, self.memory = [target.resident], {"weights": target.nbytes}
         layouts = target.model.cache_groups(config.block_size, shapes.kv_format)
@@ -148,6 +149,7 @@ class _Startup:
             dtype=str(resolved.dtype).removeprefix("torch."),
             quantization=self.target.quantization,
             kv_cache_dtype=budget.layouts[budget.main].format.name,
+            weights=self._weights_hash,
             vocab_size=spec.vocab_size,
             max_model_len=context,
             max_num_seqs=limits.sequences,
@@ -241,5 +243,5 @@ class _Startup:
     def _record(self, runner: Runner) -> None:
         if self.target.model.recordable and not self.config.enforce_eager:
             began = time.perf_counter()
-            runner.capture_graphs()
+            self.rank_setup.capture_graphs(runner)
             self.capture_seconds += time.perf_counter() - began

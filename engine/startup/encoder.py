@@ -43,6 +43,7 @@ class ResolvedEncoder:
         self.spec = spec = describe_encoder(self.folder, config.model)
         asked = {name: getattr(config, name) for name in _NEED_KV}
         asked |= {name: getattr(config, name) > 1 for name in _CUT_A_MODEL}
+        asked["enable_expert_parallel"] = config.layout.in_lockstep
         if flag := next((name for name, value in asked.items() if value), None):
             raise StartupError(f"--{flag.replace('_', '-')} is for decoders, and {spec.architecture} is an encoder")
         self.context = wanted_context(config, spec.context_length, recipe.max_length)

@@ -18,10 +18,12 @@ from typing import Any, NamedTuple
 
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device, require_gpus
+from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import RankLostError, StartupError
 from spillgate.engine.parallel.collectives import connect
 from spillgate.engine.parallel.links import Links, dist
 from spillgate.engine.parallel_layout import ParallelLayout
+from spillgate.engine.startup.lockstep_rank import LockstepRank
 from spillgate.engine.startup.ranks import MultiRank
 
 logger = logging.getLogger(__name__)
@@ -43,9 +45,20 @@ class Seat(NamedTuple):
 Children = Mapping[int, "subprocess.Popen[bytes]"]  # by their ranks in the mesh
 
 
-def lead(config: EngineConfig, resources: ExitStack, engine: int = 0, folder: str | None = None) -> MultiRank:
-    """Become an engine's first rank. Engines that are given one `folder` make one mesh, and stand or fall together."""
-    layout = config.layout
+def open_own_device(config: EngineConfig) -> Device:
+    """For an engine of one rank, which may have data-parallel neighbours."""
+    if config.data_parallel_size == 1:
+        return open_device(config.device)
+    place, places = _engine_number(config), config.data_parallel_size
+    if config.torchrun_rank is not None:
+        place, places = _torchrun_place(config)
+    require_gpus(config.device, places)
+    return open_device(config.device, place, places)
+
+
+def lead(config: EngineConfig, resources: ExitStack) -> MultiRank:
+    """Become an engine's first rank. Engines that are given one folder make one mesh, and stand or fall together."""
+    layout, engine, folder = config.layout, _engine_number(config), config.meeting_folder
     if config.torchrun_rank is not None:
         if config.torchrun_rank % layout.engine_size:
             raise StartupError("under torchrun only rank 0 makes an Engine, and the others call `follow`")
@@ -78,9 +91,7 @@ def join_parent(seat: Seat, config: EngineConfig, resources: ExitStack, children
 
 
 def join_torchrun(config: EngineConfig, resources: ExitStack) -> MultiRank:
-    if (size := int(os.environ["WORLD_SIZE"])) != (layout := config.layout).size:
-        raise StartupError(f"torchrun started {size} ranks, but {layout} needs {layout.size}")
-    place, places = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    layout, (place, places) = config.layout, _torchrun_place(config)
     require_gpus(config.device, places)
     store, rank, _ = next(dist.rendezvous("env://"))
     prefix = f"spillgate {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {next(_engines)}"  # the store outlives both
@@ -88,6 +99,18 @@ def join_torchrun(config: EngineConfig, resources: ExitStack) -> MultiRank:
         layout, (engine, rank) = layout.alone(), divmod(rank, layout.engine_size)
         prefix += f" {engine}"
     return _join(config, layout, dist.PrefixStore(prefix, store), rank, resources, (place, places), None)
+
+
+def _torchrun_place(config: EngineConfig) -> tuple[int, int]:
+    if (size := int(os.environ["WORLD_SIZE"])) != (layout := config.layout).size:
+        raise StartupError(f"torchrun started {size} ranks, but {layout} needs {layout.size}")
+    return int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+
+
+def _engine_number(config: EngineConfig) -> int:
+    if config.engine_number is None and config.data_parallel_size > 1:
+        raise StartupError("--data-parallel-size is for `serve`, `run-batch` and `LLM`; an Engine is one of several")
+    return config.engine_number or 0
 
 
 def _place(config: EngineConfig, seat: Seat) -> tuple[ParallelLayout, int]:
@@ -110,8 +133,9 @@ def _join(
     try:
         store.set(f"up {rank}", "yes")
         _await_all(store, layout.size, _CHILD_SECONDS if is_local else _MACHINE_SECONDS, children or {})
+        kind = LockstepRank if layout.in_lockstep else MultiRank
         mesh = connect(Links(store, rank, layout.size, is_local), layout, device.torch_device, resources)
-        return resources.enter_context(closing(MultiRank(config, device, mesh, resources)))
+        return resources.enter_context(closing(kind(config, device, mesh, resources)))
     except RankLostError as error:
         raise StartupError(str(error)) from error
     except RuntimeError as error:

@@ -36,6 +36,10 @@ logger = logging.getLogger(__name__)
 
 def describe_target(folder: Path, config: EngineConfig, shard: RankInfo = WHOLE) -> ModelSpec:
     spec = _describe_whole(folder, config)
+    if config.layout.experts > 1 and isinstance(spec, HFSpec):
+        raise StartupError(f"{spec.architecture} cannot have --enable-expert-parallel on transformers' modules")
+    if config.layout.in_lockstep and not spec.experts:
+        raise StartupError(f"--enable-expert-parallel needs experts, and {spec.architecture} has none; leave it out")
     return spec.cut(shard) if isinstance(spec, HFSpec) else sharded(spec, shard)
 
 
@@ -59,7 +63,9 @@ def _describe_whole(folder: Path, config: EngineConfig) -> ModelSpec:
     if config.model_impl == "auto" and config.kv_disk_dir and spec.architecture.startswith(STORED_BY_FALLBACK):
         # Only these could be served on them when the pages' format was set.
         is_sparse = config.sparse_attention_tokens or config.hisparse_config is not None
-        if not (declared_quantization(folder) or is_sparse or config.layout.engine_size > 1):
+        if not (
+            declared_quantization(folder) or is_sparse or config.layout.engine_size > 1 or config.layout.in_lockstep
+        ):
             with suppress(StartupError):
                 return _describe_hf(folder, config, "--kv-disk-dir may hold their pages; --model-impl native is faster")
     logger.info("%s runs on Spillgate's own modules", spec.architecture)

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import fields, replace
+from dataclasses import replace
+from typing import Any
 from weakref import WeakSet
 
 from torch import Tensor
@@ -22,13 +23,12 @@ from spillgate.engine.runner.stages import Stages
 from spillgate.engine.startup.offload import Offload
 from spillgate.kernels.interface import Kernels
 
-# These name a machine's own folders or hold secrets, so ranks compare only whether they are set.
-_LOCAL = "model", "tokenizer", "download_dir", "weight_cache_socket_dir", "kv_disk_dir", "kv_store_url"
-_LOCAL_JSON = "kv_transfer_config", "watermark_config"
-
 
 class SingleRank:
     """This base is one rank alone."""
+
+    is_wanted = False  # whether an engine that shares its experts waits for `keep_step`
+    bell: int | None = None  # a descriptor that can be read from once one does
 
     def __init__(self, config: EngineConfig, device: Device, resources: ExitStack) -> None:
         self.config, self.device, self.shard, self.mesh = config, device, WHOLE, WHOLE.mesh
@@ -59,6 +59,12 @@ class SingleRank:
         """`pieces` are those of the first group's host pages."""
         return Runner(self.device, kernels, stages, drafting, arena)
 
+    def capture_graphs(self, runner: Runner) -> None:
+        runner.capture_graphs()
+
+    def keep_step(self) -> None:
+        """Run this rank's experts for the other engines."""
+
     def begin(self, runner: Runner, sleepables: list[Sleepable]) -> list[Sleepable]:
         """Start-up is over. Returns what a sleep has to let go of."""
         return sleepables
@@ -78,13 +84,9 @@ class MultiRank(SingleRank):
 
     @contextmanager
     def starting(self) -> Iterator[None]:
-        settings = {each.name: getattr(self.config, each.name) for each in fields(EngineConfig)}
-        settings |= {name: settings[name] is not None and "set" for name in (*_LOCAL, *_LOCAL_JSON)}
-        del settings["hf_token"]  # only a machine that lacks the files needs it
-        settings["device"] = self.device.torch_device.type
         try:
             with self.ranks.all_or_none():
-                self.agree({f"--{name.replace('_', '-')}": value for name, value in settings.items()})
+                self.agree(self.config.shared_settings() | {"--device": self.device.torch_device.type})
                 yield
         except RankLostError as error:
             raise StartupError(str(error)) from error
@@ -121,22 +123,27 @@ class MultiRank(SingleRank):
         return [self]
 
     def obey(self) -> None:
-        while True:
-            match self.ranks.receive():
-                case ["step", *orders]:
-                    self._runner.follow(*orders)
-                case ["draft", passes]:
-                    self._runner.follow_drafter(passes)
-                case ["move", in_flight, *move]:
-                    self._runner.settle(in_flight)  # the steps that rank 0 has seen end may still be running here
-                    self._copier.move(*move)
-                case ["leave"]:
-                    self.release()
-                case ["come back"]:
-                    with suppress(StartupError):  # rank 0 reports it
-                        self.restore()
-                case _:
-                    return
+        while self.take_order(self.ranks.receive()):
+            pass
+
+    def take_order(self, order: list[Any]) -> bool:
+        """Returns whether to go on."""
+        match order:
+            case ["step", *orders]:
+                self._runner.follow(*orders)
+            case ["draft", passes]:
+                self._runner.follow_drafter(passes)
+            case ["move", in_flight, *move]:
+                self._runner.settle(in_flight)  # the steps that rank 0 has seen end may still be running here
+                self._copier.move(*move)
+            case ["leave"]:
+                self.release()
+            case ["come back"]:
+                with suppress(StartupError):  # rank 0 reports it
+                    self.restore()
+            case _:
+                return False
+        return True
 
     def release(self) -> None:
         self._tell("leave")

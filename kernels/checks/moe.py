@@ -30,6 +30,7 @@ def _routes(rig: Rig, grouped: bool) -> Routes:
     host = Rig(ReferenceKernels(), rig.shapes, torch.float32, torch.device("cpu"), rig.record)
     routes = _empty_routes(host)
     host.kernels.pick_experts(routes, _logits(host), Router(), host.live)
+    routes.picks[1::3, 0] = rig.shapes.experts  # another rank's
     if grouped:
         host.kernels.group_by_expert(routes, host.live)
     return Routes(*(tensor.to(rig.device) for tensor in vars(routes).values()))

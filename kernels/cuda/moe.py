@@ -83,8 +83,9 @@ def group_by_expert(sources, places, starts, picks, live, rows, PICKS: tl.conste
 
 @triton.jit
 def combine_experts(
-    out, x, shared, places, shares, live, PICKS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
+    out, x, shared, picks, places, shares, live,
+    EXPERTS: tl.constexpr, PICKS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -94,5 +95,6 @@ def combine_experts(
             total += tl.load(shared + row * WIDTH + columns, inside, 0.0).to(tl.float32)
         for pick in tl.static_range(PICKS):
             result = x + tl.load(places + row * PICKS + pick).to(tl.int64) * WIDTH
-            total += tl.load(shares + row * PICKS + pick) * tl.load(result + columns, inside, 0.0).to(tl.float32)
+            made = inside & (tl.load(picks + row * PICKS + pick) < EXPERTS)
+            total += tl.load(shares + row * PICKS + pick) * tl.load(result + columns, made, 0.0).to(tl.float32)
         tl.store(out + row * WIDTH + columns, total, inside)

@@ -75,9 +75,8 @@ class TritonKernels(TritonProducts, TritonCompressed, TritonStreams):
         )
 
     def combine_experts(self, out: Tensor, x: Tensor, shared: Tensor | None, routes: Routes, live: Tensor) -> None:
-        moe.combine_experts[_by_columns(out)](
-            out, x, shared, routes.places, routes.shares, live, routes.places.shape[1], out.shape[1], _COLUMNS
-        )
+        sizes = len(routes.starts) - 1, routes.places.shape[1], out.shape[1], _COLUMNS
+        moe.combine_experts[_by_columns(out)](out, x, shared, routes.picks, routes.places, routes.shares, live, *sizes)
 
     def add_rms_norm(self, out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm, live: Tensor) -> None:
         block = triton.next_power_of_2(out.shape[1])

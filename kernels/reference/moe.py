@@ -52,7 +52,8 @@ class ReferenceExperts(Kernels):
 
     def combine_experts(self, out: Tensor, x: Tensor, shared: Tensor | None, routes: Routes, live: Tensor) -> None:
         rows = slice(int(live))
-        total = (x[routes.places[rows]] * routes.shares[rows, :, None]).sum(1)
+        made = routes.picks[rows, :, None] < len(routes.starts) - 1
+        total = (x[routes.places[rows]].where(made, 0) * routes.shares[rows, :, None]).sum(1)
         out[rows] = total if shared is None else total + shared[rows]
 
 

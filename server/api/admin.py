@@ -69,7 +69,9 @@ def add_routes(router: APIRouter, models: Models) -> None:
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        return Response(render(service.metrics for service in models), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            render(each for service in models for each in service.engine_metrics), media_type=CONTENT_TYPE_LATEST
+        )
 
     @router.get("/version")
     async def server_version() -> Json:

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spillgate.engine.errors import RequestError
 from spillgate.server.api.bodies import TransferParams
-from spillgate.server.ipc.client import EngineClient
+from spillgate.server.ipc.pool import AnyClient
 from spillgate.server.serving.generation import Generation
 
 
@@ -18,10 +18,14 @@ def describe_hold(generation: Generation, scope: Scope) -> dict[str, Any]:
         return {}
     config, port = generation.service.config, generation.service.info.transfer_port
     is_own_address = config.transfer_host not in (config.host, "0.0.0.0", "::")
+    host = config.transfer_host if is_own_address else scope["server"][0]
+    if members := generation.service.members:
+        member = members[generation.homes[0]]
+        host, port = member.transfer_host or host, member.info.transfer_port
     params = {
         "do_remote_prefill": True,
         "do_remote_decode": False,
-        "remote_host": config.transfer_host if is_own_address else scope["server"][0],
+        "remote_host": host,
         "remote_port": port,
         "remote_request_id": hold,
     }
@@ -31,7 +35,7 @@ def describe_hold(generation: Generation, scope: Scope) -> dict[str, Any]:
 class ReleaseIfRefused:
     """A peer holds pages for a request that may never reach the engine. Whatever refuses it, the peer is told."""
 
-    def __init__(self, app: ASGIApp, engine: EngineClient) -> None:
+    def __init__(self, app: ASGIApp, engine: AnyClient) -> None:
         self._app, self._engine = app, engine
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -21,7 +21,7 @@ from spillgate.server.cli import flags
 from spillgate.server.cli.models import ServeConfig, each_model
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
 from spillgate.server.config import ServerConfig
-from spillgate.server.ipc.process import EngineProcess
+from spillgate.server.ipc.processes import EngineProcesses, start_engines
 
 logger = logging.getLogger(__name__)
 
@@ -35,13 +35,15 @@ _COMMON = (
 def main(argv: list[str]) -> int:
     config = flags.parse(ServeConfig, argv, command="serve", foreign=VLLM_FLAGS, common=_COMMON)
     logs.set_level(config.log_level)
-    if config.torchrun_rank:
+    if (config.torchrun_rank or 0) % config.layout.engine_size:
         _follow(config)
     configs = [_settled(each) for each in each_model(config)]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes both signals over
     try:
+        if config.torchrun_rank:
+            return _serve_headless(configs[0])
         listening = listen_at_path(Path(config.uds)) if config.uds else listen(config.host, config.port)
-        with listening as listener, EngineProcess() as engine:
+        with listening as listener, start_engines(configs[0]) as engine:
             engine.configure(*configs, budget=config.memory_budget)
             # Imported only now, so that the two processes load their libraries side by side.
             from spillgate.server import frontend
@@ -66,6 +68,17 @@ def _read_watermark(given: str) -> dict[str, Any] | None:
     return asdict(watermark) if watermark else None
 
 
+def _serve_headless(config: ServerConfig) -> int:
+    """The frontend decides when its engines stop, as it may have requests to finish first."""
+    from spillgate.server.ipc.remote import serve_headless
+
+    for each in signal.SIGINT, signal.SIGTERM:
+        signal.signal(each, signal.SIG_IGN)
+    with EngineProcesses(config) as processes:
+        processes.configure(config)
+        return serve_headless(processes)
+
+
 def _follow(config: ServerConfig) -> NoReturn:
     """Only rank 0 serves. It also decides when all stop, as it may have requests to finish first."""
     for each in signal.SIGINT, signal.SIGTERM:
@@ -73,7 +86,7 @@ def _follow(config: ServerConfig) -> NoReturn:
     from spillgate.engine.startup.follower import follow
 
     try:
-        follow(config)
+        follow(config.for_engine(config.local_engines[0]))
     except RankLostError as error:
         logger.error("Rank %d cannot go on: %s.", config.torchrun_rank, error)
         os._exit(1)  # a normal exit would wait for threads that wait for the lost rank

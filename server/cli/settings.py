@@ -113,6 +113,7 @@ def settings_of(config: type) -> dict[str, Setting]:
             field.metadata.get("section"),
         )
         for field in dataclasses.fields(config)
+        if field.metadata
     }
 
 

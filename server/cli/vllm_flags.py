@@ -64,7 +64,7 @@ _INSIDES = """
     cache_aware_admission_window calculate_kv_scales! cohere_format cohere_is_reasoning_model! collect_detailed_traces+
     compilation_config cp_kv_cache_interleave_size cpu_distributed_timeout_seconds cpu_offload_params+ cuda_graph_sizes+
     cudagraph_capture_sizes+ cudagraph_metrics! data_parallel_address data_parallel_backend
-    data_parallel_coordinator_startup_timeout_seconds data_parallel_rpc_port data_parallel_supervisor_port
+    data_parallel_coordinator_startup_timeout_seconds data_parallel_supervisor_port
     dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule dcp_comm_backend dcp_kv_cache_interleave_size
     dcp_q_replicate! disable_async_output_proc! disable_cascade_attn! disable_custom_all_reduce! disable_fastapi_docs!
     disable_frontend_multiprocessing! disable_hybrid_kv_cache_manager! disable_logprobs_during_spec_decoding!

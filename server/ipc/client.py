@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import Future
 from typing import Protocol
 
 import zmq
@@ -27,8 +28,16 @@ class Listener(Protocol):
     def on_engine_gone(self, reason: str) -> None: ...
 
 
+class Process(Protocol):
+    exit_code: Future[int]
+
+    def address(self, model: int) -> str: ...
+
+    def remove_socket_file(self, model: int) -> None: ...
+
+
 class EngineClient:
-    def __init__(self, process: EngineProcess, model: int = 0) -> None:
+    def __init__(self, process: Process, model: int = 0, patience: float | None = None) -> None:
         """Each of the process's models has a channel of its own."""
         self.stats = EngineStats()
         self.unavailable: str | None = "The model is still loading."  # why no request can run, if none can
@@ -38,8 +47,12 @@ class EngineClient:
         self._resets = 0
         self._settled: asyncio.Queue[str | None] = asyncio.Queue()
         self._context = zmq.asyncio.Context()
-        self._socket = messages.open_socket(self._context)
+        self._socket = messages.open_socket(self._context, patience)
+        self._socket.ipv6 = "[" in process.address(model)
         self._socket.bind(process.address(model))
+
+    async def hello(self) -> messages.Hello:
+        return messages.decode_hello(await self._socket.recv())
 
     async def ready(self) -> EngineInfo:
         greeting: messages.Ready | messages.StartupFailed = messages.decode_greeting(await self._socket.recv())
@@ -48,6 +61,10 @@ class EngineClient:
             raise StartupError(greeting.reason)
         self.unavailable, self.stats = None, greeting.stats
         return greeting.info
+
+    @property
+    def is_connected(self) -> bool:
+        return bool(int(self._socket.get(zmq.EVENTS)) & zmq.POLLOUT)
 
     @property
     def silent_seconds(self) -> float:
@@ -108,12 +125,22 @@ class EngineClient:
         for listener in set(self._listeners.values()):
             listener.on_engine_gone(reason)
 
+    def abandon(self, reason: str) -> None:
+        """Give up on an engine that has died, or seems to have."""
+        self._end(reason)
+        self._context.destroy()
+
     def abort(self, request_id: str, index: int | None = None) -> None:
         """Outputs that are already on their way still arrive."""
         self._send(messages.Abort(request_id, index))
 
     def remove_listener(self, request_id: str) -> None:
         self._listeners.pop(request_id, None)
+
+    def _end(self, reason: str) -> None:
+        self.unavailable = reason
+        self.fail_requests(reason)
+        self._settled.put_nowait(reason)
 
     async def _settle(self, command: messages.Command) -> str | None:
         self._send(command)
@@ -132,9 +159,7 @@ class EngineClient:
         """Fail the open requests, and let a running engine close."""
         was_running = not self.unavailable
         self._send(messages.Shutdown())
-        self.unavailable = "The engine has died." if self._process.exit_code.done() else "The server is shutting down."
-        self.fail_requests(self.unavailable)
-        self._settled.put_nowait(self.unavailable)
+        self._end("The engine has died." if self._process.exit_code.done() else "The server is shutting down.")
         if was_running:
             await asyncio.wait([asyncio.wrap_future(self._process.exit_code)], timeout=SHUTDOWN_SECONDS)
         self._context.destroy()

@@ -1,6 +1,6 @@
 """Everything that crosses between the two processes: typed msgpack over one ZeroMQ socket pair."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import zmq
@@ -46,6 +46,14 @@ class Shutdown(Message):
     pass
 
 
+class Hello(Message):
+    """From a headless server, before all that its engine says."""
+
+    settings: dict[str, Any]
+    clock: float  # time.monotonic()
+    transfer_host: str | None
+
+
 class Ready(Message):
     info: EngineInfo
     stats: EngineStats
@@ -75,12 +83,16 @@ Command = Add | Abort | ResetCache | Release | Sleep | WakeUp | Shutdown
 
 encode = msgspec.msgpack.Encoder().encode
 decode_command = msgspec.msgpack.Decoder(Command).decode
+decode_hello = msgspec.msgpack.Decoder(Hello).decode
 decode_greeting = msgspec.msgpack.Decoder(Ready | StartupFailed).decode
 decode_report = msgspec.msgpack.Decoder(Step | Compiled | Settled).decode
 
 
-def open_socket(context: zmq.Context[Socket]) -> Socket:
+def open_socket(context: zmq.Context[Socket], patience: float | None = None) -> Socket:
+    """With `patience`, it drops a peer that has answered no heartbeat for so many seconds."""
     socket = context.socket(zmq.PAIR)
     socket.set_hwm(0)  # no limit, so that neither side ever waits for the other
     socket.linger = 0
+    if patience:
+        socket.heartbeat_ivl, socket.heartbeat_timeout = 1000, int(1000 * patience)
     return socket

@@ -55,6 +55,9 @@ class EngineProcess:
             orders = [settings, budget, configs[0].log_level, list(map(vars, snapshots))]
             self._child.stdin.write(json.dumps(orders, default=str).encode() + b"\n")
 
+    def kill(self) -> None:
+        self._child.kill()
+
     def address(self, model: int) -> str:
         return f"ipc://{self._folder}/{model}"
 
@@ -75,6 +78,8 @@ class EngineProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._child.kill()
+        self.kill()
         self.exit_code.result()
+        assert self._child.stdin
+        self._child.stdin.close()
         shutil.rmtree(self._folder, ignore_errors=True)

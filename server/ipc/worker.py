@@ -86,6 +86,8 @@ def _run(channels: "list[_Channel]") -> None:
     poller, cold = zmq.Poller(), [channel for channel in channels if channel.engine.info.task == "generate"]
     for channel in channels:
         poller.register(channel.socket, zmq.POLLIN)
+        if bell := getattr(channel.engine, "bell", None):
+            poller.register(bell, zmq.POLLIN)
     while True:
         if not any(channel.engine.busy for channel in channels):
             if any(channel.compiling for channel in channels):

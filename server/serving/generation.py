@@ -105,7 +105,8 @@ class Generation:
         self.usage = Usage(
             sum(len(request.prompt) for request in requests), dict.fromkeys(service.engine.stats.tiers, 0)
         )
-        self._engine, self._metrics = service.engine, service.metrics
+        self.homes: list[int] = []  # the engine of each request
+        self._engine = service.engine
         self._watermark = service.watermark
         self._running = {
             (request.id, sample): _Choice(service, request, rules, arrived_at, position, sample)
@@ -127,9 +128,13 @@ class Generation:
 
     def __enter__(self) -> "Generation":
         self._engine.add(self.requests, self._grammar.text if self._grammar else None, self, self.rules.budget)
-        for request in self.requests:
+        self.homes = [self.service.home(request.id) for request in self.requests]
+        metrics = [self.service.engine_metrics[home] for home in self.homes]
+        for choice in self._running.values():
+            choice.meter.metrics = metrics[choice.prompt_index]
+        for request, its in zip(self.requests, metrics, strict=True):
             status = self._watermark.status(request.sampling) if self._watermark else "not_watermarked"
-            self._metrics.watermark[status].inc(request.n)
+            its.watermark[status].inc(request.n)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -197,7 +202,7 @@ class Generation:
             self.usage.cached_tokens += output.prefill.cached_tokens
             for tier, tokens in output.prefill.cached_by_tier.items():
                 self.usage.cached_by_tier[tier] = self.usage.cached_by_tier.get(tier, 0) + tokens
-            self._metrics.record_prompt(choice.request, output.prefill)
+            choice.meter.metrics.record_prompt(choice.request, output.prefill)
             self._advance(choice, output)
             for early in self._early.pop(choice.prompt_index, []):
                 self.on_output(early)
@@ -233,7 +238,7 @@ class Generation:
                 self._engine.abort(output.request_id, output.index)
             self._longest = max(self._longest, choice.tokens)
             if not self._running:
-                self._metrics.longest_reply.observe(self._longest)
+                choice.meter.metrics.longest_reply.observe(self._longest)
         if len(self._unread) > MAX_UNREAD_DELTAS:
             self._fail(GenerationFailed("The client fell too far behind in reading the reply."), "abort")
 

@@ -17,6 +17,8 @@ from spillgate.server.config import ServerConfig
 
 # The name, its field in EngineStats, and its help. A name that ends in _total is a counter.
 ENGINE_METRICS = [
+    ("spillgate:engine_up", "is_up", "0 while a data-parallel engine is being replaced."),
+    ("spillgate:engine_restarts_total", "restarts", "Times that it has been."),
     ("vllm:num_requests_running", "running", "Choices in the running batch."),
     ("vllm:num_requests_waiting", "waiting", "Choices waiting to run."),
     ("vllm:kv_cache_usage_perc", "kv_usage", "Share of KV pages in use, from 0 to 1."),
@@ -75,9 +77,11 @@ _SOURCES = {"device": "device", "host": "host", "disk": "disk", "peer": "p2p", "
 
 
 class Metrics:
-    def __init__(self, config: ServerConfig, info: EngineInfo, stats: Callable[[], EngineStats]) -> None:
+    def __init__(
+        self, config: ServerConfig, info: EngineInfo, stats: Callable[[], EngineStats], engine: int = 0
+    ) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
-        labels = {"model_name": config.model_names[0], "engine": "0"}
+        labels = {"model_name": config.model_names[0], "engine": str(engine)}
         self.generated = 0  # for the log line: a Prometheus counter cannot be read back
         self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
@@ -102,7 +106,9 @@ class Metrics:
         refused = prometheus.Counter(
             "vllm:admission_rejections", "Requests refused with 503.", ["model_name", "reason"], registry=registry
         )
-        self.refused = {why: refused.labels(labels["model_name"], why) for why in ("queue_full", "draining")}
+        self.refused = {
+            why: refused.labels(labels["model_name"], why) for why in ("queue_full", "draining") if not engine
+        }
         self.http_requests = prometheus.Counter(
             "http_requests", "Requests, by their class of status.", ["method", "status", "handler"], registry=registry
         )
@@ -158,11 +164,11 @@ class ChoiceMeter:
     """Times one choice from its arrival to its end."""
 
     def __init__(self, metrics: Metrics, request: Request, arrived_at: float) -> None:
-        self._metrics, self._prompt_length, self._arrived_at = metrics, len(request.prompt), arrived_at
+        self.metrics, self._prompt_length, self._arrived_at = metrics, len(request.prompt), arrived_at
         self._scheduled_at = self._first_at = self._last_at = arrived_at
 
     def record_output(self, tokens: int, prefill: Prefill | None) -> None:
-        metrics, now = self._metrics, time.monotonic()
+        metrics, now = self.metrics, time.monotonic()
         metrics.generation_tokens.inc(tokens)
         metrics.generated += tokens
         if prefill:
@@ -175,7 +181,7 @@ class ChoiceMeter:
         self._last_at = now
 
     def record_end(self, reason: str, tokens: int) -> None:
-        metrics = self._metrics
+        metrics = self.metrics
         metrics.ended[reason].inc()
         if reason in ("stop", "length"):  # a choice that was cut short says nothing about latency
             metrics.end_to_end.observe(self._last_at - self._arrived_at)

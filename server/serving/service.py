@@ -1,13 +1,14 @@
 """What every route works with."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from spillgate.engine.api import EngineInfo
 from spillgate.engine.watermark.config import Watermark, parse_watermark_config
 from spillgate.server.config import ServerConfig
-from spillgate.server.ipc.client import EngineClient
+from spillgate.server.ipc.member import Member
+from spillgate.server.ipc.pool import AnyClient, EnginePool
 from spillgate.server.serving.admission import Admission
 from spillgate.server.serving.metrics import Metrics
 from spillgate.server.serving.sleep import Sleep
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 class Service:
     config: ServerConfig
     info: EngineInfo
-    engine: EngineClient
+    engine: AnyClient
     tokenizer: Tokenizer
     template: ChatTemplate | None
 
@@ -57,9 +58,31 @@ class Service:
     def watermark(self) -> Watermark | None:
         return parse_watermark_config(self.config.watermark_config)
 
+    @property
+    def members(self) -> list[Member]:
+        """The data-parallel engines, if there are several."""
+        return self.engine.members if isinstance(self.engine, EnginePool) else []
+
+    def home(self, request_id: str) -> int:
+        """The number of the engine that has a request."""
+        return self.engine.home(request_id) if isinstance(self.engine, EnginePool) else 0
+
+    @property
+    def slots(self) -> int:
+        """The choices that can run at once."""
+        return self.info.max_num_seqs * self.config.data_parallel_size
+
     @cached_property
+    def engine_metrics(self) -> list[Metrics]:
+        several = [
+            Metrics(self.config, each.info, partial(getattr, each, "stats"), each.number) for each in self.members
+        ]
+        return several or [Metrics(self.config, self.info, lambda: self.engine.stats)]
+
+    @property
     def metrics(self) -> Metrics:
-        return Metrics(self.config, self.info, lambda: self.engine.stats)
+        """The first engine's also count what belongs to none."""
+        return self.engine_metrics[0]
 
     @cached_property
     def sleep(self) -> Sleep:
@@ -67,4 +90,4 @@ class Service:
 
     @cached_property
     def admission(self) -> Admission:
-        return Admission(self.config.max_num_queued_reqs or max(8 * self.info.max_num_seqs, 1024), self.metrics)
+        return Admission(self.config.max_num_queued_reqs or max(8 * self.slots, 1024), self.metrics)

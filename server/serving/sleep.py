@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator
 
 from spillgate.engine.errors import WakeError
-from spillgate.server.ipc.client import EngineClient
+from spillgate.server.ipc.pool import AnyClient
 
 _RETRY_SECONDS = 2, 60  # at first, and at most
 
@@ -16,7 +16,7 @@ class StillInUse(Exception):
 
 
 class Sleep:
-    def __init__(self, engine: EngineClient) -> None:
+    def __init__(self, engine: AnyClient) -> None:
         self._engine = engine
         self.wake_error: str | None = None  # of the last attempt
         self._open = self._arrivals = 0

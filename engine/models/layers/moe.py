@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from spillgate.engine.models.layers.dense import Linear, Mlp, load_norm, unit_norm
+from spillgate.engine.models.layers.divided import divide
 from spillgate.engine.models.layers.routed import RoutedExperts
 from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.parts import ExpertsSpec
@@ -29,7 +30,8 @@ class Experts:
         )
         self.router = replace(self.router, root_softplus=experts.root_softplus, given=layer in experts.hashed_layers)
         self.weighs_inputs, width = experts.weighs_inputs, experts.latent_size or spec.hidden_size
-        self.routed = RoutedExperts(spec, experts, weights, name, layer)
+        self.divided = divide(spec, experts, weights, name, layer)
+        self.routed = self.divided.routed if self.divided else RoutedExperts(spec, experts, weights, name, layer)
         self.shared = self.shared_gate = None
         if experts.shared_size:
             shared = f"{name}.shared_experts"
@@ -59,7 +61,10 @@ class Experts:
             given = take(*x.shape, dtype=x.dtype)
             kernels.combine_experts(given, x, None, replace(routes, places=step.order[: len(x)].unsqueeze(1)), live)
             kernels.pick_experts(routes, logits, replace(self.router, normalize=True), live)
-        copies = self.routed(step, given, routes)
+        if self.divided:
+            copies, routes = self.divided(step, given, routes)
+        else:
+            copies = self.routed(step, given, routes)
         if self.shared:
             gates = self.shared_gate(step, x) if self.shared_gate else None
             self.shared(step, x)

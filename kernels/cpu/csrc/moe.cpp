@@ -87,14 +87,15 @@ Op group_by_expert(Routes routes, IntList live) {
 }
 
 Op combine_experts(Floats out, Floats x, std::optional<Floats> shared, Routes routes, IntList live) {
-  const long size = out.shape[1], picks = routes.places.shape[1];
+  const long size = out.shape[1], picks = routes.places.shape[1], experts = routes.starts.shape[0] - 1;
   REQUIRE(out.shape[0] == routes.places.shape[0] && x.shape[0] == out.shape[0] * picks && x.shape[1] == size);
   REQUIRE(!shared || (shared->shape[0] == out.shape[0] && shared->shape[1] == size));
   return for_rows(live, out.shape[0], [=](long row) {
     for (long i = 0; i < size; i += kLanes) {
       Vec sum = shared ? load((*shared)[row] + i, size - i) : Vec{};
       for (long k = 0; k < picks; ++k)
-        sum = fma(splat(routes.shares[row][k]), load(x[routes.places[row][k]] + i, size - i), sum);
+        if (routes.picks[row][k] < experts)
+          sum = fma(splat(routes.shares[row][k]), load(x[routes.places[row][k]] + i, size - i), sum);
       store(out[row] + i, sum, size - i);
     }
   });
