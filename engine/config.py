@@ -234,6 +234,11 @@ class EngineConfig:
         return bool(self.kv_disk_dir or self.kv_store_url) or self.kv_transfer_config is not None
 
     @property
+    def page_size(self) -> int:
+        """In tokens. Ranks that divide a context hold `block_size` of them each."""
+        return self.block_size * self.decode_context_parallel_size
+
+    @property
     def layout(self) -> ParallelLayout:
         return ParallelLayout(
             data=self.data_parallel_size,

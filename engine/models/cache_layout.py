@@ -11,8 +11,9 @@ from torch import Tensor
 
 from spillgate.engine.models.parts import CacheSpec, LayerSpec, Role
 from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.models.stripes import stripe_of
 from spillgate.kernels.formats import PLAIN, Cell, KVFormat
-from spillgate.kernels.types import PagedIndex, PagedKV, PagedState
+from spillgate.kernels.types import PagedIndex, PagedKV, PagedState, Stripe
 
 _ENCODER_VERSION = 1  # stands for the planes' order, the Hadamard transform and the choice of scales
 
@@ -31,10 +32,15 @@ class PageLayout:
     window: int = 0  # if set, a token sees only so many positions, its own among them
     role: Role = Role.ATTENTION
     chunked: bool = False  # a window that begins anew needs no page that a sliding one does not
+    stripe: Stripe = Stripe()  # the page's tokens that this rank holds
+
+    @property
+    def rows(self) -> int:
+        return self.page_size // self.stripe.count
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.layers, 2, self.heads, self.page_size, self.head_size
+        return self.layers, 2, self.heads, self.rows, self.head_size
 
     @property
     def grows(self) -> bool:
@@ -44,7 +50,7 @@ class PageLayout:
     @property
     def nbytes(self) -> int:
         if self.format.quantized:
-            return self.format.page_bytes((self.layers, self.heads, self.page_size), self.head_size)
+            return self.format.page_bytes((self.layers, self.heads, self.rows), self.head_size)
         return math.prod(self.shape) * self.dtype.itemsize
 
     def describe(self) -> dict[str, object]:
@@ -52,6 +58,8 @@ class PageLayout:
         facts: dict[str, object] = {"dtype": str(self.dtype).removeprefix("torch."), "shape": self.shape}
         if self.window:
             facts["window"] = self.window
+        if self.stripe.count > 1:
+            facts["stripes"] = self.stripe.count
         if self.format.quantized:
             facts |= {"format": self.format.name, "encoder": _ENCODER_VERSION}
         if self.key_centers is not None:
@@ -60,11 +68,14 @@ class PageLayout:
 
     def layer_views(self, pool: Tensor, page_starts: Tensor, pages: Tensor) -> Sequence[PagedKV | PagedIndex]:
         """Each layer's cache within `pool`, the bytes of any number of pages."""
-        layers, paged = range(self.layers), partial(PagedKV, window=self.window, chunked=self.chunked)
+        layers, paged = (
+            range(self.layers),
+            partial(PagedKV, window=self.window, chunked=self.chunked, stripe=self.stripe),
+        )
         if not self.format.quantized:
             both = pool.view(self.dtype).view(-1, *self.shape)
             return [paged(both[:, layer, 0], both[:, layer, 1], page_starts, pages) for layer in layers]
-        planes = self.format.planes(pool, (self.layers, self.heads, self.page_size), self.head_size)
+        planes = self.format.planes(pool, (self.layers, self.heads, self.rows), self.head_size)
         keys, values, key_scales, value_scales = planes
         centers = [None] * self.layers if self.key_centers is None else self.key_centers
         return [
@@ -95,7 +106,7 @@ class CellLayout(PageLayout):
 
     @property
     def cell(self) -> Cell:
-        return Cell(self.heads, self.page_size, self.head_size, self.value_size, self.dtype, self.format)
+        return Cell(self.heads, self.rows, self.head_size, self.value_size, self.dtype, self.format)
 
     @property
     def nbytes(self) -> int:
@@ -110,8 +121,9 @@ class CellLayout(PageLayout):
             [self.cell.nbytes * (n + 1) for n in range(self.layers)], 1
         )
         centers = [None] * self.layers if self.key_centers is None else self.key_centers
+        paged = partial(replace, window=self.window, stripe=self.stripe)
         views = [
-            replace(PagedKV.of_cells(self.cell, cell, page_starts, pages), key_centers=center, window=self.window)
+            paged(PagedKV.of_cells(self.cell, cell, page_starts, pages), key_centers=center)
             for cell, center in zip(cells, centers, strict=True)
         ]
         return [*views, *(self.index.layer_views(rest, page_starts, pages) if self.index else ())]
@@ -215,7 +227,12 @@ def page_layouts(spec: ModelSpec, page_size: int, dtype: torch.dtype, format: KV
         rows = partial(CellLayout, value_size=kind.value_size) if kind.value_size else PageLayout
         return rows(*sizes, format, window=cache.window, chunked=kind.chunked)
 
-    return [replace(layout(cache, layers), role=cache.role) for cache, layers in spec.cache_groups.items()]
+    return [placed(spec, layout(cache, layers), cache.role) for cache, layers in spec.cache_groups.items()]
+
+
+def placed(spec: ModelSpec, layout: PageLayout, role: Role) -> PageLayout:
+    stripe = stripe_of(spec.mesh, layout.heads, layout.window) if role is Role.ATTENTION else Stripe()
+    return replace(layout, role=role, stripe=stripe)
 
 
 def group_of(layouts: Sequence[PageLayout], role: Role) -> int:

@@ -10,6 +10,7 @@ from spillgate.engine.devices.arena import Arena
 from spillgate.engine.models.cache_layout import PageLayout, StateLayout
 from spillgate.engine.models.model import ForwardBatch
 from spillgate.engine.models.spec import ModelSpec
+from spillgate.engine.models.stripes import striped
 from spillgate.engine.runner import tails
 from spillgate.engine.runner.graphs import GraphPool, Stage
 from spillgate.engine.runner.inputs import HostBatch, Inputs
@@ -25,6 +26,7 @@ class AttentionInputs:
     ) -> None:
         """`pools` has the model's own cache groups, by their numbers among all groups."""
         self._kinds, self._inputs, self._slot_table = spec.attention_groups, inputs, slot_table
+        self._stripes = spec.mesh.decode_context
         self.caches: dict[int, list[PagedKV]] = {}
         self._indexes: list[PagedIndex] = []
         self._hot: list[HotBuffers] = []
@@ -57,7 +59,7 @@ class AttentionInputs:
     def step(self, kernels: Kernels, arena: Arena, rows: int) -> ForwardBatch:
         inputs = self._inputs
         return ForwardBatch(
-            kernels,
+            striped(kernels, arena, self._stripes),
             arena,
             inputs.batch(rows),
             self._slot_table,

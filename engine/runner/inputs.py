@@ -28,7 +28,8 @@ class Capacity:
     context: int
     page_size: int
     groups: int
-    hot_rows: int = 0  # of each sequence's hot buffer
+    hot_rows: int = 0  # of each sequence's hot buffer,
+    hot_pages: int = 0  # and the pages that they take
     recomputes: bool = False  # whether windows are rebuilt after a hit
     skips: bool = False  # whether prompts skip the last layers, but for their tails
     has_axes: bool = False  # whether RoPE turns by three positions, which images set apart
@@ -123,7 +124,7 @@ class InputLayout:
             **(tails.sizes(tokens, sequences) if capacity.skips else {}),
             **{f"page_starts_{group}": sequences + 1 for group in range(groups)},
             # Last, as it is by far the largest and only its used part is uploaded.
-            "pages": sequences * (groups * -(-capacity.context // page_size) - capacity.hot_rows // -page_size),
+            "pages": sequences * (groups * -(-capacity.context // page_size) + capacity.hot_pages),
         }
         self.capacity = capacity
         starts = accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)  # 16-byte aligned

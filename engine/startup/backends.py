@@ -229,6 +229,7 @@ def model_shapes(spec: ModelSpec, dtype: torch.dtype, page_size: int, kv_cache_d
         expert_gains=bool(experts and experts.gains),
         expert_bias=bool(experts and experts.linear_bias),
         recurrent=spec.recurrence.sizes if spec.recurrence else None,
+        stripes=spec.mesh.decode_context.size,
     )
 
 

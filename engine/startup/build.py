@@ -89,7 +89,7 @@ class _Startup:
         self._weights_hash = hashes["the hash of the model's weights"]
         rank_setup.agree({"the back end": self.kernels.name.partition("-")[0]} | resolved.describe() | hashes)
         self.sleepables, self.memory = [target.resident], {"weights": target.nbytes}
-        layouts = target.model.cache_groups(config.block_size, shapes.kv_format)
+        layouts = target.model.cache_groups(config.page_size, shapes.kv_format)
         layouts = calibrated_groups(target.model, self.kernels, device, layouts)
         self._adopt_stored_centers(layouts)
         self.shapers: list[list[Loaded[Any]]] = [[target] for _ in layouts]  # the models behind each group's bytes
@@ -154,7 +154,7 @@ class _Startup:
             max_model_len=context,
             max_num_seqs=limits.sequences,
             max_num_batched_tokens=limits.tokens,
-            block_size=config.block_size,
+            block_size=config.page_size,
             num_blocks=division.pools[budget.main].size,
             bytes_per_context=bounded_bytes(groups, context),
             memory=self.memory,
@@ -171,7 +171,7 @@ class _Startup:
             no_images=resolved.no_images,
         )
         pacer = sizing.choose_pacer(config, self.device.tuning, limits)
-        scheduler = Scheduler(KVCacheManager(config.block_size, groups, tiers, division.slabs), limits, pacer)
+        scheduler = Scheduler(KVCacheManager(config.page_size, groups, tiers, division.slabs), limits, pacer)
         speculator = resolved.speculation.build(scheduler, self.drafter, runner.drafter, self.memory)
         scratch = [OwnMemory(self.device, each) for each in (runner.graphs.memory, memory)]
         sleepables = self.rank_setup.begin(runner, [*self.sleepables, *scratch])

@@ -13,6 +13,7 @@ from torch import Tensor
 from spillgate.engine.devices.base import Device
 from spillgate.engine.models.cache_layout import PageLayout
 from spillgate.engine.models.model import Model
+from spillgate.engine.models.sharding import RankInfo
 from spillgate.engine.runner.probe import CHUNK, Probe
 from spillgate.kernels.formats import QUANTIZED, Encoding
 from spillgate.kernels.interface import Kernels
@@ -41,7 +42,7 @@ def calibrated_groups(model: Model, kernels: Kernels, device: Device, groups: li
         probe.extend([(place + 1) * 2654435761 % 2**32 % spec.vocab_size for place in range(CHUNK)])
     groups = list(groups)
     for at, group in enumerate(attended):
-        keys = torch.stack([_read_keys(kv) for kv in probe.caches[at]])
+        keys = torch.stack([_read_keys(kv, spec.mesh.decode_context) for kv in probe.caches[at]])
         centers = _mean_key(keys, spec.rotary(group))
         if quantized:
             centers = _spare_first_key(centers, keys[:, :, 0], groups[at].format.keys)
@@ -54,10 +55,13 @@ def _on(device: Device, centers: Tensor) -> Tensor:
     return device.allocate(centers.nbytes).view(centers.dtype).view(centers.shape).copy_(centers)
 
 
-def _read_keys(kv: PagedKV) -> Tensor:
+def _read_keys(kv: PagedKV, stripes: RankInfo) -> Tensor:
     """[heads, tokens, head size], as RoPE left them."""
-    pages = read_pages(kv, torch.arange(len(kv.keys), device=kv.keys.device))[0].cpu()
-    return hadamard(pages.transpose(0, 1).flatten(1, 2)[:, :CHUNK])
+    pages = read_pages(kv, torch.arange(len(kv.keys), device=kv.keys.device))[0]
+    if kv.stripe.count > 1:  # all stripes must have one center, or their logits would be shifted apart
+        stripes.all_gather(everyone := pages.new_empty(stripes.size, *pages.shape), pages.contiguous())
+        pages = everyone.movedim(0, 3).flatten(2, 3)
+    return hadamard(pages.cpu().transpose(0, 1).flatten(1, 2)[:, :CHUNK])
 
 
 def _mean_key(keys: Tensor, rotary: Rotary) -> Tensor:

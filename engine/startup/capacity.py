@@ -152,7 +152,7 @@ class Planner:
         plan = FormatPlan(kv_cache_dtype=name, memory=memory)
         try:
             budget = self._budget(name)
-            plan = replace(plan, bytes_per_token=budget.growing_bytes / config.block_size)
+            plan = replace(plan, bytes_per_token=budget.growing_bytes / config.page_size)
             beside = budget.memory | ({"reserve": device.tuning.reserve} if device.tuning.reserve else {})
             memory |= beside
             allowed = device.allowed_memory(config.gpu_memory_utilization)
@@ -170,7 +170,7 @@ class Planner:
         return replace(plan, bytes_per_context=bounded_bytes(groups, context), max_model_len=longest, tiers=tiers)
 
     def _budget(self, format_name: str) -> MemoryPlan:
-        device, page_size = self._device, self._config.block_size
+        device, page_size = self._device, self._config.page_size
         format = model_shapes(self._spec, self._dtype, page_size, format_name).kv_format
         if self._drafting:
             model_shapes(self._drafting[0].spec, self._dtype, page_size, format_name)  # it may refuse the format too
@@ -183,7 +183,7 @@ class Planner:
     def _count_contexts(
         self, device: Division, budget: MemoryPlan, groups: list[AnyGroup], context: int
     ) -> dict[str, Room]:
-        pages, page_size = groups[budget.main].pages_for(context), self._config.block_size
+        pages, page_size = groups[budget.main].pages_for(context), self._config.page_size
         prefilling = [group.pages_to_prefill(pages) for group in groups]  # one context does, while the others decode
         decoding = [group.pages_to_decode(pages) for group in groups]
         kept = [count if group.needs(pages) else 0 for group, count in zip(groups, decoding, strict=True)]

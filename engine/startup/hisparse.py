@@ -40,8 +40,9 @@ class HiSparse:
                 f"as one step selects {selected} tokens{drafts}"
             )
         self.hot_rows, self._config, self._selections = rows, config, spec.selections
-        self._hot_pages, self._lookahead = self._pages(rows), 2 * self._pages(step_tokens) + 1
-        self._window = max(_TAIL_PAGES, min(self._pages(step_tokens), self._hot_pages // 4))
+        self.hot_pages = -(-rows // config.block_size)  # all that a step selects may be in one rank's stripe
+        self._lookahead = 2 * self._pages(step_tokens) + 1
+        self._window = max(_TAIL_PAGES, min(self._pages(step_tokens), self.hot_pages // 4))
 
     def check_host(self, context: int, page_bytes: int, host_bytes: int) -> None:
         if host_bytes < (
@@ -57,8 +58,8 @@ class HiSparse:
         """Share the memory of so many pages of every group, so that sequences of `context` tokens fill all at once."""
         paged = groups[group_of(groups, Role.ATTENTION)].nbytes
         kept = sum(group.nbytes for group in groups) - paged
-        budget, least, full = pages * (paged + kept), self._hot_pages + self._window + 1, self._pages(context)
-        ratio, on_host = max(1, full / (self._hot_pages + _TAIL_PAGES)), host_bytes // (paged + kept)
+        budget, least, full = pages * (paged + kept), self.hot_pages + self._window + 1, self._pages(context)
+        ratio, on_host = max(1, full / (self.hot_pages + _TAIL_PAGES)), host_bytes // (paged + kept)
         # Each page of the index needs a page of rows, on the device or on the host.
         if self._config.num_gpu_blocks_override:
             kept_pages = min(max(full, int(pages * ratio)), pages + on_host, MOST_PAGES)
@@ -76,11 +77,11 @@ class HiSparse:
 
     def pages_to_decode(self, context: int) -> int:
         """How many pages of rows a sequence of `context` tokens keeps on the device when room is short."""
-        return min(self._pages(context), self._hot_pages + _TAIL_PAGES)
+        return min(self._pages(context), self.hot_pages + _TAIL_PAGES)
 
     def build(self, link: TierLink, layout: PageLayout, hisparse_counters: HiSparseCounters) -> HiSparseGroup:
-        self._group = HiSparseGroup(link, layout.page_size, self._hot_pages, self._window, self._lookahead)
-        self._tally, self._row_bytes = hisparse_counters, layout.nbytes // (layout.layers * layout.page_size)
+        self._group = HiSparseGroup(link, layout.page_size, self.hot_pages, self._window, self._lookahead)
+        self._tally, self._row_bytes = hisparse_counters, layout.nbytes // (layout.layers * layout.rows)
         return self._group
 
     def stats(self) -> HiSparseStats:
@@ -96,4 +97,4 @@ class HiSparse:
         )
 
     def _pages(self, tokens: int) -> int:
-        return -(-tokens // self._config.block_size)
+        return -(-tokens // self._config.page_size)

@@ -90,7 +90,7 @@ class MemoryPlan:
         self._resolved, self._drafter = resolved, drafting[0] if drafting else None
         self._own, self.layouts = layouts, list(layouts)
         if self._drafter:  # it keeps all its pages, even if it has a window
-            self.layouts.append(self._drafter.cache_group(PageLayout(0, 0, config.block_size, 0, model.dtype, format)))
+            self.layouts.append(self._drafter.cache_group(PageLayout(0, 0, config.page_size, 0, model.dtype, format)))
         self.main = group_of(self.layouts, Role.ATTENTION)  # whose pages the settings and the summary speak of
         self._page_bytes = [layout.nbytes for layout in self.layouts]
         self._bounded = not all(layout.grows for layout in layouts)
@@ -110,14 +110,16 @@ class MemoryPlan:
         bound = least(sizing.buffered_context(config, resolved.device, resolved.context, self.growing_bytes))
         self._tail_depth = self._find_tail_depth()
         capacity = Capacity(
-            *(limits.tokens, limits.sequences, limits.samples, bound, config.block_size, len(self.layouts)),
+            *(limits.tokens, limits.sequences, limits.samples, bound, config.page_size, len(self.layouts)),
             recomputes=config.swa_bounded_replay,
             skips=self._tail_depth is not None,
             has_axes=bool(model.spec.rope_axes),
         )
         if hisparse:
             hisparse.check_host(resolved.context, page_bytes, self._host_bytes)
-            capacity = replace(capacity, context=resolved.context, hot_rows=hisparse.hot_rows)
+            capacity = replace(
+                capacity, context=resolved.context, hot_rows=hisparse.hot_rows, hot_pages=hisparse.hot_pages
+            )
         self.workspace = Workspace(model, kernels, drafting, self.layouts, capacity)
         self.largest = largest = self.workspace.trace()
         self.memory = {"buffers": largest.buffers, "arena": largest.arena}
@@ -146,7 +148,7 @@ class MemoryPlan:
     def groups(self, division: Division) -> list[AnyGroup]:
         groups = [self._group(*each, division) for each in zip(self._own, division.pools, strict=False)]
         if drafter := self._drafter:
-            at, page_size = group_of(self.layouts, Role.DRAFT), self._resolved.config.block_size
+            at, page_size = group_of(self.layouts, Role.DRAFT), self._resolved.config.page_size
             groups.append(
                 Group(division.pools[at], self._page_bytes[at], page_size, is_draft_model=not drafter.follows_target)
             )
@@ -212,7 +214,10 @@ def most(limit: int, fits: Callable[[int], bool]) -> int:
 def _pieces(layout: PageLayout, mesh: Mesh) -> Pieces:
     def piece(place: Mesh) -> tuple[int, ...]:
         """Ranks that give the same hold the same bytes."""
-        return (layout.heads.starts[place.tensor.rank] if isinstance(layout.heads, ShardedDim) else 0,)
+        return (
+            layout.heads.starts[place.tensor.rank] if isinstance(layout.heads, ShardedDim) else 0,
+            place.decode_context.rank % layout.stripe.count,
+        )
 
     shard = mesh.engine
     firsts = [piece(mesh.at(rank)) for rank in range(shard.size)]

@@ -105,7 +105,7 @@ def load_target(
     from spillgate.engine.startup.hf_check import check_model
 
     loaded = loading(convert=partial(converted, spec))
-    check_model(cast("HFModel", loaded.model), kernels, device, config.block_size)
+    check_model(cast("HFModel", loaded.model), kernels, device, config.page_size)
     return loaded
 
 

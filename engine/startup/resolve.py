@@ -17,6 +17,7 @@ from spillgate.engine.models.sharding import WHOLE, RankInfo
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.pooling.causal import PooledSpec
 from spillgate.engine.startup.backends import choose_backend, model_shapes
+from spillgate.engine.startup.context import check_context_parallel
 from spillgate.engine.startup.hisparse import HiSparse
 from spillgate.engine.startup.loading import Loaded, expects_quantized, fetch_description
 from spillgate.engine.startup.model import describe_target, load_target
@@ -43,6 +44,7 @@ class ResolvedConfig:
         self.config, self.device, self.shard, self.mesh = config, device, shard, shard.mesh
         self.folder = folder = fetch_description(config)
         self.spec = spec = describe_target(folder, config, shard)
+        check_context_parallel(config, spec)
         self.recipe = spec.recipe if isinstance(spec, PooledSpec) else None
         self.speculation = SpeculationSetup(config, device, folder, spec)
         self.context = wanted_context(config, spec.context_length, self.recipe.max_length if self.recipe else None)
@@ -72,6 +74,8 @@ class ResolvedConfig:
             tower = Tower(self.config, torch.float32 if self.device.torch_device.type == "cpu" else self.dtype)
             if (block := tower.processor.rules.longest_block) > self.limits.tokens:
                 raise NoImages(f"an image's {block} tokens are more than --max-num-batched-tokens")
+            if block and self.mesh.decode_context.size > 1:
+                raise NoImages("its images' tokens see each other, which --decode-context-parallel-size cannot serve")
         except NoImages as reason:
             self.drop_tower(reason)
             return None

@@ -64,7 +64,7 @@ def host_bytes(config: EngineConfig, tuning: Tuning, available: int, page_bytes:
 
 def buffered_context(config: EngineConfig, device: Device, context: int, page_bytes: int) -> int:
     """Buffers grow with the context, so they are sized for no more of it than memory could hold."""
-    return min(context, max(1, device.available_memory() // page_bytes) * config.block_size) if page_bytes else context
+    return min(context, max(1, device.available_memory() // page_bytes) * config.page_size) if page_bytes else context
 
 
 def share_out(

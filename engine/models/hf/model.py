@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spillgate.engine.models.cache_layout import PageLayout
+from spillgate.engine.devices.arena import endless_arena
+from spillgate.engine.models.cache_layout import PageLayout, placed
 from spillgate.engine.models.hf.hooks import (
     NAME,
     WeightProxy,
@@ -22,16 +23,18 @@ from spillgate.engine.models.hf.hooks import (
     use_attention,
 )
 from spillgate.engine.models.hf.recording import Recorder
-from spillgate.engine.models.hf.spec import HFSpec, Kind
+from spillgate.engine.models.hf.spec import HFSpec
 from spillgate.engine.models.layers.embedding import VocabParallelMatrix
 from spillgate.engine.models.model import AuxOutputs, ForwardBatch, Model
+from spillgate.engine.models.parts import Role
 from spillgate.engine.models.sharding import ShardedDim
+from spillgate.engine.models.stripes import striped, unstriped
 from spillgate.engine.models.weights import Weights
 from spillgate.kernels.formats import KVFormat
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.slots import HEADER_WORDS
 from spillgate.kernels.tracing import Tracer
-from spillgate.kernels.types import Matrix, Norm, Rows, Softmax
+from spillgate.kernels.types import Matrix, Norm, PagedKV, Rows, Softmax
 
 _ROUTER = re.compile(r"router|\.gate\.weight$")  # a wrong pick costs too much for these to be quantized
 
@@ -54,6 +57,7 @@ class HFModel(Model):
         self._head = self._module.get_submodule(spec.head)
         self._matrices: dict[str, Matrix] = {}
         self._watch: Callable[[str, Tensor], Tensor] | None = None
+        self._nowhere = endless_arena()  # for what a measured step would allocate by itself
         self._take_weights(weights)
         for name, eps in spec.norms.items():
             norm = self._module.get_submodule(name)
@@ -69,20 +73,23 @@ class HFModel(Model):
         self._calls: Iterator[Any]
 
     def cache_groups(self, page_size: int, format: KVFormat) -> list[PageLayout]:
-        return [
+        layouts = [
             PageLayout(
                 len(group.layers), kind.kv_heads, page_size, kind.head_size, self.dtype, format, window=kind.window
             )
             for kind, group in zip(self.spec.kinds, self.spec.attention_groups, strict=True)
         ]
+        return [placed(self.spec, layout, Role.ATTENTION) for layout in layouts]
 
     def forward(self, step: ForwardBatch, hidden: Tensor, aux: AuxOutputs = ()) -> None:
         if hidden.is_meta:
-            for kind in self.spec.kinds:
-                with step.arena.frame():
-                    _take_scratch(step, len(hidden), kind)
-        elif isinstance(step.kernels, Tracer):
-            self._recorder.record(step.kernels, lambda kernels: self._run(replace(step, kernels=kernels), hidden))
+            for kind, (kv, *_) in zip(self.spec.kinds, step.caches, strict=True):
+                take = partial(self._nowhere.take, len(hidden), dtype=hidden.dtype)
+                out, qkv = (take(heads, kind.head_size) for heads in (kind.heads, kind.heads + 2 * kind.kv_heads))
+                _attend(step, out, qkv, kv, 1.0, None)
+        elif isinstance(tracer := unstriped(step.kernels), Tracer):
+            again = partial(striped, arena=step.arena, group=self.spec.mesh.decode_context)
+            self._recorder.record(tracer, lambda kernels: self._run(replace(step, kernels=again(kernels)), hidden))
         else:
             self._run(step, hidden)
 
@@ -145,10 +152,7 @@ class HFModel(Model):
         out = qkv.new_empty(len(qkv), kind.heads, kind.head_size)
         sinks = _own(options["s_aux"], kind.heads, 0).float() if kind.sinks else None
         softmax = Softmax(sinks, kind.cap) if kind.sinks or kind.cap else None
-        step.kernels.rope_and_cache(qkv, None, None, None, kv, step.batch)
-        with step.arena.frame():
-            scratch = _take_scratch(step, len(qkv), kind)
-            step.kernels.attend(out, qkv[:, : kind.heads], kv, step.batch, scale, scratch, softmax)
+        _attend(step, out, qkv, kv, scale, softmax)
         return self._joined(out, [kind.heads])[..., : values.shape[2]].to(values.dtype).contiguous()
 
     def multiply(self, weight: str, x: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -255,9 +259,11 @@ def _own(whole: Tensor, share: int, dim: int) -> Tensor:
     return whole.narrow(dim, share.start, share) if isinstance(share, ShardedDim) else whole
 
 
-def _take_scratch(step: ForwardBatch, rows: int, kind: Kind) -> Tensor:
-    size = step.kernels.attention_scratch(rows, kind.heads, kind.head_size, kind.kv_heads)
-    return step.arena.take(size, dtype=torch.uint8)
+def _attend(step: ForwardBatch, out: Tensor, qkv: Tensor, kv: PagedKV, scale: float, softmax: Softmax | None) -> None:
+    step.kernels.rope_and_cache(qkv, None, None, None, kv, step.batch)
+    with step.arena.frame():
+        scratch = step.scratch(step.kernels.attention_scratch(*out.shape, kv.keys.shape[1]))
+        step.kernels.attend(out, qkv[:, : out.shape[1]], kv, step.batch, scale, scratch, softmax)
 
 
 def _widened(heads: Tensor, size: int) -> Tensor:

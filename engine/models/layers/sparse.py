@@ -47,9 +47,10 @@ def with_selection(step: ForwardBatch, sparsity: Sparsity | None) -> ForwardBatc
         return step
     kv, rows = step.caches[0][0], len(step.batch.sequences)
     lists = [step.arena.take(rows, sparsity.selected, dtype=torch.int32) for _ in range(3)]
-    staged = -(-step.context // kv.keys.shape[2]) if kv.host and step.kernels.stages_host_pages else 0
+    staged = -(-step.context // kv.page_size) if kv.host and step.kernels.stages_host_pages else 0
     window = step.arena.take(staged, kv.cell_bytes, dtype=torch.uint8)
-    return replace(step, selection=Selection(lists[0], lists[1], lists[2], window))
+    counts = step.arena.take(rows, dtype=torch.int32) if kv.stripe.count > 1 else None
+    return replace(step, selection=Selection(lists[0], lists[1], lists[2], window, counts))
 
 
 def select(
