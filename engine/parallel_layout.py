@@ -6,7 +6,6 @@ from spillgate.engine.errors import StartupError
 
 _UNBUILT = {
     "pipeline": "cut the model with -tp alone",
-    "prefill_context": "cut the model with -tp alone",
 }
 _SHORT_FLAGS = {"data": "dp", "pipeline": "pp", "prefill_context": "pcp", "tensor": "tp", "decode_context": "dcp"}
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from spillgate.engine.models.layers.moe import Experts, MlpAndExperts
 from spillgate.engine.models.layers.recurrent import RecurrentMixer
 from spillgate.engine.models.layers.sparse import SummarizedAttention, with_selection
 from spillgate.engine.models.model import AuxOutputs, ForwardBatch, Model
+from spillgate.engine.models.sequence_parallel import DividedStream, is_worth_dividing
 from spillgate.engine.models.sharding import RankInfo
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
@@ -112,6 +113,8 @@ class Stack:
         self.final_norm = load_norm(spec, weights, final_norm, scale=spec.logit_scale)
         self._blocks = blocks = [block for layer in self.layers for block in layer.blocks]
         self._starts = list(accumulate((len(layer.blocks) for layer in self.layers), initial=0))
+        # Other updates read the residual stream, so no rank can do without some of its rows.
+        self._shard, self._are_plain = spec.shard, all(isinstance(block.update, Plain) for block in blocks)
         # There is no update before the first block, but the embedding is scaled by adding more of it.
         self._first_norm = replace(blocks[0].norm, update_scale=spec.embedding_scale - 1)
         self._next_norms = [
@@ -133,10 +136,25 @@ class Stack:
                 step.copy(out, residual)
 
         add_and_norm(residual, self._first_norm, 0)
+        if self._are_plain and not step.overlay and is_worth_dividing(self._shard, hidden):
+            self._run_divided(step, residual, hidden, aux)
+            return
         for at, (block, norm) in enumerate(zip(self._blocks, self._next_norms, strict=True)):
             with step.arena.frame():
                 block.update(step, residual, hidden)
             add_and_norm(hidden, norm, at + 1)
+
+    def _run_divided(self, step: ForwardBatch, residual: Tensor, hidden: Tensor, aux: AuxOutputs) -> None:
+        stream = DividedStream(step, self._shard, residual, hidden)
+        for at, (block, norm) in enumerate(zip(self._blocks, self._next_norms, strict=True), 1):
+            update = cast(Plain, block.update)
+            with step.arena.frame():
+                update.sublayer(step, stream.hidden)
+            stream.add_and_norm(update.output_norm, norm)
+            for out in (out for layer, out in aux if self._starts[layer] == at):
+                stream.copy_residual(out)
+        step.copy(hidden, stream.hidden)
+        stream.copy_residual(residual)
 
 
 def layouts_of(spec: ModelSpec, page_size: int, dtype: torch.dtype, format: KVFormat) -> list[PageLayout]:

@@ -113,13 +113,13 @@ RECOMPUTE_COLUMNS = [
 class InputLayout:
     def __init__(self, capacity: Capacity) -> None:
         tokens, sequences, groups, page_size = capacity.tokens, capacity.sequences, capacity.groups, capacity.page_size
-        self._columns = COLUMNS + RECOMPUTE_COLUMNS * capacity.recomputes + AXIS_COLUMNS * capacity.has_axes
+        self.columns = COLUMNS + RECOMPUTE_COLUMNS * capacity.recomputes + AXIS_COLUMNS * capacity.has_axes
         sizes = {
             "live_tokens": 1,
             "live_samples": 1,
             **dict.fromkeys(["slots", "positions", "sequences", "past_first"], tokens),
             **dict.fromkeys(["sample_rows", "sample_slots", "sample_positions"], capacity.samples),
-            **{column.name: getattr(capacity, column.per) for column in self._columns},
+            **{column.name: getattr(capacity, column.per) for column in self.columns},
             "row_starts": sequences + 1,
             **(tails.sizes(tokens, sequences) if capacity.skips else {}),
             **{f"page_starts_{group}": sequences + 1 for group in range(groups)},
@@ -187,7 +187,7 @@ class InputLayout:
             "row_starts": row_starts,
         }
         step = StepRows(scheduled, row_starts[1:], row)
-        for column in self._columns:
+        for column in self.columns:
             values[column.name] = column.fill(step)
         if self.capacity.skips:
             values |= tails.encode(

@@ -133,11 +133,8 @@ class Runner:
 
     def _begin(self, scheduled: ScheduledBatch, inputs: StepInputs, staging: Staging) -> None:
         step = _InFlight(scheduled, inputs, staging, self._idle_seconds)
-        stages, tokens = self._stages, inputs.batch.tokens
-        most = stages.capacity.tokens if stages.model.recordable else tokens  # only such a model can take padding
-        # A stage that has no recording runs eagerly.
-        stage = partial(stages.forward, images=HostOverlay(*inputs.overlay)) if inputs.overlay else stages.forward
-        forward, bucket = stages.attention_inputs.prepare(self.graphs, self._kernels, stage, inputs.batch, most)
+        tokens, images = inputs.batch.tokens, inputs.overlay and HostOverlay(*inputs.overlay)
+        forward, bucket = self._stages.prepare(self.graphs, self._kernels, inputs.batch, staging.inputs, images)
         step.waits.append(self._device.submit(partial(self._forward, step, forward)))
         self._in_flight.append(step)
         self.step_tokens += tokens

@@ -1,9 +1,11 @@
 """The device work of a step, as kernel launches on buffers that never move."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from spillgate.engine.devices.arena import Arena
@@ -11,10 +13,11 @@ from spillgate.engine.models.cache_layout import PageLayout, group_of
 from spillgate.engine.models.model import Model
 from spillgate.engine.models.parts import Role
 from spillgate.engine.runner.attention_inputs import AttentionInputs
+from spillgate.engine.runner.graphs import GraphPool
 from spillgate.engine.runner.images import HostOverlay
-from spillgate.engine.runner.inputs import Capacity, InputLayout, Inputs
+from spillgate.engine.runner.inputs import Capacity, HostBatch, InputLayout, Inputs
 from spillgate.engine.runner.results import Results
-from spillgate.kernels.interface import Kernels
+from spillgate.kernels.interface import Kernels, Replay
 from spillgate.kernels.slots import HEADER_WORDS
 from spillgate.kernels.types import HotBuffers
 
@@ -68,11 +71,8 @@ class Stages:
         )
         # One token more than the context: a request for no tokens still samples one.
         self.slot_table = static.take(capacity.sequences, HEADER_WORDS + capacity.context + 1, dtype=torch.int32)
-        self.attention_inputs = AttentionInputs(
-            model.spec, self.inputs, self.slot_table, dict(enumerate(zip(groups, pools, strict=True)))
-        )
-        if capacity.recomputes:
-            self.attention_inputs.allow_recomputing(rebuilds_windows=True)
+        self._pools = dict(enumerate(zip(groups, pools, strict=True)))
+        self.attention_inputs = self._attend_by(self.inputs)
         self.hot = None
         if host_pool is not None:
             self.hot = HotBufferState(capacity, len(model.spec.selections), static)
@@ -81,6 +81,19 @@ class Stages:
 
     def take_results(self, arena: Arena) -> Results:
         return Results.take(arena, self.capacity, self.model.spec.vocab_size)
+
+    def prepare(
+        self,
+        graphs: GraphPool,
+        kernels: Kernels,
+        batch: HostBatch,
+        buffer: NDArray[np.int32],
+        images: HostOverlay | None,
+    ) -> tuple[Replay, int | None]:
+        """What runs `forward` once the batch's `buffer` is uploaded, and the size of its recording if it has one."""
+        most = self.capacity.tokens if self.model.recordable else batch.tokens  # only such a model can take padding
+        stage = partial(self.forward, images=images) if images else self.forward  # the first has no recording
+        return self.attention_inputs.prepare(graphs, kernels, stage, batch, most)
 
     def forward(self, kernels: Kernels, arena: Arena, rows: int, images: HostOverlay | None = None) -> None:
         step = self.attention_inputs.step(kernels, arena, rows)
@@ -119,6 +132,12 @@ class Stages:
             with arena.frame():
                 logits, scratch = self._logits(kernels, arena, self.hidden[part], tokens.live)
                 kernels.score(self.results.prompt_scores[part], logits, self.slot_table, tokens[part], scratch)
+
+    def _attend_by(self, inputs: Inputs) -> AttentionInputs:
+        attention_inputs = AttentionInputs(self.model.spec, inputs, self.slot_table, self._pools)
+        if self.capacity.recomputes:
+            attention_inputs.allow_recomputing(rebuilds_windows=True)
+        return attention_inputs
 
     def _logits(self, kernels: Kernels, arena: Arena, states: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
         """The states' logits, and the scratch memory to sample or score them with."""

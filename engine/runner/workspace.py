@@ -17,6 +17,7 @@ from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.pooled import PooledStages
 from spillgate.engine.runner.sharded import ShardedStages
 from spillgate.engine.runner.stages import MIN_SCORED_ROWS, Stages
+from spillgate.engine.runner.zigzag import ZigzagStages, in_zigzag
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.tracing import Call, trace
 
@@ -54,6 +55,7 @@ class Workspace:
         aux_layers = self.drafter[0].aux_layers if self.drafter else ()
         kind: type[Stages] = ShardedStages if self.model.spec.shard.size > 1 else Stages
         kind = PooledStages if isinstance(self.model, PooledDecoder) else kind
+        kind = in_zigzag(kind) if self.model.spec.mesh.prefill_context.size > 1 else kind
         stages = kind(self.model, self.capacity, static, self.groups[:own], pools[:own], aux_layers, host_pool)
         if not self.drafter:
             return stages, None
@@ -71,6 +73,8 @@ class Workspace:
             (self.kernels, partial(stages.sample, rows=capacity.samples)),
             (self.kernels, partial(stages.score_prompt, rows=range(min(MIN_SCORED_ROWS, capacity.tokens)))),
         ]
+        if isinstance(stages, ZigzagStages):
+            largest.append((self.kernels, partial(stages.forward_share, rows=capacity.tokens)))
         if drafting:
             largest += [(drafting.kernels, partial(stage, rows=rows)) for stage, rows in drafting.most_rows.items()]  # type: ignore[call-arg]
         calls: dict[Kernels, list[Call]] = {}
