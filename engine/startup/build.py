@@ -192,6 +192,8 @@ class _Startup:
             "groups": [layout.describe() | {"key_centers": None} for layout in layouts],
             "ranks": self.rank_setup.mesh.engine.size,
         }
+        if (tensor := self.rank_setup.shard.size) < self.rank_setup.mesh.engine.size:  # so other ranks have each head
+            facts["tensor"] = tensor, self.rank_setup.mesh.pipeline.size
         by_rank = self.rank_setup.gather(b"".join(each.cpu().numpy().tobytes() for each in centers).hex())
         settled = self.offload.settle_centers(identity(facts).hex(), bytes.fromhex("".join(by_rank)))
         floats = torch.frombuffer(bytearray.fromhex(self.rank_setup.gather(settled.hex())[0]), dtype=torch.float32)

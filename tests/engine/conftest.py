@@ -1,10 +1,13 @@
+import os
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from ranks import ranks_as_threads
 from spillgate.engine import Engine, EngineConfig
 from spillgate.engine.kv import tiers
+from spillgate.engine.parallel import collectives, links
 from spillgate.engine.startup import backends, calibration
 from tiny import save_tiny_model
 
@@ -41,6 +44,20 @@ def followers():
     """Makes ranks threads of this process. Gives each follower's future."""
     with ranks_as_threads() as futures:
         yield futures
+
+
+@pytest.fixture
+def gloo_as_nccl(monkeypatch):
+    """Ranks make the calls that they would on GPUs, and send their padding too."""
+
+    def gloo(store, rank, size, options):
+        return links.dist.ProcessGroupGloo(store, rank, size, options._timeout)
+
+    gloo.Options = SimpleNamespace
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # it sets NCCL's
+    monkeypatch.setattr(links.dist, "ProcessGroupNCCL", gloo, raising=False)
+    monkeypatch.setattr(collectives, "_group", collectives.NcclGroup)
 
 
 @pytest.fixture

@@ -32,7 +32,6 @@ from spillgate.engine.models.sharding import CutCheckpoint, RankInfo
 from spillgate.engine.models.spec import load_spec
 from spillgate.engine.parallel import collectives, links
 from spillgate.engine.parallel import group as ranks
-from spillgate.engine.parallel.collectives import NcclGroup
 from spillgate.engine.runner.runner import Runner
 from spillgate.engine.startup import follower, launch
 from spillgate.engine.startup.capacity import Planner, meta_device
@@ -122,15 +121,7 @@ def test_more_ranks_than_kv_heads_in_eager_steps(start, tmp_path):
     assert three["tiers"]["host"]["capacity_bytes"] == one["tiers"]["host"]["capacity_bytes"]
 
 
-def test_the_gpus_collectives_with_gloo_in_the_place_of_nccl(start, drafters, monkeypatch):
-    def gloo(store, rank, size, options):
-        return links.dist.ProcessGroupGloo(store, rank, size, options._timeout)
-
-    gloo.Options = SimpleNamespace
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr(os, "environ", dict(os.environ))  # it sets NCCL's
-    monkeypatch.setattr(links.dist, "ProcessGroupNCCL", gloo, raising=False)
-    monkeypatch.setattr(collectives, "_group", NcclGroup)
+def test_the_gpus_collectives_with_gloo_in_the_place_of_nccl(start, drafters, gloo_as_nccl):
     compare(start, **drafters.settings("draft_model"))
 
 
