@@ -4,9 +4,6 @@ from dataclasses import dataclass, replace
 
 from spillgate.engine.errors import StartupError
 
-_UNBUILT = {
-    "pipeline": "cut the model with -tp alone",
-}
 _SHORT_FLAGS = {"data": "dp", "pipeline": "pp", "prefill_context": "pcp", "tensor": "tp", "decode_context": "dcp"}
 
 
@@ -63,9 +60,6 @@ class ParallelLayout:
             raise StartupError(f"{_flag('prefill_context')} cannot be combined with both -dp and -ep; leave one out")
         if self.decode_context.bit_count() > 1:
             raise StartupError(f"{_flag('decode_context')} must be a power of two, not {self.decode_context}")
-        for axis, remedy in _UNBUILT.items():
-            if getattr(self, axis) > 1:
-                raise StartupError(f"{_flag(axis)} is not supported: {remedy}")
 
 
 def _flag(axis: str) -> str:

@@ -52,7 +52,8 @@ class Checkpoint(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
-    def report_unread(self) -> None: ...
+    def report_unread(self, layers: bool = True, head: bool = True) -> None:
+        """A pipeline's stage leaves `layers` to the others, and an untied `head` or embedding."""
 
 
 def untied_error(head: str, embedding: str) -> StartupError:
@@ -104,13 +105,14 @@ class SafetensorsCheckpoint:
     def read_indices(self, name: str, *shape: int) -> Tensor:
         return self._tensors.read(name, shape).long()
 
-    def report_unread(self) -> None:
+    def report_unread(self, layers: bool = True, head: bool = True) -> None:
         # A model's MTP layers and the model itself are read apart, and neither reads the other's tensors.
         marks = {name: match[1] or match[2] for name in self._tensors if (match := _MTP.match(name))}
         mtp = tuple(marks.values())
         if self._tensors.unread.issuperset(marks):
-            self._check_tied_head()
-            unread = [name for name in sorted(self._tensors.unread) if not name.startswith(mtp)]
+            if head:
+                self._check_tied_head()
+            unread = [name for name in sorted(self._tensors.unread) if layers and not name.startswith(mtp)]
             # An expert that is on another rank, or already packed on disk, is not read.
             read = {_EXPERT.sub("", name) for name in self._tensors if name not in self._tensors.unread}
             if unread := [name for name in unread if _EXPERT.sub("", name) not in read and not self._is_spare(name)]:
@@ -188,5 +190,5 @@ class RandomCheckpoint:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def report_unread(self) -> None:
+    def report_unread(self, layers: bool = True, head: bool = True) -> None:
         pass

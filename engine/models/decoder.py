@@ -106,17 +106,18 @@ class DecoderLayer:
 class Stack:
     """One kernel adds each block's update to the residual stream, and norms the sum for the next block."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights, layers: list[str], final_norm: str) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, layers: list[str], final_norm: str, first: int = 0) -> None:
+        """A pipeline's stage may begin at a `first` layer other than the model's."""
         rotary, self._sparsity = load_rotary(spec, weights), spec.sparsity
-        self.layers = [DecoderLayer(spec, weights, name, rotary, index) for index, name in enumerate(layers)]
+        self.layers = [DecoderLayer(spec, weights, name, rotary, index) for index, name in enumerate(layers, first)]
         # The head is linear, so the scale of its logits can go into the norm before it.
         self.final_norm = load_norm(spec, weights, final_norm, scale=spec.logit_scale)
         self._blocks = blocks = [block for layer in self.layers for block in layer.blocks]
-        self._starts = list(accumulate((len(layer.blocks) for layer in self.layers), initial=0))
+        self._starts = [-1] * first + list(accumulate((len(layer.blocks) for layer in self.layers), initial=0))
         # Other updates read the residual stream, so no rank can do without some of its rows.
         self._shard, self._are_plain = spec.shard, all(isinstance(block.update, Plain) for block in blocks)
         # There is no update before the first block, but the embedding is scaled by adding more of it.
-        self._first_norm = replace(blocks[0].norm, update_scale=spec.embedding_scale - 1)
+        self._first_norm = replace(blocks[0].norm, update_scale=0 if first else spec.embedding_scale - 1)
         self._next_norms = [
             replace(norm, update_scale=block.scale, stream_scale=block.stream_scale)
             for block, norm in zip(blocks, [*(block.norm for block in blocks[1:]), self.final_norm], strict=True)
@@ -127,7 +128,7 @@ class Stack:
         step = with_selection(step, self._sparsity)
 
         def add_and_norm(update: Tensor, norm: Norm, next_block: int) -> None:
-            if step.overlay and next_block in self._starts[1 : len(step.overlay.values)]:
+            if step.overlay and next_block and next_block in self._starts[1 : len(step.overlay.values)]:
                 step.kernels.call(step.overlay.add, residual, self._starts.index(next_block))
             step.kernels.add_rms_norm(
                 hidden, residual, update if norm.update_scale else None, norm, step.batch.rows.live
@@ -167,6 +168,10 @@ class Decoder(Model):
         if spec.overflows_float16 and self.activation_dtype == torch.float16:
             raise StartupError(f"{spec.architecture}'s activations overflow float16; use --dtype bfloat16 or float32")
         weights.follow(spec.renames)
+        self._load(weights)
+
+    def _load(self, weights: Weights) -> None:
+        spec = self.spec
         table = partial(load_vocabulary, weights, spec.shard, size=spec.vocab_size, width=spec.hidden_size)
         names = [f"model.layers.{layer}" for layer in range(spec.layers)]
         self.stack = (HyperStack if spec.streams else Stack)(spec, weights, names, "model.norm")
@@ -180,7 +185,10 @@ class Decoder(Model):
     def forward(self, step: ForwardBatch, hidden: Tensor, aux: AuxOutputs = ()) -> None:
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""
         residual = step.arena.take(*hidden.shape, dtype=hidden.dtype)
-        embed(step.kernels, step.arena, residual, self.embedding, step.slot_table, step.batch.rows)
-        if step.overlay:
-            step.kernels.call(step.overlay.embed, residual, self.spec.embedding_scale)
+        self._embed(step, residual)
         self.stack(self._layer_embedding(step, residual) if self._layer_embedding else step, residual, hidden, aux)
+
+    def _embed(self, step: ForwardBatch, out: Tensor) -> None:
+        embed(step.kernels, step.arena, out, self.embedding, step.slot_table, step.batch.rows)
+        if step.overlay:
+            step.kernels.call(step.overlay.embed, out, self.spec.embedding_scale)

@@ -100,6 +100,7 @@ class ModelSpec:
     mtp: MtpSpec | None = field(default_factory=MtpSpec)  # None if its MTP layers are of a kind that we cannot run
     renames: Sequence[Rename] = ()
     keyed_as_fallback: bool = False  # its stored pages keep the names that they had on transformers' modules
+    lends_embedding: bool = False  # to a drafter, so a pipeline's last stage holds it too
     shard: RankInfo = WHOLE  # with several ranks, counts of heads and inner sizes are its shares
 
     @property

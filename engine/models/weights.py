@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -12,7 +13,7 @@ from torch import Tensor
 from spillgate.engine.checkpoints.checkpoint import Checkpoint
 from spillgate.engine.checkpoints.naming import Rename
 from spillgate.engine.checkpoints.unpacking import Weight
-from spillgate.engine.devices.arena import Arena
+from spillgate.engine.devices.arena import Arena, endless_arena
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.forms import FormChooser, PackedForm, as_floats
 from spillgate.engine.models.sharding import CutCheckpoint, adds_bias
@@ -74,6 +75,12 @@ class Weights:
         self._kernels = kernels
         self._checkpoint, self._fill = CutCheckpoint(checkpoint), fill
         self.chooser = FormChooser(self._checkpoint, kernels, bits, fp8, alike)
+
+    def elsewhere(self) -> "Weights":
+        """For parts that another rank holds. They get their shapes, and no memory."""
+        ghost = copy(self)
+        ghost._blob, ghost._fill, ghost.forms, ghost.keyed_forms = endless_arena(), False, Counter(), Counter()
+        return ghost
 
     def follow(self, renames: Sequence[Rename]) -> None:
         """Say what the checkpoint calls the tensors that will be asked for."""

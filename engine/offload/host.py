@@ -1,16 +1,17 @@
 """The host pool's memory, and the copies between it and the device."""
 
 import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from spillgate.engine.devices.base import Device
 from spillgate.engine.devices.host_memory import map_memory
 from spillgate.engine.errors import StartupError
-from spillgate.engine.kv.store import Copied
+from spillgate.engine.kv.store import Copied, Copies, TierLink
 
 
 class Pieces(NamedTuple):
@@ -19,7 +20,9 @@ class Pieces(NamedTuple):
     parts: int = 1
     ours: int = 0
     writes: bool = True  # of the ranks that have a piece, the first does
-    whole: bool = True  # whether this machine has the pieces of all ranks
+    # With tiers below the host: the piece of each rank that writes one on another machine than rank 0's.
+    away: Mapping[int, int] = {}
+    lacking: Mapping[int, int] = {}  # one of them for each piece that no rank writes on that machine
 
 
 class HostCopier:
@@ -58,6 +61,10 @@ class HostCopier:
 
         return self._threads[to_host].submit(copy)
 
+    def spread(self, group: int, pages: list[int]) -> Future[None]:
+        """Give other machines their pieces of host pages that a tier below has filled."""
+        raise NotImplementedError
+
     def _map(self, nbytes: int) -> Tensor:
         return map_memory(nbytes)
 
@@ -71,6 +78,19 @@ class HostCopier:
             self.device.copy_aside(pairs)
         elif pieces.writes:
             self.device.copy_aside([(host, device) for device, host in pairs])
+
+
+class SpreadingLink(TierLink):
+    """From the host pools of several machines. A page has not arrived until each has its pieces."""
+
+    def __init__(self, copies: Copies, spread: Callable[[list[int]], Future[None]], *rest: Any, share: float) -> None:
+        super().__init__(*rest, share=share)  # type: ignore[misc]
+        self._copies, self._spread = copies, spread
+
+    def read(self, keys: list[bytes], pages: list[int], done: Callable[[int], None]) -> None:
+        super().read(
+            keys, pages, lambda count: self._copies.when_done(self._spread(pages[:count]), lambda _: done(count))
+        )
 
 
 def _runs(ours: list[int], theirs: list[int]) -> list[list[int]]:

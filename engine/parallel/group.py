@@ -76,10 +76,18 @@ class ParallelGroup(RankInfo):
         rest = wire.length(first) - _FRAME
         return wire.decode(first, read(rest)) if rest > 0 else wire.decode(first)
 
-    def meet_copiers(self, to_host: bool) -> None:
-        """Return once every rank's thread for that direction has finished the same copy."""
+    def meet_copiers(self, to_host: bool, parts: list[tuple[Tensor, int]]) -> None:
+        """Return once every rank's thread for that direction has finished the same copy.
+
+        First `parts` travel, each with the rank at its other end: to rank 0 if `to_host`, and else from it.
+        """
         if self._others:
-            self._await(self._copiers[to_host]._allgather_base(torch.empty(self.size), torch.zeros(1)))
+            group = self._copiers[to_host]
+            way = group.send if to_host == bool(self.rank) else group.recv
+            with self.links.blaming():
+                works = [way([part], rank, 0) for part, rank in parts]
+            self._await(*works)
+            self._await(group._allgather_base(torch.empty(self.size), torch.zeros(1)))
 
     def close(self) -> None:
         pass

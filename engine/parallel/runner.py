@@ -1,9 +1,7 @@
-"""The runner and the host copier of one rank among several. Rank 0 sends each step and each copy to the others."""
+"""The runner of one rank among several. Rank 0 sends each step to the others."""
 
-import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,14 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from spillgate.engine.batch import ScheduledBatch
-from spillgate.engine.devices import host_memory
 from spillgate.engine.devices.base import Device
-from spillgate.engine.kv.store import Copied
-from spillgate.engine.offload.host import HostCopier
 from spillgate.engine.parallel.group import ParallelGroup
 from spillgate.engine.runner.drafting import DraftRunner, DraftStages, PassInputs
 from spillgate.engine.runner.inputs import HostBatch, InputLayout
 from spillgate.engine.runner.runner import MAX_STEPS_IN_FLIGHT, Collected, Runner, Staging, StepInputs
+from spillgate.engine.runner.staged import PipelinedDraftStages
 from spillgate.engine.runner.stages import Stages
 from spillgate.kernels.interface import Kernels
 
@@ -39,9 +35,15 @@ class RankRunner(Runner):
         drafting: DraftStages | None,
         arena: Tensor,
     ) -> None:
+        self.depth = MAX_STEPS_IN_FLIGHT * ranks.mesh.pipeline.size  # a step has a microbatch for each stage
         super().__init__(device, kernels, stages, None, arena)
         self._ranks, self._host_pieces, self._leading = ranks, host_pieces, False
         self.drafter = self._drafter = _RankDraftRunner(ranks, device, self.graphs, drafting) if drafting else None
+
+    @property
+    def orders_in_flight(self) -> int:
+        """The steps that the other ranks were sent, and that this one has not seen end."""
+        return len(self._in_flight)
 
     def lead(self) -> None:
         self._leading = True
@@ -49,13 +51,13 @@ class RankRunner(Runner):
             self._drafter.leading = True
 
     def follow(self, packed: Packed, rest: list[Any]) -> None:
-        self.settle(MAX_STEPS_IN_FLIGHT - 1)
+        self.settle(self.depth - 1)
         staging = self._next_staging()
         self._begin([], StepInputs(_unpack(packed, self._stages.layout, staging.inputs), *rest), staging)
 
     def follow_drafter(self, passes: list[tuple[Packed, int, int]]) -> None:
-        assert self._drafter
-        self._drafter.follow_round(passes)
+        if self._drafter:  # of a pipeline's stages, only the last has it
+            self._drafter.follow_round(passes)
 
     def settle(self, in_flight: int = 0) -> None:
         """Wait until no more than so many steps are."""
@@ -81,9 +83,12 @@ class RankRunner(Runner):
         return inputs
 
     def _begin(self, scheduled: ScheduledBatch, inputs: StepInputs, staging: Staging) -> None:
+        self._announce(inputs, staging)
+        super()._begin(scheduled, inputs, staging)
+
+    def _announce(self, inputs: StepInputs, staging: Staging) -> None:
         if self._leading:
             self._ranks.send(["step", _pack(inputs.batch, self._stages.layout, staging.inputs), inputs[1:]])
-        super()._begin(scheduled, inputs, staging)
 
     def _forward(self, *arguments: Any) -> None:
         with self._ranks.all_or_none():
@@ -98,6 +103,11 @@ class _RankDraftRunner(DraftRunner):
     def __init__(self, ranks: ParallelGroup, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._ranks, self.leading = ranks, False
+
+    def follow(self, batch: HostBatch) -> None:
+        super().follow(batch)
+        if isinstance(self._stages, PipelinedDraftStages):
+            self._stages.join_step(batch)
 
     def follow_round(self, passes: list[tuple[Packed, int, int]]) -> None:
         def restore(packed: Packed, drafts: int, depth: int) -> PassInputs:
@@ -127,37 +137,3 @@ def _unpack(packed: Packed, layout: InputLayout, buffer: NDArray[np.int32]) -> H
     for part in layout.used(batch):
         buffer[part], words = words[: part.stop - part.start], words[part.stop - part.start :]
     return batch
-
-
-class RankHostCopier(HostCopier):
-    """One host pool for each machine. Rank 0 keeps its books, and a copy has landed once it has on every rank."""
-
-    def __init__(self, ranks: ParallelGroup, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._ranks = ranks
-        self._steps_in_flight: Callable[[], int] | None = None
-
-    def lead(self, steps_in_flight: Callable[[], int]) -> None:
-        self._steps_in_flight = steps_in_flight
-
-    def move(self, group: int, to_host: bool, device_pages: list[int], host_pages: list[int]) -> Future[Copied]:
-        if self._steps_in_flight:
-            self._ranks.send(["move", self._steps_in_flight(), group, to_host, device_pages, host_pages])
-        return super().move(group, to_host, device_pages, host_pages)
-
-    def _map(self, nbytes: int) -> Tensor:
-        """The memory has no name, so /dev/shm's size does not bound it, and it is freed however the ranks end."""
-        ranks = self._ranks
-        first = ranks.neighbours[0]
-        with ExitStack() as opened:
-            descriptor = host_memory.create_shared(nbytes) if ranks.rank == first else -1
-            path = ranks.compare_notes(f"/proc/{os.getpid()}/fd/{descriptor}")[first]
-            descriptor = descriptor if ranks.rank == first else os.open(path, os.O_RDWR)
-            opened.callback(os.close, descriptor)
-            ranks.compare_notes("opened")
-            return host_memory.map_shared(descriptor, nbytes, writable=True)
-
-    def _copy(self, group: int, to_host: bool, runs: list[list[int]]) -> None:
-        with self._ranks.all_or_none():
-            super()._copy(group, to_host, runs)
-            self._ranks.meet_copiers(to_host)

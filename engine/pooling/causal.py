@@ -8,6 +8,7 @@ from spillgate.engine.checkpoints.hub import read_json
 from spillgate.engine.checkpoints.naming import Rename
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.families import FAMILIES
+from spillgate.engine.models.pipeline import StageDecoder
 from spillgate.engine.models.spec import ModelSpec, load_spec, spec_of
 from spillgate.engine.models.weights import Weights
 from spillgate.engine.pooling.head import Head
@@ -38,3 +39,7 @@ class PooledDecoder(Decoder):
     def __init__(self, spec: PooledSpec, weights: Weights) -> None:
         super().__init__(spec, weights)
         self.pooler = Head(spec.recipe, weights, spec.hidden_size, spec.vocab_size)
+
+
+class PooledStageDecoder(PooledDecoder, StageDecoder):
+    """In a pipeline."""

@@ -60,7 +60,7 @@ class WithModules:
         folder, _, name = name.rpartition("/")
         return (self._modules[folder] if folder else self._model).read(name, shape, expert)
 
-    def report_unread(self) -> None:
+    def report_unread(self, layers: bool = True, head: bool = True) -> None:
         """It is usual to leave a head unread: one that predicts tokens, or BERT's pooler."""
 
     def __contains__(self, name: str) -> bool:

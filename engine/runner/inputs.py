@@ -51,6 +51,7 @@ class HostBatch:
     row_starts: NDArray[np.int32]
     lengths: NDArray[np.int32]
     page_starts: list[NDArray[np.int32]]  # for each cache group
+    first_row: int = 0  # of a pipeline's microbatch, in its step
 
 
 class StepRows(NamedTuple):

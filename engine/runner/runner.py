@@ -81,6 +81,8 @@ class Collected(NamedTuple):
 
 
 class Runner:
+    depth = MAX_STEPS_IN_FLIGHT  # the sets of staging buffers
+
     def __init__(
         self, device: Device, kernels: Kernels, stages: Stages, drafting: DraftStages | None, arena: Tensor
     ) -> None:
@@ -91,7 +93,7 @@ class Runner:
         self.images: ImageRows | None = None
         self.drafter = DraftRunner(device, self.graphs, drafting) if drafting else None
         self._device, self._kernels, self._stages = device, kernels, stages
-        self._staging = cycle([self._new_staging() for _ in range(MAX_STEPS_IN_FLIGHT)])
+        self._staging = cycle([self._new_staging() for _ in range(self.depth)])
         self._in_flight: deque[_InFlight] = deque()
         self._busy_since = self._idle_seconds = 0.0
         self.hisparse_counters = (
@@ -107,7 +109,7 @@ class Runner:
         self._begin(scheduled, self._encode(scheduled, staging), staging)
 
     def _next_staging(self) -> Staging:
-        assert len(self._in_flight) < MAX_STEPS_IN_FLIGHT, "a step in flight still owns the next staging buffers"
+        assert len(self._in_flight) < self.depth, "a step in flight still owns the next staging buffers"
         self._idle_seconds = 0.0 if self._in_flight else time.perf_counter() - self._busy_since
         self._busy_since += self._idle_seconds
         return next(self._staging)
@@ -150,12 +152,15 @@ class Runner:
             if step.sampling:
                 continue
             if step.inputs.has_grammar and step.scheduled:
-                if step is not self._in_flight[0]:
+                if not self._knows_tokens_before(step):
                     return
                 self.mask_builder.fill(step.scheduled, step.staging.results.masks.numpy())
             step.sampling = True
             sample = self.graphs.prepare(self._kernels, self._stages.sample, step.inputs.batch.samples)
             step.waits.append(self._device.submit(partial(self._sample, step, sample)))
+
+    def _knows_tokens_before(self, step: _InFlight) -> bool:
+        return step is self._in_flight[0]
 
     def collect(self) -> Collected:
         """Wait for the oldest step in flight. Call `launch_sampling` once the scheduler has its results."""
@@ -188,7 +193,7 @@ class Runner:
             self._upload(inputs, staging)
             sizes = buckets(min(stages.capacity.tokens, stages.model.largest_recording), tuning)
             stages.attention_inputs.record(self.graphs, self._kernels, stages.forward, batch, sizes)
-            for rows in buckets(stages.capacity.samples, tuning):
+            for rows in buckets(stages.capacity.samples, tuning) if stages.samples else ():
                 self.graphs.record(self._kernels, stages.sample, rows)
             if self.drafter:
                 self.drafter.record(batch)

@@ -51,6 +51,8 @@ class HiSparseCounters:
 class Stages:
     """`forward` and `sample` are recorded apart: each has its own row count, and the host may act between them."""
 
+    samples = True
+
     def __init__(
         self,
         model: Model,

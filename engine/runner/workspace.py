@@ -16,6 +16,7 @@ from spillgate.engine.runner.drafting import DraftStages
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.pooled import PooledStages
 from spillgate.engine.runner.sharded import ShardedStages
+from spillgate.engine.runner.staged import EarlyStages, PipelinedDraftStages
 from spillgate.engine.runner.stages import MIN_SCORED_ROWS, Stages
 from spillgate.engine.runner.zigzag import ZigzagStages, in_zigzag
 from spillgate.kernels.interface import Kernels
@@ -55,12 +56,15 @@ class Workspace:
         aux_layers = self.drafter[0].aux_layers if self.drafter else ()
         kind: type[Stages] = ShardedStages if self.model.spec.shard.size > 1 else Stages
         kind = PooledStages if isinstance(self.model, PooledDecoder) else kind
+        pipeline = self.model.spec.mesh.pipeline
+        kind = EarlyStages if pipeline.rank else kind
         kind = in_zigzag(kind) if self.model.spec.mesh.prefill_context.size > 1 else kind
         stages = kind(self.model, self.capacity, static, self.groups[:own], pools[:own], aux_layers, host_pool)
-        if not self.drafter:
+        if not self.drafter or pipeline.rank:
             return stages, None
         draft = group_of(self.groups, Role.DRAFT)
-        return stages, DraftStages(*self.drafter, stages, static, self.groups[draft], pools[draft])
+        drafting = PipelinedDraftStages if pipeline.size > 1 else DraftStages
+        return stages, drafting(*self.drafter, stages, static, self.groups[draft], pools[draft])
 
     def trace(self) -> Largest:
         static, arena, capacity = endless_arena(), endless_arena(), self.capacity

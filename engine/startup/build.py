@@ -212,6 +212,7 @@ class _Startup:
             digests = [digest for model in models for digest in model.sources.digests(known)]
             label = "; ".join(model.label for model in models if model is models[0] or model.quantization)
             facts = {"files": digests, "weights": label, "group": index} | layout.describe() | common
+            facts |= {"stages": layout.layers.starts} if isinstance(layout.layers, ShardedDim) else {}
             # A latent page is the same for any count of ranks.
             identities.append(identity(facts | ({"ranks": ranks} if isinstance(layout.heads, ShardedDim) else {})))
         return identities

@@ -232,7 +232,9 @@ class _Loader(Generic[M]):
         placed = placed or self._fill(
             measure(lambda blob: self._build(self._weights(blob, fill=False, alike=False))), alike=False
         )
-        self.checkpoint.report_unread()
+        is_whole = self._config.pipeline_parallel_size == 1
+        is_tied = isinstance(placed.model, Model) and placed.model.spec.tied_embeddings
+        self.checkpoint.report_unread(is_whole, is_whole or is_tied)
         return placed
 
     def _fill(self, size: int, alike: bool) -> _Placed[M]:

@@ -18,8 +18,7 @@ from spillgate.engine.models.cache_layout import PageLayout, StateLayout, group_
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.model import Model
 from spillgate.engine.models.parts import Role
-from spillgate.engine.models.sharding import Mesh, ShardedDim
-from spillgate.engine.offload.host import Pieces
+from spillgate.engine.parallel.host import pieces_of
 from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.workspace import Workspace
 from spillgate.engine.startup import sizing
@@ -97,12 +96,7 @@ class MemoryPlan:
         self.growing_bytes = sum(self._page_bytes) - sum(layout.nbytes for layout in layouts if not layout.grows)
 
         least = resolved.mesh.engine.least  # all ranks must come to the same sizes
-        self.pieces = [_pieces(layout, resolved.mesh) for layout in self.layouts]
-        if config.has_tiers_below_host and not least(all(each.whole for each in self.pieces)):
-            raise StartupError(
-                "--kv-disk-dir, --kv-store-url and --kv-transfer-config need whole pages on one machine, and this "
-                "model's KV heads are cut between the ranks of several"
-            )
+        self.pieces = [pieces_of(layout, resolved.mesh, config.has_tiers_below_host) for layout in self.layouts]
         self.host_page_bytes = [each.parts * size for each, size in zip(self.pieces, self._page_bytes, strict=True)]
         page_bytes = sum(self.host_page_bytes)
         self._host_bytes = least(sizing.host_bytes(config, resolved.device.tuning, host_memory, page_bytes))
@@ -209,19 +203,3 @@ def bounded_bytes(groups: list[AnyGroup], context: int) -> int:
 def most(limit: int, fits: Callable[[int], bool]) -> int:
     """The greatest count up to `limit` that fits, or 0."""
     return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
-
-
-def _pieces(layout: PageLayout, mesh: Mesh) -> Pieces:
-    def piece(place: Mesh) -> tuple[int, ...]:
-        """Ranks that give the same hold the same bytes."""
-        return (
-            layout.heads.starts[place.tensor.rank] if isinstance(layout.heads, ShardedDim) else 0,
-            place.decode_context.rank % layout.stripe.count,
-        )
-
-    shard = mesh.engine
-    firsts = [piece(mesh.at(rank)) for rank in range(shard.size)]
-    here, ours = [firsts[rank] for rank in shard.neighbours], firsts[shard.rank]
-    count = max(len({firsts[rank] for rank in machine}) for machine in shard.machines)
-    writer = shard.neighbours[here.index(ours)]
-    return Pieces(count, sorted(set(here)).index(ours), writer == shard.rank, set(here) == set(firsts))

@@ -18,11 +18,12 @@ from spillgate.engine.models.families import STORED_BY_FALLBACK
 from spillgate.engine.models.hf.spec import HFSpec, fallback_label
 from spillgate.engine.models.layers.sparse import sparsified
 from spillgate.engine.models.model import Model
+from spillgate.engine.models.pipeline import StageDecoder
 from spillgate.engine.models.sharded_spec import sharded
 from spillgate.engine.models.sharding import WHOLE, RankInfo
 from spillgate.engine.models.spec import ModelSpec, NotNativeError, load_spec
 from spillgate.engine.models.weights import Weights
-from spillgate.engine.pooling.causal import PooledDecoder, PooledSpec, describe_causal
+from spillgate.engine.pooling.causal import PooledDecoder, PooledSpec, PooledStageDecoder, describe_causal
 from spillgate.engine.startup.loading import Loaded, load, with_modules
 from spillgate.kernels.interface import Kernels
 
@@ -73,10 +74,11 @@ def _describe_whole(folder: Path, config: EngineConfig) -> ModelSpec:
 
 
 def build_target(spec: ModelSpec, weights: Weights) -> Model:
+    is_stage = spec.mesh.pipeline.size > 1
     if isinstance(spec, PooledSpec):
-        return PooledDecoder(spec, weights)
+        return (PooledStageDecoder if is_stage else PooledDecoder)(spec, weights)
     if not isinstance(spec, HFSpec):
-        return Decoder(spec, weights)
+        return (StageDecoder if is_stage else Decoder)(spec, weights)
 
     from spillgate.engine.models.hf.model import HFModel
 

@@ -20,7 +20,7 @@ from spillgate.engine.offload.centers import settle_centers
 from spillgate.engine.offload.connector import KVConnector, Port
 from spillgate.engine.offload.disk import Disk, DiskStore
 from spillgate.engine.offload.format import Digests, PageFiles
-from spillgate.engine.offload.host import HostCopier, Pieces
+from spillgate.engine.offload.host import HostCopier, Pieces, SpreadingLink
 from spillgate.engine.offload.peer.pulls import PeerStore
 from spillgate.engine.offload.store import SharedPool, SharedStore
 from spillgate.engine.startup import sizing
@@ -80,8 +80,11 @@ class Offload:
                 down=partial(self.copier.move, group, True),
                 up=partial(self.copier.move, group, False),
             )
+            link: Callable[..., TierLink] = TierLink
+            if pieces[group].away:
+                link = partial(SpreadingLink, self._copies, partial(self.copier.spread, group))
             below = [
-                TierLink(host_pool, make(group, views[group]), stats, share=share)
+                link(host_pool, make(group, views[group]), stats, share=share)
                 for make, stats in zip(makers, stats_below, strict=True)
             ]
             links.append(TierLink(pool, host, host_stats, below))

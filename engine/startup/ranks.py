@@ -16,7 +16,9 @@ from spillgate.engine.errors import RankLostError, StartupError
 from spillgate.engine.models.sharding import WHOLE, Mesh
 from spillgate.engine.offload.host import HostCopier, Pieces
 from spillgate.engine.parallel.group import ParallelGroup
-from spillgate.engine.parallel.runner import RankHostCopier, RankRunner
+from spillgate.engine.parallel.host import RankHostCopier
+from spillgate.engine.parallel.pipeline import PipelineRunner
+from spillgate.engine.parallel.runner import RankRunner
 from spillgate.engine.runner.drafting import DraftStages
 from spillgate.engine.runner.runner import Runner
 from spillgate.engine.runner.stages import Stages
@@ -109,7 +111,8 @@ class MultiRank(SingleRank):
     def build_runner(
         self, kernels: Kernels, stages: Stages, drafting: DraftStages | None, arena: Tensor, pieces: Pieces
     ) -> Runner:
-        self._runners.add(runner := RankRunner(self.ranks, pieces.parts, self.device, kernels, stages, drafting, arena))
+        kind = PipelineRunner if self.mesh.pipeline.size > 1 and not self.ranks.rank else RankRunner
+        self._runners.add(runner := kind(self.ranks, pieces.parts, self.device, kernels, stages, drafting, arena))
         return runner
 
     def begin(self, runner: Runner, sleepables: list[Sleepable]) -> list[Sleepable]:
@@ -119,7 +122,7 @@ class MultiRank(SingleRank):
         if not self.ranks.rank:
             self._leading = True
             runner.lead()
-            self._copier.lead(lambda: runner.steps_in_flight)
+            self._copier.lead(lambda: runner.orders_in_flight)
         return [self]
 
     def obey(self) -> None:
@@ -136,6 +139,8 @@ class MultiRank(SingleRank):
             case ["move", in_flight, *move]:
                 self._runner.settle(in_flight)  # the steps that rank 0 has seen end may still be running here
                 self._copier.move(*move)
+            case ["spread", *spread]:
+                self._copier.spread(*spread)
             case ["leave"]:
                 self.release()
             case ["come back"]:

@@ -12,7 +12,9 @@ from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.drafters.base import Drafter
+from spillgate.engine.models.drafters.loading import DrafterRecipe
 from spillgate.engine.models.model import Model
+from spillgate.engine.models.pipeline import stage_layers
 from spillgate.engine.models.sharding import WHOLE, RankInfo
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.pooling.causal import PooledSpec
@@ -47,6 +49,8 @@ class ResolvedConfig:
         check_context_parallel(config, spec)
         self.recipe = spec.recipe if isinstance(spec, PooledSpec) else None
         self.speculation = SpeculationSetup(config, device, folder, spec)
+        if self.mesh.pipeline.size > 1:
+            self.spec = spec = _staged(spec, config, self.speculation.recipe)
         self.context = wanted_context(config, spec.context_length, self.recipe.max_length if self.recipe else None)
         self.limits = choose_limits(config, device.tuning, self.speculation.longest)
         self.hisparse = None
@@ -98,6 +102,13 @@ class ResolvedConfig:
         """What ranks must have in common besides their settings, or they would take different steps."""
         description = hashlib.sha256((self.folder / "config.json").read_bytes()).hexdigest()[:12]
         return {"the hash of config.json": description, "the dtype": self.dtype, "the largest step": self.limits}
+
+
+def _staged(spec: ModelSpec, config: EngineConfig, drafter: DrafterRecipe | None) -> ModelSpec:
+    stage_layers(spec)  # it refuses a model that cannot be cut
+    if config.hisparse_config is not None:  # its loads count on all earlier steps having been launched
+        raise StartupError("--hisparse-config cannot be combined with --pipeline-parallel-size; leave one out")
+    return replace(spec, lends_embedding=drafter is not None and drafter.method != "draft_model")
 
 
 def _unfit_for_replay(spec: ModelSpec) -> str | None:

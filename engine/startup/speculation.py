@@ -94,6 +94,9 @@ class SpeculationSetup:
 
     def build_drafter(self, target: Model, weights: Weights) -> Drafter:
         assert self.recipe
+        if target.spec.mesh.pipeline.rank:  # an earlier stage needs only to know its pages and what it reads
+            weights.constant(torch.zeros(1))  # a block of memory cannot be empty
+            weights = weights.elsewhere()
         return self.recipe.build(weights, cast(Decoder, target))  # only heads read it, and they need our decoder
 
     def build(

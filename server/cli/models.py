@@ -8,6 +8,7 @@ from typing import Any
 from spillgate.engine.config import setting
 from spillgate.engine.errors import StartupError
 from spillgate.server.cli import flags
+from spillgate.server.cli.machines import MachinesConfig
 from spillgate.server.cli.settings import flag_of
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
 from spillgate.server.config import ServerConfig
@@ -27,7 +28,7 @@ _SERVER_WIDE = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeConfig(ServerConfig):
+class ServeConfig(MachinesConfig):
     __doc__ = ServerConfig.__doc__
 
     models: tuple[Any, ...] = setting(

@@ -19,12 +19,12 @@ from spillgate.engine.devices import machine
 from spillgate.engine.errors import StartupError, format_bytes
 from spillgate.engine.startup.capacity import CapacityPlan, FormatPlan, Planner, meta_device, plan_encoder
 from spillgate.server.cli import flags
+from spillgate.server.cli.machines import MachinesConfig
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
-from spillgate.server.config import ServerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanConfig(ServerConfig):
+class PlanConfig(MachinesConfig):
     """Work out from config.json how much KV a machine would hold. It takes `spillgate serve`'s flags and files.
 
     Name several models, before the flags, to see which of them would start.

@@ -4,17 +4,18 @@ import signal
 from dataclasses import dataclass
 
 from spillgate.server.cli import flags
+from spillgate.server.cli.machines import MachinesConfig, hand_over_to_torchrun
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
-from spillgate.server.config import ServerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class PreloadConfig(ServerConfig):
+class PreloadConfig(MachinesConfig):
     """Hold a model's weights for `spillgate serve --load-format ipc_cache`. It takes the server's flags and files."""
 
 
 def main(argv: list[str]) -> int:
     config = flags.parse(PreloadConfig, argv, command="preload", foreign=VLLM_FLAGS)
+    hand_over_to_torchrun(config)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         # It takes seconds, which --help need not.

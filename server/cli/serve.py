@@ -18,9 +18,11 @@ from spillgate.engine.errors import RankLostError, StartupError
 from spillgate.engine.watermark.config import parse_watermark_config
 from spillgate.server import logs
 from spillgate.server.cli import flags
+from spillgate.server.cli.machines import hand_over_to_torchrun
 from spillgate.server.cli.models import ServeConfig, each_model
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
 from spillgate.server.config import ServerConfig
+from spillgate.server.ipc.guard import guard
 from spillgate.server.ipc.processes import EngineProcesses, start_engines
 
 logger = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ _COMMON = (
 
 def main(argv: list[str]) -> int:
     config = flags.parse(ServeConfig, argv, command="serve", foreign=VLLM_FLAGS, common=_COMMON)
+    hand_over_to_torchrun(config)
     logs.set_level(config.log_level)
     if (config.torchrun_rank or 0) % config.layout.engine_size:
         _follow(config)
@@ -85,6 +88,7 @@ def _follow(config: ServerConfig) -> NoReturn:
         signal.signal(each, signal.SIG_IGN)
     from spillgate.engine.startup.follower import follow
 
+    guard(config)
     try:
         follow(config.for_engine(config.local_engines[0]))
     except RankLostError as error:

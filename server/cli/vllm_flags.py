@@ -139,17 +139,16 @@ _IGNORED = {
     **_ignored("config.json is read, which Mistral publishes beside params.json", "config_format"),
 }
 
-_REPLICAS = "start a server for each replica, with a router in front (docs/scaling.md), or use -tp"
+_ONE_MACHINE = "only `spillgate serve` runs on several machines"  # and its own flags take the place of these
 _REFUSED = {
-    **_refused(_REPLICAS, "data_parallel_size_local", unless="1"),
     **_refused(
-        _REPLICAS,
-        """data_parallel_rank data_parallel_start_rank data_parallel_external_lb! data_parallel_hybrid_lb!
-        data_parallel_multi_port_external_lb!""",
+        "one port serves all the engines; for a router of your own, start a server for each (docs/scaling.md)",
+        "data_parallel_rank data_parallel_external_lb! data_parallel_hybrid_lb! data_parallel_multi_port_external_lb!",
         unless="0",
     ),
-    **_refused("start the ranks of several machines with torchrun (docs/scaling.md)", "nnodes", unless="1"),
-    **_refused("torchrun numbers the ranks", "node_rank headless! headless_client_handshake_address", unless="0"),
+    **_refused(_ONE_MACHINE, "nnodes data_parallel_size_local", unless="1"),
+    **_refused(_ONE_MACHINE, "node_rank data_parallel_start_rank headless!", unless="0"),
+    **_refused("leave it out, as machines meet at the first one's address", "headless_client_handshake_address"),
     **_refused("choose GPUs with CUDA_VISIBLE_DEVICES", "device_ids"),
     **_refused("use -tp or --quantization to fit the weights", "cpu_offload_gb offload_group_size", unless="0 0.0"),
     **_refused(

@@ -24,6 +24,7 @@ from spillgate.server import logs
 from spillgate.server.grammar.budget import BudgetConstraint
 from spillgate.server.grammar.compiler import Compiler, GrammarError
 from spillgate.server.ipc import messages
+from spillgate.server.ipc.guard import guard
 from spillgate.server.text.loading import load_tokenizer
 from spillgate.server.text.tokenizer import Tokenizer
 
@@ -51,6 +52,7 @@ def main(folder: str) -> None:
     logs.set_level(log_level)
     for snapshot in snapshots:
         hub.adopt(snapshot)
+    guard(configs[0])
     context = zmq.Context()
     sockets = [messages.open_socket(context) for _ in configs]
     for model, socket in enumerate(sockets):

@@ -201,12 +201,6 @@ def test_whole_pages_reach_the_disk_and_only_latent_ones_suit_another_count_of_r
     assert hits(latent, 1) == (tokens, 32)
 
 
-def test_on_several_machines_the_lower_tiers_are_refused_for_cut_heads(start, tmp_path, apart):
-    apart()
-    with pytest.raises(StartupError, match=r"--kv-disk-dir.* need whole pages on one machine"):
-        start(tensor_parallel_size=2, kv_disk_dir=str(tmp_path), kv_disk_size=0.01)
-
-
 def test_all_ranks_sleep_and_a_rank_that_cannot_wake_is_named(start, monkeypatch):
     engine, prompts, restore = start(tensor_parallel_size=2, **PRESSED), [random_prompt(0, 40)], OwnMemory.restore
     right = engine.generate(prompts, GREEDY)

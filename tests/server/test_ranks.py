@@ -13,7 +13,7 @@ def test_a_rank_that_dies_ends_the_server_and_leaves_nothing(server, model_folde
     with serve(model_folder, *FLAGS, env={"TMPDIR": str(tmp_path)}) as two:
         assert two.choice(**QUESTION) == server.choice(**QUESTION)
         engine = two.engine_process()
-        (rank,) = engine.children()
+        (rank,) = (each for each in engine.children() if "spillgate.engine.worker" in each.cmdline())
         for process in engine, rank:
             assert not any(region.path.startswith("/dev/shm") for region in process.memory_maps())
             assert {each.laddr.ip for each in process.net_connections()} == {"127.0.0.1"}

@@ -10,7 +10,7 @@ class Published:
     def __contains__(self, name):
         return name.removesuffix(".weight") in self.modules
 
-    def report_unread(self):
+    def report_unread(self, *_):
         pass
 
     def stored_bits(self, module):

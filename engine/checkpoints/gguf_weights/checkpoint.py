@@ -69,10 +69,10 @@ class GgufCheckpoint:
     def read_indices(self, name: str, *shape: int) -> Tensor:
         raise StartupError(f"the GGUF has no tensor for {name}")
 
-    def report_unread(self) -> None:
+    def report_unread(self, layers: bool = True, head: bool = True) -> None:
         """A model's MTP layers and the model itself are read apart."""
         ours = [name for name in sorted(self._unread) if int((re.findall(r"\d+", name) or [0])[0]) < self._layers]
-        if ours and "output_norm.weight" not in ours:
+        if layers and ours and "output_norm.weight" not in ours:
             logger.warning("The model has no place for %d of the GGUF's tensors, such as %s", len(ours), ours[0])
 
     def _view(self, name: str) -> View:

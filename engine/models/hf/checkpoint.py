@@ -45,7 +45,7 @@ class _Converted:
     def __contains__(self, name: str) -> bool:
         return False  # no name needs looking for, and looking would load them all
 
-    def report_unread(self) -> None:
+    def report_unread(self, layers: bool = True, head: bool = True) -> None:
         del self._tensors  # transformers has reported them
 
     @cached_property

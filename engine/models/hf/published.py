@@ -81,7 +81,7 @@ class Published:
     def __contains__(self, name: str) -> bool:
         return False  # no name needs looking for
 
-    def report_unread(self) -> None:
+    def report_unread(self, layers: bool = True, head: bool = True) -> None:
         self._stored.report_unread()
 
     def _parameter(self, module: str) -> str:
