@@ -304,7 +304,7 @@ class EngineStats:
     speculation: DraftStats = field(default_factory=DraftStats)
     hisparse: HiSparseStats = field(default_factory=HiSparseStats)
     transfer: TransferStats = field(default_factory=TransferStats)
-    adapters: AdapterStats | None = None
+    adapters: AdapterStats = field(default_factory=AdapterStats)
     residency: ResidencyStats = field(default_factory=ResidencyStats)
 
 

@@ -1,8 +1,11 @@
 """The engine's settings. Each field is also a command-line flag and a config-file key, with this help text."""
 
+import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
@@ -27,6 +30,7 @@ PUBLISHED_SCHEMES = {
 }
 
 _IMAGES_PER_PROMPT = 100
+ADAPTER_NAME = r"[^\x00-\x1f,]{1,256}"  # a metric lists them between commas
 # These name a machine's own folders or hold secrets, so machines compare only whether they are set.
 _LOCAL = "model", "tokenizer", "download_dir", "weight_cache_socket_dir", "kv_disk_dir", "kv_store_url"
 _LOCAL_JSON = "kv_transfer_config", "watermark_config"
@@ -45,6 +49,15 @@ def setting(
     A section of --help begins at the field that names it.
     """
     return field(default=default, repr=not secret, metadata={"help": description, "unit": unit, "section": section})
+
+
+def _read_module(given: str) -> tuple[str, str]:
+    """vLLM takes either form."""
+    with suppress(ValueError, KeyError, TypeError):
+        name, path = itemgetter("name", "path")(json.loads(given)) if given.startswith("{") else given.split("=", 1)
+        if re.fullmatch(ADAPTER_NAME, name) and re.fullmatch(r"[^\x00]+", path):
+            return name, path
+    raise StartupError(f'--lora-modules takes NAME=PATH, or JSON with a "name" and a "path", not {given}')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +179,11 @@ class EngineConfig:
         None, 'JSON: a "key_file" or a "key" to watermark sampled text with, and options', secret=True
     )
 
+    enable_lora: bool = setting(False, "let requests have LoRA adapters; --lora-modules implies it", section="Adapters")
+    lora_modules: tuple[str, ...] = setting((), "NAME=PATH for each adapter: a folder or a Hugging Face id")
+    max_loras: int | None = setting(None, "the most adapters on the device (default: all that fit in the KV pool)")
+    max_lora_rank: int = setting(512, "the highest rank that is accepted; each adapter takes room for its own")
+
     language_model_only: bool = setting(False, "take no images, and load no vision tower", section="Images")
     limit_mm_per_prompt: dict[str, Any] | None = setting(
         None, f'JSON: how many of "image" a request may hold (default: {_IMAGES_PER_PROMPT})'
@@ -174,7 +192,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         sizes = "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "num_gpu_blocks_override"
-        for name in *sizes, "sparse_attention_tokens":
+        for name in *sizes, "sparse_attention_tokens", "max_loras":
             self._require(name, getattr(self, name) is None or getattr(self, name) > 0, "positive")
         length, share = self.max_model_len, self.gpu_memory_utilization
         self._require("max_model_len", length is None or length == -1 or length > 0, "positive, or -1")
@@ -189,6 +207,9 @@ class EngineConfig:
         if self.has_tiers_below_host and (host == 0 or not self.enable_prefix_caching):
             flag = "--kv-disk-dir" if disk else "--kv-store-url" if self.kv_store_url else "--kv-transfer-config"
             raise StartupError(f"{flag} needs prefix caching, and a --kv-offloading-size above 0")
+        self._require("max_lora_rank", 0 < self.max_lora_rank <= 4096, "between 1 and 4096")
+        if len(self.adapter_paths) < len(self.lora_modules):
+            raise StartupError("--lora-modules gives one name to two adapters")
         self.layout.check()
         images = self.images_per_prompt
         self._require("limit_mm_per_prompt", type(images) is int and images >= 0, 'like {"image": 4}')
@@ -199,14 +220,23 @@ class EngineConfig:
 
     @property
     def source(self) -> Source:
+        from spillgate.engine.checkpoints.hub import base_of
+
+        return base_of(self.named_source)
+
+    @property
+    def named_source(self) -> Source:
+        """It may be an adapter, and then `source` is that one's base."""
         token = (self.hf_token or "").strip() or None
         return Source(self.model, self.revision, self.download_dir, token=token, overrides=self.hf_overrides)
 
     @property
     def tokenizer_source(self) -> Source:
-        name, own = self.tokenizer or self.model, replace(self.source, overrides=None)
+        from spillgate.engine.checkpoints.hub import base_of
+
+        name, own = self.tokenizer or self.model, replace(self.named_source, overrides=None)
         if name == self.model and self.tokenizer_revision in (None, self.revision):
-            return own
+            return base_of(own, ["tokenizer.json", "tokenizer.model"])
         return replace(own, name=name, revision=self.tokenizer_revision, has_weights=False)
 
     def read_recipe(self) -> "Recipe | None":
@@ -221,6 +251,11 @@ class EngineConfig:
         if recipe and self.model_impl == "transformers":
             raise StartupError(f"--model-impl transformers is for generation, and {self.model} pools")
         return recipe
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        """By name."""
+        return dict(map(_read_module, self.lora_modules))
 
     @property
     def images_per_prompt(self) -> int:

@@ -11,6 +11,7 @@ from itertools import count
 from typing import Self
 
 from spillgate.engine.api import (
+    AdapterStats,
     Constraint,
     DraftStats,
     EngineStats,
@@ -61,6 +62,7 @@ class Engine:
         self._long_contexts = parts.long_rope and LongContexts(
             parts.long_rope.after, self._scheduler, self._requests, self._slow_grammars
         )
+        self._adapters = parts.adapters
         self._order, self._resets = count(), 0
         self.lost = rank.lost  # a future, which says why if one of several ranks ends
         self._rank, self.bell = rank, rank.bell
@@ -70,7 +72,9 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has anything to do."""
-        is_moving_pages = self._tiers.copies.expected or (self._connector and self._connector.busy)
+        is_moving_pages = self._tiers.copies.expected or any(
+            part and part.busy for part in (self._connector, self._adapters)
+        )
         return bool(self._requests or self._runner.steps_in_flight or is_moving_pages or self._rank.is_wanted)
 
     @property
@@ -91,6 +95,7 @@ class Engine:
         salt = (request.cache_salt or "").encode(errors="surrogatepass")
         salt = salt if self._config.enable_prefix_caching else os.urandom(16)
         prompt = SeqPages(array("i", request.prompt), salt, request.priority)
+        prompt.adapter = self._adapters.find(request.adapter) if self._adapters else None
         images = None
         if request.images and self._image_rules:
             images = PromptImages(request, self._image_rules, self.info.block_size)
@@ -114,17 +119,16 @@ class Engine:
             for index in range(request.n)
         }
         self._requests[request.id] = choices  # only now, so that a constraint that raises leaves nothing behind
-        if self._connector:
-            reusable = prompt.keys(self.info.block_size)[: (len(request.prompt) - 1) // self.info.block_size]
-            self._connector.add(request, reusable, self._scheduler.cache)
+        if self._adapters and prompt.adapter:
+            self._adapters.add(request.id, choices, prompt.adapter)
         else:
-            self._enqueue(request.id)
+            self._look_up(request.id)
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         """Drop one choice of a request, or all. Nothing more is heard of them. Finished ones are ignored."""
         choices = self._requests.get(request_id, {})
         for each in list(choices) if index is None else choices.keys() & {index}:
-            if request_id not in self._waiting_for_remote:
+            if request_id not in self._unscheduled:
                 self._scheduler.finish(choices[each])
             self._forget(request_id, each, completed=index is not None)
         self._tiers.poll()
@@ -186,6 +190,8 @@ class Engine:
             raise RuntimeError("an engine cannot sleep while requests are unfinished")
         while self._runner.steps_in_flight:  # for requests that were aborted, or that stopped a step ago
             self.step()
+        if self._adapters:
+            self._adapters.settle()
         self._sleep.begin()
 
     def wake_up(self) -> None:
@@ -196,7 +202,7 @@ class Engine:
         scheduler, runner = self._scheduler, self._runner
         return EngineStats(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + sum(len(self._requests[each]) for each in self._waiting_for_remote),
+            waiting=len(scheduler.waiting) + sum(len(self._requests[each]) for each in self._unscheduled),
             is_sleeping=self.is_sleeping,
             kv_usage=scheduler.cache.usage,
             prefix_query_tokens=scheduler.prefix_query_tokens,
@@ -212,6 +218,7 @@ class Engine:
             tiers=scheduler.cache.stats(),
             speculation=_snapshot(self._speculator.stats) if self._speculator else DraftStats(),
             hisparse=self._hisparse.stats() if self._hisparse else HiSparseStats(),
+            adapters=self._adapters.stats() if self._adapters else AdapterStats(),
             transfer=self._connector.stats() if self._connector else TransferStats(),
         )
 
@@ -229,8 +236,18 @@ class Engine:
         self.close()
 
     @property
-    def _waiting_for_remote(self) -> Collection[str]:
-        return self._connector.waiting_for_remote if self._connector else ()
+    def _unscheduled(self) -> Collection[str]:
+        """The requests that wait for other machines, or for their adapter's content to be known."""
+        remote = self._connector.waiting_for_remote if self._connector else {}
+        return remote.keys() | self._adapters.waiting if self._adapters and self._adapters.waiting else remote
+
+    def _look_up(self, request_id: str) -> None:
+        if self._connector:
+            choice, size = next(iter(self._requests[request_id].values())), self.info.block_size
+            reusable = choice.seq_pages.keys(size)[: (len(choice.tokens) - 1) // size]
+            self._connector.add(choice.request, reusable, self._scheduler.cache)
+        else:
+            self._enqueue(request_id)
 
     def _enqueue(self, request_id: str) -> None:
         for sequence in self._requests[request_id].values():
@@ -240,6 +257,8 @@ class Engine:
 
     def _launch(self) -> None:
         """Take in what has become ready: remote pages, slow masks and drafts. Then launch the steps that can be."""
+        for request_id in self._adapters.take_ready() if self._adapters else ():
+            self._look_up(request_id)
         if self._connector:
             self._tiers.poll()
             self._connector.poll()
@@ -251,6 +270,8 @@ class Engine:
         depth = 1 if self._speculator and self._speculator.needs_results else MAX_STEPS_IN_FLIGHT
         while self._runner.steps_in_flight < depth and (batch := self._scheduler.schedule()):
             self._runner.launch(batch)
+        if self._adapters:
+            self._adapters.load_ahead()
 
     def _after_step(self, step: Collected, outputs: list[Output]) -> None:
         if self._long_contexts:
@@ -273,9 +294,10 @@ class Engine:
 
     def _failed_transfers(self) -> list[Output]:
         outputs = []
-        for request_id, cause in self._connector.failures() if self._connector else ():
-            outputs += [choice.failure(cause) for choice in self._requests[request_id].values()]
-            self.abort(request_id)
+        for part in self._connector, self._adapters:
+            for request_id, cause in part.failures() if part else ():
+                outputs += [choice.failure(cause) for choice in self._requests[request_id].values()]
+                self.abort(request_id)
         return outputs
 
     def _forget(self, request_id: str, index: int, completed: bool) -> None:
@@ -284,6 +306,8 @@ class Engine:
             del self._requests[request_id]
             if self._connector:
                 self._connector.finish(request_id, completed)
+            if self._adapters:
+                self._adapters.finish(request_id)
 
 
 def _snapshot(stats: DraftStats) -> DraftStats:

@@ -37,6 +37,7 @@ class Adapters:
     max_rank: int
     tokens: Tensor | None = None  # by row: its token, if that is not the row's own number
     starts: Tensor | None = None  # as in `Routes`, if the rows are sorted by expert
+    wave: Tensor | None = None  # by expert: negative for those to leave out
 
     @classmethod
     def over(cls, pool: Tensor, dtype: torch.dtype, pages: Tensor, lists: Tensor, max_rank: int) -> Self:

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spillgate.kernels.adapters import AdapterKernels
 from spillgate.kernels.blocks import BlockFormat, Blocks
 from spillgate.kernels.compressed import CompressedKernels
 from spillgate.kernels.fast_paths import FastPaths
@@ -50,7 +51,7 @@ class UnavailableError(Exception):
     """A back end is not installed, or does not cover this device or model. That is no fault in it."""
 
 
-class Kernels(CompressedKernels, StreamKernels):
+class Kernels(AdapterKernels, CompressedKernels, StreamKernels):
     """A back end. Its abstract methods are the kernels. A recorded step may use only them, and `call`."""
 
     name: str

@@ -68,6 +68,9 @@ class ServerConfig(EngineConfig):
         None, "seconds without a request after which the device's memory is given back, until the next one"
     )
     enable_sleep_mode: bool = setting(True, "serve /sleep and /wake_up")
+    allow_runtime_lora_updating: bool = setting(
+        False, "serve the routes that load and unload adapters (default: $VLLM_ALLOW_RUNTIME_LORA_UPDATING)"
+    )
     log_level: Literal["debug", "info", "warning", "error"] = setting(
         "info", "the least that is logged", section="Logs"
     )
@@ -108,6 +111,8 @@ class ServerConfig(EngineConfig):
             parse_speculative_config(self.speculative_config)
         if self.idle_sleep_after and not self.enable_sleep_mode:
             raise StartupError("--idle-sleep-after cannot be combined with --no-enable-sleep-mode")
+        if taken := self.adapter_paths.keys() & self.model_names:
+            raise StartupError(f"--lora-modules gives an adapter the model's own name, {min(taken)}")
         # An empty key is most likely an unset variable, which must not leave the server open.
         if "" in self.accepted_keys:
             raise StartupError(f"{'--api-key' if self.api_key else '$VLLM_API_KEY'} must not be empty")
@@ -124,6 +129,11 @@ class ServerConfig(EngineConfig):
     def patience(self) -> float:
         """The seconds after which a data-parallel engine that answers no heartbeat counts as frozen."""
         return min(self.stall_timeout, 60)
+
+    @property
+    def updates_adapters(self) -> bool:
+        variable = os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "")
+        return self.allow_runtime_lora_updating or variable.strip().lower() in ("1", "true")
 
     @property
     def path_prefix(self) -> str:

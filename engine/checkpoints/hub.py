@@ -7,7 +7,7 @@ moves to a new commit only once that has its weights, so a start without the hub
 import json
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -32,6 +32,7 @@ TOKENIZER_SETTINGS = ["tokenizer_config.json", "special_tokens_map.json"]
 TOKENIZER_FILES = ["tokenizer.json", *TOKENIZER_SETTINGS, "chat_template.jinja", "chat_template.json", _TOOL_TEMPLATE]
 SCHEME_FILES = ["hf_quant_config.json", "quantize_config.json"]  # where older writers declare a quantization
 DESCRIPTION_FILES = ["config.json", "generation_config.json", "modules.json", "mask_embedding.pt", *SCHEME_FILES]
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # A model or a tokenizer has one of these.
 _FIRST_FILES = "config.json", "tokenizer_config.json", "tokenizer.json", "tekken.json", "tokenizer.model"
@@ -111,6 +112,30 @@ def _fetch(source: Source, names: list[str]) -> Path:
         if not snapshot.ref.exists():
             _move_ref(snapshot)
     return snapshot.folder
+
+
+def fetch_adapter(name: str, like: Source, revision: str | None = None) -> Path:
+    """From a folder or from the hub, with the cache and the token of `like`."""
+    if name.startswith(("/", ".", "~")) and not expand_home(name).is_dir():
+        raise StartupError(f"{name} is not a folder")
+    return _fetch(replace(like, name=name, revision=revision), ADAPTER_FILES).absolute()
+
+
+def holds_adapter(source: Source) -> bool:
+    return not gguf_paths(source) and (_fetch(source, ADAPTER_FILES[:1]) / ADAPTER_FILES[0]).exists()
+
+
+def base_of(source: Source, needed: Sequence[str] = ()) -> Source:
+    """An adapter stands for the model that it names, unless it has one of the `needed` files or a model beside it."""
+    if not holds_adapter(source):
+        return source
+    folder, weights = _fetch(source, list(needed)), () if resolve(source) else (_WHOLE, _INDEX)
+    if any((folder / name).exists() for name in (*needed, *weights)):
+        return source
+    config = read_json(folder / ADAPTER_FILES[0])
+    if not (isinstance(name := config.get("base_model_name_or_path"), str) and name):
+        raise StartupError(f"{source.name} is an adapter that names no base model; serve that, with --lora-modules")
+    return replace(source, name=name, revision=str(config.get("revision") or "") or None)
 
 
 def prefetch(model: Source, tokenizer: Source) -> list[Snapshot]:
@@ -254,7 +279,7 @@ def _find_commit(wanted: Snapshot, needs_weights: bool) -> Snapshot:
 
 def _ask_commit(wanted: Snapshot) -> Snapshot:
     """From a file's own reply: a mirror's listing may name another commit than the one that it serves."""
-    for name in _FIRST_FILES if wanted.variant is None else _likely_ggufs(wanted, wanted.variant):
+    for name in (*_FIRST_FILES, ADAPTER_FILES[0]) if wanted.variant is None else _likely_ggufs(wanted, wanted.variant):
         url = huggingface_hub.hf_hub_url(wanted.model, name, revision=wanted.revision)
         try:
             commit = huggingface_hub.get_hf_file_metadata(url, token=wanted.token).commit_hash

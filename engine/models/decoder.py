@@ -168,6 +168,9 @@ class Decoder(Model):
         if spec.overflows_float16 and self.activation_dtype == torch.float16:
             raise StartupError(f"{spec.architecture}'s activations overflow float16; use --dtype bfloat16 or float32")
         weights.follow(spec.renames)
+        self.sites, width = weights.sites, spec.hidden_size
+        self._embedding_site = self.sites.new({"model.embed_tokens": width}, spec.vocab_size, kind="embedding")
+        self.head_site = self.sites.new({"lm_head": spec.shard.cut(spec.vocab_size)}, width)
         self._load(weights)
 
     def _load(self, weights: Weights) -> None:
@@ -190,5 +193,9 @@ class Decoder(Model):
 
     def _embed(self, step: ForwardBatch, out: Tensor) -> None:
         embed(step.kernels, step.arena, out, self.embedding, step.slot_table, step.batch.rows)
+        if step.adapters:
+            step.kernels.adapt_embedding(
+                out, step.adapters, self._embedding_site.entry, step.slot_table, step.batch.rows
+            )
         if step.overlay:
             step.kernels.call(step.overlay.embed, out, self.spec.embedding_scale)

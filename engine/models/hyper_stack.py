@@ -130,7 +130,8 @@ class HyperStack:
 
 def _on_tail(step: ForwardBatch, tail: TailRows) -> ForwardBatch:
     caches = [[replace(kv, seen_from=tail.seen_from) if kv.window else kv for kv in group] for group in step.caches]
-    return replace(step, batch=tail.batch, caches=caches)
+    adapters = step.adapters and replace(step.adapters, lists=tail.adapters)
+    return replace(step, batch=tail.batch, caches=caches, adapters=adapters)
 
 
 def _narrowed(step: ForwardBatch, tail: TailRows, x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What the runner needs of the model that it serves."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,9 @@ from spillgate.engine.devices.arena import Arena
 from spillgate.engine.models.cache_layout import PageLayout
 from spillgate.engine.models.overlay import Overlay
 from spillgate.engine.models.sharding import RankInfo
+from spillgate.engine.models.sites import Site, Sites
 from spillgate.engine.models.spec import ModelSpec
+from spillgate.kernels.adapters import Adapters
 from spillgate.kernels.formats import KVFormat
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.slots import HEADER_WORDS
@@ -27,6 +29,7 @@ from spillgate.kernels.types import (
 )
 
 AuxOutputs = Sequence[tuple[int, Tensor]]  # a layer, and where to copy the residual stream that enters it
+Adapt = Callable[[Tensor, Tensor, Tensor], None]  # adds to a product, given that, its input and the live rows
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class TailRows:
     rows: Tensor  # which of the step's each is
     places: Tensor  # for each of the step's rows, its own among these, or else a later one's
     seen_from: Tensor  # as in `PagedKV`
+    adapters: Tensor  # their `lists`
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class ForwardBatch:
     shifts: Tensor | None = None  # as in `Rotary`
     overlay: Overlay | None = None
     tail: TailRows | None = None
+    adapters: Adapters | None = None
     layer_inputs: Tensor | None = None  # [rows, layers, size], for a model with an embedding for each layer
 
     @property
@@ -78,6 +83,12 @@ class ForwardBatch:
         size = self.kernels.product_scratch(len(x), x.shape[1], weight, x.dtype)
         return self.scratch(size) if size else None
 
+    def adapt(self, site: Site, out: Tensor, x: Tensor) -> None:
+        """After the product that made `out` from `x`."""
+        if self.adapters:
+            live = self.batch.rows.live if self.adapters.starts is None else self.adapters.starts[-1:]
+            site.add(self.kernels, self.arena, self.adapters, out, x, live)
+
     def all_reduce(self, update: Tensor, shard: RankInfo) -> None:
         """Each rank's block has given a part of it."""
         if shard.size > 1:
@@ -89,6 +100,8 @@ class Model(ABC):
     dtype: torch.dtype
     activation_dtype: torch.dtype
     head: Matrix
+    sites: Sites  # these two, if it can take adapters
+    head_site: Site
     # A model that is not made of kernels alone has limits to its recordings, and allocates up to so many bytes for each
     # token of a step. On tensors that have no memory it takes only what it needs of the arena, so it can be measured.
     recordable = True
@@ -102,8 +115,12 @@ class Model(ABC):
     def forward(self, step: ForwardBatch, hidden: Tensor, aux: AuxOutputs = ()) -> None:
         """Extend the cache by the step's tokens, and leave their final, normed states in `hidden`."""
 
-    def project(self, kernels: Kernels, logits: Tensor, states: Tensor, live: Tensor) -> None:
+    def project(
+        self, kernels: Kernels, logits: Tensor, states: Tensor, live: Tensor, adapt: Adapt | None = None
+    ) -> None:
         """With several ranks, for this one's run of the vocabulary."""
         kernels.linear(logits, states, self.head, None, live)
+        if adapt:
+            adapt(logits, states, live)
         if self.spec.logit_cap:
             kernels.soft_cap(logits, self.spec.logit_cap, live)

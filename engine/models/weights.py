@@ -17,6 +17,7 @@ from spillgate.engine.devices.arena import Arena, endless_arena
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.forms import FormChooser, PackedForm, as_floats
 from spillgate.engine.models.sharding import CutCheckpoint, adds_bias
+from spillgate.engine.models.sites import Sites
 from spillgate.kernels.blocks import BlockFormat, Blocks
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.types import Matrix
@@ -71,6 +72,7 @@ class Weights:
         self.activation_dtype = kernels.activation_dtype(dtype)
         self.forms: Counter[PackedForm | None] = Counter()  # how many weights have each; None is unquantized
         self.keyed_forms: Counter[PackedForm] = Counter()  # the same, as the keys of stored KV pages know them
+        self.sites = Sites()
         self._blob = blob
         self._kernels = kernels
         self._checkpoint, self._fill = CutCheckpoint(checkpoint), fill

@@ -38,6 +38,7 @@ def describe_causal(folder: Path, recipe: Recipe) -> PooledSpec:
 class PooledDecoder(Decoder):
     def __init__(self, spec: PooledSpec, weights: Weights) -> None:
         super().__init__(spec, weights)
+        self.sites.remove(self.head_site)
         self.pooler = Head(spec.recipe, weights, spec.hidden_size, spec.vocab_size)
 
 

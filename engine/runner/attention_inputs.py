@@ -14,6 +14,7 @@ from spillgate.engine.models.stripes import striped
 from spillgate.engine.runner import tails
 from spillgate.engine.runner.graphs import GraphPool, Stage
 from spillgate.engine.runner.inputs import HostBatch, Inputs
+from spillgate.kernels.adapters import Adapters
 from spillgate.kernels.interface import Kernels, Replay
 from spillgate.kernels.types import AttentionPlan, HotBuffers, Launch, PagedIndex, PagedKV, PagedState
 
@@ -28,6 +29,7 @@ class AttentionInputs:
         self._kinds, self._inputs, self._slot_table = spec.attention_groups, inputs, slot_table
         self._stripes = spec.mesh.decode_context
         self.caches: dict[int, list[PagedKV]] = {}
+        self.adapters: Adapters | None = None
         self._indexes: list[PagedIndex] = []
         self._hot: list[HotBuffers] = []
         self._states: list[PagedState] = []
@@ -74,6 +76,7 @@ class AttentionInputs:
             is_long=inputs["is_long"],
             shifts=inputs.shifts,
             tail=tails.view(inputs.__getitem__, rows) if inputs.skips else None,
+            adapters=self.adapters,
         )
 
     def record(self, graphs: GraphPool, kernels: Kernels, stage: Stage, batch: HostBatch, sizes: list[int]) -> None:

@@ -52,7 +52,7 @@ class DraftStages:
     ) -> None:
         self.drafter, self.kernels, self._target = drafter, kernels, target
         self.drafts = drafts = target.capacity.sequences
-        self.capacity = capacity = replace(target.capacity, samples=drafts)
+        self.capacity = capacity = replace(target.capacity, samples=drafts, adapter_rank=0)
         if isinstance(drafter, BlockDrafter):  # each row of a block is a sequence to attention
             rows = min(_BLOCK_ROWS, target.capacity.samples)
             self.capacity = capacity = replace(capacity, tokens=rows, sequences=rows, samples=max(rows, drafts))

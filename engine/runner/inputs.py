@@ -19,6 +19,8 @@ from spillgate.engine.runner import tails
 from spillgate.kernels.slots import HEADER, HEADER_WORDS, NO_TOKEN
 from spillgate.kernels.types import Batch, Rows
 
+MAX_ADAPTER_PAGES = 2**18  # in a step. No pool has more, unless a flag asks
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -33,6 +35,7 @@ class Capacity:
     recomputes: bool = False  # whether windows are rebuilt after a hit
     skips: bool = False  # whether prompts skip the last layers, but for their tails
     has_axes: bool = False  # whether RoPE turns by three positions, which images set apart
+    adapter_rank: int = 0  # the highest, if sequences may have adapters
 
 
 class Sample(NamedTuple):
@@ -122,11 +125,13 @@ class InputLayout:
             **dict.fromkeys(["sample_rows", "sample_slots", "sample_positions"], capacity.samples),
             **{column.name: getattr(capacity, column.per) for column in self.columns},
             "row_starts": sequences + 1,
+            **({"adapters": tokens, "sample_adapters": capacity.samples} if capacity.adapter_rank else {}),
             **(tails.sizes(tokens, sequences) if capacity.skips else {}),
             **{f"page_starts_{group}": sequences + 1 for group in range(groups)},
             # Last, as it is by far the largest and only its used part is uploaded.
             "pages": sequences * (groups * -(-capacity.context // page_size) + capacity.hot_pages),
         }
+        sizes["pages"] += MAX_ADAPTER_PAGES * bool(capacity.adapter_rank)
         self.capacity = capacity
         starts = accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)  # 16-byte aligned
         self.fields = {name: slice(at, at + size) for (name, size), at in zip(sizes.items(), starts, strict=False)}
@@ -190,10 +195,6 @@ class InputLayout:
         step = StepRows(scheduled, row_starts[1:], row)
         for column in self.columns:
             values[column.name] = column.fill(step)
-        if self.capacity.skips:
-            values |= tails.encode(
-                scheduled, row_starts, {"slots": slots, "positions": positions, "sequences": sequences}
-            )
         pages, page_starts = array("i"), []
         for group in range(self.capacity.groups):
             starts = values[f"page_starts_{group}"] = array("i", [len(pages)])
@@ -201,6 +202,11 @@ class InputLayout:
                 pages += seq.pages[group]
                 starts.append(len(pages))
             page_starts.append(np.asarray(starts))
+        if self.capacity.adapter_rank:
+            values["adapters"] = lists = _list_adapters(scheduled, pages)
+            values["sample_adapters"] = [lists[at] for at in sample_rows]
+        if self.capacity.skips:
+            values |= tails.encode(scheduled, row_starts, values)
         values["pages"] = pages
 
         words = buffer.data
@@ -209,6 +215,17 @@ class InputLayout:
             words[self.fields[name]][: len(each)] = each
         used = self.fields["pages"].start + len(pages)
         return HostBatch(used, row, len(sample_rows), np.array(row_starts, np.int32), np.asarray(lengths), page_starts)
+
+
+def _list_adapters(scheduled: ScheduledBatch, pages: "array[int]") -> "array[int]":
+    """Add each adapter's pages to `pages`. Returns where those of each row begin, or -1."""
+    lists, starts = array("i"), {id(None): -1}
+    for seq in scheduled:
+        if seq.adapter and id(seq.adapter) not in starts:
+            starts[id(seq.adapter)] = len(pages)
+            pages += seq.adapter
+        lists += array("i", [starts[id(seq.adapter)]]) * seq.length
+    return lists
 
 
 def _run(start: int, stop: int) -> "array[int]":

@@ -31,7 +31,7 @@ class ShardedStages(Stages):
         index, samples = self.inputs.samples(rows)
         states = arena.take(rows, self.hidden.shape[1], dtype=self.hidden.dtype)
         kernels.gather(states, self.hidden, index, samples.live)
-        logits, ours, scratch = self._own_logits(kernels, arena, states, samples)
+        logits, ours, scratch = self._own_logits(kernels, arena, states, samples, None)
         ints, masks = partial(arena.take, len(logits), dtype=torch.int32), self.results.masks[: len(logits)]
         tokens, scores, masked = ints(), ints(SCORE_WORDS), ints()
         kernels.call(self._pick_ours, (masked, self.inputs["sample_masked"][:rows]))
@@ -60,13 +60,15 @@ class ShardedStages(Stages):
         for start in rows[::MIN_SCORED_ROWS]:  # unlike cards have unlike arenas, and all must take the same steps
             part = slice(start, min(start + MIN_SCORED_ROWS, rows.stop))
             with arena.frame():
-                logits, ours, scratch = self._own_logits(kernels, arena, self.hidden[part], tokens[part])
+                logits, ours, scratch = self._own_logits(kernels, arena, self.hidden[part], tokens[part], part)
                 scores = arena.take(len(logits), SCORE_WORDS, dtype=torch.int32)
                 kernels.score(scores, logits, self.slot_table, ours, scratch)
                 everyone = arena.take(part.stop - start, SCORE_WORDS, dtype=torch.int32)
                 kernels.call(self._gather, everyone, tokens.live, (self.results.prompt_scores[part], scores))
 
-    def _own_logits(self, kernels: Kernels, arena: Arena, states: Tensor, rows: Rows) -> tuple[Tensor, Rows, Tensor]:
+    def _own_logits(
+        self, kernels: Kernels, arena: Arena, states: Tensor, rows: Rows, part: slice | None
+    ) -> tuple[Tensor, Rows, Tensor]:
         """The logits of this rank's rows, what those rows stand for, and scratch memory to sample them with."""
         size, width, vocab_size = self._shard.size, self._head.outputs, self.model.spec.vocab_size
         each, take = -(-len(states) // size), partial(arena.take, dtype=states.dtype)
@@ -74,7 +76,7 @@ class ShardedStages(Stages):
         kernels.call(self._pick_rows, ours, rows)
         computed = take(each * size, width)
         logits = computed.view(-1)[: each * vocab_size].view(each, vocab_size)
-        self.model.project(kernels, computed[: len(states)], states, rows.live)
+        self.model.project(kernels, computed[: len(states)], states, rows.live, self._adapt_head(kernels, arena, part))
         with arena.frame():
             sent, received = (take(min(each, _TRADED_ROWS) * size * width) for _ in range(2))
             kernels.call(self._trade, logits, computed, sent, received, rows.live)

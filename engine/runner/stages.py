@@ -10,13 +10,14 @@ from torch import Tensor
 
 from spillgate.engine.devices.arena import Arena
 from spillgate.engine.models.cache_layout import PageLayout, group_of
-from spillgate.engine.models.model import Model
+from spillgate.engine.models.model import Adapt, Model
 from spillgate.engine.models.parts import Role
 from spillgate.engine.runner.attention_inputs import AttentionInputs
 from spillgate.engine.runner.graphs import GraphPool
 from spillgate.engine.runner.images import HostOverlay
 from spillgate.engine.runner.inputs import Capacity, HostBatch, InputLayout, Inputs
 from spillgate.engine.runner.results import Results
+from spillgate.kernels.adapters import Adapters
 from spillgate.kernels.interface import Kernels, Replay
 from spillgate.kernels.slots import HEADER_WORDS
 from spillgate.kernels.types import HotBuffers
@@ -109,7 +110,7 @@ class Stages:
         index, samples = self.inputs.samples(rows)
         states = arena.take(rows, self.hidden.shape[1], dtype=self.hidden.dtype)
         kernels.gather(states, self.hidden, index, samples.live)
-        logits, scratch = self._logits(kernels, arena, states, samples.live)
+        logits, scratch = self._logits(kernels, arena, states, samples.live, None)
         masks = self.results.masks[:rows]
         kernels.apply_token_mask(logits, masks, self.inputs["sample_masked"][:rows], samples.live)
         kernels.sample(self.results.tokens[:rows], masks, logits, self.slot_table, samples, scratch)
@@ -132,17 +133,30 @@ class Stages:
         for start in rows[::chunk]:
             part = slice(start, min(start + chunk, rows.stop))
             with arena.frame():
-                logits, scratch = self._logits(kernels, arena, self.hidden[part], tokens.live)
+                logits, scratch = self._logits(kernels, arena, self.hidden[part], tokens.live, part)
                 kernels.score(self.results.prompt_scores[part], logits, self.slot_table, tokens[part], scratch)
 
     def _attend_by(self, inputs: Inputs) -> AttentionInputs:
         attention_inputs = AttentionInputs(self.model.spec, inputs, self.slot_table, self._pools)
         if self.capacity.recomputes:
             attention_inputs.allow_recomputing(rebuilds_windows=True)
+        if rank := self.capacity.adapter_rank:
+            layout, pool = self._pools[group_of(self.groups, Role.ATTENTION)]
+            pool = pool.view(-1, layout.nbytes)
+            attention_inputs.adapters = Adapters.over(pool, self.model.dtype, inputs.pages, inputs["adapters"], rank)
         return attention_inputs
 
-    def _logits(self, kernels: Kernels, arena: Arena, states: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    def _logits(
+        self, kernels: Kernels, arena: Arena, states: Tensor, live: Tensor, part: slice | None
+    ) -> tuple[Tensor, Tensor]:
         """The states' logits, and the scratch memory to sample or score them with."""
         logits = arena.take(len(states), self.model.spec.vocab_size, dtype=states.dtype)
-        self.model.project(kernels, logits, states, live)
+        self.model.project(kernels, logits, states, live, self._adapt_head(kernels, arena, part))
         return logits, arena.take(kernels.sampling_scratch(*logits.shape), dtype=torch.uint8)
+
+    def _adapt_head(self, kernels: Kernels, arena: Arena, part: slice | None) -> Adapt | None:
+        """For a part of the step's rows, or else for its samples."""
+        if not (adapters := self.attention_inputs.adapters):
+            return None
+        lists = adapters.lists[part] if part else self.inputs["sample_adapters"]
+        return partial(self.model.head_site.add, kernels, arena, replace(adapters, lists=lists))

@@ -1,7 +1,7 @@
 """A step's inputs for tail-only prefill: a second batch, of the rows that go through the last layers."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
@@ -9,7 +9,8 @@ from spillgate.engine.batch import ScheduledBatch
 from spillgate.engine.models.model import TailRows
 from spillgate.kernels.types import Batch, Rows
 
-_BY_ROW = "slots", "positions", "sequences", "rows", "places"
+_NARROWED = "slots", "positions", "sequences", "adapters"
+_BY_ROW = *_NARROWED, "rows", "places"
 
 
 def sizes(tokens: int, sequences: int) -> dict[str, int]:
@@ -18,9 +19,10 @@ def sizes(tokens: int, sequences: int) -> dict[str, int]:
 
 
 def encode(
-    scheduled: ScheduledBatch, row_starts: list[int], columns: "dict[str, array[int]]"
+    scheduled: ScheduledBatch, row_starts: list[int], fields: dict[str, Iterable[int]]
 ) -> "dict[str, array[int]]":
-    """`columns` are the step's own slots, positions and sequences."""
+    """`fields` are the step's own."""
+    columns = {name: array("i", fields[name]) for name in _NARROWED if name in fields}
     rows, places, starts = array("i"), array("i"), array("i", [0])
     for seq, first in zip(scheduled, row_starts, strict=False):
         places += array("i", [len(rows)]) * seq.skipped
@@ -35,6 +37,6 @@ def encode(
 
 
 def view(field: Callable[[str], Tensor], rows: int) -> TailRows:
-    slots, positions, sequences, taken, places = (field(f"tail_{name}")[:rows] for name in _BY_ROW)
+    slots, positions, sequences, adapters, taken, places = (field(f"tail_{name}")[:rows] for name in _BY_ROW)
     batch = Batch(Rows(field("tail_live"), slots, positions), sequences, field("tail_row_starts"))
-    return TailRows(batch, taken, places, field("tail_seen_from"))
+    return TailRows(batch, taken, places, field("tail_seen_from"), adapters)

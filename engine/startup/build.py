@@ -24,6 +24,7 @@ from spillgate.engine.offload.connector import KVConnector
 from spillgate.engine.offload.format import Digests, identity
 from spillgate.engine.runner.images import ImageRows
 from spillgate.engine.runner.runner import Runner
+from spillgate.engine.scheduler.adapters import AdapterQueue
 from spillgate.engine.scheduler.scheduler import Scheduler
 from spillgate.engine.speculation.speculator import Speculator
 from spillgate.engine.startup import sizing
@@ -48,6 +49,7 @@ class Parts(NamedTuple):
     connector: KVConnector | None  # to a store or to peers
     long_rope: LongRope | None
     image_rules: ImageRules | None
+    adapters: AdapterQueue | None
 
 
 def start(rank_setup: SingleRank) -> Parts:
@@ -171,7 +173,16 @@ class _Startup:
             no_images=resolved.no_images,
         )
         pacer = sizing.choose_pacer(config, self.device.tuning, limits)
-        scheduler = Scheduler(KVCacheManager(config.page_size, groups, tiers, division.slabs), limits, pacer)
+        cache = config.page_size, groups, tiers, division.slabs
+        if lora := resolved.adapters:
+            pool = on_device[budget.main][1]
+            fitter = lora.fit(self.target.model, resolved.folder, pool.shape[1], bool(resolved.tower))
+            loader = self.rank_setup.build_adapter_loader(runner, fitter, pool)
+            scheduler = Scheduler(lora.build_cache(loader, budget.main, budget.pieces, *cache), limits, pacer)
+            adapters = AdapterQueue(scheduler, loader.identify, lora.default)
+            info = replace(info, takes_adapters=True, adapters=lora.named)
+        else:
+            scheduler, adapters = Scheduler(KVCacheManager(*cache), limits, pacer), None
         speculator = resolved.speculation.build(scheduler, self.drafter, runner.drafter, self.memory)
         scratch = [OwnMemory(self.device, each) for each in (runner.graphs.memory, memory)]
         sleepables = self.rank_setup.begin(runner, [*self.sleepables, *scratch])
@@ -180,7 +191,9 @@ class _Startup:
         self.device.settle()
         connected = connector if connector.shared or connector.transfer else None
         rules = resolved.tower.processor.rules if resolved.tower else None
-        return Parts(info, scheduler, runner, speculator, hisparse, sleepables, connected, spec.long_rope, rules)
+        return Parts(
+            info, scheduler, runner, speculator, hisparse, sleepables, connected, spec.long_rope, rules, adapters
+        )
 
     def _adopt_stored_centers(self, layouts: list[PageLayout]) -> None:
         """Any centers give right results, and pages are named by them, so all who share pages take the same."""

@@ -17,6 +17,7 @@ from spillgate.engine.errors import StartupError, format_bytes
 from spillgate.engine.pooling.encoder import Encoder
 from spillgate.engine.pooling.encoder_spec import describe_encoder
 from spillgate.engine.pooling.recipe import Recipe
+from spillgate.engine.startup.adapters import wants_adapters
 from spillgate.engine.startup.backends import choose_backend, summarize
 from spillgate.engine.startup.loading import expects_quantized, fetch_description, load, with_modules
 from spillgate.engine.startup.sizing import SHRINK_STEPS, wanted_context
@@ -44,6 +45,10 @@ class ResolvedEncoder:
         asked = {name: getattr(config, name) for name in _NEED_KV}
         asked |= {name: getattr(config, name) > 1 for name in _CUT_A_MODEL}
         asked["enable_expert_parallel"] = config.layout.in_lockstep
+        if wants_adapters(config):
+            raise StartupError(
+                f"LoRA is for decoders, and {spec.architecture} is an encoder; merge the adapter into it"
+            )
         if flag := next((name for name, value in asked.items() if value), None):
             raise StartupError(f"--{flag.replace('_', '-')} is for decoders, and {spec.architecture} is an encoder")
         self.context = wanted_context(config, spec.context_length, recipe.max_length)

@@ -23,6 +23,7 @@ from spillgate.engine.runner.inputs import Capacity
 from spillgate.engine.runner.workspace import Workspace
 from spillgate.engine.startup import sizing
 from spillgate.engine.startup.resolve import ResolvedConfig
+from spillgate.kernels.adapters import usable_bytes
 from spillgate.kernels.formats import KVFormat
 from spillgate.kernels.interface import Kernels
 
@@ -108,7 +109,10 @@ class MemoryPlan:
             recomputes=config.swa_bounded_replay,
             skips=self._tail_depth is not None,
             has_axes=bool(model.spec.rope_axes),
+            adapter_rank=config.max_lora_rank if resolved.adapters else 0,
         )
+        if resolved.adapters and not usable_bytes(size := self._page_bytes[self.main], model.dtype):
+            raise StartupError(f"a KV page of {size} bytes is too small to hold adapters; raise --block-size")
         if hisparse:
             hisparse.check_host(resolved.context, page_bytes, self._host_bytes)
             capacity = replace(

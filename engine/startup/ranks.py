@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
@@ -13,12 +13,15 @@ from torch import Tensor
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices.base import Device, Sleepable, is_out_of_memory
 from spillgate.engine.errors import RankLostError, StartupError
+from spillgate.engine.models.adapters import AdapterFitter
 from spillgate.engine.models.sharding import WHOLE, Mesh
 from spillgate.engine.offload.host import HostCopier, Pieces
+from spillgate.engine.parallel.adapters import RankAdapterLoader
 from spillgate.engine.parallel.group import ParallelGroup
 from spillgate.engine.parallel.host import RankHostCopier
 from spillgate.engine.parallel.pipeline import PipelineRunner
 from spillgate.engine.parallel.runner import RankRunner
+from spillgate.engine.runner.adapters import AdapterLoader
 from spillgate.engine.runner.drafting import DraftStages
 from spillgate.engine.runner.runner import Runner
 from spillgate.engine.runner.stages import Stages
@@ -66,6 +69,9 @@ class SingleRank:
 
     def keep_step(self) -> None:
         """Run this rank's experts for the other engines."""
+
+    def build_adapter_loader(self, runner: Runner, fitter: AdapterFitter, pool: Tensor) -> AdapterLoader:
+        return self._resources.enter_context(closing(AdapterLoader(self.device, fitter, pool)))
 
     def begin(self, runner: Runner, sleepables: list[Sleepable]) -> list[Sleepable]:
         """Start-up is over. Returns what a sleep has to let go of."""
@@ -115,6 +121,10 @@ class MultiRank(SingleRank):
         self._runners.add(runner := kind(self.ranks, pieces.parts, self.device, kernels, stages, drafting, arena))
         return runner
 
+    def build_adapter_loader(self, runner: Runner, fitter: AdapterFitter, pool: Tensor) -> AdapterLoader:
+        self._adapters = RankAdapterLoader(self.ranks, lambda: runner.steps_in_flight, self.device, fitter, pool)
+        return self._resources.enter_context(closing(self._adapters))
+
     def begin(self, runner: Runner, sleepables: list[Sleepable]) -> list[Sleepable]:
         assert isinstance(runner, RankRunner)
         self._runner, self._sleepables = runner, sleepables
@@ -141,6 +151,9 @@ class MultiRank(SingleRank):
                 self._copier.move(*move)
             case ["spread", *spread]:
                 self._copier.spread(*spread)
+            case ["adapter", in_flight, path, digest, pages]:
+                self._runner.settle(in_flight)
+                self._adapters.fill(path, bytes.fromhex(digest), dict(pages))
             case ["leave"]:
                 self.release()
             case ["come back"]:

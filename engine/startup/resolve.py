@@ -18,6 +18,7 @@ from spillgate.engine.models.pipeline import stage_layers
 from spillgate.engine.models.sharding import WHOLE, RankInfo
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.pooling.causal import PooledSpec
+from spillgate.engine.startup.adapters import AdapterSetup, wants_adapters
 from spillgate.engine.startup.backends import choose_backend, model_shapes
 from spillgate.engine.startup.context import check_context_parallel
 from spillgate.engine.startup.hisparse import HiSparse
@@ -51,6 +52,7 @@ class ResolvedConfig:
         self.speculation = SpeculationSetup(config, device, folder, spec)
         if self.mesh.pipeline.size > 1:
             self.spec = spec = _staged(spec, config, self.speculation.recipe)
+        self.adapters = AdapterSetup(config, spec) if wants_adapters(config) else None
         self.context = wanted_context(config, spec.context_length, self.recipe.max_length if self.recipe else None)
         self.limits = choose_limits(config, device.tuning, self.speculation.longest)
         self.hisparse = None
@@ -94,6 +96,7 @@ class ResolvedConfig:
         """Those that a back end is chosen and checked for."""
         config, spec = self.config, self.spec
         shapes = model_shapes(spec, self.dtype, config.block_size, config.kv_cache_dtype)
+        shapes = replace(shapes, adapters=bool(self.adapters))
         if config.swa_bounded_replay:
             shapes = replace(shapes, attentions=tuple(replace(kind, bounded=True) for kind in spec.attention_kinds))
         return replace(shapes, weight_bits=(16, 8, 4)) if self.quantized else shapes

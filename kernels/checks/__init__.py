@@ -6,7 +6,18 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from spillgate.kernels.checks import compressed, layers, moe, published, recurrent, sampling, sparse, striped, variants
+from spillgate.kernels.checks import (
+    adapters,
+    compressed,
+    layers,
+    moe,
+    published,
+    recurrent,
+    sampling,
+    sparse,
+    striped,
+    variants,
+)
 from spillgate.kernels.checks.rig import Recorder, Rig, slot_header
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.reference import ReferenceKernels
@@ -37,7 +48,7 @@ def _checks_in(*modules: ModuleType) -> dict[str, Callable[[Rig], list[Tensor]]]
 CHECKS = _checks_in(layers, moe, sampling)  # for every model
 SPARSE_CHECKS = _checks_in(sparse)
 STRIPED_CHECKS = _checks_in(striped)
-VARIANT_CHECKS = _checks_in(variants, compressed, published, recurrent)
+VARIANT_CHECKS = _checks_in(variants, adapters, compressed, published, recurrent)
 
 
 class MismatchError(Exception):

@@ -34,6 +34,8 @@ def needed(shapes: Shapes) -> list[str]:
         "convolve": shapes.recurrent,
         "recur": shapes.recurrent,
         "gated_norm": shapes.recurrent,
+        "adapt": shapes.adapters,
+        "adapt_embedding": shapes.adapters,
     }
     return [name for name, reason in wanted.items() if reason] + compressed.needed(shapes)
 

@@ -11,6 +11,7 @@ import triton
 from torch import Tensor
 
 from spillgate.kernels.cuda import attention, gating, moe, recurrent, rowwise, sampling, scoring
+from spillgate.kernels.cuda.adapters import TritonAdapters
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.compressed_backend import TritonCompressed
 from spillgate.kernels.cuda.product_backend import TritonProducts
@@ -39,7 +40,7 @@ _INTERPRETER = Card(4, 90, has_libraries=False)
 _UNROTATED = Rotary(torch.empty(0), 1.0)
 
 
-class TritonKernels(TritonProducts, TritonCompressed, TritonStreams):
+class TritonKernels(TritonProducts, TritonAdapters, TritonCompressed, TritonStreams):
     name = "triton"
     capturable = True
     specializes = True

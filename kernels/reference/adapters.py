@@ -36,8 +36,9 @@ def _rows_by_adapter(adapters: Adapters, count: int) -> dict[tuple[int, int], li
     lists = adapters.lists[:count] if adapters.tokens is None else adapters.lists[adapters.tokens[:count]]
     starts, rows = [] if adapters.starts is None else adapters.starts[1:].tolist(), defaultdict(list)
     for row, listed in enumerate(lists.tolist()):
-        if listed >= 0:
-            rows[listed, sum(start <= row for start in starts)].append(row)
+        expert = sum(start <= row for start in starts)
+        if listed >= 0 and (adapters.wave is None or adapters.wave[expert] >= 0):
+            rows[listed, expert].append(row)
     return rows
 
 

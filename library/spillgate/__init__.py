@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from spillgate.arguments import EngineArgs
     from spillgate.engine.errors import RequestError, StartupError
-    from spillgate.inputs import TextPrompt, TokensPrompt
+    from spillgate.inputs import LoRARequest, TextPrompt, TokensPrompt
     from spillgate.llm import LLM
     from spillgate.outputs import CompletionOutput, RequestOutput
     from spillgate.sampling_params import PoolingParams, SamplingParams
@@ -17,6 +17,7 @@ __all__ = [
     "CompletionOutput",
     "EngineArgs",
     "GenerationFailed",
+    "LoRARequest",
     "PoolingParams",
     "RequestError",
     "RequestOutput",
@@ -32,7 +33,7 @@ _HOMES = {
     "GenerationFailed": "server.serving.generation",
     **dict.fromkeys(["RequestError", "StartupError"], "engine.errors"),
     **dict.fromkeys(["PoolingParams", "SamplingParams"], "sampling_params"),
-    **dict.fromkeys(["TextPrompt", "TokensPrompt"], "inputs"),
+    **dict.fromkeys(["LoRARequest", "TextPrompt", "TokensPrompt"], "inputs"),
     **dict.fromkeys(["CompletionOutput", "RequestOutput"], "outputs"),
 }
 

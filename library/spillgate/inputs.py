@@ -1,6 +1,8 @@
 """The forms that a prompt may take, and the way from a call's arguments to a request's body."""
 
+import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -21,6 +23,16 @@ class TextPrompt(TypedDict):
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     cache_salt: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter. Its folder is read anew under another name or id, or at every call with `load_inplace`."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]
+    load_inplace: bool = False
 
 
 Prompt = str | list[int] | TextPrompt | TokensPrompt

@@ -10,13 +10,25 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
+from uuid import uuid4
 
 from tqdm.auto import tqdm
 
 from spillgate.arguments import EngineArgs, read_keywords
+from spillgate.engine.api import Adapter
 from spillgate.engine.checkpoints import hub
-from spillgate.engine.errors import RequestError
-from spillgate.inputs import Json, Prompt, as_json, for_each, read_prompt, read_tokenization, several, validated
+from spillgate.engine.errors import RequestError, StartupError
+from spillgate.inputs import (
+    Json,
+    LoRARequest,
+    Prompt,
+    as_json,
+    for_each,
+    read_prompt,
+    read_tokenization,
+    several,
+    validated,
+)
 from spillgate.outputs import EmbeddingOutput, PoolingRequestOutput, RequestOutput, ScoringOutput, from_generation
 from spillgate.sampling_params import PoolingParams, SamplingParams
 from spillgate.server.api import chat, completions
@@ -27,6 +39,7 @@ from spillgate.server.text.loading import load_text_tools
 from spillgate.server.text.tokenizer import decode_pieces
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
 T = TypeVar("T")
 
 
@@ -51,6 +64,7 @@ class LLM:
         use_tqdm: bool = True,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Json | None = None,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in their order. No prompt runs unless all are valid."""
         given = [read_prompt(each) | read_tokenization(tokenization_kwargs) for each in several(prompts, int)]
@@ -59,7 +73,7 @@ class LLM:
             body = validated(CompletionBody, given)
             return (await asyncio.to_thread(completions.prepare, self._service, body, time.monotonic()))[0]
 
-        outputs = self._complete(prepare, given, sampling_params, priority, use_tqdm)
+        outputs = self._complete(prepare, self._adapted(given, lora_request), sampling_params, priority, use_tqdm)
         for output, each in zip(outputs, given, strict=True):
             output.prompt = each["prompt"] if isinstance(each["prompt"], str) else None
         return outputs
@@ -77,6 +91,7 @@ class LLM:
         tools: list[Json] | None = None,
         chat_template_kwargs: Json | None = None,
         tokenization_kwargs: Json | None = None,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """The same for a conversation, or several. A reply's text is as the model wrote it, with thoughts and calls."""
         service = self._service
@@ -98,7 +113,7 @@ class LLM:
             return await chat.prepare(service, validated(ChatBody, given))
 
         given = [shared | {"messages": each} for each in several(messages, Mapping)]
-        outputs = self._complete(prepare, given, sampling_params, priority, use_tqdm)
+        outputs = self._complete(prepare, self._adapted(given, lora_request), sampling_params, priority, use_tqdm)
         for output in outputs:
             output.prompt = "".join(
                 decode_pieces(service.tokenizer, output.prompt_token_ids, skip_special_tokens=False)
@@ -112,9 +127,11 @@ class LLM:
         use_tqdm: bool = True,
         pooling_params: PoolingParams | None = None,
         tokenization_kwargs: Json | None = None,
+        lora_request: Loras = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         given = [read_prompt(each) for each in several(prompts, int)]
         bodies = [{"input": each.pop("prompt")} | each for each in given]
+        bodies = self._adapted(bodies, lora_request)
         return self._pool("embeddings", EmbeddingOutput, bodies, pooling_params, tokenization_kwargs, use_tqdm)
 
     def score(
@@ -126,11 +143,13 @@ class LLM:
         use_tqdm: bool = True,
         pooling_params: PoolingParams | None = None,
         tokenization_kwargs: Json | None = None,
+        lora_request: Loras = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """Each document against the one query, or against its own."""
         firsts, seconds = several(queries, int), several(documents, int)
         firsts = for_each("queries", firsts * len(seconds) if len(firsts) == 1 else firsts, len(seconds))
         bodies = [{"queries": [query], "documents": [text]} for query, text in zip(firsts, seconds, strict=True)]
+        bodies = self._adapted(bodies, lora_request)
         return self._pool("score", ScoringOutput, bodies, pooling_params, tokenization_kwargs, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -170,6 +189,25 @@ class LLM:
         config = self._service.config
         folder = hub.fetch(config.tokenizer_source, hub.TOKENIZER_FILES)
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=config.trust_remote_code)
+
+    def _adapted(self, bodies: list[Json], lora_request: Loras) -> list[Json]:
+        """Each adapter becomes a model of the server's, which its bodies ask for."""
+        loras, service = for_each("lora_request", lora_request, len(bodies)), self._service
+        if not all(isinstance(each, LoRARequest | None) for each in loras):
+            raise RequestError("lora_request", "lora_request must be a spillgate.LoRARequest, or a list of them")
+        names = {each: repr((each.lora_name, each.lora_int_id, str(each.lora_path))) for each in loras if each}
+        for lora, name in names.items():
+            if not service.info.takes_adapters:
+                raise RequestError("lora_request", "lora_request needs an LLM with enable_lora=True")
+            if lora.load_inplace or name not in service.adapters:
+                try:
+                    folder = hub.fetch_adapter(str(lora.lora_path), service.config.source)
+                except StartupError as error:
+                    raise RequestError(
+                        "lora_request", f"The adapter {lora.lora_name} cannot be used: {error}."
+                    ) from None
+                service.adapters[name] = Adapter(lora.lora_name, str(folder), uuid4().hex)
+        return [body | {"model": names[lora]} if lora else body for body, lora in zip(bodies, loras, strict=True)]
 
     def _complete(
         self,

@@ -28,18 +28,20 @@ def require_engine(service: Service) -> None:
         raise ApiError(503, reason)
 
 
+def require_operator(models: Models, http: HttpRequest) -> None:
+    if not http.scope["caller"].is_operator:
+        has_key = models.first.config.accepted_admin_key
+        remedy = "Send the server's admin key." if has_key else "Start it with an --admin-key."
+        raise ApiError(403, f"This route is for the server's operator. {remedy}")
+    require_engine(models.first)
+
+
 def add_routes(router: APIRouter, models: Models) -> None:
     """Each is for all the models at once."""
     config = models.first.config
 
-    def require_operator(http: HttpRequest) -> None:
-        if not http.scope["caller"].is_operator:
-            remedy = "Send the server's admin key." if config.accepted_admin_key else "Start it with an --admin-key."
-            raise ApiError(403, f"This route is for the server's operator. {remedy}")
-        require_engine(models.first)
-
     def require_sleep_mode(http: HttpRequest) -> None:
-        require_operator(http)
+        require_operator(models, http)
         if not config.enable_sleep_mode:
             raise ApiError(403, "This server was started with --no-enable-sleep-mode.")
 
@@ -85,7 +87,7 @@ def add_routes(router: APIRouter, models: Models) -> None:
     @router.post("/reset_prefix_cache")
     @router.post("/flush_cache")
     async def reset_prefix_cache(http: HttpRequest) -> Response:
-        require_operator(http)
+        require_operator(models, http)
         by_model = await asyncio.gather(*(service.engine.reset_prefix_cache() for service in models))
         if left := dict.fromkeys(tier for tiers in by_model for tier in tiers):
             raise ApiError(503, f"These tiers may still hold pages: {', '.join(left)}. Ask again until that ends.")

@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from spillgate.server.api import (
+    adapters,
     admin,
     anthropic,
     chat_completions,
@@ -49,6 +50,7 @@ def create_app(*services: Service) -> FastAPI:
     app.router.route_class = StrictJsonRoute
     _add_routes(app.router, models)
     admin.add_routes(app.router, models)
+    adapters.add_routes(app.router, models)
     page.add_route(app.router)
     for kind in errors.HANDLED:
         app.add_exception_handler(kind, errors.handle)
@@ -99,12 +101,14 @@ def _add_routes(router: APIRouter, models: Models) -> None:
         return admit(service, 1, 0, respond)
 
     def describe(name: str, service: Service) -> Json:
+        adapter = service.adapters.get(name)
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "spillgate",
-            "root": service.config.model,
+            "root": adapter.path if adapter else service.config.model,
+            "parent": service.names[0] if adapter else None,
             "max_model_len": service.info.max_model_len,
         }
 

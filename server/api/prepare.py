@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from spillgate.engine.api import Request, SamplingParams
 from spillgate.engine.errors import RequestError
+from spillgate.server.api.adapters import adapter_for
 from spillgate.server.api.bodies import GenerationBody
 from spillgate.server.api.output_formats import ANY_OBJECT
 from spillgate.server.config import ServerConfig
@@ -129,6 +130,7 @@ def engine_request(
             cache_salt=body.cache_salt,
             hold=transfer.hold if (transfer := body.kv_transfer_params) else None,
             pull=transfer.pull if transfer else None,
+            adapter=adapter_for(service, body.model),
         )
         info.check(request)
         check_policy(service.config, request)

@@ -17,6 +17,7 @@ from starlette.responses import Response
 from spillgate.engine.api import Request, SamplingParams
 from spillgate.engine.errors import RequestError, suggestion
 from spillgate.server.api import chat
+from spillgate.server.api.adapters import adapter_for
 from spillgate.server.api.bodies import ChatBody
 from spillgate.server.api.errors import ApiError
 from spillgate.server.api.fields import Body, Int64, List, must_be
@@ -238,6 +239,7 @@ def _request(service: Service, body: PoolingBody, param: str, index: int, given:
         sampling=_NO_TOKENS,
         priority=body.priority,
         cache_salt=body.cache_salt,
+        adapter=adapter_for(service, body.model),
     )
     try:
         service.info.check(request)

@@ -23,7 +23,7 @@ _SERVER_WIDE = {
     *("host", "port", "uds", "root_path", "api_key", "admin_key", "allowed_origins", "response_store_size"),
     *("shutdown_delay", "shutdown_timeout", "enable_sleep_mode", "log_level", "enable_log_requests"),
     *("device", "gpu_memory_utilization", "kv_offloading_size", "kv_disk_dir", "kv_disk_size", "models"),
-    "memory_budget",
+    *("memory_budget", "allow_runtime_lora_updating"),
 }
 
 
@@ -50,7 +50,7 @@ def each_model(config: ServeConfig) -> list[ServerConfig]:
     configs = [ServerConfig(**given)] if config.model else []
     shared = {name: value for name, value in given.items() if name != "model" and not (configs and name in _OWN)}
     configs += [_listed(entry, shared, f"--models, item {at}") for at, entry in enumerate(config.models, 1)]
-    names = Counter(name for each in configs for name in set(each.model_names))
+    names = Counter(name for each in configs for name in {*each.model_names, *each.adapter_paths})
     if repeated := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"two models are named {repeated[0]}; give each its own served-model-name")
     return configs

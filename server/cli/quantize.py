@@ -73,6 +73,8 @@ def _quantize(config: QuantizeConfig, out: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     settings = EngineConfig(model=config.model, revision=config.revision, device=config.device)
+    if hub.holds_adapter(settings.named_source):
+        raise StartupError(f"{config.model} holds an adapter; quantize its base, and serve both with --lora-modules")
     folder = fetch_description(settings)
     spec = _quantizable_spec(folder)
     files = hub.fetch_weights(settings.source)

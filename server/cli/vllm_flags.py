@@ -83,8 +83,8 @@ _INSIDES = """
     kv_cache_metrics! kv_cache_metrics_sample linear_backend logits_processor_pattern
     long_lora_scaling_factors lora_dtype lora_extra_vocab_size lora_split_k_reduction lora_target_modules+ mamba_backend
     mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds mamba_prefill_backend
-    mamba_ssm_cache_dtype mamba_ssu_algorithm master_addr master_port max_async_kv_loads_per_step max_cpu_loras
-    max_cudagraph_capture_size max_expert_lora_rank max_lora_cls_labels max_lora_rank max_loras
+    mamba_ssm_cache_dtype mamba_ssu_algorithm master_addr master_port max_async_kv_loads_per_step
+    max_cudagraph_capture_size max_expert_lora_rank max_lora_cls_labels
     max_num_inflight_kv_loads max_parallel_loading_workers max_seq_len_to_capture model_loader_extra_config
     model_share_config moe_backend monokernel! multi_step_stream_outputs! num_lookahead_slots num_redundant_experts
     num_scheduler_steps numa_bind! numa_bind_cpus+ numa_bind_nodes+ offload_backend offload_num_in_group offload_params+
@@ -132,7 +132,7 @@ _IGNORED = {
         max_num_partial_prefills max_num_scheduled_tokens prefill_schedule_interval""",
     ),
     **_ignored("see --max-num-seqs", "max_num_active_seqs"),
-    **_ignored("see --kv-offloading-size", "swap_space kv_offloading_backend"),
+    **_ignored("see --kv-offloading-size", "swap_space kv_offloading_backend max_cpu_loras"),
     **_ignored("a request's head may hold 64 KiB", "h11_max_header_count h11_max_incomplete_event_size"),
     **_ignored("the template shows it", "chat_template_content_format reasoning_parser_plugin tool_parser_plugin"),
     **_ignored("only /metrics is exported", "custom_histogram_buckets kv_events_config otlp_traces_endpoint"),
@@ -153,7 +153,7 @@ _REFUSED = {
     **_refused("use -tp or --quantization to fit the weights", "cpu_offload_gb offload_group_size", unless="0 0.0"),
     **_refused(
         "merge the adapter into the model, and serve that",
-        """default_mm_loras enable_lora! enable_prompt_adapter! enable_tower_connector_lora! lora_modules+
+        """default_mm_loras enable_prompt_adapter! enable_tower_connector_lora!
         max_prompt_adapter_token max_prompt_adapters prompt_adapters+ qlora_adapter_name_or_path""",
     ),
     **_refused(

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from spillgate.engine.api import EngineInfo, EngineStats, Prefill, Request
+from spillgate.engine.api import AdapterStats, EngineInfo, EngineStats, Prefill, Request
 from spillgate.engine.watermark.config import Status
 from spillgate.server.config import ServerConfig
 
@@ -39,6 +39,11 @@ ENGINE_METRICS = [
     ("vllm:hisparse_host_to_device_bytes_total", "hisparse.host_to_device_bytes", "The size of those rows."),
     ("vllm:hisparse_host_cache_usage_perc", "hisparse.host_usage", "Share of host pages that are held, from 0 to 1."),
     ("vllm:hisparse_pending_page_transfers", "hisparse.pending_page_transfers", "Pages yet to be copied to the host."),
+    ("spillgate:adapters_resident", "adapters.resident", "Adapters on the device, idle ones included."),
+    ("spillgate:adapter_resident_bytes", "adapters.resident_bytes", "The KV pool's pages that those fill."),
+    ("spillgate:adapter_lookups_total", "adapters.lookups", "Requests for an adapter."),
+    ("spillgate:adapter_hits_total", "adapters.hits", "Those whose adapter was on the device when they came."),
+    ("spillgate:adapter_failures_total", "adapters.failures", "Times that an adapter could not be used."),
     ("spillgate:kv_transfer_holds", "transfer.holds", "Requests whose pages are kept here for a peer."),
     ("spillgate:kv_transfer_pulls", "transfer.pulls", "Requests whose pages a peer keeps for this server."),
     ("vllm:nixl_num_kv_expired_reqs_total", "transfer.expired_holds", "Holds whose lease ran out."),
@@ -217,6 +222,7 @@ class _EngineCollector(Collector):
             "position",
             {str(place): count for place, count in enumerate(stats.speculation.accepted_per_position or [0])},
         )
+        yield from self._describe_adapters(stats.adapters)
         states = {"awake": not stats.is_sleeping, "weights_offloaded": False, "discard_all": stats.is_sleeping}
         yield self._split("vllm:engine_sleep_state", "1 for the state that the engine is in.", "sleep_state", states)
         yield self._split("spillgate:memory_bytes", "Memory set aside at start-up.", "part", self._info.memory)
@@ -235,6 +241,20 @@ class _EngineCollector(Collector):
         cache_info = GaugeMetricFamily("vllm:cache_config_info", "The KV pool's settings.", labels=list(cache))
         cache_info.add_metric(list(cache.values()), 1)
         yield cache_info
+
+    def _describe_adapters(self, stats: AdapterStats) -> Iterator[Metric]:
+        loads, seconds = ({"file": 0.0, **each} for each in (stats.loads, stats.load_seconds))
+        yield self._split("spillgate:adapter_loads_total", "Adapters brought to the device.", "tier", loads)
+        yield self._split("spillgate:adapter_load_seconds_total", "Time taken by those loads.", "tier", seconds)
+        if self._info.takes_adapters:
+            labels = self._labels | {
+                "max_lora": str(self._config.max_loras or self._info.max_num_seqs),
+                "running_lora_adapters": ",".join(stats.running),
+                "waiting_lora_adapters": ",".join(stats.waiting),
+            }
+            family = _family("vllm:lora_requests_info", "The adapters of running and waiting requests.", list(labels))
+            family.add_metric(list(labels.values()), time.time())  # routers take the series with the latest time
+            yield family
 
     def _split(self, name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
         family = _family(name, text, [*self._labels, label])

@@ -67,6 +67,8 @@ def _summarize(service: Service) -> Table:
     if info.selected_tokens:
         hot = f"; hot buffers of {info.hot_rows:,} rows" if info.hot_rows else ""
         table.add_row("Sparse", f"attends to {info.selected_tokens:,} tokens{hot}")
+    if info.takes_adapters:
+        table.add_row("Adapters", f"{len(info.adapters):,} by name, in the KV pool as they are used")
     if info.speculation:
         table.add_row("Drafts", info.speculation)
     if mark := service.watermark:

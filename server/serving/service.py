@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from spillgate.engine.api import EngineInfo
+from spillgate.engine.api import Adapter, EngineInfo
 from spillgate.engine.watermark.config import Watermark, parse_watermark_config
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.member import Member
@@ -32,7 +32,12 @@ class Service:
     @property
     def names(self) -> tuple[str, ...]:
         """That a request may ask for."""
-        return self.config.model_names
+        return (*self.config.model_names, *self.adapters)
+
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        """Routes add and remove some. An engine needs no word of that, as a request says where its adapter is."""
+        return self.info.adapters
 
     @cached_property
     def prompters(self) -> dict[ChatTemplate, Prompter]:

@@ -100,7 +100,11 @@ def test_a_new_field_is_a_flag(capsys):
         (["m", "--generation-config", "folder"], "as --override-generation-config"),
         (["m", "--tokenizer-mode", "deepseek_v32"], "give one with --chat-template"),
         (["m", "--task", "classify"], "--task classify is not supported: only generate, embed"),
-        (["m", "--enable-lora"], "--enable-lora is not supported"),
+        (["m", "--enable-prompt-adapter"], "--enable-prompt-adapter is not supported"),
+        (["m", "--lora-modules", "folder"], "--lora-modules takes NAME=PATH"),
+        (["m", "--lora-modules", '{"name": "a"}'], "--lora-modules takes NAME=PATH"),
+        (["m", "--lora-modules", "a=x", '{"name": "a", "path": "y"}'], "one name to two adapters"),
+        (["m", "--lora-modules", "m=x"], "the model's own name"),
         (["m", "--decode_context_parallel_size=2"], "--decode-context-parallel-size 2 must divide --tensor"),
         (["m", "-pp", "0"], "--pipeline-parallel-size must be positive"),
         (["m", "--config", "/no/such.yaml"], "cannot read /no/such.yaml"),
@@ -180,12 +184,12 @@ def test_all_faults_are_told_at_once(from_file):
     line = """m --device-ids 8 --port 70000 --block-size 3 --dtype int8 --max-num 4 --tool-call-parser hermse
         --nonsense 1 --kv-disk-dir d --kv-disk-size -1 -sc.method eagle3 --async-scheduling --seed"""
     with pytest.raises(StartupError) as refusal:
-        from_file("enable-lora: true\nprot: 1", *line.split())
+        from_file("grpc: true\nprot: 1", *line.split())
     heading, *faults = str(refusal.value).splitlines()
     causes = [
         *("--device-ids is not supported: choose GPUs", "--port must", "--block-size must"),
         *("--dtype must", "--max-num is ambiguous", "did you mean hermes?", "--nonsense", "--kv-disk-size must"),
-        *("eagle3 needs a model", "--seed: expected", "line 1: --enable-lora is not", "line 2: unknown key 'prot'"),
+        *("eagle3 needs a model", "--seed: expected", "line 1: --grpc is not", "line 2: unknown key 'prot'"),
     ]
     assert heading == f"{len(causes)} faults:" and all(any(cause in each for each in faults) for cause in causes)
 
@@ -237,7 +241,7 @@ def test_every_remedy_names_real_flags():
 
 
 def test_a_refused_flag_may_ask_for_nothing(from_file):
-    assert from_file("enable-lora: false", "m", "-pp", 1, "--no-enable-lora") == ServerConfig(model="m")
+    assert from_file("grpc: false", "m", "-pp", 1, "--no-grpc") == ServerConfig(model="m")
 
 
 def test_origins_may_be_a_json_list_as_in_vllm():

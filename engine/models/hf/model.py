@@ -25,7 +25,7 @@ from spillgate.engine.models.hf.hooks import (
 from spillgate.engine.models.hf.recording import Recorder
 from spillgate.engine.models.hf.spec import HFSpec
 from spillgate.engine.models.layers.embedding import VocabParallelMatrix
-from spillgate.engine.models.model import AuxOutputs, ForwardBatch, Model
+from spillgate.engine.models.model import Adapt, AuxOutputs, ForwardBatch, Model
 from spillgate.engine.models.parts import Role
 from spillgate.engine.models.sharding import ShardedDim
 from spillgate.engine.models.stripes import striped, unstriped
@@ -93,7 +93,9 @@ class HFModel(Model):
         else:
             self._run(step, hidden)
 
-    def project(self, kernels: Kernels, logits: Tensor, states: Tensor, live: Tensor) -> None:
+    def project(
+        self, kernels: Kernels, logits: Tensor, states: Tensor, live: Tensor, adapt: Adapt | None = None
+    ) -> None:
         kernels.linear(logits, states, self.head, self._head_bias, live)
         if self.spec.logit_scale != 1:
             kernels.call(_scale, logits, self.spec.logit_scale)

@@ -13,12 +13,14 @@ class Linear:
     def __init__(self, weights: Weights, parts: dict[str, int], inputs: int, bias: bool, least_bits: int = 4) -> None:
         self.matrix, self.inputs = weights.matrix(parts, inputs, least_bits), inputs
         self.bias = weights.bias(parts, inputs) if bias else None
+        self._site = weights.sites.new(parts, inputs)
 
     def __call__(self, step: ForwardBatch, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = step.arena.take(len(x), self.matrix.outputs, dtype=x.dtype)
         with step.arena.frame():
             step.kernels.linear(out, x, self.matrix, self.bias, step.batch.rows.live, step.scratch_for(x, self.matrix))
+        step.adapt(self._site, out, x)
         return out
 
 

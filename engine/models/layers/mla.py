@@ -5,6 +5,7 @@ to attention's result, so the cache is read as it is.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -41,6 +42,8 @@ class LatentAttention:
         expander, stored = f"{name}.kv_b_proj", (spec.heads, latent.unrotated + latent.value_size, latent.rank)
         self.append_result = weights.by_head(expander, stored, lambda heads: heads[:, : latent.unrotated].mT)
         self.expand = weights.by_head(expander, stored, lambda heads: heads[:, latent.unrotated :])
+        site = partial(weights.sites.new, {expander: spec.heads * stored[1]}, latent.rank, heads=spec.heads)
+        self._keys, self._values = (site(kind=kind, key_size=latent.unrotated) for kind in ("keys", "values"))
         self.output = Linear(weights, {f"{name}.o_proj": width}, spec.heads * latent.value_size, spec.output_bias)
         selects = spec.sparsity and spec.first_layer + layer not in spec.sparsity.sharing_layers
         self.indexer = IndexerBlock(inner, weights, f"{name}.indexer", rotary, layer) if selects else None
@@ -60,11 +63,13 @@ class LatentAttention:
         with step.arena.frame():
             queries = self.query(step, source).view(len(x), latent.heads, -1)
             kernels.linear_heads(latents, queries[..., : latent.unrotated], self.append_result, live)
+            step.adapt(self._keys, latents, queries[..., : latent.unrotated])
             rotated = queries[..., latent.unrotated :]
             scratch = step.scratch(kernels.parts_scratch(latent.rank))
             kernels.attend_latent(latents, rotated, self.rotary, kv, step.selection, batch, self.scale, scratch)
         values = step.arena.take(len(x), latent.heads, latent.value_size, dtype=x.dtype)
         kernels.linear_heads(values, latents, self.expand, live)
+        step.adapt(self._values, values, latents)
         self.output(step, values.view(len(x), -1), out=x)
 
 

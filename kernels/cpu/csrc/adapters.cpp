@@ -133,6 +133,7 @@ Op adapt(Heads out, Heads x, Adapters all, long first_entry, Widths widths, IntL
           const long listed = list_of(all, first), expert = expert_of(all, first);
           const auto is_alike = [&](long row) { return list_of(all, row) == listed && expert_of(all, row) == expert; };
           if (listed < 0 || (first % kTaskRows && is_alike(first - 1))) return;
+          if (all.wave && all.wave->data[expert] < 0) return;
           const Entry entry = entry_of<W>(all, listed, first_entry + (expert + head) * parts + part);
           if (!entry.groups) return;
           const long limit = std::min(live_rows(live, x.shape[0]), round_up(first + 1, kTaskRows));

@@ -8,7 +8,7 @@ namespace ISA {
 struct Adapters {
   Tensor<void, 2> tiles;
   IntList pages, lists;
-  std::optional<IntList> tokens, starts;
+  std::optional<IntList> tokens, starts, wave;
 };
 
 using Widths = std::vector<long>;

@@ -57,7 +57,9 @@ void unwrap(nb::handle from, Stripe& to) { FIELD(rank), FIELD(count); }
 void unwrap(nb::handle from, HotBuffers& to) { FIELD(state), FIELD(counts); }
 
 void unwrap(nb::handle from, Widths& to) { to = nb::cast<Widths>(from); }
-void unwrap(nb::handle from, Adapters& to) { FIELD(tiles), FIELD(pages), FIELD(lists), FIELD(tokens), FIELD(starts); }
+void unwrap(nb::handle from, Adapters& to) {
+  FIELD(tiles), FIELD(pages), FIELD(lists), FIELD(tokens), FIELD(starts), FIELD(wave);
+}
 void unwrap(nb::handle from, Quantized& to) { FIELD(bits), FIELD(codes), FIELD(scales), FIELD(zeros); }
 
 void unwrap(nb::handle from, BlockFormat& to) {

@@ -1,0 +1,1 @@
+"""Adapters, by vLLM's module names."""

@@ -1,0 +1,5 @@
+"""Where vLLM's users look for it."""
+
+from spillgate.inputs import LoRARequest
+
+__all__ = ["LoRARequest"]
