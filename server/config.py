@@ -80,6 +80,9 @@ class ServerConfig(EngineConfig):
     chat_template: str | None = setting(
         None, "a Jinja file, or its text, to use instead of the tokenizer's", section="Text"
     )
+    tokenizer_mode: Literal["auto", "deepseek_v4", "deepseek_v41"] = setting(
+        "auto", "a built-in prompt format; auto takes the model's own, if it has no chat template"
+    )
     default_chat_template_kwargs: dict[str, Any] | None = setting(
         None, "JSON variables for the chat template; a request's chat_template_kwargs win"
     )

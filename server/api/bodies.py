@@ -278,7 +278,10 @@ class ChatBody(GenerationBody):
         else:
             given.pop("allowed_tools", None)
         budget = thinking.get("budget_tokens", reasoning.get("max_tokens", given.get("thinking_budget")))
-        return {"reasoning_effort": reasoning.get("effort"), "thinking_token_budget": budget} | super().respelled(given)
+        nested = {"reasoning_effort": reasoning.get("effort"), "thinking_token_budget": budget}
+        given = nested | super().respelled(given)
+        effort = given["reasoning_effort"]  # for DeepSeek-V4.1 it is a number
+        return given | {"reasoning_effort": str(effort)} if type(effort) is int else given
 
     @property
     def callable_tools(self) -> list[Function]:

@@ -170,13 +170,13 @@ def _images(message: Message) -> list[ImagePart]:
     return [part for part in message.content if part.type == "image_url"] if isinstance(message.content, list) else []
 
 
-def _text(message: Message, escape: Callable[[str], str], image: Callable[[str], str]) -> str:
+def _text(message: Message, escape: Callable[[str], str], image: Callable[[str], str], between: str = "\n") -> str:
     if not isinstance(message.content, list):
         return escape(message.content or "")
     pieces = []
     for kind, run in groupby(message.content, lambda part: part.type):
         texts = [part.text if part.type == "text" else image(message.role) for part in run]
-        pieces.append(escape("\n".join(texts)) if kind == "text" else "".join(texts))
+        pieces.append(escape(between.join(texts)) if kind == "text" else "".join(texts))
     return "".join(pieces)
 
 
@@ -186,7 +186,9 @@ def _for_template(prompter: Prompter, message: Message, image: Callable[[str], s
     turn: Turn = {"role": message.role} | escape(
         message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
     )
-    turn["content"] = _text(message, prompter.escape_all_but_tags if has_tags else escape, image)
+    turn["content"] = _text(
+        message, prompter.escape_all_but_tags if has_tags else escape, image, prompter.template.between_parts
+    )
     if reasoning := message.reasoning_content or message.reasoning:
         turn |= dict.fromkeys(THOUGHT_KEYS, escape(reasoning))
     if message.tool_calls and message.role == "assistant":

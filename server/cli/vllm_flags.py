@@ -188,11 +188,6 @@ _REFUSED = {
         "anthropic_disabled_thinking_effort reasoning_config reasoning_effort_map",
         unless="auto",
     ),
-    **_refused(
-        "prompts come from a chat template; leave it out, and give one with --chat-template if the model has none",
-        "tokenizer_mode",
-        unless="auto hf mistral slow",
-    ),
     **_refused("leave it out, and send token ids to /v1/completions", "skip_tokenizer_init! tokens_only!"),
     **_refused("leave it out, and use the HTTP API", "grpc! grpc_port"),
     **_refused("leave it out, and see --idle-sleep-after and `spillgate preload`", "checkpoint_prepare_on_startup!"),
@@ -232,6 +227,11 @@ _NO_BITSANDBYTES = "--quantization int4 also rounds a 16-bit checkpoint to 4 bit
 _RESPELLED = [
     Respelled(name="hf_token", values={"true": None}, takes="one or none"),
     Respelled(name="model_impl", values={"vllm": "auto"}),
+    Respelled(
+        name="tokenizer_mode",
+        values=_all_as("auto", "auto hf mistral slow") | {each: each for each in ("deepseek_v4", "deepseek_v41")},
+        refusals={ANY_OTHER: "leave it out, and if the model has no chat template, give one with --chat-template"},
+    ),
     Respelled(name="log_level", values={"critical": "error", "warn": "warning"}),
     Respelled(
         name="attention_backend",

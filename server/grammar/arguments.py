@@ -51,7 +51,9 @@ class _Speller:
         syntax = self._syntax
         if isinstance(syntax, Literals):
             return self._object(self._root, syntax, 0)
-        return self._tagged_object(self._root, syntax, 0)
+        members = self._tagged_object(self._root, syntax, 0)
+        may_be_blank = members and syntax.blank and not self._root.get("required")
+        return f"{members} | {quoted(syntax.blank)}" if may_be_blank else members
 
     def _members(self, schema: Schema, separator: str, member: Callable[[str, Any], str | None]) -> str | None:
         properties, required = schema.get("properties", {}), schema.get("required", [])

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from spillgate.server.text.syntax import ID, KEY, NAME, NUMBER, CallSyntax, Literals, Markers, Syntax, Tags
+from spillgate.server.text.syntax import ID, KEY, NAME, NUMBER, TYPE, CallSyntax, Literals, Markers, Syntax, Tags
 
 
 def _objects(opening: str, closing: str = "", key: str = "arguments", separator: str = "") -> CallSyntax:
@@ -17,6 +17,15 @@ def _list(opening: str, closing: str = "") -> CallSyntax:
 def _python(opening: str, closing: str, separator: str = ", ") -> CallSyntax:
     keywords = Literals(brackets="()", assignment="=", has_bare_keys=True)
     return CallSyntax(opening=opening, head=NAME, arguments=keywords, separator=separator, closing=closing)
+
+
+def _dsml(calls: str, space: str = "") -> CallSyntax:
+    calls, invoke, parameter = (f"\uff5cDSML\uff5c{space}{word}" for word in (calls, "invoke", "parameter"))
+    labels = ("string", "true"), *((kind, "false") for kind in ("number", "boolean", "array", "object", "null"))
+    tags = Tags(head=f'\n<{parameter} name="{KEY}" string="{TYPE}">', tail=f"</{parameter}>", labels=labels)
+    tags = replace(tags, blank="\n" if space else "")
+    head, tail = f'\n<{invoke} name="{NAME}">', f"\n</{invoke}>"
+    return CallSyntax(opening=f"<{calls}>", head=head, arguments=tags, tail=tail, closing=f"\n</{calls}>")
 
 
 HERMES = _objects("<tool_call>\n", "\n</tool_call>", separator="\n")
@@ -51,6 +60,9 @@ _CALLS = {
         tail="\n</invoke>",
         closing="\n</minimax:tool_call>",
     ),
+    "deepseek_v32": _dsml("function_calls"),
+    "deepseek_v4": _dsml("tool_calls"),
+    "deepseek_v41": _dsml("calls", " "),
     "kimi_k2": CallSyntax(
         opening="<|tool_calls_section_begin|>",
         head=f"<|tool_call_begin|>functions.{NAME}:{NUMBER}<|tool_call_argument_begin|>",
@@ -71,7 +83,8 @@ _CALLS = {
     "olmo3": _python("<function_calls>", "</function_calls>", "\n"),
 }
 _THOUGHTS = {
-    "qwen3 deepseek_r1 deepseek_v3 glm45 glm47 kimi_k2 minimax_m2 olmo3 step3 step3p5": THINK_TAGS,
+    "qwen3 glm45 glm47 kimi_k2 minimax_m2 olmo3 step3 step3p5": THINK_TAGS,
+    "deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41": THINK_TAGS,
     "mistral": Markers("[THINK]", "[/THINK]"),
     "seed_oss": Markers("<seed:think>", "</seed:think>"),
     "gemma4": Markers("<|channel>thought", "<channel|>"),

@@ -112,6 +112,8 @@ class _Lesson:
             pieces = [before, after + before, after]
         keys = self._probes.calling([dict(reversed(PAIR.items()))])
         arguments = replace(arguments, is_sorted=keys.find(KEYS[0]) < keys.find(KEYS[1]))
+        if isinstance(arguments, Tags) and self._calling({}) == one.replace(written, "\n"):
+            arguments = replace(arguments, blank="\n")
         opening, head, tail, separator, closing = _repetition(*pieces)
         syntax = CallSyntax(
             opening=opening.lstrip(), head=head, arguments=arguments, tail=tail, separator=separator, closing=closing

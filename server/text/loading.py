@@ -35,8 +35,12 @@ def load_text_tools(config: ServerConfig) -> tuple[Tokenizer, ChatTemplate | Non
 
 def _load_template(folder: Path, settings: dict[str, Any], config: ServerConfig) -> ChatTemplate | None:
     sources = _own_templates(folder, settings)
+    built_in = None
     if given := config.chat_template:
         sources = {"default": sources.get(given) or _given_template(given)}
+    elif config.tokenizer_mode != "auto" or not sources:
+        built_in = _built_in_template(config)
+        sources = {"default": built_in} if built_in else {}
     if not (source := sources.get("default", sources.get("tool_use"))):
         return None
     defaults = config.default_chat_template_kwargs or {}
@@ -44,12 +48,23 @@ def _load_template(folder: Path, settings: dict[str, Any], config: ServerConfig)
         ChatTemplate,
         variables=_special_tokens(settings) | defaults,
         response_template=None if given else settings.get("response_template"),
+        between_parts="\n\n" if built_in else "\n",
     )
     template = read(source, for_tools=read(sources["tool_use"]) if "tool_use" in sources else None)
     if unread := next((key for key in defaults if key not in template.names | template.for_tools.names), None):
         hint = suggestion(unread, template.names)
         raise StartupError(f"--default-chat-template-kwargs sets {unread}, which the chat template never reads{hint}")
     return template
+
+
+def _built_in_template(config: ServerConfig) -> str | None:
+    """For models whose makers publish a program instead."""
+    kind: object = config.tokenizer_mode
+    if kind == "auto" and (path := hub.fetch(config.source, ["config.json"]) / "config.json").exists():
+        kind = hub.read_json(path).get("model_type")
+    if kind not in ("deepseek_v4", "deepseek_v41", "deepseek_v41_text"):
+        return None
+    return f"{{% set is_v41 = {kind != 'deepseek_v4'} %}}" + _read_text(Path(__file__).with_name("deepseek_v4.jinja"))
 
 
 def load_tokenizer(config: EngineConfig) -> Tokenizer:

@@ -93,6 +93,7 @@ class Tags:
     has_cdata: bool = False  # a string may stand in XML's CDATA
     item_key: str = ""  # if set, lists and objects are made of such tags too, and a list's have this key
     is_sorted: bool = False
+    blank: str = ""  # the space that stands for no arguments
 
     @property
     def is_readable(self) -> bool:
@@ -117,7 +118,8 @@ class Tags:
                 value if isinstance(value, str) and not self.quotes_strings else json.dumps(value, ensure_ascii=False)
             )
 
-        return self.separator.join(text(each).join(self.around(key, type_of(each))) for key, each in arguments.items())
+        written = (text(each).join(self.around(key, type_of(each))) for key, each in arguments.items())
+        return self.separator.join(written) or self.blank
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,9 +45,11 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         for_tools: "ChatTemplate | None" = None,
         response_template: Any = None,
+        between_parts: str = "\n",
     ) -> None:
         """`variables` are the special tokens and the operator's defaults. A request may override them."""
         self.for_tools, self.response_template = for_tools or self, response_template
+        self.between_parts = between_parts  # of a message's text
         # A template is a stranger's code, hence the sandbox.
         environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]

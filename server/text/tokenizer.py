@@ -13,8 +13,8 @@ import tokenizers
 SEAM = secrets.token_hex(6)  # plain ASCII, which JSON and Python's repr both leave alone
 
 _TAG = re.compile(r"</?(think|tool_call)>")
-_BRACKETED = re.compile(r"<.+>|\[.+\]")
-_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_BRACKETED = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")  # the last is DeepSeek's DSML
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>|\uff5c.+\uff5c")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, as the characters from U+0100.
