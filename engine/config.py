@@ -169,6 +169,10 @@ class EngineConfig:
         None, 'JSON: with sparse attention, keep only "device_buffer_size" rows of a running request on the device'
     )
 
+    engram_config: dict[str, Any] | None = setting(
+        None, 'JSON: with "cpu_offload", keep all of Engram\'s tables in host memory, not only the rows in use'
+    )
+
     speculative_config: dict[str, Any] | None = setting(
         None,
         'JSON: a "method" (ngram, draft_model, eagle3, mtp, dflash, dspark or none), its "model", and a fixed '

@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from spillgate.engine.checkpoints.mapped import MappedRows
 from spillgate.engine.checkpoints.schemes import SMALLEST_GROUP, UNQUANTIZED, Scheme
 from spillgate.engine.checkpoints.tensor_files import TensorFiles
 from spillgate.engine.checkpoints.unpacking import MARKS, Bits, StoredMatrix, Weight
@@ -28,7 +29,8 @@ _SPARE = re.compile(
 )
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _TIED = re.compile(r"(language_model\.)?(lm_head|model\.(language_model\.)?embed_tokens)\.weight")
-_MTP = re.compile(r"(.*\.)eh_proj\.|(mtp\.)fc\.")  # an MTP layer's first matrix, and the layer's prefix
+# A drafter's first matrix, and the prefix of its names.
+_MTP = re.compile(r"(.*\.)eh_proj\.|(mtp\.)(?:fc|0\.h_proj|0\.main_proj)\.")
 # For engines that round activations or KV as the checkpoint's writer did, and a shape that config.json gives too.
 _UNUSED_SCALES = re.compile(
     r"\.((input|output|activation|q|k|v|kv|prob)_(global_)?(scale|zero_point)|input_scale_ub|weight_shape|[kv]_bias)$"
@@ -104,6 +106,9 @@ class SafetensorsCheckpoint:
 
     def read_indices(self, name: str, *shape: int) -> Tensor:
         return self._tensors.read(name, shape).long()
+
+    def map_rows(self, name: str) -> MappedRows:
+        return MappedRows(*self._tensors.locate(name))
 
     def report_unread(self, layers: bool = True, head: bool = True) -> None:
         # A model's MTP layers and the model itself are read apart, and neither reads the other's tensors.

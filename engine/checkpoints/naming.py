@@ -6,11 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from spillgate.engine.checkpoints.checkpoint import Checkpoint, RandomCheckpoint
+from spillgate.engine.checkpoints.checkpoint import Checkpoint, RandomCheckpoint, SafetensorsCheckpoint
+from spillgate.engine.checkpoints.mapped import MappedRows
 from spillgate.engine.checkpoints.unpacking import Bits, Weight, rows_of
 from spillgate.engine.errors import StartupError
 
@@ -88,6 +90,12 @@ class Renamed:
 
     def read_indices(self, name: str, *shape: int) -> Tensor:
         return self._checkpoint.read_indices(self.find(name).name, *shape)
+
+    def map_rows(self, name: str) -> MappedRows | None:
+        """None for random weights."""
+        if isinstance(self._checkpoint, RandomCheckpoint):
+            return None
+        return cast(SafetensorsCheckpoint, self._checkpoint).map_rows(self.find(name).name)
 
     def stored_bits(self, module: str) -> Bits:
         if isinstance(self._checkpoint, RandomCheckpoint):  # a layer's first expert speaks for the others

@@ -26,7 +26,7 @@ class TensorFiles:
             if not path.exists():
                 raise StartupError(f"{path} is missing; weights must be safetensors, as pickled ones are never loaded")
             try:
-                with safe_open(path, "pt") as file:
+                with safe_open(path, "pt", backend="pread") as file:
                     self._path_of |= {_as_module(name): (path, name) for name in file.keys()}  # noqa: SIM118
             except (SafetensorError, OSError) as error:
                 refuse_lfs_pointer(path)
@@ -43,11 +43,12 @@ class TensorFiles:
 
     def read(self, name: str, shape: tuple[int, ...] | None = None, expert: int | None = None) -> Tensor:
         """With `expert`, the tensor is a stack or else one number for all, and `shape` is that of one entry."""
-        if name not in self._path_of:
-            raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
-        path, stored = self._path_of[name]
+        path, stored = self.locate(name)
         if path not in self._open:
-            self._open[path] = safe_open(path, "pt")
+            try:
+                self._open[path] = safe_open(path, "pt")
+            except RuntimeError:  # its mapping is writable, so Linux refuses one that is larger than the memory
+                self._open[path] = safe_open(path, "pt", backend="pread")
 
         if expert is None or math.prod(sizes := (stack := self._open[path].get_slice(stored)).get_shape()) == 1:
             tensor = self._open[path].get_tensor(stored)
@@ -61,8 +62,14 @@ class TensorFiles:
         if shape is not None and tensor.shape != shape:
             what = stored if expert is None else f"an expert of {stored}"
             raise StartupError(f"{what} has shape {list(tensor.shape)}, but config.json calls for {list(shape)}")
-        self.unread.discard(name)
         return cast(Tensor, tensor)
+
+    def locate(self, name: str) -> tuple[Path, str]:
+        """Its file and its name there, for one who will read it."""
+        if name not in self._path_of:
+            raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
+        self.unread.discard(name)
+        return self._path_of[name]
 
     def unmap(self) -> None:
         """A tensor that is still in use keeps its own file mapped."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from spillgate.engine.models.layers.compressed import Chosen, CompressedAttention
 from spillgate.engine.models.layers.dense import load_norm
+from spillgate.engine.models.layers.engram import Engram
 from spillgate.engine.models.layers.moe import Experts
 from spillgate.engine.models.model import AuxOutputs, ForwardBatch, TailRows
 from spillgate.engine.models.spec import ModelSpec
@@ -28,6 +29,8 @@ class HyperLayer:
     def __init__(self, spec: ModelSpec, weights: Weights, name: str, number: int) -> None:
         assert spec.experts
         self.number = number
+        has_engram = spec.engram and number in spec.engram.layers
+        self.engram = Engram(spec, weights, f"{name}.engram", number) if has_engram else None
         self.before_attention = (
             load_mixer(spec, weights, f"{name}.hc_attn"),
             load_norm(spec, weights, f"{name}.attn_norm"),
@@ -50,7 +53,7 @@ class HyperStack:
         self._shard, self._compression, self._lagged = spec.shard, spec.compression, spec.streams.lagged
         self.layers = [HyperLayer(spec, weights, name, number) for number, name in enumerate(layers, spec.first_layer)]
         self.final_norm = load_norm(spec, weights, final_norm)
-        self._head = None if self._lagged else load_mixer(spec, weights, f"{head}.hc", is_head=True)
+        self.head = None if self._lagged else load_mixer(spec, weights, f"{head}.hc", is_head=True)
         self.count = count = spec.streams.count
         self._first_stream = weights.constant(torch.eye(1, count))
         self._mean = weights.constant(torch.full((1, count), 1 / count))
@@ -83,6 +86,8 @@ class HyperStack:
                     whole.kernels.gather(wanted, taken, tail.places if tail else whole.order, whole.batch.rows.live)
 
         for index, layer in enumerate(self.layers):
+            if layer.engram:
+                layer.engram(step, streams)
             tap(index)
             mixes = self._read(step, hidden, streams, mixes, *layer.before_attention)
             layer.attention.make_entries(step, hidden)
@@ -102,9 +107,14 @@ class HyperStack:
         if tail:
             whole.kernels.gather(out, hidden, tail.places, whole.batch.rows.live)
 
+    def cache_first(self, step: ForwardBatch, streams: Tensor, spare: Tensor) -> None:
+        """Only as much as puts the rows in the first layer's window."""
+        self._read(step, spare, streams, self._first_stream.expand(len(spare), -1), *self.layers[0].before_attention)
+        self.layers[0].attention.project_and_cache(step, spare)
+
     def finish(self, step: ForwardBatch, streams: Tensor, hidden: Tensor, mixes: Tensor | None = None) -> None:
         """The streams' one, normed sum. Without a head of its own, that takes the last block's `mixes`."""
-        mixes = self._weigh(step, streams, self._head) if self._head else mixes
+        mixes = self._weigh(step, streams, self.head) if self.head else mixes
         assert mixes is not None
         step.kernels.collapse_streams(hidden, streams, mixes, self.final_norm, step.batch.rows.live)
 

@@ -18,6 +18,7 @@ from spillgate.engine.errors import StartupError
 from spillgate.engine.models.compression import CompressionSpec, StreamsSpec
 from spillgate.engine.models.families import ALIASES, FAMILIES, ONCE_ON_FALLBACK, RESTATED
 from spillgate.engine.models.families.common import FULL, SLIDING, head_size, rope
+from spillgate.engine.models.ngrams import EngramSpec
 from spillgate.engine.models.parts import (
     AttentionGroup,
     CacheSpec,
@@ -91,6 +92,7 @@ class ModelSpec:
     sparsity: Sparsity | None = None
     compression: CompressionSpec | None = None  # of every layer's attention
     streams: StreamsSpec | None = None
+    engram: EngramSpec | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of each block's update
     logit_scale: float = 1.0

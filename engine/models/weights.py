@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from spillgate.engine.checkpoints.checkpoint import Checkpoint
+from spillgate.engine.checkpoints.mapped import MappedRows
 from spillgate.engine.checkpoints.naming import Rename
 from spillgate.engine.checkpoints.unpacking import Weight
 from spillgate.engine.devices.arena import Arena, endless_arena
@@ -170,6 +171,17 @@ class Weights:
         if self._fill:
             table.copy_(self._checkpoint.read(name, shape)[rows or slice(None)])
         return table
+
+    def product(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        """Of stored tensors, entry by entry, in float32."""
+        table = self._blob.take(*shape, dtype=torch.float32)
+        if self._fill:
+            table.copy_(torch.stack([self._checkpoint.read(name, shape).float() for name in names]).prod(0))
+        return table
+
+    def mapped(self, name: str) -> MappedRows | None:
+        """A table that is left in its file, if there are files."""
+        return self._checkpoint.map_rows(name)
 
     def constant(self, value: Tensor) -> Tensor:
         stored = self._blob.take(*value.shape, dtype=value.dtype)

@@ -82,6 +82,8 @@ class Probe:
         staged = torch.zeros(stages.layout.words, dtype=torch.int32)
         batch = stages.layout.encode([seq], staged.numpy())
         stages.inputs.buffer.copy_(staged)
+        if stages.engram:
+            stages.engram.before(lambda: None, staged.numpy(), len(tokens), [])()
         stages.attention_inputs.prepare_attention(self._kernels, batch, len(tokens), launch)
 
     def _project(self, kernels: Kernels, logits: Tensor) -> None:

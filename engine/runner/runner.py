@@ -137,6 +137,8 @@ class Runner:
         step = _InFlight(scheduled, inputs, staging, self._idle_seconds)
         tokens, images = inputs.batch.tokens, inputs.overlay and HostOverlay(*inputs.overlay)
         forward, bucket = self._stages.prepare(self.graphs, self._kernels, inputs.batch, staging.inputs, images)
+        if engram := self._stages.engram:
+            forward = engram.before(forward, staging.inputs, tokens, inputs.new_seqs)
         step.waits.append(self._device.submit(partial(self._forward, step, forward)))
         self._in_flight.append(step)
         self.step_tokens += tokens

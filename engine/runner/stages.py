@@ -13,6 +13,7 @@ from spillgate.engine.models.cache_layout import PageLayout, group_of
 from spillgate.engine.models.model import Adapt, Model
 from spillgate.engine.models.parts import Role
 from spillgate.engine.runner.attention_inputs import AttentionInputs
+from spillgate.engine.runner.engram import EngramLookups
 from spillgate.engine.runner.graphs import GraphPool
 from spillgate.engine.runner.images import HostOverlay
 from spillgate.engine.runner.inputs import Capacity, HostBatch, InputLayout, Inputs
@@ -63,19 +64,21 @@ class Stages:
         pools: list[Tensor],
         aux_layers: tuple[int, ...],
         host_pool: Tensor | None = None,
+        aux_size: int = 0,
     ) -> None:
         self.model, self.capacity, self.groups, self._aux_layers = model, capacity, groups, aux_layers
         self.layout = InputLayout(capacity)
         self.inputs = Inputs(self.layout, static)
         self.results = self.take_results(static)
         self.hidden, *self.features = (
-            static.take(capacity.tokens, model.spec.hidden_size, dtype=model.activation_dtype)
-            for _ in range(1 + len(aux_layers))
+            static.take(capacity.tokens, size or model.spec.hidden_size, dtype=model.activation_dtype)
+            for size in [0] + [aux_size] * len(aux_layers)
         )
         # One token more than the context: a request for no tokens still samples one.
         self.slot_table = static.take(capacity.sequences, HEADER_WORDS + capacity.context + 1, dtype=torch.int32)
         self._pools = dict(enumerate(zip(groups, pools, strict=True)))
         self.attention_inputs = self._attend_by(self.inputs)
+        self.engram = EngramLookups(model, self.layout, self.slot_table, static) if model.spec.engram else None
         self.hot = None
         if host_pool is not None:
             self.hot = HotBufferState(capacity, len(model.spec.selections), static)
@@ -102,6 +105,8 @@ class Stages:
         step = self.attention_inputs.step(kernels, arena, rows)
         if images:
             step = replace(step, overlay=images.uploaded(self.hidden))
+        if self.engram:
+            step = replace(step, layer_inputs=self.engram.values[:rows])
         kernels.put_tokens(self.slot_table, step.drafts, step.batch.rows)
         aux_layers = [(layer, features[:rows]) for layer, features in zip(self._aux_layers, self.features, strict=True)]
         self.model.forward(step, self.hidden[:rows], aux_layers)

@@ -30,6 +30,7 @@ from spillgate.engine.speculation.speculator import Speculator
 from spillgate.engine.startup import sizing
 from spillgate.engine.startup.backends import check_products
 from spillgate.engine.startup.calibration import calibrated_groups
+from spillgate.engine.startup.engram import engram_facts, keep_tables
 from spillgate.engine.startup.hisparse import HiSparse
 from spillgate.engine.startup.loading import Loaded
 from spillgate.engine.startup.memory import MemoryPlan, bounded_bytes
@@ -79,7 +80,7 @@ class _Startup:
             config.override_generation_config or {},
             neutral=config.generation_config == "vllm",
         )
-        shapes = resolved.shapes()
+        shapes, self._engram = resolved.shapes(), engram_facts(resolved.spec)
         self.kernels, self.failed, target, loaded = load_models(resolved)
         self.target = target
         # Two fine-tunes have one config.json. Samples tell them apart, with no need to read the others' shards.
@@ -111,7 +112,7 @@ class _Startup:
             except NoImages as reason:
                 resolved.drop_tower(reason)
 
-        host_memory = machine.available_memory()
+        self.host_memory = host_memory = machine.available_memory()
         self.budget = MemoryPlan(resolved, target.model, self.kernels, drafting, layouts, shapes.kv_format, host_memory)
         self.memory |= self.budget.memory
         for kernels, calls in self.budget.largest.calls.items():
@@ -129,6 +130,7 @@ class _Startup:
         context = sizing.fit_context(config, resolved.context, budget.longest_context(division, groups))
         memory = self.device.allocate(division.nbytes)
         self.memory["kv_cache"] = division.nbytes
+        keep_tables(self.target.model, self.host_memory - (host.nbytes if host else 0) - memory.is_cpu * len(memory))
         runner = self._build_runner(division.views(memory))
         self._record(runner)
         runner.images = ImageRows(resolved.tower, self.device) if resolved.tower else None
@@ -220,6 +222,7 @@ class _Startup:
         common: dict[str, object] = (
             {"rows": layouts[self.budget.main].describe()} if self.resolved.spec.sparsity else {}
         )
+        common |= self._engram
         common |= {"bounded_replay": True} if self.config.swa_bounded_replay else {}
         for index, (layout, models) in enumerate(zip(layouts, self.shapers, strict=True)):
             digests = [digest for model in models for digest in model.sources.digests(known)]

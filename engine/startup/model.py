@@ -24,6 +24,7 @@ from spillgate.engine.models.sharding import WHOLE, RankInfo
 from spillgate.engine.models.spec import ModelSpec, NotNativeError, load_spec
 from spillgate.engine.models.weights import Weights
 from spillgate.engine.pooling.causal import PooledDecoder, PooledSpec, PooledStageDecoder, describe_causal
+from spillgate.engine.startup.engram import configure_engram
 from spillgate.engine.startup.loading import Loaded, load, with_modules
 from spillgate.kernels.interface import Kernels
 
@@ -36,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 def describe_target(folder: Path, config: EngineConfig, shard: RankInfo = WHOLE) -> ModelSpec:
-    spec = _describe_whole(folder, config)
+    spec = configure_engram(_describe_whole(folder, config), config)
     if config.layout.experts > 1 and isinstance(spec, HFSpec):
         raise StartupError(f"{spec.architecture} cannot have --enable-expert-parallel on transformers' modules")
     if config.layout.in_lockstep and not spec.experts:

@@ -76,7 +76,7 @@ _INSIDES = """
     enable_lora_bias! enable_lora_embedding_modules! enable_mamba_cache_stochastic_rounding!
     enable_mamba_shared_prefix_checkpoint! enable_mfu_metrics! enable_mixed_moe_lora_format! enable_moe_shared_loras!
     enable_nccl_comm_suspend! enable_offline_docs! enable_prefill_hold! enable_shm_tensor_arena! enable_ssl_refresh!
-    endpoint_plugin_stop_timeout engram_config eplb_config eplb_log_balancedness! eplb_step_interval eplb_window_size
+    endpoint_plugin_stop_timeout eplb_config eplb_log_balancedness! eplb_step_interval eplb_window_size
     expert_placement_strategy fail_on_environ_validation! fault_tolerance_config fingerprint_mode fingerprint_value
     fully_sharded_loras! gdn_prefill_backend guided_decoding_backend guided_decoding_disable_fallback! ignore_patterns+
     ir_op_priority jit_monitor_mode jit_monitor_verbose! kda_decode_backend kda_prefill_backend kernel_config

@@ -6,6 +6,7 @@ from typing import Any
 from spillgate.engine.checkpoints.naming import Rename
 from spillgate.engine.models.compression import CandidateBlocks, CompressionSpec, StreamsSpec
 from spillgate.engine.models.families.common import SLIDING, Fields, require_assumed, rope
+from spillgate.engine.models.ngrams import engram_spec
 from spillgate.engine.models.parts import ExpertsSpec, NotNativeError, require_one_of
 from spillgate.kernels.types import Activation
 
@@ -52,7 +53,7 @@ def deepseek_v41(config: Any) -> Fields:
     skips = sources and max(getattr(config, "engram_layer_ids", None) or [0]) <= sources[-1]
     own: Fields = {"ratios": ratios, "sources": sources, "indexers": indexers, "candidates": candidates}
     own |= {"norms_queries": False, "trained_rounded": True, "tail_from": sources[-1] if skips else None}
-    return _describe(config, own, lagged=True)
+    return _describe(config, own, lagged=True) | {"engram": engram_spec(config)}
 
 
 def v41_as_v4(raw: dict[str, Any]) -> dict[str, Any]:
