@@ -53,13 +53,15 @@ class Workspace:
         self, static: Arena, pools: list[Tensor], host_pool: Tensor | None = None
     ) -> tuple[Stages, DraftStages | None]:
         own = sum(group.role is not Role.DRAFT for group in self.groups)
-        aux_layers = self.drafter[0].aux_layers if self.drafter else ()
+        aux_layers, aux_size = (self.drafter[0].aux_layers, self.drafter[0].aux_size) if self.drafter else ((), 0)
         kind: type[Stages] = ShardedStages if self.model.spec.shard.size > 1 else Stages
         kind = PooledStages if isinstance(self.model, PooledDecoder) else kind
         pipeline = self.model.spec.mesh.pipeline
         kind = EarlyStages if pipeline.rank else kind
         kind = in_zigzag(kind) if self.model.spec.mesh.prefill_context.size > 1 else kind
-        stages = kind(self.model, self.capacity, static, self.groups[:own], pools[:own], aux_layers, host_pool)
+        stages = kind(
+            self.model, self.capacity, static, self.groups[:own], pools[:own], aux_layers, host_pool, aux_size
+        )
         if not self.drafter or pipeline.rank:
             return stages, None
         draft = group_of(self.groups, Role.DRAFT)

@@ -88,9 +88,11 @@ class MemoryPlan:
         """`layouts` are the model's own, and `host_memory` is what is available now."""
         config, limits, hisparse = resolved.config, resolved.limits, resolved.hisparse
         self._resolved, self._drafter = resolved, drafting[0] if drafting else None
-        self._own, self.layouts = layouts, list(layouts)
-        if self._drafter:  # it keeps all its pages, even if it has a window
+        self.layouts = list(layouts)
+        if self._drafter:
             self.layouts.append(self._drafter.cache_group(PageLayout(0, 0, config.page_size, 0, model.dtype, format)))
+        # The groups that are kept as their layouts say. Most drafters keep all their pages, even if they have a window.
+        self._own = layouts = self.layouts if self._drafter and self._drafter.keeps_window_only else layouts
         self.main = group_of(self.layouts, Role.ATTENTION)  # whose pages the settings and the summary speak of
         self._page_bytes = [layout.nbytes for layout in self.layouts]
         self._bounded = not all(layout.grows for layout in layouts)
@@ -145,7 +147,7 @@ class MemoryPlan:
 
     def groups(self, division: Division) -> list[AnyGroup]:
         groups = [self._group(*each, division) for each in zip(self._own, division.pools, strict=False)]
-        if drafter := self._drafter:
+        if (drafter := self._drafter) and not drafter.keeps_window_only:
             at, page_size = group_of(self.layouts, Role.DRAFT), self._resolved.config.page_size
             groups.append(
                 Group(division.pools[at], self._page_bytes[at], page_size, is_draft_model=not drafter.follows_target)

@@ -50,6 +50,8 @@ class SpeculationSetup:
         self.recipe: DrafterRecipe | None = None
         self.longest = 0 if settings.method == "none" else settings.num_speculative_tokens or _NGRAM_LENGTH
         if settings.method not in ("none", "ngram"):
+            if settings.method == "dspark" and not (settings.model or target.streams):  # DeepSeek's have their own
+                raise StartupError("--speculative-config: the method dspark needs a model")
             self.config = config
             if settings.model:
                 overrides = config.hf_overrides if settings.model == config.model else None

@@ -56,7 +56,7 @@ def parse_speculative_config(given: dict[str, Any]) -> SpeculativeConfig:
     config = read_json_flag("--speculative-config", SpeculativeConfig, given)
     if not (config.method or config.model):
         raise _refusal("name a method or a model")
-    if config.method not in (None, "none", "ngram", "mtp") and not config.model:
+    if config.method not in (None, "none", "ngram", "mtp", "dspark") and not config.model:
         raise _refusal(f"the method {config.method} needs a model")
     if config.quantization not in (None, "none", *WEIGHT_BITS, *PUBLISHED_SCHEMES):
         raise _refusal(f"quantization must be {', '.join(WEIGHT_BITS)} or none, not {config.quantization}")

@@ -48,6 +48,7 @@ class Drafter(ABC):
     spec: ModelSpec
     state_size: int
     aux_layers: tuple[int, ...] = ()  # the target's layers whose input it reads; one past the last is its output
+    aux_size = 0  # of each of those, if it is not the target's width
     follows_target = True  # whether `ingest` runs on every step of the target
     keeps_window_only = False  # or all its pages, even if it has a window, as its stored pages always have been
 
@@ -92,9 +93,11 @@ class DraftModel(Drafter):
 class Vocabulary:
     """A head's embedding and output matrices: its own where it ships them, else the target's."""
 
-    def __init__(self, weights: Weights, target: Decoder, spec: ModelSpec, size: int, names: tuple[str, str]) -> None:
-        full, width, (embedding, head) = target.spec.vocab_size, spec.hidden_size, names
-        owns = [weights.has(f"{name}.weight") for name in names]
+    def __init__(
+        self, weights: Weights, target: Decoder, spec: ModelSpec, size: int, names: tuple[str, str] | None
+    ) -> None:
+        full, width, (embedding, head) = target.spec.vocab_size, spec.hidden_size, names or ("", "")
+        owns = [bool(name) and weights.has(f"{name}.weight") for name in (embedding, head)]
         owns[1] |= size != full
         if not all(owns) and width != target.spec.hidden_size:
             raise StartupError(

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from spillgate.engine.models.decoder import Decoder, Stack
 from spillgate.engine.models.drafters.base import Drafter, SampleStep, Vocabulary, joined, normed
+from spillgate.engine.models.hyper_stack import HyperStack
 from spillgate.engine.models.layers.attention import Attention
+from spillgate.engine.models.layers.compressed import CompressedAttention
 from spillgate.engine.models.layers.dense import Linear, load_norm
 from spillgate.engine.models.layers.embedding import embed, project
 from spillgate.engine.models.model import ForwardBatch
@@ -26,10 +28,9 @@ class BlockDrafter(Drafter):
         self.mask_token: int = options["mask_token_id"]
         self.causal = bool(options.get("causal") or options.get("is_causal"))
         self.samples_anchor = bool(options["sample_from_anchor"])  # then each row predicts the token after its own
+        self._load_layers(weights, target)
         self._fc = Linear(weights, {"fc": spec.hidden_size}, len(aux_layers) * target.spec.hidden_size, bias=False)
         self._context_norm = load_norm(spec, weights, "hidden_norm")
-        self._stack = Stack(spec, weights, [f"layers.{layer}" for layer in range(spec.layers)], "norm")
-        self._vocabulary = Vocabulary(weights, target, spec, self.state_size, ("embed_tokens", "lm_head"))
         # DSpark corrects each row's logits by the token that was drafted just before it.
         self._markov = None
         if rank := options.get("markov_rank"):
@@ -39,10 +40,15 @@ class BlockDrafter(Drafter):
             )
             self._rank = rank
 
+    def _load_layers(self, weights: Weights, target: Decoder) -> None:
+        names = [f"layers.{layer}" for layer in range(self.spec.layers)]
+        self._stack: Stack | HyperStack = Stack(self.spec, weights, names, "norm")
+        self._vocabulary = Vocabulary(weights, target, self.spec, self.state_size, ("embed_tokens", "lm_head"))
+
     def ingest(self, step: ForwardBatch, features: list[Tensor], states: Tensor) -> None:
         context = normed(step, self._fc(step, joined(step, *features)), self._context_norm)
         for layer in self._stack.layers:
-            if isinstance(layer.attention, Attention):
+            if isinstance(layer.attention, Attention | CompressedAttention):
                 with step.arena.frame():
                     layer.attention.project_and_cache(step, context)
 

@@ -13,6 +13,8 @@ from spillgate.engine.models.drafters.base import Drafter, DraftModel
 from spillgate.engine.models.drafters.dflash import BlockDrafter
 from spillgate.engine.models.drafters.eagle import Eagle3, Mtp
 from spillgate.engine.models.drafters.multi_layer import MultiLayerMtp
+from spillgate.engine.models.drafters.streams import StreamsDSpark
+from spillgate.engine.models.parts import MtpSpec
 from spillgate.engine.models.sharded_spec import sharded
 from spillgate.engine.models.spec import ModelSpec, load_spec, spec_of
 from spillgate.engine.models.weights import Weights
@@ -49,6 +51,8 @@ def read_drafter(folder: Path, method: str | None, target: ModelSpec, length: in
             f"a drafter for {method or found} reads our own layers' states, "
             f"and {target.architecture} would run on transformers' modules"
         )
+    if target.streams and str(raw.get("model_type")).startswith("deepseek_v4"):
+        return _within_deepseek_v4(folder, raw | (raw.get("text_config") or {}), method, target)
     if method == "mtp":
         spec = _fitting(load_spec(folder), target, "vocab_size", "hidden_size", "layers")
         if not spec.mtp:
@@ -64,6 +68,8 @@ def read_drafter(folder: Path, method: str | None, target: ModelSpec, length: in
         raise StartupError(f"the method is {method}, but {folder} holds a drafter for {found}")
     if found == "draft_model":
         spec = _fitting(load_spec(folder), target, "vocab_size")
+        if spec.compression:
+            raise StartupError("a draft model with compressed attention is not supported")
         if spec.recurrence or len(spec.attention_groups) > 1:
             kind = "recurrent layers" if spec.recurrence else "sliding windows in only some layers"
             raise StartupError(f"a draft model with {kind} is not supported")
@@ -85,13 +91,49 @@ def read_drafter(folder: Path, method: str | None, target: ModelSpec, length: in
             raise StartupError(f"an EAGLE-3 head of {spec.layers} layers is not supported")
         return DrafterRecipe(found, spec, partial(Eagle3, spec, aux_layers=aux_layers, options=options), usual_length=5)
 
-    if options.get("mask_token_id") not in range(target.vocab_size):
-        raise StartupError(f"the drafter's mask_token_id, {options.get('mask_token_id')}, is not in the vocabulary")
+    _require_mask_token(options, target)
     options.setdefault("sample_from_anchor", found == "dspark")
     longest = options.get("block_size", 16) - (not options["sample_from_anchor"])
     return DrafterRecipe(
         found, spec, partial(BlockDrafter, spec, aux_layers=aux_layers, options=options), longest, longest
     )
+
+
+def _within_deepseek_v4(folder: Path, raw: dict[str, Any], method: str | None, target: ModelSpec) -> DrafterRecipe:
+    spec = _fitting(load_spec(folder), target, "vocab_size", "hidden_size", "layers", "streams")
+    assert spec.streams and spec.compression and spec.experts
+    lagged, block, count = spec.streams.lagged, raw.get("dspark_block_size"), raw.get("num_nextn_predict_layers")
+    found = "dspark" if block else "mtp" if count and not lagged else None
+    if not found or method not in (None, found):
+        holds = f"a drafter for {found}" if found else "no drafter (num_nextn_predict_layers, dspark_block_size)"
+        raise StartupError(f"the method is {method or 'left open'}, but {folder} holds {holds}")
+    own = partial(replace, spec, first_layer=target.layers, engram=None)
+    if not block:
+        layer = own(layers=1, mtp=MtpSpec())
+        return DrafterRecipe(found, layer, partial(MultiLayerMtp, layer), usual_length=3)
+
+    # V4.1 names the layers whose input is read, and V4 those whose output is.
+    taps = [layer + (not lagged) for layer in raw.get("dspark_target_layer_ids") or ()]
+    aux_layers = _aux_layers(found, {"aux_hidden_state_layer_ids": taps}, target)
+    options = {"mask_token_id": raw.get("dspark_noise_token_id"), "markov_rank": raw.get("dspark_markov_rank")}
+    _require_mask_token(options, target)
+    layers, clamp = raw.get("n_mtp_layers") or (lagged and count) or 3, spec.activations.get(0)
+    activations = dict.fromkeys(range(target.layers + layers), clamp) if clamp else {}
+    experts = replace(
+        spec.experts,
+        count=raw.get("dspark_n_routed_experts") or spec.experts.count,
+        picks=raw.get("dspark_num_experts_per_tok") or spec.experts.picks,
+        activations=activations,
+    )
+    compression = replace(spec.compression, window=spec.compression.window + block)
+    spec = own(layers=layers, compression=compression, experts=experts, activations=activations)
+    build = partial(StreamsDSpark, spec, aux_layers=aux_layers, options=options | {"sample_from_anchor": True})
+    return DrafterRecipe(found, spec, build, block, block)
+
+
+def _require_mask_token(options: dict[str, Any], target: ModelSpec) -> None:
+    if options.get("mask_token_id") not in range(target.vocab_size):
+        raise StartupError(f"the drafter's mask_token_id, {options.get('mask_token_id')}, is not in the vocabulary")
 
 
 def _recognize(options: dict[str, Any]) -> str:

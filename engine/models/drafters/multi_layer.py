@@ -7,7 +7,7 @@ each page also *carries* the states that the rows of the next position start fro
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import torch
@@ -17,11 +17,33 @@ from spillgate.engine.models.cache_layout import CellLayout, IndexLayout, PageLa
 from spillgate.engine.models.decoder import Decoder
 from spillgate.engine.models.drafters.base import Drafter, SampleStep
 from spillgate.engine.models.drafters.eagle import Mtp
+from spillgate.engine.models.drafters.streams import StreamsMtp
 from spillgate.engine.models.model import ForwardBatch
-from spillgate.engine.models.parts import Role
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
-from spillgate.kernels.types import Batch, PagedIndex
+from spillgate.kernels.types import Batch, PagedIndex, PagedKV
+
+
+@dataclass(frozen=True, kw_only=True)
+class CarryingLayout(PageLayout):
+    """The layers' rows, then the states that they carry."""
+
+    kv: PageLayout
+    carried: IndexLayout
+
+    @property
+    def nbytes(self) -> int:
+        return self.kv.nbytes + self.carried.nbytes
+
+    def describe(self) -> dict[str, object]:
+        return self.kv.describe() | {"carried": self.carried.describe()}
+
+    def layer_views(self, pool: Tensor, page_starts: Tensor, pages: Tensor) -> Sequence[PagedKV | PagedIndex]:
+        rows, carried = pool.view(-1, self.nbytes).tensor_split([self.kv.nbytes], 1)
+        return [
+            *self.kv.layer_views(rows, page_starts, pages),
+            *self.carried.layer_views(carried, page_starts, pages),
+        ]
 
 
 class MultiLayerMtp(Drafter):
@@ -31,12 +53,14 @@ class MultiLayerMtp(Drafter):
 
     def __init__(self, spec: ModelSpec, weights: Weights, target: Decoder) -> None:
         assert spec.mtp
-        self.spec, self.state_size, self._chained = spec, spec.hidden_size, spec.mtp.chained
-        self._layers = [
-            Mtp(replace(spec, layers=1, first_layer=spec.first_layer + depth), weights, target, ahead=0)
+        self.spec, self._chained, self._depth = spec, spec.mtp.chained, 0
+        kind = StreamsMtp if spec.streams else Mtp
+        self._layers: list[Mtp | StreamsMtp] = [
+            kind(replace(spec, layers=1, first_layer=spec.first_layer + depth), weights, target, ahead=0)
             for depth in range(spec.layers)
         ]
-        self.aux_layers, self._depth = self._layers[0].aux_layers, 0
+        first = self._layers[0]
+        self.state_size, self.aux_layers, self.aux_size = first.state_size, first.aux_layers, first.aux_size
 
     def by_place(self) -> Sequence[Drafter]:
         drafters = [copy(self) for _ in self._layers]
@@ -45,11 +69,12 @@ class MultiLayerMtp(Drafter):
         return drafters
 
     def cache_group(self, like: PageLayout) -> PageLayout:
-        kind, layers = self.spec.attention_kinds[0], self.spec.layers
-        carried = IndexLayout(layers, 1, like.page_size, self.state_size, like.dtype)
-        sizes = layers, kind.kv_heads, like.page_size, kind.head_size, like.dtype, like.format
-        values = kind.value_size or kind.head_size
-        return CellLayout(*sizes, window=kind.window, role=Role.DRAFT, value_size=values, index=carried)
+        rows = super().cache_group(like)
+        shared = {each.name: getattr(rows, each.name) for each in fields(PageLayout)}
+        if type(rows) is PageLayout:  # which cannot share a page
+            rows = CellLayout(**shared, value_size=rows.head_size)
+        carried = IndexLayout(rows.layers, 1, rows.page_size, self.state_size, rows.dtype)
+        return CarryingLayout(**shared, kv=rows, carried=carried)
 
     def ingest(self, step: ForwardBatch, features: list[Tensor], states: Tensor) -> None:
         places, last = _Places.of(step, len(self._layers)), len(self._layers) - 1
@@ -61,7 +86,8 @@ class MultiLayerMtp(Drafter):
                     layer.forward(own, previous, states)
                 else:  # nothing reads its output
                     layer.cache(own, previous)
-                    step.copy(states, previous)
+                    if depth < last:
+                        step.copy(states, previous)
 
     def forward(self, step: ForwardBatch, previous: Tensor, states: Tensor) -> None:
         places, depth, last = _Places.of(step, len(self._layers)), self._depth, len(self._layers) - 1
