@@ -13,7 +13,7 @@ set(src kernels/cpu/csrc)
 # One source, one module for each instruction set. Separate modules keep the linker from picking, say, the AVX-512
 # copy of an inline function for a CPU without it.
 function(add_kernels isa)
-  nanobind_add_module(_${isa} NOMINSIZE ${src}/module.cpp ${src}/adapters.cpp
+  nanobind_add_module(_${isa} NOMINSIZE ${src}/module.cpp ${src}/adapters.cpp ${src}/experts.cpp
                       ${src}/linear.cpp ${src}/rowwise.cpp ${src}/attention.cpp
                       ${src}/sampling.cpp ${src}/moe.cpp ${src}/mla.cpp ${src}/summaries.cpp
                       ${src}/sparse.cpp ${src}/quantize.cpp ${src}/recurrent.cpp ${src}/pairs.cpp

@@ -239,6 +239,26 @@ class HiSparseStats:
 
 
 @dataclass(kw_only=True, slots=True)
+class ExpertStats:
+    """Of offloaded experts: gauges, then totals. A use is one expert's in one step, however many rows it takes."""
+
+    experts: int = 0
+    slots: int = 0
+    slot_bytes: int = 0
+    on_device: int = 0
+    on_host: int = 0
+    hits: int = 0  # uses that needed no load
+    guessed: int = 0  # uses whose load began a layer ahead
+    misses: int = 0
+    loads: int = 0  # into slots, wrong guesses included
+    reads: int = 0  # from the disk, like all that follow
+    read_bytes: int = 0
+    load_seconds: float = 0.0  # from asking for a miss until it has been checked, summed over misses
+    wait_seconds: float = 0.0  # of steps
+    damaged: int = 0
+
+
+@dataclass(kw_only=True, slots=True)
 class TransferStats:
     """Split prefill and decode: two gauges, then totals."""
 
@@ -303,6 +323,7 @@ class EngineStats:
     tiers: dict[str, TierStats] = field(default_factory=dict)  # "device", then "host", "peer", "disk" and "store"
     speculation: DraftStats = field(default_factory=DraftStats)
     hisparse: HiSparseStats = field(default_factory=HiSparseStats)
+    experts: ExpertStats = field(default_factory=ExpertStats)
     transfer: TransferStats = field(default_factory=TransferStats)
     adapters: AdapterStats = field(default_factory=AdapterStats)
     residency: ResidencyStats = field(default_factory=ResidencyStats)
@@ -340,6 +361,7 @@ class EngineInfo:
     speculation: str | None = None  # the method and draft length, in words
     selected_tokens: int | None = None  # that a token attends to, if attention is sparse
     hot_rows: int | None = None  # of a hot buffer, if running sequences may leave the device
+    experts: str | None = None  # where they are, in words, if they are offloaded
     transfer_port: int | None = None  # where peers fetch pages, if they may
     no_images: str | None = "it reads only text"  # why not, unless it takes them
     takes_adapters: bool = False

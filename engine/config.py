@@ -32,7 +32,15 @@ PUBLISHED_SCHEMES = {
 _IMAGES_PER_PROMPT = 100
 ADAPTER_NAME = r"[^\x00-\x1f,]{1,256}"  # a metric lists them between commas
 # These name a machine's own folders or hold secrets, so machines compare only whether they are set.
-_LOCAL = "model", "tokenizer", "download_dir", "weight_cache_socket_dir", "kv_disk_dir", "kv_store_url"
+_LOCAL = (
+    "model",
+    "tokenizer",
+    "download_dir",
+    "weight_cache_socket_dir",
+    "kv_disk_dir",
+    "kv_store_url",
+    "expert_disk_dir",
+)
 _LOCAL_JSON = "kv_transfer_config", "watermark_config"
 
 
@@ -92,6 +100,13 @@ class EngineConfig:
     )
     quantization: str | None = setting(
         None, "int8, fp8 or int4 quantizes the weights at load; a checkpoint that was published so needs no flag"
+    )
+    cpu_offload_gb: float | None = setting(
+        None,
+        "GiB of each rank's experts to keep off the device, in host memory or on disk (default: what does not fit)",
+    )
+    expert_disk_dir: str | None = setting(
+        None, "a folder for experts that do not fit in memory; later starts reuse it (default: ~/.cache/spillgate)"
     )
     generation_config: Literal["auto", "vllm"] = setting(
         "auto", "auto takes sampling defaults from generation_config.json; vllm uses neutral ones"
@@ -205,6 +220,7 @@ class EngineConfig:
         self._require("target_itl_ms", self.target_itl_ms is None or 0 < self.target_itl_ms < 2**30, "positive")
         host, disk = self.kv_offloading_size, self.kv_disk_size
         self._require("kv_offloading_size", host is None or 0 <= host < 2**30, "0 or more, in GiB")
+        self._require("cpu_offload_gb", 0 <= (self.cpu_offload_gb or 0) < 2**30, "0 or more, in GiB")
         self._require("kv_disk_size", disk is None or 0 < disk < 2**30, "positive, in GiB")
         if bool(self.kv_disk_dir) != bool(disk):
             raise StartupError("--kv-disk-dir and --kv-disk-size need each other")

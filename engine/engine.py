@@ -15,6 +15,7 @@ from spillgate.engine.api import (
     Constraint,
     DraftStats,
     EngineStats,
+    ExpertStats,
     HiSparseStats,
     Output,
     RemoteHold,
@@ -55,7 +56,7 @@ class Engine:
             self._resources = resources.pop_all()
         self.info, self._scheduler, self._runner = parts.info, parts.scheduler, parts.runner
         self._speculator, self._hisparse, self._image_rules = parts.speculator, parts.hisparse, parts.image_rules
-        self._tiers, self._connector = self._scheduler.cache.tiers, parts.connector
+        self._tiers, self._connector, self._experts = self._scheduler.cache.tiers, parts.connector, parts.experts
         self._sleep = Sleep(self._scheduler.cache, parts.sleepables)
         self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
         self._slow_grammars = SlowGrammars(self._scheduler, self._requests)
@@ -219,6 +220,7 @@ class Engine:
             speculation=_snapshot(self._speculator.stats) if self._speculator else DraftStats(),
             hisparse=self._hisparse.stats() if self._hisparse else HiSparseStats(),
             adapters=self._adapters.stats() if self._adapters else AdapterStats(),
+            experts=self._experts.stats() if self._experts else ExpertStats(),
             transfer=self._connector.stats() if self._connector else TransferStats(),
         )
 

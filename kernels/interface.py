@@ -17,6 +17,7 @@ from torch import Tensor
 from spillgate.kernels.adapters import AdapterKernels
 from spillgate.kernels.blocks import BlockFormat, Blocks
 from spillgate.kernels.compressed import CompressedKernels
+from spillgate.kernels.expert_slots import ExpertSlots, Wave
 from spillgate.kernels.fast_paths import FastPaths
 from spillgate.kernels.quantized import QuantFormat, Quantized, quantize
 from spillgate.kernels.streams import StreamKernels
@@ -210,6 +211,35 @@ class Kernels(AdapterKernels, CompressedKernels, StreamKernels):
         scratch: Tensor | None = None,
     ) -> None:
         """Rows starts[e] up to starts[e + 1] get the stack's matrix e, and bias[e]. Later rows are padding."""
+
+    @abstractmethod
+    def slotted_linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: Matrix,
+        starts: Tensor,
+        bias: Tensor | None,
+        table: Tensor,
+        scratch: Tensor | None = None,
+    ) -> None:
+        """`grouped_linear`, to the bit, with matrix e at table[e]. Where that is negative, `out` is left as it is.
+
+        All planes of the stack have the same bytes from one matrix to the next.
+        """
+
+    @abstractmethod
+    def resolve_experts(self, slots: ExpertSlots, wave: Wave) -> None:
+        """Fill in the table and the loads. A first wave makes all experts with copies wait, and updates their heat.
+
+        Those that wait keep their slots or, in order, take those of the coldest others: first the empty ones, and last
+        those that were just guessed. Of equals the first is taken. Any that are left wait on, and an earlier wave's are
+        unused. The guessed experts then do the same with the slots that remain.
+        """
+
+    @abstractmethod
+    def fetch_experts(self, slots: ExpertSlots, host: Tensor, has_guesses: bool = False) -> None:
+        """Make the loads from pinned memory, [experts, bytes]. Guesses need land only by the next `resolve_experts`."""
 
     @abstractmethod
     def pick_experts(self, routes: Routes, logits: Tensor, router: Router, live: Tensor) -> None:

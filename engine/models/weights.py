@@ -16,6 +16,7 @@ from spillgate.engine.checkpoints.naming import Rename
 from spillgate.engine.checkpoints.unpacking import Weight
 from spillgate.engine.devices.arena import Arena, endless_arena
 from spillgate.engine.errors import StartupError
+from spillgate.engine.models.expert_cache import ExpertCache
 from spillgate.engine.models.forms import FormChooser, PackedForm, as_floats
 from spillgate.engine.models.sharding import CutCheckpoint, adds_bias
 from spillgate.engine.models.sites import Sites
@@ -68,12 +69,14 @@ class Weights:
         bits: int | None = None,
         fp8: bool = False,
         alike: bool = True,
+        offloads_experts: bool = False,
     ) -> None:
         self.dtype = dtype
         self.activation_dtype = kernels.activation_dtype(dtype)
         self.forms: Counter[PackedForm | None] = Counter()  # how many weights have each; None is unquantized
         self.keyed_forms: Counter[PackedForm] = Counter()  # the same, as the keys of stored KV pages know them
         self.sites = Sites()
+        self.expert_cache = ExpertCache() if offloads_experts else None  # they are then not in the block
         self._blob = blob
         self._kernels = kernels
         self._checkpoint, self._fill = CutCheckpoint(checkpoint), fill

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
@@ -62,6 +63,7 @@ class _InFlight:
     waits: list[Wait] = field(default_factory=list)
     forwarded: bool = False  # set on the device's stream
     sampling: bool = False
+    faults: dict[int, str] = field(default_factory=dict)
 
     def wait(self) -> None:
         for wait in reversed(self.waits):  # the last first, so that nothing still runs when an earlier one raises
@@ -91,6 +93,7 @@ class Runner:
         self.graphs = GraphPool(device, arena)
         self.mask_builder = MaskBuilder()
         self.images: ImageRows | None = None
+        self.find_faults: Callable[[], dict[int, str]] = dict  # after a forward pass: why some slots' rows are wrong
         self.drafter = DraftRunner(device, self.graphs, drafting) if drafting else None
         self._device, self._kernels, self._stages = device, kernels, stages
         self._staging = cycle([self._new_staging() for _ in range(self.depth)])
@@ -176,6 +179,9 @@ class Runner:
             seq_results = [SeqResult([], [], [], "the device ran out of memory")] * len(step.scheduled)
         else:
             seq_results = step.staging.results.decode(step.scheduled)
+        for at, seq in enumerate(step.scheduled if step.faults else ()):
+            if fault := step.faults.get(seq.slot):
+                seq_results[at] = SeqResult([], [], [], fault)
         if self.images:
             seq_results = self.images.with_failures(step.scheduled, seq_results)
         if self.hisparse_counters:
@@ -221,7 +227,7 @@ class Runner:
     def _forward(self, step: _InFlight, forward: Replay) -> None:
         self._upload(step.inputs, step.staging)
         forward()
-        step.forwarded = True
+        step.faults, step.forwarded = self.find_faults(), True
 
     def _sample(self, step: _InFlight, sample: Replay) -> None:
         if not step.forwarded:  # the static inputs may still be another step's

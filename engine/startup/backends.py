@@ -19,7 +19,7 @@ from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.graphs import frozen_garbage, record
 from spillgate.engine.startup.weight_cache import has_passed
 from spillgate.kernels.blocks import BlockFormat
-from spillgate.kernels.checks import CHECKS, check, compare, serving, sparse, striped, variants
+from spillgate.kernels.checks import CHECKS, SLOT_CHECKS, check, compare, serving, sparse, striped, variants
 from spillgate.kernels.formats import FORMATS
 from spillgate.kernels.interface import Kernels, UnavailableError
 from spillgate.kernels.quantized import QuantFormat
@@ -108,16 +108,20 @@ def check_backend_on(chosen: Kernels, device: Device, shapes: Shapes) -> Kernels
         raise StartupError(f"{cause}; choose another with --attention-backend") from error
 
 
-def check_published(kernels: Kernels, device: Device, dtype: torch.dtype, forms: Collection[object]) -> None:
-    """For those of the loaded weights' forms that choosing the back end did not cover."""
+def check_published(
+    kernels: Kernels, device: Device, dtype: torch.dtype, forms: Collection[object], in_slots: bool = False
+) -> None:
+    """For those of the loaded weights' forms that choosing the back end did not cover, and for experts in slots."""
     unit: dict[str, Any] = dict.fromkeys(["heads", "kv_heads", "head_size", "vocab_size", "page_size"], 1)
     wanted = [form for form in forms if isinstance(form, BlockFormat)]
     reordered = any(isinstance(form, QuantFormat) and form.reordered for form in forms)
     shapes = Shapes(dtype=dtype, inputs=512, outputs=80, **unit, runs=((0, 29),))
     shapes = replace(shapes, published=(*wanted, *[QuantFormat(4, 128, reordered=True)] * reordered))
-    if shapes.published and kernels.name != "reference":
-        with _refusing(kernels):
-            _pass_or_fall_back(kernels, device, partial(run_check, "published", kernels, device, shapes))
+    shapes = replace(shapes, weight_bits=(16, *{form.bits for form in forms if isinstance(form, QuantFormat)}))
+    names = [*["published"] * bool(shapes.published), *(SLOT_CHECKS if in_slots else ())]
+    with _refusing(kernels):
+        for name in names if kernels.name != "reference" else ():
+            _pass_or_fall_back(kernels, device, partial(run_check, name, kernels, device, shapes))
 
 
 def check_products(kernels: Kernels, device: Device, calls: list[Call]) -> None:

@@ -31,6 +31,7 @@ from spillgate.engine.startup import sizing
 from spillgate.engine.startup.backends import check_products
 from spillgate.engine.startup.calibration import calibrated_groups
 from spillgate.engine.startup.engram import engram_facts, keep_tables
+from spillgate.engine.startup.experts import OffloadedExperts, prepare_experts
 from spillgate.engine.startup.hisparse import HiSparse
 from spillgate.engine.startup.loading import Loaded
 from spillgate.engine.startup.memory import MemoryPlan, bounded_bytes
@@ -51,6 +52,7 @@ class Parts(NamedTuple):
     long_rope: LongRope | None
     image_rules: ImageRules | None
     adapters: AdapterQueue | None
+    experts: OffloadedExperts | None
 
 
 def start(rank_setup: SingleRank) -> Parts:
@@ -83,6 +85,9 @@ class _Startup:
         shapes, self._engram = resolved.shapes(), engram_facts(resolved.spec)
         self.kernels, self.failed, target, loaded = load_models(resolved)
         self.target = target
+        self.find_faults = prepare_experts(
+            target.experts, target.model, resolved.limits.sequences, device, rank_setup.resources
+        )
         # Two fine-tunes have one config.json. Samples tell them apart, with no need to read the others' shards.
         models: dict[str, Loaded[Any]] = {"model": target}
         models |= {"drafter": loaded[0]} if loaded else {}
@@ -122,6 +127,10 @@ class _Startup:
 
     def run(self) -> Parts:
         config, resolved, budget, hisparse = self.config, self.resolved, self.budget, self.resolved.hisparse
+        if experts := self.target.experts:
+            slots = resolved.expert_sizing.count_slots(experts.cache, sum(self.memory.values()))
+            self.memory["experts"] = experts.open_slots(slots)
+            self.sleepables.append(experts)
         self.on_host: list[Pages] = []
         if host := budget.divide_host():
             self.on_host = list(zip(host.pools, host.views(self.offload.copier.allocate(host.nbytes)), strict=True))
@@ -133,6 +142,7 @@ class _Startup:
         keep_tables(self.target.model, self.host_memory - (host.nbytes if host else 0) - memory.is_cpu * len(memory))
         runner = self._build_runner(division.views(memory))
         self._record(runner)
+        runner.find_faults = self.find_faults
         runner.images = ImageRows(resolved.tower, self.device) if resolved.tower else None
         if self.device.tuning.reserve:
             runner.warm_up()
@@ -172,6 +182,7 @@ class _Startup:
             speculation=resolved.speculation.describe(),
             selected_tokens=spec.selected,
             hot_rows=hisparse.hot_rows if hisparse else None,
+            experts=experts.describe() if experts else None,
             no_images=resolved.no_images,
         )
         pacer = sizing.choose_pacer(config, self.device.tuning, limits)
@@ -194,7 +205,17 @@ class _Startup:
         connected = connector if connector.shared or connector.transfer else None
         rules = resolved.tower.processor.rules if resolved.tower else None
         return Parts(
-            info, scheduler, runner, speculator, hisparse, sleepables, connected, spec.long_rope, rules, adapters
+            info,
+            scheduler,
+            runner,
+            speculator,
+            hisparse,
+            sleepables,
+            connected,
+            spec.long_rope,
+            rules,
+            adapters,
+            experts,
         )
 
     def _adopt_stored_centers(self, layouts: list[PageLayout]) -> None:

@@ -1,7 +1,8 @@
 """Start-up's memory sum, done from config.json alone on tensors that have no memory."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import mul
@@ -19,14 +20,18 @@ from spillgate.engine.devices.cuda import LARGE_CARD, CudaDevice, tune_for
 from spillgate.engine.errors import StartupError, format_bytes
 from spillgate.engine.kv.groups.full import AnyGroup
 from spillgate.engine.models.drafters.base import Drafter
+from spillgate.engine.models.expert_cache import ExpertCache
+from spillgate.engine.models.model import Model
 from spillgate.engine.models.sharding import Mesh
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
+from spillgate.engine.offload.experts import FromHost
 from spillgate.engine.offload.format import size_on_disk
 from spillgate.engine.pooling.recipe import Recipe
 from spillgate.engine.startup import sizing
 from spillgate.engine.startup.backends import load_backend, model_shapes
 from spillgate.engine.startup.encoder import ResolvedEncoder
+from spillgate.engine.startup.expert_sizing import ExpertPlan
 from spillgate.engine.startup.loading import lay_out
 from spillgate.engine.startup.memory import Division, MemoryPlan, bounded_bytes, most
 from spillgate.engine.startup.model import build_target
@@ -53,6 +58,13 @@ class MetaDevice(Device):
 
     def available_memory(self) -> int:
         return self.memory - self._taken
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        taken = self._taken
+        self.allocate(size)
+        yield
+        self._taken = taken
 
 
 class MetaCpu(MetaDevice, CpuDevice):
@@ -97,6 +109,7 @@ class FormatPlan:
     max_model_len: int | None = None
     memory: dict[str, int] = field(default_factory=dict)  # the device's bytes, by EngineInfo's names
     tiers: dict[str, Room] = field(default_factory=dict)
+    experts: ExpertPlan | None = None  # if they are offloaded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,8 +136,8 @@ class Planner:
         self._spec, self._dtype = resolved.spec, resolved.dtype
         self._kernels = self._kernels_for(self._spec)
         self._memory: dict[str, int] = {}
-        build = partial(build_target, self._spec)
-        self._model = self._lay_out("weights", build, resolved.folder, self._kernels, config.quantization)
+        self._experts: ExpertCache | None = None
+        self._model = self._lay_out_target()
         self._drafting = self._lay_out_drafter()
         self._tower = {"vision_tower": len(device.allocate(resolved.tower.nbytes))} if resolved.tower else {}
 
@@ -154,11 +167,15 @@ class Planner:
             budget = self._budget(name)
             plan = replace(plan, bytes_per_token=budget.growing_bytes / config.page_size)
             beside = budget.memory | ({"reserve": device.tuning.reserve} if device.tuning.reserve else {})
+            if cache := self._experts:
+                experts = self._resolved.expert_sizing
+                slots = experts.count_slots(cache, sum((memory | budget.memory).values()))
+                memory["experts"] = slots * cache.slot_bytes + cache.outline(slots)
+                plan = replace(plan, experts=experts.plan(cache, slots, self._host_memory))
             memory |= beside
-            allowed = device.allowed_memory(config.gpu_memory_utilization)
-            division = budget.divide_device(
-                budget.count_pages(allowed, device.available_memory(), sum(beside.values()))
-            )
+            with device.holding(memory.get("experts", 0)):
+                allowed, available = device.allowed_memory(config.gpu_memory_utilization), device.available_memory()
+            division = budget.divide_device(budget.count_pages(allowed, available, sum(beside.values())))
             memory["kv_cache"] = division.nbytes
             groups = budget.groups(division)
             longest = sizing.longest_context(config, self._resolved.context, budget.longest_context(division, groups))
@@ -211,6 +228,21 @@ class Planner:
     ) -> M:
         model, size = lay_out(build, folder, replace(self._config, quantization=quantization), kernels, self._dtype)
         self._memory[part] = len(self._device.allocate(size))
+        return model
+
+    def _lay_out_target(self) -> Model:
+        def build(weights: Weights) -> Model:
+            self._experts = weights.expert_cache
+            return build_target(self._spec, weights)
+
+        arguments = build, self._resolved.folder, self._config, self._kernels, self._dtype
+        model, size = lay_out(*arguments)
+        if self._resolved.expert_sizing.is_needed(size):
+            model, size = lay_out(*arguments, offloads_experts=True)
+        if cache := self._experts:
+            cache.outline(cache.experts)
+            cache.source = FromHost(cache.slots, cache.slots.memory)
+        self._memory["weights"] = len(self._device.allocate(size))
         return model
 
     def _lay_out_drafter(self) -> tuple[Drafter, Kernels] | None:

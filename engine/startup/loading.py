@@ -26,6 +26,7 @@ from spillgate.engine.checkpoints.fingerprint import (
 from spillgate.engine.checkpoints.gguf_weights.checkpoint import GgufCheckpoint
 from spillgate.engine.checkpoints.schemes import declared_quantization, read_scheme
 from spillgate.engine.config import PUBLISHED_SCHEMES, WEIGHT_BITS, EngineConfig
+from spillgate.engine.devices import machine
 from spillgate.engine.devices.arena import Arena, endless_arena, measure
 from spillgate.engine.devices.base import Device, OwnMemory, Sleepable, require_room
 from spillgate.engine.errors import StartupError
@@ -37,6 +38,8 @@ from spillgate.engine.offload.format import Sources
 from spillgate.engine.pooling.head import WithModules
 from spillgate.engine.pooling.recipe import Recipe
 from spillgate.engine.startup.backends import check_published
+from spillgate.engine.startup.expert_sizing import ExpertSizing
+from spillgate.engine.startup.experts import OffloadedExperts, Origin
 from spillgate.engine.startup.weight_cache import Block, Fingerprint, NotHeldError, find
 from spillgate.kernels.blocks import BlockFormat
 from spillgate.kernels.interface import Kernels
@@ -73,6 +76,7 @@ class Loaded(Generic[M]):
     quantization: str | None  # in words
     resident: Sleepable
     block: Block | None  # for a daemon to hand out
+    experts: OffloadedExperts | None = None  # which are then in none of the above
 
 
 def fetch_description(config: EngineConfig) -> Path:
@@ -94,12 +98,20 @@ def open_checkpoint(folder: Path, config: EngineConfig, device: torch.device) ->
 
 
 def lay_out(
-    build: Callable[[Weights], M], folder: Path, config: EngineConfig, kernels: Kernels, dtype: torch.dtype
+    build: Callable[[Weights], M],
+    folder: Path,
+    config: EngineConfig,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    offloads_experts: bool = False,
 ) -> tuple[M, int]:
     """A model without memory, and the bytes that its weights would take, from the small files alone."""
     checkpoint = open_checkpoint(folder, replace(config, load_format="dummy"), torch.device("meta"))
     blob, (bits, fp8) = endless_arena(), _rounding(folder, config)
-    return build(Weights(blob, kernels, dtype, checkpoint, fill=False, bits=bits, fp8=fp8)), blob.peak
+    weights = Weights(
+        blob, kernels, dtype, checkpoint, fill=False, bits=bits, fp8=fp8, offloads_experts=offloads_experts
+    )
+    return build(weights), blob.peak
 
 
 def _rounding(folder: Path, config: EngineConfig) -> tuple[int | None, bool]:
@@ -141,18 +153,27 @@ def load(
     *,
     to_share: bool = False,
     convert: Callable[[Checkpoint], Checkpoint] = lambda stored: stored,
+    experts: ExpertSizing | None = None,
 ) -> Loaded[M]:
     """With `to_share`, into memory that a daemon can hand to other processes."""
     began = time.perf_counter()
     if config.load_format != "dummy" and hub.lacks_weights(config.source):  # refuse what `spillgate plan` does
-        require_room(device, lay_out(build, folder, config, kernels, dtype)[1])
-    loader = _Loader(build, folder, config, device, kernels, dtype, to_share, convert)
+        size = lay_out(build, folder, config, kernels, dtype)[1]
+        if experts and experts.is_needed(size):
+            size = lay_out(build, folder, config, kernels, dtype, offloads_experts=True)[1]
+        require_room(device, size)
+    new_loader = partial(_Loader, build, folder, config, device, kernels, dtype, to_share, convert)
+    loader = new_loader(experts if config.cpu_offload_gb else None)
+    mapped = loader.map()  # what a daemon holds takes no more room
+    if not mapped and experts and not config.cpu_offload_gb and experts.is_needed(loader.nbytes):
+        loader = new_loader(experts)
+        mapped = loader.map()
     checkpoint, bits = loader.checkpoint, loader.bits
     sources = Sources([folder / "config.json", *checkpoint.files])
-    if mapped := config.load_format == "ipc_cache" and loader.map():
+    if mapped:
         logger.info("Mapped the preloaded weights of %s in %.2f s", config.model, time.perf_counter() - began)
     model, weights, resident, block = mapped or loader.read()
-    check_published(kernels, device, dtype, weights.forms)
+    check_published(kernels, device, dtype, weights.forms, in_slots=bool(loader.experts))
     forms = sorted((form.bits, form.group, count) for form, count in weights.keyed_forms.items())
     if bits and (narrow := weights.chooser.too_narrow):
         logger.warning(
@@ -161,9 +182,17 @@ def load(
         )
     label = f"{checkpoint.label}, quantized (v{_QUANTIZER_VERSION}) as {forms}" if forms else checkpoint.label
     label += ", rounded to FP8" * weights.chooser.rounds_to_fp8
+    label += ", drawn expert by expert" * bool(loader.experts and not checkpoint.files)
     quantization = _describe(weights.forms, dtype) if forms else None
     return Loaded(
-        model, len(resident.memory), sources, label, quantization, _SameWeights(resident, config.model), block
+        model,
+        len(resident.memory),
+        sources,
+        label,
+        quantization,
+        _SameWeights(resident, config.model),
+        block,
+        loader.experts,
     )
 
 
@@ -185,16 +214,26 @@ class _Loader(Generic[M]):
         dtype: torch.dtype,
         to_share: bool,
         convert: Callable[[Checkpoint], Checkpoint],
+        offloading: ExpertSizing | None,
     ) -> None:
+        self.experts: OffloadedExperts | None = None
+        self._offloading = offloading
         self._build, self._config, self._device, self._to_share = build, config, device, to_share
         self._open: Callable[[], Checkpoint] = lambda: convert(open_checkpoint(folder, config, device.torch_device))
         self.checkpoint, (self.bits, fp8) = self._open(), _rounding(folder, config)
         self._weights = partial(
-            Weights, kernels=kernels, dtype=dtype, checkpoint=self.checkpoint, bits=self.bits, fp8=fp8
+            Weights,
+            kernels=kernels,
+            dtype=dtype,
+            checkpoint=self.checkpoint,
+            bits=self.bits,
+            fp8=fp8,
+            offloads_experts=bool(offloading),
         )
         self._description = folder / "config.json"
         self._files, self._outline = self._stamp(), Outline()
         model = build(self._weights(self._outline, fill=False))
+        self.nbytes = self._outline.peak
         self._facts = {
             "checkpoint": self._files,
             "--dtype": str(dtype),
@@ -208,6 +247,8 @@ class _Loader(Generic[M]):
 
     def map(self) -> _Placed[M] | None:
         """Take the block that a daemon holds, if one does."""
+        if self._config.load_format != "ipc_cache":
+            return None
         try:
             block = self._find()
         except NotHeldError as error:
@@ -219,6 +260,7 @@ class _Loader(Generic[M]):
             blob = self._device.map_shared(block.descriptor, block.size)
             weights = self._weights(Arena(blob), fill=False, alike=block.alike)
             model = self._build(weights)
+            self._store_experts(weights)
             mapping = _Mapping(self._device, blob, partial(self._refill, blob, block.alike), self._find)
             if not self._to_share:
                 return _Placed(model, weights, mapping, None)
@@ -228,7 +270,7 @@ class _Loader(Generic[M]):
     def read(self) -> _Placed[M]:
         placed = None
         with suppress(UnlikeLayersError):
-            placed = self._fill(self._outline.peak, alike=True)
+            placed = self._fill(self.nbytes, alike=True)
         placed = placed or self._fill(
             measure(lambda blob: self._build(self._weights(blob, fill=False, alike=False))), alike=False
         )
@@ -249,11 +291,21 @@ class _Loader(Generic[M]):
                 blob = device.allocate(size)
             weights = self._weights(Arena(blob), alike=alike)
             model = self._build(weights)
+            self._store_experts(weights)
             self._require_same_files()
             if block:
                 device.seal(block.descriptor)
             unfinished.pop_all()
         return _Placed(model, weights, OwnMemory(device, blob, partial(self._refill, blob, alike)), block)
+
+    def _store_experts(self, weights: Weights) -> None:
+        if self._offloading and (cache := weights.expert_cache) and cache.layers:
+            files = self.checkpoint.files
+            sources = Sources([self._description, *files]) if files else None
+            origin = Origin(sources, {"shard": self._facts["shard"]}, self._require_same_files)
+            experts = OffloadedExperts(cache, self._config, self._device, origin)
+            experts.store(self._offloading.count_on_host(cache, machine.available_memory()), keep=not self._to_share)
+            self.experts = experts
 
     def _refill(self, blob: Tensor, alike: bool) -> None:
         self._build(self._weights(Arena(blob), checkpoint=self._open(), alike=alike))

@@ -25,6 +25,7 @@ from spillgate.engine.models.spec import ModelSpec, NotNativeError, load_spec
 from spillgate.engine.models.weights import Weights
 from spillgate.engine.pooling.causal import PooledDecoder, PooledSpec, PooledStageDecoder, describe_causal
 from spillgate.engine.startup.engram import configure_engram
+from spillgate.engine.startup.expert_sizing import ExpertSizing
 from spillgate.engine.startup.loading import Loaded, load, with_modules
 from spillgate.kernels.interface import Kernels
 
@@ -94,8 +95,11 @@ def load_target(
     kernels: Kernels,
     dtype: torch.dtype,
     to_share: bool = False,
+    experts: ExpertSizing | None = None,
 ) -> Loaded[Model]:
-    loading = partial(load, partial(build_target, spec), folder, config, device, kernels, dtype, to_share=to_share)
+    loading = partial(
+        load, partial(build_target, spec), folder, config, device, kernels, dtype, to_share=to_share, experts=experts
+    )
     if isinstance(spec, PooledSpec):
         return loading(convert=with_modules(config, spec.recipe))
     if not isinstance(spec, HFSpec):

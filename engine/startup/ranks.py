@@ -38,7 +38,7 @@ class SingleRank:
     def __init__(self, config: EngineConfig, device: Device, resources: ExitStack) -> None:
         self.config, self.device, self.shard, self.mesh = config, device, WHOLE, WHOLE.mesh
         self.lost: Future[str] = Future()  # why the engine cannot go on
-        self._resources = resources
+        self.resources = resources
 
     @contextmanager
     def starting(self) -> Iterator[None]:
@@ -54,8 +54,8 @@ class SingleRank:
     def open_offload(self) -> Offload:
         return Offload(
             self.config,
-            HostCopier(self.device, self._resources, self.config.hisparse_config is not None),
-            self._resources,
+            HostCopier(self.device, self.resources, self.config.hisparse_config is not None),
+            self.resources,
         )
 
     def build_runner(
@@ -112,7 +112,7 @@ class MultiRank(SingleRank):
         config = self.config
         if self.ranks.rank:  # the tiers below the host are rank 0's business
             config = replace(config, kv_disk_dir=None, kv_disk_size=None, kv_store_url=None, kv_transfer_config=None)
-        return Offload(config, self._copier, self._resources)
+        return Offload(config, self._copier, self.resources)
 
     def build_runner(
         self, kernels: Kernels, stages: Stages, drafting: DraftStages | None, arena: Tensor, pieces: Pieces

@@ -21,6 +21,7 @@ from spillgate.engine.pooling.causal import PooledSpec
 from spillgate.engine.startup.adapters import AdapterSetup, wants_adapters
 from spillgate.engine.startup.backends import choose_backend, model_shapes
 from spillgate.engine.startup.context import check_context_parallel
+from spillgate.engine.startup.expert_sizing import ExpertSizing
 from spillgate.engine.startup.hisparse import HiSparse
 from spillgate.engine.startup.loading import Loaded, expects_quantized, fetch_description
 from spillgate.engine.startup.model import describe_target, load_target
@@ -59,6 +60,7 @@ class ResolvedConfig:
         if config.hisparse_config is not None:
             self.hisparse = HiSparse(config, spec, self.speculation.longest, self.limits.tokens)
         self.dtype = choose_dtype(config, spec, device.tuning)
+        self.expert_sizing = ExpertSizing(config, device, spec)
         self.no_images: str | None = None
         self.quantized = expects_quantized(folder, config)
         if config.swa_bounded_replay and (fault := _unfit_for_replay(spec)):
@@ -133,5 +135,7 @@ def load_models(resolved: ResolvedConfig, *, to_share: bool = False) -> Models:
     """The one way from settings to weights on the device, for serving, preloading and benchmarks."""
     config, device, dtype = resolved.config, resolved.device, resolved.dtype
     kernels, failed = choose_backend(config, device, resolved.shapes())
-    target = load_target(resolved.spec, resolved.folder, config, device, kernels, dtype, to_share)
+    target = load_target(
+        resolved.spec, resolved.folder, config, device, kernels, dtype, to_share, resolved.expert_sizing
+    )
     return Models(kernels, failed, target, resolved.speculation.load_drafter(target.model, kernels, dtype, to_share))

@@ -9,6 +9,7 @@ from torch import Tensor
 from spillgate.kernels.checks import (
     adapters,
     compressed,
+    expert_slots,
     layers,
     moe,
     published,
@@ -29,6 +30,7 @@ _ROUNDED_ATTENTION = 1e-2  # its queries and weights pass through bfloat16, thou
 
 __all__ = [
     "CHECKS",
+    "SLOT_CHECKS",
     "SPARSE_CHECKS",
     "STRIPED_CHECKS",
     "VARIANT_CHECKS",
@@ -49,6 +51,7 @@ CHECKS = _checks_in(layers, moe, sampling)  # for every model
 SPARSE_CHECKS = _checks_in(sparse)
 STRIPED_CHECKS = _checks_in(striped)
 VARIANT_CHECKS = _checks_in(variants, adapters, compressed, published, recurrent)
+SLOT_CHECKS = _checks_in(expert_slots)  # for a model whose experts are offloaded
 
 
 class MismatchError(Exception):
@@ -58,7 +61,7 @@ class MismatchError(Exception):
 def check(name: str, kernels: Kernels, shapes: Shapes, device: torch.device, record: Recorder) -> float:
     """Run one of the checks. Returns its largest relative error, or raises MismatchError if that is too large."""
     activations = kernels.activation_dtype(shapes.dtype)
-    case = (CHECKS | SPARSE_CHECKS | STRIPED_CHECKS | VARIANT_CHECKS)[name]
+    case = (CHECKS | SPARSE_CHECKS | STRIPED_CHECKS | SLOT_CHECKS | VARIANT_CHECKS)[name]
     got, expected = (
         [output.cpu() for output in case(Rig(each, shapes, activations, device, record))]
         for each in (kernels, ReferenceKernels())

@@ -42,7 +42,8 @@ def _native(instruction_set: str) -> ModuleType:
 
 
 # The kernels that a unit can serve.
-_ON_A_UNIT = {"linear", "grouped_linear", "linear_heads", "attend", "attend_latent", "attend_selected"}
+_PRODUCTS = {"linear", "grouped_linear", "slotted_linear"}
+_ON_A_UNIT = {*_PRODUCTS, "linear_heads", "attend", "attend_latent", "attend_selected"}
 
 
 class CpuKernels(Kernels):
@@ -117,16 +118,16 @@ update_abstractmethods(CpuKernels)  # type: ignore[type-abstract]
 
 # How many arguments those kernels have in C++ whose last, a scratch, serves only a GPU.
 _BEFORE_SCRATCH = {"linear": 5, "grouped_linear": 5, "score_summaries": 7}
-_BEFORE_SCRATCH |= {"select": 6, "linear_heads": 4}
+_BEFORE_SCRATCH |= {"slotted_linear": 6, "select": 6, "linear_heads": 4}
 
 
 def _by_part(call: Call) -> Iterator[Call]:
     """A product for each part of a matrix that is in several forms."""
-    if call.kernel not in ("linear", "grouped_linear") or not call.args[2].parts:
+    if call.kernel not in _PRODUCTS or not call.args[2].parts:
         yield call
         return
     out, x, weight, *rest = call.args
-    at = int(call.kernel == "grouped_linear")  # of the bias
+    at = int(call.kernel != "linear")  # of the bias
     for columns, part, bias in weight.split(out, rest[at] if at < len(rest) else None):
         yield Call(call.kernel, (columns, x, part, *rest[:at], bias, *rest[at + 1 :]))
 

@@ -14,6 +14,7 @@ from spillgate.kernels.cuda import attention, gating, moe, recurrent, rowwise, s
 from spillgate.kernels.cuda.adapters import TritonAdapters
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.compressed_backend import TritonCompressed
+from spillgate.kernels.cuda.expert_slots import TritonSlots
 from spillgate.kernels.cuda.product_backend import TritonProducts
 from spillgate.kernels.cuda.streams import TritonStreams
 from spillgate.kernels.interface import Kernels, UnavailableError
@@ -40,7 +41,7 @@ _INTERPRETER = Card(4, 90, has_libraries=False)
 _UNROTATED = Rotary(torch.empty(0), 1.0)
 
 
-class TritonKernels(TritonProducts, TritonAdapters, TritonCompressed, TritonStreams):
+class TritonKernels(TritonSlots, TritonProducts, TritonAdapters, TritonCompressed, TritonStreams):
     name = "triton"
     capturable = True
     specializes = True

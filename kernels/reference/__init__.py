@@ -4,6 +4,7 @@ import torch
 
 from spillgate.kernels.reference.adapters import ReferenceAdapters
 from spillgate.kernels.reference.compressed import ReferenceCompressed
+from spillgate.kernels.reference.expert_slots import ReferenceSlots
 from spillgate.kernels.reference.layers import ReferenceLayers
 from spillgate.kernels.reference.mla import ReferenceLatent
 from spillgate.kernels.reference.moe import ReferenceExperts
@@ -16,6 +17,7 @@ from spillgate.kernels.reference.streams import ReferenceStreams
 class ReferenceKernels(
     ReferenceLayers,
     ReferenceExperts,
+    ReferenceSlots,
     ReferenceLatent,
     ReferenceRecurrent,
     ReferenceSelection,

@@ -18,6 +18,7 @@ from spillgate.engine.config import setting
 from spillgate.engine.devices import machine
 from spillgate.engine.errors import StartupError, format_bytes
 from spillgate.engine.startup.capacity import CapacityPlan, FormatPlan, Planner, meta_device, plan_encoder
+from spillgate.engine.startup.expert_sizing import ExpertPlan
 from spillgate.server.cli import flags
 from spillgate.server.cli.machines import MachinesConfig
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
@@ -133,6 +134,19 @@ def _a_token(plan: FormatPlan) -> str:
     return f"{plan.bytes_per_token / 1024:,.1f} KiB" if plan.bytes_per_token else ""
 
 
+def _describe_experts(plan: ExpertPlan) -> str:
+    below = f", {plan.on_host:,} in host memory" * bool(plan.on_host)
+    below += f", all on disk ({format_bytes(plan.total * plan.expert_bytes)})" * (plan.below == "disk")
+    lines = [f"{plan.on_device:,} of {plan.total:,} on the device{below}"]
+    if plan.speeds:
+        lines += [
+            "expect {:.0%} to {:.0%} of their uses to hit, by how unevenly they are picked".format(*plan.hit_rates),
+            "one stream gets at most {:,.1f} to {:,.1f} tokens a second,".format(*plan.speeds)
+            + f" if the {plan.below} supplies {plan.bytes_a_second / 1e9:.0f} GB/s",
+        ]
+    return "\n".join(lines)
+
+
 def _print(config: PlanConfig, plan: CapacityPlan) -> None:
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold")
@@ -144,6 +158,8 @@ def _print(config: PlanConfig, plan: CapacityPlan) -> None:
     facts.add_row("Step", f"up to {plan.max_num_seqs:,} choices and {plan.max_num_batched_tokens:,} tokens")
     memory = max((each.memory for each in plan.formats), key=len) or {"weights": plan.weights}
     facts.add_row("Memory", "\n".join(f"{format_bytes(nbytes):>11}  {part}" for part, nbytes in memory.items()))
+    if experts := next((each.experts for each in plan.formats if each.experts), None):
+        facts.add_row("Experts", _describe_experts(experts))
 
     tiers = list(dict.fromkeys(tier for each in plan.formats for tier in each.tiers))
     table = Table("KV format", box=None, pad_edge=False)

@@ -62,7 +62,7 @@ _INSIDES = """
     additional_config aggregate_engine_logging! all2all_backend all2all_timeout_seconds allow_deprecated_quantization!
     api_server_count async_scheduling! async_scheduling_depth cache_aware_admission_threshold
     cache_aware_admission_window calculate_kv_scales! cohere_format cohere_is_reasoning_model! collect_detailed_traces+
-    compilation_config cp_kv_cache_interleave_size cpu_distributed_timeout_seconds cpu_offload_params+ cuda_graph_sizes+
+    compilation_config cp_kv_cache_interleave_size cpu_distributed_timeout_seconds cuda_graph_sizes+
     cudagraph_capture_sizes+ cudagraph_metrics! data_parallel_address data_parallel_backend
     data_parallel_coordinator_startup_timeout_seconds data_parallel_supervisor_port
     dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule dcp_comm_backend dcp_kv_cache_interleave_size
@@ -150,7 +150,8 @@ _REFUSED = {
     **_refused(_ONE_MACHINE, "node_rank data_parallel_start_rank headless!", unless="0"),
     **_refused("leave it out, as machines meet at the first one's address", "headless_client_handshake_address"),
     **_refused("choose GPUs with CUDA_VISIBLE_DEVICES", "device_ids"),
-    **_refused("use -tp or --quantization to fit the weights", "cpu_offload_gb offload_group_size", unless="0 0.0"),
+    **_refused("--cpu-offload-gb moves experts, and caches the busiest", "offload_group_size", unless="0"),
+    **_refused("only experts are offloaded", "cpu_offload_params+", unless="experts mlp.experts"),
     **_refused(
         "merge the adapter into the model, and serve that",
         """default_mm_loras enable_prompt_adapter! enable_tower_connector_lora!

@@ -50,6 +50,20 @@ ENGINE_METRICS = [
     ("vllm:nixl_num_failed_transfers_total", "transfer.failed_pulls", "Pulls that failed."),
     ("vllm:nixl_num_failed_notifications_total", "transfer.failed_notices", "Renewals and releases that failed."),
 ]
+# Only for a model whose experts are offloaded. The fields of ExpertStats give the names.
+EXPERT_METRICS = [
+    ("slots", "Experts that the device has room for now."),
+    ("slot_bytes", "The size of one."),
+    ("hits_total", "Uses of an expert that needed no load."),
+    ("guessed_total", "Uses whose load began a layer ahead."),
+    ("misses_total", "Uses whose load began only then."),
+    ("loads_total", "Loads into a slot, wrong guesses included."),
+    ("reads_total", "Experts read from disk."),
+    ("read_bytes_total", "Their size."),
+    ("load_seconds_total", "Time from a miss until its expert was read and checked."),
+    ("wait_seconds_total", "Time that steps waited for the disk."),
+    ("damaged_total", "Files of experts that were found damaged or missing."),
+]
 # The same for TierStats, whose fields give the names.
 TIER_METRICS = [
     ("up", "0 while the tier is off, or does not answer."),
@@ -223,6 +237,13 @@ class _EngineCollector(Collector):
             {str(place): count for place, count in enumerate(stats.speculation.accepted_per_position or [0])},
         )
         yield from self._describe_adapters(stats.adapters)
+        if (experts := stats.experts).experts:
+            tiers_of_experts = {"device": experts.on_device, "host": experts.on_host, "all": experts.experts}
+            yield self._split("spillgate:experts", "Routed experts in each tier.", "tier", tiers_of_experts)
+            for name, text in EXPERT_METRICS:
+                family = _family(f"spillgate:expert_{name}", text, list(self._labels))
+                family.add_metric(list(self._labels.values()), getattr(experts, name.removesuffix("_total")))
+                yield family
         states = {"awake": not stats.is_sleeping, "weights_offloaded": False, "discard_all": stats.is_sleeping}
         yield self._split("vllm:engine_sleep_state", "1 for the state that the engine is in.", "sleep_state", states)
         yield self._split("spillgate:memory_bytes", "Memory set aside at start-up.", "part", self._info.memory)

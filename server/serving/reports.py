@@ -43,6 +43,8 @@ def _summarize(service: Service) -> Table:
         table.add_row("Pooling", service.inputs.recipe.describe())
     if info.quantization:
         table.add_row("Weights", info.quantization)
+    if info.experts:
+        table.add_row("Experts", info.experts)
     table.add_row("Back end", f"{info.backend} on {info.device}")
     if (ranks := config.layout.size) > 1:
         table.add_row("Ranks", f"{ranks} ({config.layout}); the device and its memory are given for one")

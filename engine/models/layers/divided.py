@@ -39,11 +39,13 @@ class DividedExperts:
         self._share, self._picks = share, experts.picks
         self.routed = RoutedExperts(spec, experts, weights, name, layer, range(share.start, share.start + share))
 
-    def __call__(self, step: ForwardBatch, x: Tensor, routes: Routes) -> tuple[Tensor, Routes]:
+    def __call__(
+        self, step: ForwardBatch, x: Tensor, routes: Routes, guess: Tensor | None = None
+    ) -> tuple[Tensor, Routes]:
         """Outputs, and the routes to combine them by. Those of `routes` need only the picks and their shares."""
         ours = replace(Routes.take(step.arena.take, len(x), self._picks, int(self._share)), shares=routes.shares)
         step.kernels.call(self._renumber, ours.picks, routes.picks)
-        return self.routed(step, x, ours), ours
+        return self.routed(step, x, ours, guess), ours
 
     def _renumber(self, out: Tensor, picks: Tensor) -> None:
         """From this rank's first expert. A pick of any other, or of none, becomes the count of those held."""
@@ -67,7 +69,9 @@ class ExchangedExperts(DividedExperts):
         nobody = self._peers.size
         self._holders = torch.tensor([peer if at == mesh.tensor.rank else nobody for peer, at in holders] + [nobody])
 
-    def __call__(self, step: ForwardBatch, x: Tensor, routes: Routes) -> tuple[Tensor, Routes]:
+    def __call__(
+        self, step: ForwardBatch, x: Tensor, routes: Routes, guess: Tensor | None = None
+    ) -> tuple[Tensor, Routes]:
         """Where sizes may vary, each pick's output comes home, to be summed in the order of routing as on one rank.
 
         A recording would have to send room for every pick to every rank, so there a rank returns its weighted sum.
@@ -82,7 +86,7 @@ class ExchangedExperts(DividedExperts):
             part = slice(first, min(first + most, len(x)))
             with step.arena.frame():
                 gathered, ours = self._gather(step, x[part], routes.picks[part], routes.shares[part])
-                copies = self.routed(everyone, gathered, ours)
+                copies = self.routed(everyone, gathered, ours, guess)
                 if is_summed:
                     step.kernels.combine_experts(gathered, copies, None, ours, self._all)
                     step.kernels.call(self._peers.reduce_scatter, outputs[part], gathered.unflatten(0, (peers, -1)))

@@ -32,6 +32,11 @@ class Experts:
         self.weighs_inputs, width = experts.weighs_inputs, experts.latent_size or spec.hidden_size
         self.divided = divide(spec, experts, weights, name, layer)
         self.routed = self.divided.routed if self.divided else RoutedExperts(spec, experts, weights, name, layer)
+        self._next: Experts | None = None  # with a cache, the next layer's
+        if cache := weights.expert_cache:
+            if isinstance(cache.last_block, Experts):
+                cache.last_block._next = self
+            cache.last_block = self
         self.shared = self.shared_gate = None
         if experts.shared_size:
             shared = f"{name}.shared_experts"
@@ -48,23 +53,17 @@ class Experts:
     def __call__(self, step: ForwardBatch, x: Tensor, scored: Tensor | None = None) -> None:
         """`scored` is what the router sees, if that is not `x`."""
         kernels, take, live = step.kernels, step.arena.take, step.batch.rows.live
-        logits, routes = (
-            take(len(x), self.count, dtype=torch.float32),
-            Routes.take(take, len(x), self.picks, self.count),
-        )
-        self.scorer(step, x if scored is None else scored, out=logits)
-        if self.picks_by_token is not None:
-            kernels.look_up_tokens(routes.picks, self.picks_by_token, step.slot_table, step.batch.rows)
-        kernels.pick_experts(routes, logits, self.router, live)
+        logits, routes = self._route(step, x if scored is None else scored, self.picks)
+        guess = self._next._guess(step, x if scored is None else scored) if self._next else None
         given = self.narrow(step, x) if self.narrow else x
         if self.weighs_inputs:  # each row is combined with nothing but itself; then its one share becomes the whole
             given = take(*x.shape, dtype=x.dtype)
             kernels.combine_experts(given, x, None, replace(routes, places=step.order[: len(x)].unsqueeze(1)), live)
             kernels.pick_experts(routes, logits, replace(self.router, normalize=True), live)
         if self.divided:
-            copies, routes = self.divided(step, given, routes)
+            copies, routes = self.divided(step, given, routes, guess)
         else:
-            copies = self.routed(step, given, routes)
+            copies = self.routed(step, given, routes, guess)
         if self.shared:
             gates = self.shared_gate(step, x) if self.shared_gate else None
             self.shared(step, x)
@@ -76,6 +75,20 @@ class Experts:
             kernels.add_rms_norm(routed, x, routed, self._any_norm, live)  # for its sum alone
         else:
             kernels.combine_experts(x, copies, x if self.shared else None, routes, live)
+
+    def _route(self, step: ForwardBatch, x: Tensor, picks: int) -> tuple[Tensor, Routes]:
+        logits = self.scorer(step, x, out=step.arena.take(len(x), self.count, dtype=torch.float32))
+        routes = Routes.take(step.arena.take, len(x), picks, self.count)
+        if self.picks_by_token is not None:
+            step.kernels.look_up_tokens(routes.picks, self.picks_by_token, step.slot_table, step.batch.rows)
+        step.kernels.pick_experts(routes, logits, self.router, step.batch.rows.live)
+        return logits, routes
+
+    def _guess(self, step: ForwardBatch, earlier: Tensor) -> Tensor:
+        """The held experts' `starts`, from the layer before's rows. The last picks are too often wrong to load for."""
+        _, routes = self._route(step, earlier, self.picks - (0 if self.router.given else self.picks // 4))
+        step.kernels.group_by_expert(routes, step.batch.rows.live)
+        return routes.starts[self.routed.held.start : self.routed.held.stop + 1]
 
 
 class MlpAndExperts:

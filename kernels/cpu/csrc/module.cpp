@@ -5,6 +5,7 @@
 
 #include "compressed.h"
 #include "adapters.h"
+#include "experts.h"
 #include "slots.h"
 #include "units.h"
 
@@ -61,6 +62,14 @@ void unwrap(nb::handle from, Adapters& to) {
   FIELD(tiles), FIELD(pages), FIELD(lists), FIELD(tokens), FIELD(starts), FIELD(wave);
 }
 void unwrap(nb::handle from, Quantized& to) { FIELD(bits), FIELD(codes), FIELD(scales), FIELD(zeros); }
+
+void unwrap(nb::handle from, ExpertSlots& to) {
+  FIELD(memory), FIELD(usable), FIELD(places), FIELD(heat), FIELD(owners), FIELD(guessed), FIELD(loads), FIELD(counts);
+}
+
+void unwrap(nb::handle from, Wave& to) {
+  FIELD(table), FIELD(starts), FIELD(first), FIELD(is_first), FIELD(inertia), FIELD(guess);
+}
 
 void unwrap(nb::handle from, BlockFormat& to) {
   FIELD(bits), FIELD(group), FIELD(zero), FIELD(block), FIELD(is_float), FIELD(has_mins);
@@ -207,6 +216,9 @@ DEFINE_MODULE(MODULE, module) {
       .def("grouped_linear", appender(grouped_linear))
       .def("adapt", appender(adapt))
       .def("adapt_embedding", appender(adapt_embedding))
+      .def("slotted_linear", appender(slotted_linear))
+      .def("resolve_experts", appender(resolve_experts))
+      .def("fetch_experts", appender(fetch_experts))
       .def("pick_experts", appender(pick_experts))
       .def("group_by_expert", appender(group_by_expert))
       .def("combine_experts", appender(combine_experts))
