@@ -317,12 +317,17 @@ class EngineConfig:
             return range(self.data_parallel_size)
         return range(first := self.torchrun_rank // self.layout.engine_size, first + 1)
 
+    @property
+    def engines_here(self) -> int:
+        """The data-parallel engines that share this machine."""
+        ranks = self.layout.size if self.torchrun_rank is None else int(os.environ["LOCAL_WORLD_SIZE"])
+        return -(-ranks // self.layout.engine_size)
+
     def for_engine(self, number: int) -> Self:
         """What a machine has only once is divided between its engines."""
         from spillgate.engine.offload.peer.config import DEFAULT_PORT
 
-        ranks = self.layout.size if self.torchrun_rank is None else int(os.environ["LOCAL_WORLD_SIZE"])
-        neighbours, disk, transfer = -(-ranks // self.layout.engine_size), self.kv_disk_dir, self.kv_transfer_config
+        neighbours, disk, transfer = self.engines_here, self.kv_disk_dir, self.kv_transfer_config
         if transfer is not None and type(port := transfer.get("kv_port", DEFAULT_PORT)) is int and port:
             transfer = transfer | {"kv_port": port + number}
         return replace(

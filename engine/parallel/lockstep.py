@@ -7,7 +7,6 @@ part until a round finds all idle. After that, the first with work rings for the
 
 import os
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -81,7 +80,7 @@ class Bell:
 
     def ring(self, number: int) -> None:
         with self._peers.links.blaming():
-            self._pass_on(number, lambda: None)
+            self._pass_on(number)
 
     def close(self) -> None:
         self._peers.links.sever(self._group, self._peers.members)
@@ -90,19 +89,16 @@ class Bell:
         os.close(self._sound)
 
     def _listen(self) -> None:
-        def sound() -> None:
-            with suppress(BlockingIOError):
-                os.write(self._sound, b"!")
-
         number, before = torch.zeros(1, dtype=torch.int64), (self._peers.rank - 1) % self._peers.size
         with suppress(RuntimeError):  # an engine has closed or is lost, which the heartbeat tells apart
             while True:
                 self._group.recv([number], before, 0).wait()
-                self._pass_on(int(number), sound)
+                self._pass_on(int(number))
 
-    def _pass_on(self, number: int, if_new: Callable[[], None]) -> None:
+    def _pass_on(self, number: int) -> None:
         with self._lock:
             is_new, self._called = number > self._called, max(number, self._called)
         if is_new:
-            if_new()
+            with suppress(BlockingIOError):
+                os.write(self._sound, b"!")
             self._group.send([torch.tensor([number])], (self._peers.rank + 1) % self._peers.size, 0).wait()

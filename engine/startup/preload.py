@@ -25,9 +25,12 @@ def preload(config: EngineConfig) -> NoReturn:
     own, blocks = replace(config, load_format="ipc_cache"), []
     with ExitStack() as resources:
         listener = Listener(config.weight_cache_socket_dir, resources)
+        layout, held = config.layout if config.layout.in_lockstep else config.layout.alone(), set()
         for rank, place in _places(config).items():
             with closing(open_device(config.device, place)) as device:
-                blocks += _load_blocks(ResolvedConfig(own, device, Mesh(config.layout, rank).tensor))
+                if (shard := (rank % layout.size, device.identity)) not in held:  # engines on a CPU map the same
+                    blocks += _load_blocks(ResolvedConfig(own, device, Mesh(layout, shard[0]).tensor))
+                held.add(shard)
                 gc.collect()
                 device.available_memory()  # hands back what loading took besides
         listener.open()

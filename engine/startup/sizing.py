@@ -51,6 +51,7 @@ def host_bytes(config: EngineConfig, tuning: Tuning, available: int, page_bytes:
     """The host pool's size, in whole pages."""
     asked = config.kv_offloading_size
     if asked is None:
+        available //= config.engines_here
         staging = min(GIB // 2, available // 8) if config.has_tiers_below_host else 0  # their pages pass through it
         staging = staging if config.kv_transfer_config is None else available // 4  # whole prompts wait for a peer
         ours = min(available, (tuning.host_memory or available) * config.layout.engine_size)

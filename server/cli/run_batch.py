@@ -24,6 +24,7 @@ from spillgate.server.cli.vllm_flags import VLLM_FLAGS
 from spillgate.server.config import ServerConfig
 from spillgate.server.embedded import Embedded
 from spillgate.server.serving.generation import EngineGone
+from spillgate.server.serving.metrics import merged
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def main(argv: list[str]) -> int:
                 with Embedded(config) as server:
                     if config.enable_metrics:
                         with _explained(f"serve metrics on port {config.port}"):
-                            start_http_server(config.port, config.host, server.service.metrics.registry)
+                            start_http_server(config.port, config.host, merged(server.service.engine_metrics))
                     runner.run(server, config.max_inflight)
     except EngineGone as error:
         logger.error("%s %d of %d lines are left.", error, len(results.missing), len(lines))

@@ -4,10 +4,8 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import fields, is_dataclass, replace
-from itertools import zip_longest
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from spillgate.engine.api import EngineInfo, EngineStats, Output, RemoteHold, Request
 from spillgate.engine.errors import StartupError, WakeError
@@ -59,8 +57,8 @@ class EnginePool:
 
     @property
     def stats(self) -> EngineStats:
-        stats: EngineStats = _total([member.stats for member in self._running or self.members])
-        return stats
+        """Of one engine: if any sleeps, then of such a one."""
+        return max((each.client.stats for each in self._running or self.members), key=lambda stats: stats.is_sleeping)
 
     @property
     def silent_seconds(self) -> float:
@@ -246,22 +244,6 @@ class _Relay:
 
     def on_engine_gone(self, reason: str) -> None:
         self._listener.on_engine_gone(reason)
-
-
-def _total(values: Sequence[Any], name: str = "") -> Any:
-    """Of the engines' stats, or of one of their fields."""
-    first = values[0]
-    if isinstance(first, bool):
-        return (any if name == "is_sleeping" else all)(values)
-    if isinstance(first, int | float):
-        return sum(values) / len(values) if name.endswith("usage") else sum(values)
-    if is_dataclass(first):
-        names = [field.name for field in fields(first)]
-        return type(first)(**{name: _total([getattr(each, name) for each in values], name) for name in names})  # type: ignore[misc]
-    if isinstance(first, dict):
-        keys = dict.fromkeys(key for each in values for key in each)
-        return {key: _total([each[key] for each in values if key in each]) for key in keys}
-    return [sum(each) for each in zip_longest(*values, fillvalue=0)] if isinstance(first, list) else first
 
 
 AnyClient = EngineClient | EnginePool

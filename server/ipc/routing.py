@@ -36,7 +36,7 @@ class Mark(NamedTuple):
 def marks_of(request: Request, page_size: int, reply: Sequence[int] = ()) -> list[Mark]:
     """They differ wherever the keys of KV pages do."""
     tokens, marks, start, stride = array("i", [*request.prompt, *reply]), [], 0, page_size
-    chain = blake2b(repr(request.cache_salt).encode(), digest_size=8)
+    chain = blake2b(repr((request.cache_salt, request.adapter)).encode(), digest_size=8)
     images = list(reversed(request.images))
     while (end := start + stride) <= len(tokens):
         chain.update(tokens[start:end])

@@ -101,7 +101,7 @@ class Metrics:
     ) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         labels = {"model_name": config.model_names[0], "engine": str(engine)}
-        self.generated = 0  # for the log line: a Prometheus counter cannot be read back
+        self.stats, self.generated = stats, 0  # for the log line: a Prometheus counter cannot be read back
         self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         registry.register(_EngineCollector(config, info, stats, labels))
@@ -162,7 +162,12 @@ class Metrics:
 
 
 def render(models: Iterable[Metrics]) -> bytes:
-    return prometheus.generate_latest(_Merged([each.registry for each in models]))
+    return prometheus.generate_latest(merged(models))
+
+
+def merged(models: Iterable[Metrics]) -> prometheus.CollectorRegistry:
+    (registry := prometheus.CollectorRegistry()).register(_Merged([each.registry for each in models]))
+    return registry
 
 
 class _Merged(Collector):

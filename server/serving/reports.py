@@ -97,16 +97,19 @@ class Reading:
 
 
 async def log_activity(service: Service, is_alone: bool = True) -> None:
-    def read() -> Reading:
-        return Reading(time.monotonic(), service.metrics.generated, service.engine.stats)
+    """A line for each engine that is at work."""
 
-    before = read()
+    def read() -> list[Reading]:
+        return [Reading(time.monotonic(), each.generated, each.stats()) for each in service.engine_metrics]
+
+    model, readings = "" if is_alone else f"{service.names[0]}: ", read()
     while True:
         await asyncio.sleep(INTERVAL_SECONDS)
-        now = read()
-        if now.stats.running or now.stats.waiting or now.stats.step_tokens > before.stats.step_tokens:
-            logger.info("%s%s", "" if is_alone else f"{service.names[0]}: ", describe(before, now))
-        before = now
+        earlier, readings = readings, read()
+        for number, (before, now) in enumerate(zip(earlier, readings, strict=True)):
+            is_at_work = now.stats.running or now.stats.waiting or now.stats.step_tokens > before.stats.step_tokens
+            if is_at_work and now.stats.restarts == before.stats.restarts:
+                logger.info("%s%s", f"Engine {number}: " if service.members else model, describe(before, now))
 
 
 def describe(before: Reading, now: Reading) -> str:
