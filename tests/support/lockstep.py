@@ -50,8 +50,11 @@ class Driver:
             started.set_exception(error)
 
     def _serve(self, engine):
+        poller = select.poll()
+        for each in self._heard, engine.bell:
+            poller.register(each, select.POLLIN)
         while True:
-            if self._heard in select.select([self._heard, engine.bell], [], [], 0 if engine.busy else None)[0]:
+            if self._heard in dict(poller.poll(0 if engine.busy else None)):
                 os.read(self._heard, 1)
                 job, future = self._jobs.get()
                 if job is None:
@@ -72,7 +75,7 @@ class Engines:
     def run(self, *jobs):
         """A job for each of the first engines, all at once. The rest, and those given None, only keep step."""
         futures = [job and driver.submit(job) for job, driver in zip(jobs, self._drivers, strict=False)]
-        return [future and future.result(200) for future in futures]
+        return [future and future.result(60) for future in futures]
 
 
 @contextmanager
