@@ -13,6 +13,7 @@ from spillgate.engine.api import Constraint, EngineStats, Output, Prefill, Remot
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import open_device
 from spillgate.engine.devices.arena import Arena
+from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import RequestError
 from spillgate.engine.pooling.head import NOT_FINITE
 from spillgate.engine.pooling.recipe import Recipe
@@ -23,13 +24,15 @@ logger = logging.getLogger(__name__)
 
 
 class EncoderEngine:
-    def __init__(self, config: EngineConfig, recipe: Recipe) -> None:
+    def __init__(self, config: EngineConfig, recipe: Recipe, device: Device | None = None) -> None:
         with ExitStack() as resources:
-            device = resources.enter_context(closing(open_device(config.device)))
-            self.info, self._forward, self._arena, sleepables = start_encoder(config, recipe, device)
+            self._device = device = device or resources.enter_context(closing(open_device(config.device)))
+            self.info, self._forward, self._arena, self.sleepables = start_encoder(config, recipe, device)
             self._resources = resources.pop_all()
+        device.settle()
         self.lost: Future[str] = Future()  # it has no ranks to lose
-        self._sleep = Sleep(None, sleepables)
+        self._sleep = Sleep(None, self.sleepables)
+        self.unfinished: dict[str, list[int]] = {}  # as a decoder's choices are
         self._waiting: dict[str, Request] = {}
         self._queues: dict[int, OrderedDict[str, Request]] = {}  # the same, by priority
         self._steps = self._step_tokens = self._resets = 0
@@ -43,30 +46,41 @@ class EncoderEngine:
         if request.id in self._waiting:
             raise RequestError("id", f"a request with the id {request.id!r} is still unfinished")
         self.wake_up()
+        self.unfinished[request.id] = [0]
         self._waiting[request.id] = self._queues.setdefault(request.priority, OrderedDict())[request.id] = request
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         if request := self._waiting.pop(request_id, None):
-            del self._queues[request.priority][request_id]
+            del self.unfinished[request_id], self._queues[request.priority][request_id]
             if not self._queues[request.priority]:
                 del self._queues[request.priority]
 
-    def step(self) -> list[Output]:
+    def step(self, may_wait: bool = True) -> list[Output]:
         if not (batch := self._schedule()):
             return []
         prefill = Prefill(scheduled_at=time.monotonic(), cached_tokens=0)
-        try:
+        results: list[torch.Tensor] = []
+
+        def run() -> None:
             with torch.inference_mode():
-                pooled = self._forward(Arena(self._arena), batch).cpu()
+                results.append(self._forward(Arena(self._arena), batch).cpu())
+
+        try:
+            self._device.submit(run)()  # after the steps of the models beside it
         except (torch.OutOfMemoryError, MemoryError) as error:
             logger.error("A step ran out of memory, which fails its requests. %s", error)
             return [_failure(request, "the device ran out of memory") for request in batch]
+        (pooled,) = results
         return [
             Output(request.id, 0, [], prefill=prefill, finish_reason="length", pooled=row.tobytes())
             if is_finite
             else _failure(request, NOT_FINITE)
             for request, row, is_finite in zip(batch, pooled.numpy(), pooled.isfinite().all(1).tolist(), strict=True)
         ]
+
+    def pause(self, seconds: float = 0) -> list[Output]:
+        """Nothing is ever in flight."""
+        return []
 
     def reset_prefix_cache(self) -> None:
         self._resets += 1

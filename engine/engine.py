@@ -35,6 +35,7 @@ from spillgate.engine.scheduler.slow_grammars import SlowGrammars
 from spillgate.engine.sleep import Sleep
 from spillgate.engine.startup.build import start
 from spillgate.engine.startup.launch import lead, open_own_device
+from spillgate.engine.startup.offload import FLUSH_SECONDS
 from spillgate.engine.startup.ranks import SingleRank
 from spillgate.engine.watermark.config import parse_watermark_config
 
@@ -44,24 +45,25 @@ _COPY_WAIT = 0.005  # seconds; the caller gets its turn back to take in new requ
 class Engine:
     """Loads the model at once, or raises StartupError. Use it from one thread."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, rank: SingleRank | None = None) -> None:
+        """`rank` is its place on a device that it shares."""
         self._config = config
         self._watermark = parse_watermark_config(config.watermark_config)
         with ExitStack() as resources:
             if config.layout.engine_size > 1 or config.layout.in_lockstep:
-                rank: SingleRank = lead(config, resources)
-            else:
+                rank = lead(config, resources)
+            elif not rank:
                 rank = SingleRank(config, resources.enter_context(closing(open_own_device(config))), resources)
             parts = start(rank)
             self._resources = resources.pop_all()
-        self.info, self._scheduler, self._runner = parts.info, parts.scheduler, parts.runner
+        self.info, self.scheduler, self._runner = parts.info, parts.scheduler, parts.runner
         self._speculator, self._hisparse, self._image_rules = parts.speculator, parts.hisparse, parts.image_rules
-        self._tiers, self._connector, self._experts = self._scheduler.cache.tiers, parts.connector, parts.experts
-        self._sleep = Sleep(self._scheduler.cache, parts.sleepables)
-        self._requests: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
-        self._slow_grammars = SlowGrammars(self._scheduler, self._requests)
+        self._tiers, self._connector, self._experts = self.scheduler.cache.tiers, parts.connector, parts.experts
+        self.sleepables, self._sleep = parts.sleepables, Sleep(self.scheduler.cache, parts.sleepables)
+        self.unfinished: dict[str, dict[int, Sequence]] = {}  # unfinished choices, by index
+        self._slow_grammars = SlowGrammars(self.scheduler, self.unfinished)
         self._long_contexts = parts.long_rope and LongContexts(
-            parts.long_rope.after, self._scheduler, self._requests, self._slow_grammars
+            parts.long_rope.after, self.scheduler, self.unfinished, self._slow_grammars
         )
         self._adapters = parts.adapters
         self._order, self._resets = count(), 0
@@ -76,7 +78,7 @@ class Engine:
         is_moving_pages = self._tiers.copies.expected or any(
             part and part.busy for part in (self._connector, self._adapters)
         )
-        return bool(self._requests or self._runner.steps_in_flight or is_moving_pages or self._rank.is_wanted)
+        return bool(self.unfinished or self._runner.steps_in_flight or is_moving_pages or self._rank.is_wanted)
 
     @property
     def is_sleeping(self) -> bool:
@@ -88,7 +90,7 @@ class Engine:
         A sleeping engine is woken first.
         """
         self.info.check(request)
-        if request.id in self._requests:
+        if request.id in self.unfinished:
             raise RequestError("id", f"a request with the id {request.id!r} is still unfinished")
         self.wake_up()
         seed = self._seeds.getrandbits(64) if request.sampling.seed is None else request.sampling.seed
@@ -119,7 +121,7 @@ class Engine:
             )
             for index in range(request.n)
         }
-        self._requests[request.id] = choices  # only now, so that a constraint that raises leaves nothing behind
+        self.unfinished[request.id] = choices  # only now, so that a constraint that raises leaves nothing behind
         if self._adapters and prompt.adapter:
             self._adapters.add(request.id, choices, prompt.adapter)
         else:
@@ -127,29 +129,25 @@ class Engine:
 
     def abort(self, request_id: str, index: int | None = None) -> None:
         """Drop one choice of a request, or all. Nothing more is heard of them. Finished ones are ignored."""
-        choices = self._requests.get(request_id, {})
+        choices = self.unfinished.get(request_id, {})
         for each in list(choices) if index is None else choices.keys() & {index}:
             if request_id not in self._unscheduled:
-                self._scheduler.finish(choices[each])
+                self.scheduler.finish(choices[each])
             self._forget(request_id, each, completed=index is not None)
         self._tiers.poll()
 
-    def step(self) -> list[Output]:
+    def step(self, may_wait: bool = True) -> list[Output]:
         """Launch the next step, then wait for the one before it and return what that produced."""
-        scheduler, runner = self._scheduler, self._runner
+        runner = self._runner
         self._launch()
         failures = self._failed_transfers()  # scheduling may be what learns of them
         if not runner.steps_in_flight:
             if self._rank.is_wanted:
                 self._rank.keep_step()
             else:
-                self._tiers.copies.wait(_COPY_WAIT)
+                self._tiers.copies.wait(_COPY_WAIT * may_wait)
             return failures
-        step = runner.collect()
-        self._slow_grammars.poll(runner.mask_builder.take_late())
-        outputs = scheduler.update(step.seq_results)
-        runner.launch_sampling()
-        self._after_step(step, outputs)
+        step, outputs = self._collect()
         if self._speculator and not (runner.steps_in_flight or self._speculator.is_drafting):
             self._launch()  # the device is idle, and would be for as long as the caller takes over the outputs
         self._observe(step)
@@ -157,7 +155,7 @@ class Engine:
 
     def generate(self, prompts: Iterable[list[int]], sampling: SamplingParams | None = None) -> list[list[int]]:
         """Run prompts to their ends on an idle engine, and return the tokens generated for each."""
-        if self._requests:
+        if self.unfinished:
             raise RuntimeError("generate would swallow the outputs of unfinished requests")
         sampling = sampling or SamplingParams(**self.info.sampling_defaults)  # type: ignore[arg-type]
         replies: dict[str, list[int]] = {}
@@ -178,7 +176,7 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         """Empty every tier. Running requests go on. The lower tiers take a while, and their stats tell how it went."""
         self._resets += 1
-        self._scheduler.cache.clear()
+        self.scheduler.cache.clear()
 
     def release_hold(self, hold: RemoteHold | str) -> None:
         """End a hold that no request will use: a peer's, or by its name one of ours."""
@@ -187,23 +185,34 @@ class Engine:
 
     def sleep(self) -> None:
         """Give back the memory of the weights, the arena and the KV pool. No request may be unfinished."""
-        if self._requests:
+        if self.unfinished:
             raise RuntimeError("an engine cannot sleep while requests are unfinished")
-        while self._runner.steps_in_flight:  # for requests that were aborted, or that stopped a step ago
-            self.step()
+        self.pause(FLUSH_SECONDS)
+        self._sleep.begin()
+
+    def pause(self, seconds: float = 0.001) -> list[Output]:
+        """Let go of all pages, once they are in the host tier; those below get `seconds`. Sequences resume by a hit."""
+        outputs = []
+        while self._runner.steps_in_flight:
+            outputs += self._collect()[1]
+        if self._speculator:
+            self._speculator.before_step()
+        for sequence in self.scheduler.running[::-1]:
+            self.scheduler.requeue(sequence)
         if self._adapters:
             self._adapters.settle()
-        self._sleep.begin()
+        self._tiers.evacuate(seconds)
+        return outputs
 
     def wake_up(self) -> None:
         """Raises WakeError, and then sleeps on."""
         self._sleep.end()
 
     def stats(self) -> EngineStats:
-        scheduler, runner = self._scheduler, self._runner
+        scheduler, runner = self.scheduler, self._runner
         return EngineStats(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + sum(len(self._requests[each]) for each in self._unscheduled),
+            waiting=len(scheduler.waiting) + sum(len(self.unfinished[each]) for each in self._unscheduled),
             is_sleeping=self.is_sleeping,
             kv_usage=scheduler.cache.usage,
             prefix_query_tokens=scheduler.prefix_query_tokens,
@@ -227,7 +236,7 @@ class Engine:
     def close(self) -> None:
         """Write pending pages to the lower tiers, then let go of threads and locks."""
         if self._connector:
-            for request_id in self._requests:
+            for request_id in self.unfinished:
                 self._connector.finish(request_id, completed=False)
         self._resources.close()
 
@@ -245,17 +254,17 @@ class Engine:
 
     def _look_up(self, request_id: str) -> None:
         if self._connector:
-            choice, size = next(iter(self._requests[request_id].values())), self.info.block_size
+            choice, size = next(iter(self.unfinished[request_id].values())), self.info.block_size
             reusable = choice.seq_pages.keys(size)[: (len(choice.tokens) - 1) // size]
-            self._connector.add(choice.request, reusable, self._scheduler.cache)
+            self._connector.add(choice.request, reusable, self.scheduler.cache)
         else:
             self._enqueue(request_id)
 
     def _enqueue(self, request_id: str) -> None:
-        for sequence in self._requests[request_id].values():
+        for sequence in self.unfinished[request_id].values():
             if self._long_contexts:
                 self._long_contexts.admit(sequence)
-            self._scheduler.add(sequence)
+            self.scheduler.add(sequence)
 
     def _launch(self) -> None:
         """Take in what has become ready: remote pages, slow masks and drafts. Then launch the steps that can be."""
@@ -270,10 +279,18 @@ class Engine:
         if self._speculator:
             self._speculator.before_step()
         depth = 1 if self._speculator and self._speculator.needs_results else MAX_STEPS_IN_FLIGHT
-        while self._runner.steps_in_flight < depth and (batch := self._scheduler.schedule()):
+        while self._runner.steps_in_flight < depth and (batch := self.scheduler.schedule()):
             self._runner.launch(batch)
         if self._adapters:
             self._adapters.load_ahead()
+
+    def _collect(self) -> tuple[Collected, list[Output]]:
+        step = self._runner.collect()
+        self._slow_grammars.poll(self._runner.mask_builder.take_late())
+        outputs = self.scheduler.update(step.seq_results)
+        self._runner.launch_sampling()
+        self._after_step(step, outputs)
+        return step, outputs
 
     def _after_step(self, step: Collected, outputs: list[Output]) -> None:
         if self._long_contexts:
@@ -288,7 +305,7 @@ class Engine:
         self._tiers.poll()
 
     def _observe(self, step: Collected) -> None:
-        self._scheduler.observe(step.seconds)
+        self.scheduler.observe(step.seconds)
         if step.prefilled:
             self._tiers.compute_pace.observe(step.seconds, step.tokens)
         if self._speculator:
@@ -298,14 +315,14 @@ class Engine:
         outputs = []
         for part in self._connector, self._adapters:
             for request_id, cause in part.failures() if part else ():
-                outputs += [choice.failure(cause) for choice in self._requests[request_id].values()]
+                outputs += [choice.failure(cause) for choice in self.unfinished[request_id].values()]
                 self.abort(request_id)
         return outputs
 
     def _forget(self, request_id: str, index: int, completed: bool) -> None:
-        del self._requests[request_id][index]
-        if not self._requests[request_id]:
-            del self._requests[request_id]
+        del self.unfinished[request_id][index]
+        if not self.unfinished[request_id]:
+            del self.unfinished[request_id]
             if self._connector:
                 self._connector.finish(request_id, completed)
             if self._adapters:

@@ -6,7 +6,6 @@ import time
 from spillgate.engine.devices.base import Sleepable, is_out_of_memory
 from spillgate.engine.errors import StartupError, WakeError
 from spillgate.engine.kv.manager import KVCacheManager
-from spillgate.engine.startup.offload import FLUSH_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -17,10 +16,9 @@ class Sleep:
         self._cache, self._sleepables = cache, sleepables
 
     def begin(self) -> None:
-        """No sequence may be running, and no step in flight."""
+        """The engine must have paused."""
         if not self.is_sleeping:
             if self._cache:
-                self._cache.tiers.evacuate(FLUSH_SECONDS)
                 self._cache.forget_device()
             self._leave()
             self.is_sleeping = True

@@ -46,13 +46,23 @@ class Device(ABC):
     identity: str = "cpu"  # the same in every process that can map this device's shared memory
     torch_device: torch.device
     tuning: Tuning
+    granule = 2 << 20  # a sibling's memory is given back and taken in multiples of it
+    make_room: Callable[[int], None] | None = None  # has other models give way to so many bytes of weights
+
+    def sibling(self) -> "Device":
+        """The same device, for one of several engines. It need not be closed."""
+        raise NotImplementedError
+
+    def reserve(self, size: int) -> Tensor:
+        """Addresses that are as if vacated."""
+        return self.allocate(size)
 
     @abstractmethod
     def allocate(self, size: int) -> Tensor:
         """`size` zeroed bytes on the device."""
 
     def vacate(self, memory: Tensor) -> None:  # noqa: B027
-        """Give back what `allocate` returned, but keep its addresses."""
+        """Give back what `allocate` returned, or a sibling's granules of it, but keep the addresses."""
 
     def reoccupy(self, memory: Tensor) -> None:  # noqa: B027
         """Put zeroed memory behind vacated addresses."""
@@ -150,6 +160,8 @@ class OwnMemory:
 
 
 def require_room(device: Device, needed: int) -> None:
+    if device.make_room:
+        device.make_room(needed)
     if needed > (available := device.available_memory()):
         raise StartupError(f"the weights need {format_bytes(needed)}, but only {format_bytes(available)} is available")
 

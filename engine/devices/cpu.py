@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from copy import copy
 
 import torch
 from torch import Tensor
@@ -39,6 +40,9 @@ class CpuDevice(Device):
             padding_is_free=True,
         )
         self._stream = Stream()
+
+    def sibling(self) -> Device:
+        return copy(self)  # with the one stream, as two would fight over the cores
 
     def allocate(self, size: int) -> Tensor:
         return host_memory.map_memory(size)
@@ -75,10 +79,10 @@ class CpuDevice(Device):
         # torch would let go of the GIL, and the next kernels would wait until the scheduler's thread gave it back.
         into, out_of = target.numpy().data, source.numpy().data
 
-        def copy(count: int) -> None:
+        def assign(count: int) -> None:
             into[:count] = out_of[:count]
 
-        return copy
+        return assign
 
     def current_stream(self) -> Hashable:
         return threading.get_ident()

@@ -57,6 +57,9 @@ def require_driver() -> None:
 class CudaDevice(Device):
     """Jobs run in the caller's thread, as their kernels only join the current stream."""
 
+    granule = 32 << 20
+    _is_sibling = False
+
     def __init__(self, index: int | None = None) -> None:
         require_driver()
         if not torch.cuda.is_available():
@@ -82,6 +85,19 @@ class CudaDevice(Device):
         except RuntimeError as error:  # the card is full, or set aside for another process
             raise StartupError(f"cannot use the {self.name}: {str(error).splitlines()[0]}") from error
 
+    def sibling(self) -> Device:
+        """It captures on a stream of its own, as a graph that goes takes its stream's cuBLAS workspace along."""
+        if not self._has_spans:
+            raise StartupError(f"the {self.name} cannot give memory back under recorded steps, so it holds one model")
+        sibling = CudaDevice(self.torch_device.index)
+        sibling._is_sibling = True
+        return sibling
+
+    def reserve(self, size: int) -> Tensor:
+        span = self._new_span(size)
+        span.fill(0, 1)  # torch asks the driver whose the address is
+        return span.tensor()
+
     def allocate(self, size: int) -> Tensor:
         if not self._has_spans:
             return torch.zeros(size, dtype=torch.uint8, device=self.torch_device)
@@ -90,13 +106,14 @@ class CudaDevice(Device):
         return span.tensor().zero_()
 
     def vacate(self, memory: Tensor) -> None:
-        if span := self._spans.get(memory.data_ptr()):
-            span.empty()
+        if span := self._spans.get(memory.untyped_storage().data_ptr()):
+            span.empty(at := int(memory.storage_offset()), at + len(memory))
 
     def reoccupy(self, memory: Tensor) -> None:
-        if span := self._spans.get(memory.data_ptr()):
-            span.fill()
+        if span := self._spans.get(memory.untyped_storage().data_ptr()):
+            span.fill(at := int(memory.storage_offset()), at + len(memory))
             memory.zero_()
+            torch.cuda.synchronize(self.torch_device)  # a copy on another stream could overtake the zeroing
 
     def allocate_shared(self, size: int) -> tuple[Tensor, int]:
         span = self._new_span(size)
@@ -215,7 +232,7 @@ class CudaDevice(Device):
 
         if not self._has_spans:
             raise StartupError(f"the {self.name} cannot share its memory between processes")
-        span = Span(self.torch_device.index, size)
+        span = Span(self.torch_device.index, size, self.granule if self._is_sibling else None)
         self._spans[span.address] = span
         return span
 

@@ -24,7 +24,8 @@ class Span:
     another as a file descriptor, which unlike a classic IPC handle maps read-only and outlives its exporter.
     """
 
-    def __init__(self, index: int, size: int) -> None:
+    def __init__(self, index: int, size: int, piece: int | None = None) -> None:
+        """It is filled and emptied by the `piece`, or else whole."""
         self._index = index
         unit = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
         granule = int(_call(driver.cuMemGetAllocationGranularity, self._properties(), unit))
@@ -36,14 +37,21 @@ class Span:
             "data": (self.address, False),
             "version": 2,
         }
-        self.filled = False
+        self._piece = piece or self._size
+        self._mapped: dict[int, int] = {}  # sizes, by where they begin
+
+    @property
+    def filled(self) -> bool:
+        return bool(self._mapped)
 
     def tensor(self) -> Tensor:
         return torch.as_tensor(self, device=torch.device("cuda", self._index))
 
-    def fill(self) -> None:
-        if not self.filled:
-            self._map(_call(driver.cuMemCreate, self._size, self._properties(), 0))
+    def fill(self, start: int = 0, stop: int = sys.maxsize) -> None:
+        for at in range(start, min(max(stop, 1), self._size), self._piece):
+            if at not in self._mapped:
+                size = min(self._piece, self._size - at)
+                self._map(_call(driver.cuMemCreate, size, self._properties(), 0), at, size)
 
     def fill_to_share(self) -> int:
         """Returns a descriptor. The memory lives until that is closed, and unmapped by all."""
@@ -51,33 +59,35 @@ class Span:
         properties.requestedHandleTypes = _BY_DESCRIPTOR
         handle = _call(driver.cuMemCreate, self._size, properties, 0)
         descriptor = int(_call(driver.cuMemExportToShareableHandle, handle, _BY_DESCRIPTOR, 0))
-        self._map(handle)
+        self._map(handle, 0, self._size)
         return descriptor
 
     def fill_from(self, descriptor: int) -> None:
-        self._map(_call(driver.cuMemImportFromShareableHandle, descriptor, _BY_DESCRIPTOR), writable=False)
+        self._map(
+            _call(driver.cuMemImportFromShareableHandle, descriptor, _BY_DESCRIPTOR), 0, self._size, writable=False
+        )
 
-    def empty(self) -> None:
-        if self.filled:
+    def empty(self, start: int = 0, stop: int = sys.maxsize) -> None:
+        if pieces := [at for at in self._mapped if start <= at < stop]:
             torch.cuda.synchronize(self._index)  # unlike cudaFree, unmapping does not wait for kernels
-            _call(driver.cuMemUnmap, self.address, self._size)
-            self.filled = False
+        for at in pieces:
+            _call(driver.cuMemUnmap, self.address + at, self._mapped.pop(at))
 
     def __del__(self) -> None:
-        if hasattr(self, "filled") and not sys.is_finalizing():
+        if hasattr(self, "_mapped") and not sys.is_finalizing():
             self.empty()
             _call(driver.cuMemAddressFree, self.address, self._size)
 
-    def _map(self, handle: Any, writable: bool = True) -> None:
+    def _map(self, handle: Any, at: int, size: int, writable: bool = True) -> None:
         try:
-            _call(driver.cuMemMap, self.address, self._size, 0, handle, 0)
+            _call(driver.cuMemMap, self.address + at, size, 0, handle, 0)
         finally:
             _call(driver.cuMemRelease, handle)  # the mapping holds it from here on
-        self.filled = True
+        self._mapped[at] = size
         access, flags = driver.CUmemAccessDesc(), driver.CUmemAccess_flags
         access.location.type, access.location.id = _ON_DEVICE, self._index
         access.flags = flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if writable else flags.CU_MEM_ACCESS_FLAGS_PROT_READ
-        _call(driver.cuMemSetAccess, self.address, self._size, [access], 1)
+        _call(driver.cuMemSetAccess, self.address + at, size, [access], 1)
 
     def _properties(self) -> Any:
         properties = driver.CUmemAllocationProp()

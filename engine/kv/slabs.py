@@ -12,7 +12,7 @@ chat drops from its history. Once they are older than a slab that was evicted, t
 import itertools
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from spillgate.engine.api import TierStats
@@ -46,7 +46,10 @@ def choose_slab_bytes(nbytes: int, page_bytes: list[int]) -> int:
 
 class Slabs:
     def __init__(self, count: int, size: int, page_bytes: list[int]) -> None:
-        self.count, self.size = count, size
+        self.most, self.size = count, size
+        # Where models share the memory, these two change between steps. Cached pages are kept only in the second.
+        self.count = self.for_cache = count
+        self.on_touch: Callable[[int], None] = lambda count: None  # hears how many need memory behind them
         self.unheld: OrderedDict[int, SlabPool] = OrderedDict()  # and their owners; the first to be taken is first
         self.pools = [SlabPool(self, each) for each in page_bytes]
         self.clock = itertools.count()
@@ -60,6 +63,10 @@ class Slabs:
         return self._unused - len(self.unheld.keys() & pinned)
 
     @property
+    def held(self) -> int:
+        return self._touched - len(self.unheld)
+
+    @property
     def plentiful(self) -> bool:
         least = _SCARCE * self.count + self._promised
         return self._unused > least and self.available > least  # the first is quicker to find
@@ -70,7 +77,7 @@ class Slabs:
 
     def would_hold(self, pages: list[int]) -> bool:
         """Whether so many pages of each group fit, if they are packed."""
-        return sum(-(-count // pool.per_slab) for pool, count in zip(self.pools, pages, strict=True)) <= self.count
+        return sum(-(-count // pool.per_slab) for pool, count in zip(self.pools, pages, strict=True)) <= self.most
 
     def grant(self, demands: list[Demand]) -> bool:
         """Whether every pool can meet its demand. If so, the hits are safe until they have been met."""
@@ -88,11 +95,22 @@ class Slabs:
         """A slab with nothing in it. One that is empty goes before untouched memory, and that before cached pages."""
         free = (slab for slab, owner in self.unheld.items() if owner.pinned.keys().isdisjoint(owner.pages_of(slab)))
         slab = next(free, None)
-        if slab is None or (self._touched < self.count and self.unheld[slab].has_keys_in(slab)):
+        if slab is None or (self._touched < self.for_cache and self.unheld[slab].has_keys_in(slab)):
             self._touched += 1
+            self.on_touch(self._touched)
             return self._touched - 1
         self.horizon = max(self.horizon, self.unheld.pop(slab).evict_from(slab))
         return slab
+
+    def cut(self, count: int) -> int:
+        """Use no more than so many, or as few as the held ones allow. Returns that."""
+        while self._touched > count and (owner := self.unheld.get(slab := self._touched - 1)):
+            if not owner.pinned.keys().isdisjoint(owner.pages_of(slab)):
+                break
+            self.unheld.pop(slab).evict_from(slab)
+            self._touched -= 1
+        self.count = self.for_cache = max(count, self._touched)
+        return self.count
 
 
 class SlabPool(PagePool):
@@ -170,7 +188,7 @@ class SlabPool(PagePool):
 
     def add_to(self, stats: TierStats, page_bytes: int) -> None:
         if self is self._slabs.pools[0]:
-            stats.capacity_bytes += self._slabs.count * self._slabs.size
+            stats.capacity_bytes += self._slabs.most * self._slabs.size
         stats.used_bytes += (len(self._holders) + len(self._idle)) * page_bytes
         stats.evictions += self._evictions
 

@@ -109,7 +109,7 @@ class Scheduler:
         self.cache.tiers.poll()
         self._loading = [sequence for sequence in self._loading if not self._begin(sequence)]
         for sequence in [sequence for sequence in self._loading if sequence.seq_pages.lost]:
-            self._requeue(sequence)
+            self.requeue(sequence)
         needs = _Needs(self.running)
         if self.cache.is_saving() or not (self._grow(needs) and self._admit(needs)):
             return []
@@ -257,11 +257,11 @@ class Scheduler:
         if self._in_flight or self.cache.tiers.holding_device_pages:  # either may be about to free pages
             return False
         needs.remove(self.running[-1])
-        self._requeue(self.running[-1])
+        self.requeue(self.running[-1])
         self.preemptions += 1
         return not self.cache.begin_saving()
 
-    def _requeue(self, sequence: Sequence) -> None:
+    def requeue(self, sequence: Sequence) -> None:
         _remove(self.running, sequence)
         self._free_slot(sequence)
         self.add(sequence)

@@ -134,10 +134,9 @@ class _Startup:
         self.on_host: list[Pages] = []
         if host := budget.divide_host():
             self.on_host = list(zip(host.pools, host.views(self.offload.copier.allocate(host.nbytes)), strict=True))
-        division = budget.divide_device(self._count_pages())
+        division, memory = self.rank_setup.place_kv(budget, self._count_pages())
         groups = budget.groups(division)
         context = sizing.fit_context(config, resolved.context, budget.longest_context(division, groups))
-        memory = self.device.allocate(division.nbytes)
         self.memory["kv_cache"] = division.nbytes
         keep_tables(self.target.model, self.host_memory - (host.nbytes if host else 0) - memory.is_cpu * len(memory))
         runner = self._build_runner(division.views(memory))

@@ -190,7 +190,7 @@ def load(
         sources,
         label,
         quantization,
-        _SameWeights(resident, config.model),
+        SameWeights(resident, config.model),
         block,
         loader.experts,
     )
@@ -328,15 +328,23 @@ class _Loader(Generic[M]):
         return self._facts | {"version": stamp_code()}
 
 
-class _SameWeights:
+class SameWeights:
     """Wakes only to the weights that it slept with, which name the cached pages. No file's size or time proves that."""
 
     def __init__(self, resident: "OwnMemory | _Mapping", model: str) -> None:
         self.memory, self._resident, self._model = resident.memory, resident, model
         self._checksum: str | None = None
 
-    def release(self) -> None:
+    @property
+    def is_own(self) -> bool:
+        return isinstance(self._resident, OwnMemory)
+
+    def remember(self) -> None:
+        """Before any of them leave."""
         self._checksum = self._checksum or checksum(self.memory)
+
+    def release(self) -> None:
+        self.remember()
         self._resident.release()
 
     def restore(self) -> None:

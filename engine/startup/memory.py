@@ -57,17 +57,17 @@ class SlabDivision(Division):
         self.page_bytes, nbytes = page_bytes, pages * sum(page_bytes)
         size = choose_slab_bytes(nbytes, page_bytes)
         self._per_slab = [pages_in(size, each) for each in page_bytes]
-        count = self._slabs_for([pages] * len(page_bytes)) if at_least else max(1, nbytes // size)
+        count = self.slabs_for([pages] * len(page_bytes)) if at_least else max(1, nbytes // size)
         self.slabs = Slabs(count, size, page_bytes)
         self.pools, self.nbytes = self.slabs.pools, count * size
 
     def holds(self, pages: list[int]) -> bool:
-        return self._slabs_for(pages) <= self.slabs.count
+        return self.slabs_for(pages) <= self.slabs.count
 
     def views(self, memory: Tensor) -> list[Tensor]:
         return [memory[: len(memory) // each * each].view(-1, each) for each in self.page_bytes]
 
-    def _slabs_for(self, pages: list[int]) -> int:
+    def slabs_for(self, pages: list[int]) -> int:
         """A run of pages may begin anywhere in a slab, as a window does."""
         return sum((n + 2 * each - 2) // each for n, each in zip(pages, self._per_slab, strict=True) if n)
 
@@ -94,13 +94,13 @@ class MemoryPlan:
         # The groups that are kept as their layouts say. Most drafters keep all their pages, even if they have a window.
         self._own = layouts = self.layouts if self._drafter and self._drafter.keeps_window_only else layouts
         self.main = group_of(self.layouts, Role.ATTENTION)  # whose pages the settings and the summary speak of
-        self._page_bytes = [layout.nbytes for layout in self.layouts]
+        self.page_bytes = [layout.nbytes for layout in self.layouts]
         self._bounded = not all(layout.grows for layout in layouts)
-        self.growing_bytes = sum(self._page_bytes) - sum(layout.nbytes for layout in layouts if not layout.grows)
+        self.growing_bytes = sum(self.page_bytes) - sum(layout.nbytes for layout in layouts if not layout.grows)
 
         least = resolved.mesh.engine.least  # all ranks must come to the same sizes
         self.pieces = [pieces_of(layout, resolved.mesh, config.has_tiers_below_host) for layout in self.layouts]
-        self.host_page_bytes = [each.parts * size for each, size in zip(self.pieces, self._page_bytes, strict=True)]
+        self.host_page_bytes = [each.parts * size for each, size in zip(self.pieces, self.page_bytes, strict=True)]
         page_bytes = sum(self.host_page_bytes)
         self._host_bytes = least(sizing.host_bytes(config, resolved.device.tuning, host_memory, page_bytes))
         self._host_pages = self._host_bytes // page_bytes
@@ -113,7 +113,7 @@ class MemoryPlan:
             has_axes=bool(model.spec.rope_axes),
             adapter_rank=config.max_lora_rank if resolved.adapters else 0,
         )
-        if resolved.adapters and not usable_bytes(size := self._page_bytes[self.main], model.dtype):
+        if resolved.adapters and not usable_bytes(size := self.page_bytes[self.main], model.dtype):
             raise StartupError(f"a KV page of {size} bytes is too small to hold adapters; raise --block-size")
         if hisparse:
             hisparse.check_host(resolved.context, page_bytes, self._host_bytes)
@@ -135,22 +135,22 @@ class MemoryPlan:
     def count_pages(self, allowed: int, available: int, set_aside: int) -> int:
         """The device's KV memory, as so many pages of every group."""
         config, device = self._resolved.config, self._resolved.device
-        pages = sizing.share_out(config, device, sum(self._page_bytes), self._host_bytes, allowed, available, set_aside)
+        pages = sizing.share_out(config, device, sum(self.page_bytes), self._host_bytes, allowed, available, set_aside)
         return self._resolved.mesh.engine.least(pages)
 
     def divide_device(self, pages: int) -> Division:
         resolved = self._resolved
         if hisparse := resolved.hisparse:
-            on_host = self._host_pages * sum(self._page_bytes)
-            return Division(self._page_bytes, hisparse.split(pages, self.layouts, resolved.context, on_host))
-        return self._divide(self._page_bytes, pages, at_least=bool(resolved.config.num_gpu_blocks_override))
+            on_host = self._host_pages * sum(self.page_bytes)
+            return Division(self.page_bytes, hisparse.split(pages, self.layouts, resolved.context, on_host))
+        return self._divide(self.page_bytes, pages, at_least=bool(resolved.config.num_gpu_blocks_override))
 
     def groups(self, division: Division) -> list[AnyGroup]:
         groups = [self._group(*each, division) for each in zip(self._own, division.pools, strict=False)]
         if (drafter := self._drafter) and not drafter.keeps_window_only:
             at, page_size = group_of(self.layouts, Role.DRAFT), self._resolved.config.page_size
             groups.append(
-                Group(division.pools[at], self._page_bytes[at], page_size, is_draft_model=not drafter.follows_target)
+                Group(division.pools[at], self.page_bytes[at], page_size, is_draft_model=not drafter.follows_target)
             )
         return groups
 

@@ -25,6 +25,7 @@ from spillgate.engine.runner.adapters import AdapterLoader
 from spillgate.engine.runner.drafting import DraftStages
 from spillgate.engine.runner.runner import Runner
 from spillgate.engine.runner.stages import Stages
+from spillgate.engine.startup.memory import Division, MemoryPlan
 from spillgate.engine.startup.offload import Offload
 from spillgate.kernels.interface import Kernels
 
@@ -57,6 +58,11 @@ class SingleRank:
             HostCopier(self.device, self.resources, self.config.hisparse_config is not None),
             self.resources,
         )
+
+    def place_kv(self, plan: MemoryPlan, pages: int) -> tuple[Division, Tensor]:
+        """The pools, and their memory."""
+        division = plan.divide_device(pages)
+        return division, self.device.allocate(division.nbytes)
 
     def build_runner(
         self, kernels: Kernels, stages: Stages, drafting: DraftStages | None, arena: Tensor, pieces: Pieces

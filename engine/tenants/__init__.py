@@ -1,20 +1,183 @@
 """Several models on one device, within one budget of bytes."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from torch import Tensor
 
 from spillgate.engine.config import EngineConfig
+from spillgate.engine.devices import machine, open_device
+from spillgate.engine.devices.base import OwnMemory, Sleepable
 from spillgate.engine.encoder_engine import EncoderEngine
 from spillgate.engine.engine import Engine
-from spillgate.engine.errors import StartupError
+from spillgate.engine.errors import StartupError, format_bytes
+from spillgate.engine.startup import sizing
+from spillgate.engine.startup.loading import SameWeights
+from spillgate.engine.startup.memory import Division, MemoryPlan, SlabDivision, most
+from spillgate.engine.startup.ranks import SingleRank
+from spillgate.engine.tenants.budget import Budget
+from spillgate.engine.tenants.parts import KVMemory, ParkedWeights, Whole
+from spillgate.engine.tenants.tenant import Tenant
 
-AnyEngine = Engine | EncoderEngine
+AnyEngine = Engine | EncoderEngine | Tenant
+
+_CPU_SHARE = 0.8  # of the memory available
+_HOST_TIER_SHARE = 1 / 8  # of a CPU's budget, where warm KV waits
+_KEPT = "buffers", "graphs", "libraries"  # recorded steps need these to stay as they are
 
 
 @contextmanager
 def open_engines(configs: Sequence[EngineConfig], budget: int | None = None) -> Iterator[Sequence[AnyEngine]]:
-    if budget or len(configs) > 1:
-        raise StartupError("this build holds one model")
-    recipe = configs[0].read_recipe()
-    with EncoderEngine(configs[0], recipe) if recipe and not recipe.is_causal else Engine(configs[0]) as engine:
-        yield [engine]
+    """One model with no `budget` has the device to itself. Raises StartupError."""
+    if len(configs) == 1 and not budget:
+        recipe = configs[0].read_recipe()
+        with EncoderEngine(configs[0], recipe) if recipe and not recipe.is_causal else Engine(configs[0]) as engine:
+            yield [engine]
+    else:
+        with ExitStack() as resources:
+            yield _House(configs, budget, resources).open()
+
+
+class _Seat(SingleRank):
+    """Start-up, with a KV pool that takes its memory only as it is used."""
+
+    kv: KVMemory | None = None
+    room = 0
+
+    def place_kv(self, plan: MemoryPlan, pages: int) -> tuple[Division, Tensor]:
+        if not (self.config.kv_cache_memory_bytes or self.config.num_gpu_blocks_override):
+            pages = max(1, min(self.room // sum(plan.page_bytes), sizing.MOST_PAGES))
+        self.kv = KVMemory(SlabDivision(plan.page_bytes, pages, bool(self.config.num_gpu_blocks_override)), self.device)
+        return self.kv.division, self.kv.memory
+
+
+class _House:
+    def __init__(self, configs: Sequence[EngineConfig], asked: int | None, resources: ExitStack) -> None:
+        for config in configs:
+            if config.layout.size > 1 or config.hisparse_config is not None:
+                what = "--hisparse-config" if config.layout.size == 1 else "more than one rank"
+                raise StartupError(f"--models and --memory-budget cannot be combined with {what}")
+        self._configs, self._resources = configs, resources
+        self._device = device = resources.enter_context(closing(open_device(configs[0].device)))
+        self._on_cpu = device.torch_device.type == "cpu"
+        if asked and asked > (available := device.available_memory()):
+            raise StartupError(f"--memory-budget is {format_bytes(asked)}, but {format_bytes(available)} is available")
+        share = configs[0].gpu_memory_utilization or (_CPU_SHARE if self._on_cpu else None)
+        self._budget = Budget(asked or device.allowed_memory(share))
+        self._readers = resources.enter_context(ThreadPoolExecutor(4, "spillgate-weights"))
+        self._mover = ThreadPoolExecutor(1, "spillgate-models")
+
+    def open(self) -> list[Tenant]:
+        recipes = [config.read_recipe() for config in self._configs]
+        encoders = [recipe if recipe and not recipe.is_causal else None for recipe in recipes]
+        decoders = [config for config, recipe in zip(self._configs, encoders, strict=True) if not recipe]
+        host_tier, tenants = self._host_bytes() // max(1, len(decoders)), []
+        for config, recipe in zip(self._configs, encoders, strict=True):
+            with _naming(config):
+                if recipe:
+                    own = replace(config, kv_disk_dir=None, kv_disk_size=None, kv_store_url=None)
+                    tenants.append(self._house(lambda seat: EncoderEngine(seat.config, recipe, seat.device), own))  # noqa: B023
+                else:
+                    own = _with_tiers(config, host_tier, len(decoders), is_first=config is decoders[0])
+                    tenants.append(self._house(lambda seat: Engine(seat.config, seat), own))
+        self._resources.callback(self._mover.shutdown)  # before the engines close
+        for config, tenant in zip(self._configs, tenants, strict=True):
+            with _naming(config):
+                self._fit(config, tenant)
+        self._device.settle()
+        return tenants
+
+    def _host_bytes(self) -> int:
+        """For the host tiers of all."""
+        config = self._configs[0]
+        if self._on_cpu and config.kv_offloading_size is None:
+            return int(self._budget.capacity * _HOST_TIER_SHARE)
+        return (
+            sizing.host_bytes(config, self._device.tuning, machine.available_memory(), page_bytes=1)
+            if config.kv_offloading_size != 0
+            else 0
+        )
+
+    def _house(self, start: Callable[[_Seat], Engine | EncoderEngine], config: EngineConfig) -> Tenant:
+        budget, device = self._budget, self._device.sibling()
+        seat = _Seat(config, device, self._resources.enter_context(ExitStack()))
+        seat.room = budget.capacity
+        # On a GPU, start-up needs room for its trial steps too.
+        device.make_room = lambda weights: self._make_room(weights + (not self._on_cpu) * (budget.capacity // 8))
+        engine = start(seat)
+        self._resources.callback(engine.close)
+        device.make_room = None
+
+        memory, host = engine.info.memory, engine.stats().tiers.get("host")
+        budget.set_aside += (kept := sum(memory.get(name, 0) for name in _KEPT))
+        budget.set_aside += host.capacity_bytes if host and self._on_cpu else 0
+        parked, rest = [], list[Sleepable]()
+        for each in engine.sleepables:
+            if isinstance(each, SameWeights) and each.is_own:
+                parked.append(ParkedWeights(each, device, _parking_folder(self._configs[0]), self._readers))
+                self._resources.callback(parked[-1].close)
+            elif not (seat.kv and isinstance(each, OwnMemory) and each.memory is seat.kv.memory):
+                rest.append(each)
+        scratch = sum(memory.values()) - memory.get("kv_cache", 0) - kept - sum(each.nbytes for each in parked)
+        tenant = Tenant(engine, [Whole(rest, scratch), *parked], seat.kv, budget, self._mover)
+        self._make_room(tenant.held)
+        budget.holders.append(tenant)
+        return tenant
+
+    def _make_room(self, nbytes: int) -> None:
+        for giver in self._budget.reclaim(nbytes, None):
+            cast(Tenant, giver).settle()
+
+    def _fit(self, config: EngineConfig, tenant: Tenant) -> None:
+        """Each must be able to run its longest request, once the others have given all that they can."""
+        budget, kv, info = self._budget, tenant.kv, tenant.info
+        own = sum(part.nbytes for part in tenant.parts)
+        room, pages = budget.capacity - budget.set_aside - own, 1
+        if kv:
+            kv.limit(room)
+            groups, wanted = (
+                cast(Engine, tenant.engine).scheduler.cache.groups,
+                -(-info.max_model_len // info.block_size),
+            )
+            pages = most(wanted, lambda count: kv.slabs_to_admit(groups, count * info.block_size) <= kv.slabs.most)
+        if room < 0 or not pages:
+            raise StartupError(
+                f"it needs {format_bytes(own)} and some KV, and the models keep {format_bytes(budget.set_aside)} of "
+                f"buffers and host tiers, but the budget is {format_bytes(budget.capacity)}; raise --memory-budget, "
+                "or quantize it"
+            )
+        if kv:
+            tenant.info = replace(
+                info,
+                max_model_len=sizing.fit_context(config, info.max_model_len, pages * info.block_size),
+                num_blocks=info.num_blocks * kv.slabs.most * kv.slabs.size // kv.division.nbytes,
+                memory=info.memory | {"kv_cache": kv.slabs.most * kv.slabs.size},
+            )
+
+
+def _with_tiers(config: EngineConfig, host_bytes: int, models: int, *, is_first: bool) -> EngineConfig:
+    """Its even share of the tiers below. The first keeps the folder in which it would be alone."""
+    if config.kv_disk_dir and config.kv_disk_size:
+        name = hashlib.sha256(repr((config.model, config.quantization, config.dtype)).encode()).hexdigest()[:16]
+        folder = config.kv_disk_dir if is_first else str(Path(config.kv_disk_dir, f"model-{name}"))
+        config = replace(config, kv_disk_dir=folder, kv_disk_size=config.kv_disk_size / models)
+    return replace(config, kv_offloading_size=host_bytes / sizing.GIB * config.enable_prefix_caching)
+
+
+def _parking_folder(config: EngineConfig) -> Path:
+    """Not the temporary folder, which may be memory."""
+    return Path(config.kv_disk_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "spillgate")).expanduser()
+
+
+@contextmanager
+def _naming(config: EngineConfig) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"{config.model}: {error}") from error

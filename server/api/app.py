@@ -110,6 +110,7 @@ def _add_routes(router: APIRouter, models: Models) -> None:
             "root": adapter.path if adapter else service.config.model,
             "parent": service.names[0] if adapter else None,
             "max_model_len": service.info.max_model_len,
+            "task": service.info.task,
         }
 
     @router.post("/v1/chat/completions")

@@ -49,6 +49,15 @@ ENGINE_METRICS = [
     ("vllm:nixl_num_kv_expired_reqs_total", "transfer.expired_holds", "Holds whose lease ran out."),
     ("vllm:nixl_num_failed_transfers_total", "transfer.failed_pulls", "Pulls that failed."),
     ("vllm:nixl_num_failed_notifications_total", "transfer.failed_notices", "Renewals and releases that failed."),
+    ("spillgate:memory_budget_bytes", "residency.budget_bytes", "What the models of this server share."),
+    ("spillgate:model_resident_bytes", "residency.held_bytes", "What the model has of it."),
+    ("spillgate:model_kv_bytes", "residency.kv_bytes", "The part of that which is its KV pool."),
+    ("spillgate:model_hits_total", "residency.hits", "Requests that found the model in memory."),
+    ("spillgate:model_misses_total", "residency.misses", "Requests that waited for it to load."),
+    ("spillgate:model_evictions_total", "residency.evictions", "Times that it gave way to another, or slept."),
+    ("spillgate:model_loads_total", "residency.loads", "Times that it came back."),
+    ("spillgate:model_loaded_bytes_total", "residency.loaded_bytes", "The size of those loads."),
+    ("spillgate:model_load_seconds_total", "residency.load_seconds", "Their time."),
 ]
 # Only for a model whose experts are offloaded. The fields of ExpertStats give the names.
 EXPERT_METRICS = [

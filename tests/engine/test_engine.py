@@ -115,7 +115,7 @@ def test_waiting_choices_hold_one_copy_of_their_prompt(start):
     engine = start()
     engine.add(Request(id="", prompt=random_prompt(0, 65), n=100))
     engine.step()
-    leases = [sequence.seq_pages for sequence in engine._scheduler.waiting]
+    leases = [sequence.seq_pages for sequence in engine.scheduler.waiting]
     assert len(leases) == 99
     assert len({(id(seq_pages.tokens), id(seq_pages.keys(16))) for seq_pages in leases}) == 1
 

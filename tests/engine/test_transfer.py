@@ -227,7 +227,7 @@ def test_a_silent_peer_is_waited_for_once_by_all_who_pull_from_it(pair, monkeypa
     with monkeypatch.context() as hasty:
         hasty.setattr(wire, "TIMEOUT", 0.2)
         both.decoder.abort("long")
-        both.run(lambda: not both.decoder._requests)
+        both.run(lambda: not both.decoder.unfinished)
     resumed.set()
     assert len(silent_calls) <= 1 and both.decoder.stats().transfer.failed_pulls == 3
     for name in prompts:

@@ -15,6 +15,7 @@ import yaml
 from serving import wait_until
 from spillgate.engine.offload.peer.config import parse_transfer_config
 from spillgate.server.cli import flags
+from spillgate.server.cli.models import ServeConfig, each_model
 from spillgate.server.config import ServerConfig
 from spillgate.server.ipc.client import SHUTDOWN_SECONDS
 
@@ -28,7 +29,7 @@ def load(name):
 
 @pytest.mark.parametrize("path", sorted((CONFIGS / "serve").iterdir()), ids=lambda path: path.name)
 def test_a_ready_file_is_valid(path):
-    assert flags.parse(ServerConfig, ["--config", str(path)], command="serve").model
+    assert each_model(flags.parse(ServeConfig, ["--config", str(path)], command="serve"))
 
 
 SERVERS = "spillgate", "prefill", "decode"
