@@ -77,7 +77,7 @@ class SingleRank:
         """Run this rank's experts for the other engines."""
 
     def build_adapter_loader(self, runner: Runner, fitter: AdapterFitter, pool: Tensor) -> AdapterLoader:
-        return self._resources.enter_context(closing(AdapterLoader(self.device, fitter, pool)))
+        return self.resources.enter_context(closing(AdapterLoader(self.device, fitter, pool)))
 
     def begin(self, runner: Runner, sleepables: list[Sleepable]) -> list[Sleepable]:
         """Start-up is over. Returns what a sleep has to let go of."""
@@ -129,7 +129,7 @@ class MultiRank(SingleRank):
 
     def build_adapter_loader(self, runner: Runner, fitter: AdapterFitter, pool: Tensor) -> AdapterLoader:
         self._adapters = RankAdapterLoader(self.ranks, lambda: runner.steps_in_flight, self.device, fitter, pool)
-        return self._resources.enter_context(closing(self._adapters))
+        return self.resources.enter_context(closing(self._adapters))
 
     def begin(self, runner: Runner, sleepables: list[Sleepable]) -> list[Sleepable]:
         assert isinstance(runner, RankRunner)
