@@ -90,14 +90,14 @@ class ZigzagStages(Stages):
         hidden, *features = parts = [arena.take(count, each.shape[1], dtype=each.dtype) for each in outputs]
         with arena.frame():
             self.model.forward(step, hidden, list(zip(self._aux_layers, features, strict=True)))
-        if not self.model.spec.mesh.pipeline.rank:  # earlier stages have passed their rows on
+        if self.samples:  # a pipeline's earlier stages have passed their rows on
             for out, part in zip(outputs, parts, strict=True):
                 shared.collect(out[:rows], part)
 
     def sample(self, kernels: Kernels, arena: Arena, rows: int) -> None:
         """All take the first rank's tokens: it alone has the grammars, and unlike devices may break a tie otherwise."""
         super().sample(kernels, arena, rows)
-        if not (self.results.pools or self.model.spec.mesh.pipeline.rank):
+        if self.samples and not self.results.pools:
             kernels.call(self._group.broadcast, tokens := self.results.tokens[:rows])
             kernels.put_tokens(self.slot_table[:, 1:], tokens, self.inputs.samples(rows)[1])
 
@@ -115,7 +115,11 @@ class ZigzagStages(Stages):
         values |= {"live_tokens": row_starts[-1:], "sequences": begins.cumsum() - 1, "row_starts": row_starts}
         by_kind = {"tokens": rows, "sequences": owners, "samples": rows[:0]}
         values |= {column.name: whole[column.name][by_kind[column.per]] for column in self.layout.columns}
-        tables, page_starts, counts = list[Ints](), list[Ints](), -(-lengths // self.capacity.page_size)
+        past_tables = batch.page_starts[-1][-1]  # there lie the adapters' pages, which here come first
+        tables = [buffer[self.layout.fields["pages"].start + past_tables : batch.words]]
+        if self.capacity.adapter_rank:
+            values["adapters"] = np.maximum(whole["adapters"][rows] - past_tables, -1)
+        page_starts, counts = list[Ints](), -(-lengths // self.capacity.page_size)
         for group, starts in enumerate(batch.page_starts):
             first = sum(map(len, tables))
             tables += [whole["pages"][starts[at] : starts[at + 1]][:n] for at, n in zip(owners, counts, strict=True)]

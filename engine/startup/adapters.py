@@ -35,7 +35,6 @@ class AdapterSetup:
         unfit = {
             "--hisparse-config": config.hisparse_config is not None,
             "--pipeline-parallel-size": config.pipeline_parallel_size > 1,
-            "--prefill-context-parallel-size": config.prefill_context_parallel_size > 1,
         }
         if flag := next((flag for flag, is_set in unfit.items() if is_set), None):
             raise StartupError(f"LoRA cannot be combined with {flag}")

@@ -80,6 +80,12 @@ def test_ranks_each_take_their_share(start, llama, tuned, tmp_path):
     assert engine.stats().adapters.loads["host"]
 
 
+def test_ranks_each_adapt_their_own_rows(start, llama, tuned, followers):
+    engine = start(enable_lora=True, prefill_context_parallel_size=2, max_num_batched_tokens=256)
+    assert max(worst_errors(engine, PROMPT, [(None, llama[1]), *tuned.values()])) < 1e-4
+    assert engine.stats().eager_steps
+
+
 def test_kv_is_keyed_by_content(start, tuned, tmp_path):
     engine, (adapter, model) = start(enable_lora=True), tuned["all"]
     right, twin = greedy_tokens(model, PROMPT, 6), copy_of(adapter, tmp_path / "twin")

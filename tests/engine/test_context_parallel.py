@@ -19,7 +19,8 @@ TWO = {"tensor_parallel_size": 2}
 STRIPED = TWO | {"decode_context_parallel_size": 2, "block_size": 4}
 FOUR_STRIPES = {"tensor_parallel_size": 4, "decode_context_parallel_size": 4, "block_size": 2}
 ZIGZAG = {"prefill_context_parallel_size": 2}
-HOT = {"hisparse_config": {"device_buffer_size": 32}}
+HOT = {"hisparse_config": {"device_buffer_size": 16}, "num_gpu_blocks_override": 16}
+HOT["speculative_config"] = PRESSED["speculative_config"] | {"num_speculative_tokens": 1}
 
 
 @pytest.fixture(scope="module")
@@ -86,13 +87,14 @@ def test_a_step_is_attended_to_in_parts(start, tiny, monkeypatch):
     [
         ("glm_moe_dsa", {}),
         ("qwen3_next", {}),
+        ("llama", {"model_impl": "transformers", "max_num_batched_tokens": 16}),
         ("gpt_oss", {"swa_bounded_replay": True}),
         ("llama", {"sparse_attention_tokens": 8, "kv_cache_dtype": "k8v4"}),
     ],
 )
 def test_zigzag_gives_one_ranks_scores_to_the_bit(start, tiny, family, settings):
     stats, _ = compare(start, tiny(family), ZIGZAG, tolerance=0, **settings)
-    assert stats["eager_steps"] and stats["replayed_steps"] and stats["tiers"]["host"]["hit_tokens"]
+    assert stats["eager_steps"] and stats["replayed_steps"] and stats["prefix_hit_tokens"]
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])

@@ -124,6 +124,13 @@ def test_ranks_are_sent_the_towers_output(start, seeing):
     assert_right(start(model.folder, tensor_parallel_size=2), model, ["one ", CAT, " and ", WIDE])
 
 
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
+def test_images_rows_are_divided_unless_they_see_each_other(start, seeing, followers, kind):
+    model = seeing(kind)
+    content = ["one ", CAT, " and ", WIDE, "the cat sat on the mat and one dog " * 3]
+    assert_right(start(model.folder, prefill_context_parallel_size=2), model, content)
+
+
 def test_a_wrong_image_costs_only_its_request(start, seeing):
     model = seeing("idefics3")
     engine, good = start(model.folder), request_for(model, "good", [CAT])

@@ -115,7 +115,7 @@ class HFModel(Model):
         except _HeadReachedError as reached:
             hidden.copy_(reached.args[0].reshape(hidden.shape))
         finally:
-            del self._step
+            del self._kernels, self._step
         assert next(self._calls, None) is None, "the model passed over an attention layer"
 
     @torch.no_grad()
