@@ -51,7 +51,7 @@ class DividedStream:
     def _by_rank(self, runs: Tensor) -> Tensor:
         """The runs are as short as the rows that are sent allow."""
         each = -(-self._shard.rows(self.hidden, self._step.batch.rows.live) // self._shard.size)
-        return runs[: self._shard.size * each].unflatten(0, (self._shard.size, each))
+        return runs[: self._shard.size * each].view(self._shard.size, each, runs.shape[1])
 
     def _take_ours(self, residual: Tensor) -> None:
         each = self._by_rank(self._runs).shape[1]

@@ -63,7 +63,7 @@ class StripedKernels:
 
         def attend(given: list[Tensor], _: object, batch: Batch, sums: Tensor) -> Tensor:
             results = self._arena.take(*sums.shape, out.shape[2], dtype=out.dtype)
-            size = self._kernels.attention_scratch(*given[0].shape, kv.keys.shape[1])
+            size = self._kernels.attention_scratch(len(sums), sums.shape[1], queries.shape[2], kv.keys.shape[1])
             scratch, no_sinks = self._arena.take(size, dtype=torch.uint8), softmax and replace(softmax, sinks=None)
             self._kernels.attend(results, given[0], kv, batch, scale, scratch, no_sinks, sums)
             return results

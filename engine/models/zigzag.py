@@ -62,13 +62,15 @@ class ZigzagKernels:
 
     def store_latent(self, compressed: Tensor, norm: Norm, rotary: Rotary, kv: PagedKV, batch: Batch) -> None:
         with self._ours.arena.frame():
-            self._kernels.store_latent(*self._everyone(compressed), norm, rotary, self._twin(kv), self._whole.batch)
+            (compressed,) = self._everyone(compressed)
+            self._kernels.store_latent(compressed, norm, rotary, self._twin(kv), self._whole.batch)
 
     def store_index(
         self, keys: Tensor, norm: Norm, bias: Tensor, rotary: Rotary, index: PagedIndex, batch: Batch
     ) -> None:
         with self._ours.arena.frame():
-            self._kernels.store_index(*self._everyone(keys), norm, bias, rotary, self._twin(index), self._whole.batch)
+            (keys,) = self._everyone(keys)
+            self._kernels.store_index(keys, norm, bias, rotary, self._twin(index), self._whole.batch)
 
     def store_summaries(self, index: PagedIndex, kv: PagedKV, batch: Batch) -> None:
         self._kernels.store_summaries(self._twin(index), self._twin(kv), self._whole.batch)
@@ -77,8 +79,8 @@ class ZigzagKernels:
         self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, paged: PagedState, batch: Batch
     ) -> None:
         with self._ours.arena.frame():
-            results = self._take_like(out)
-            self._kernels.convolve(results, *self._everyone(x), weight, bias, self._twin(paged), self._whole.batch)
+            results, (x,) = self._take_like(out), self._everyone(x)
+            self._kernels.convolve(results, x, weight, bias, self._twin(paged), self._whole.batch)
             self._keep_ours(out, results)
 
     def recur(

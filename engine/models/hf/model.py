@@ -264,8 +264,9 @@ def _own(whole: Tensor, share: int, dim: int) -> Tensor:
 def _attend(step: ForwardBatch, out: Tensor, qkv: Tensor, kv: PagedKV, scale: float, softmax: Softmax | None) -> None:
     step.kernels.rope_and_cache(qkv, None, None, None, kv, step.batch)
     with step.arena.frame():
-        scratch = step.scratch(step.kernels.attention_scratch(*out.shape, kv.keys.shape[1]))
-        step.kernels.attend(out, qkv[:, : out.shape[1]], kv, step.batch, scale, scratch, softmax)
+        rows, heads, size = out.shape
+        scratch = step.scratch(step.kernels.attention_scratch(rows, heads, size, kv.keys.shape[1]))
+        step.kernels.attend(out, qkv[:, :heads], kv, step.batch, scale, scratch, softmax)
 
 
 def _widened(heads: Tensor, size: int) -> Tensor:
