@@ -1,6 +1,9 @@
 """How many ranks there are, and what each kind of parallelism makes of them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
 
 from spillgate.engine.errors import StartupError
 
@@ -45,6 +48,29 @@ class ParallelLayout:
     def alone(self) -> "ParallelLayout":
         """Of an engine that needs no other."""
         return replace(self, data=1)
+
+    def completions(self, ranks: int) -> Iterator["ParallelLayout"]:
+        """The layouts of so many ranks that keep this one's sizes above 1. Not all of them pass `check`.
+
+        Whole experts make room only if engines share them, and `prefill_context` makes none, so neither is added
+        for another reason.
+        """
+
+        def sizes(count: int, asked: int) -> list[int]:
+            return [size for size in range(1, count + 1) if not count % size and asked in (1, size)]
+
+        axes = sizes(ranks, self.pipeline), sizes(ranks, self.data), sizes(ranks, self.tensor)
+        for pipeline, data, tensor in product(*axes):
+            if pipeline * data * tensor * self.prefill_context == ranks:
+                cut = replace(self, pipeline=pipeline, data=data, tensor=tensor)
+                for whole in sorted({self.expert_parallel, self.expert_parallel or data > 1}):
+                    for stripes in sizes(tensor, self.decode_context):
+                        yield replace(cut, expert_parallel=whole, decode_context=stripes)
+
+    def settings(self) -> dict[str, Any]:
+        """As a config names them."""
+        sizes = {f"{axis}_parallel_size": getattr(self, axis) for axis in _SHORT_FLAGS}
+        return sizes | {"enable_expert_parallel": self.expert_parallel}
 
     def check(self) -> None:
         """Refuse what could work with no model."""

@@ -68,12 +68,15 @@ class Workspace:
         drafting = PipelinedDraftStages if pipeline.size > 1 else DraftStages
         return stages, drafting(*self.drafter, stages, static, self.groups[draft], pools[draft])
 
+    def outline(self, static: Arena) -> tuple[Stages, DraftStages | None]:
+        """On pools that have no memory."""
+        pools = [endless_arena().take(each.nbytes, dtype=torch.uint8) for each in self.groups]
+        host_pool = pools[group_of(self.groups, Role.ATTENTION)] if self.capacity.hot_rows else None
+        return self.build(static, pools, host_pool)
+
     def trace(self) -> Largest:
         static, arena, capacity = endless_arena(), endless_arena(), self.capacity
-        pools = [endless_arena().take(each.nbytes, dtype=torch.uint8) for each in self.groups]
-        stages, drafting = self.build(
-            static, pools, pools[group_of(self.groups, Role.ATTENTION)] if capacity.hot_rows else None
-        )
+        stages, drafting = self.outline(static)
         largest = [
             (self.kernels, partial(stages.forward, rows=capacity.tokens)),
             (self.kernels, partial(stages.sample, rows=capacity.samples)),

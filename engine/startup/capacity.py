@@ -22,7 +22,6 @@ from spillgate.engine.kv.groups.full import AnyGroup
 from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.expert_cache import ExpertCache
 from spillgate.engine.models.model import Model
-from spillgate.engine.models.sharding import Mesh
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
 from spillgate.engine.offload.experts import FromHost
@@ -36,6 +35,7 @@ from spillgate.engine.startup.loading import lay_out
 from spillgate.engine.startup.memory import Division, MemoryPlan, bounded_bytes, most
 from spillgate.engine.startup.model import build_target
 from spillgate.engine.startup.resolve import ResolvedConfig
+from spillgate.engine.startup.traffic import CountingMesh
 from spillgate.kernels.formats import PLAIN, QUANTIZED
 from spillgate.kernels.interface import Kernels, UnavailableError
 from spillgate.kernels.reference import ReferenceKernels
@@ -110,6 +110,8 @@ class FormatPlan:
     memory: dict[str, int] = field(default_factory=dict)  # the device's bytes, by EngineInfo's names
     tiers: dict[str, Room] = field(default_factory=dict)
     experts: ExpertPlan | None = None  # if they are offloaded
+    stages: list[dict[str, int]] = field(default_factory=list)  # a pipeline's `memory` for each, from rank 0's on
+    sent_bytes: int = 0  # by the busiest rank, in a step in which all engines together decode `max_num_seqs` tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,16 +132,19 @@ class CapacityPlan:
 class Planner:
     """Takes start-up's steps in its order, but checks no kernel and reads no weight."""
 
-    def __init__(self, config: EngineConfig, device: MetaDevice, host_memory: int) -> None:
+    def __init__(self, config: EngineConfig, device: MetaDevice, host_memory: int, rank: int = 0) -> None:
+        self._mesh = CountingMesh(config.layout, rank)
         self._config, self._device, self._host_memory = config, device, host_memory
-        self._resolved = resolved = ResolvedConfig(config, device, Mesh(config.layout).tensor)
+        self._resolved = resolved = ResolvedConfig(config, device, self._mesh.tensor)
         self._spec, self._dtype = resolved.spec, resolved.dtype
         self._kernels = self._kernels_for(self._spec)
         self._memory: dict[str, int] = {}
         self._experts: ExpertCache | None = None
         self._model = self._lay_out_target()
         self._drafting = self._lay_out_drafter()
-        self._tower = {"vision_tower": len(device.allocate(resolved.tower.nbytes))} if resolved.tower else {}
+        self._tower = (
+            {"vision_tower": len(device.allocate(resolved.tower.nbytes))} if resolved.tower and not rank else {}
+        )
 
     def plan(self, context: int | None, *formats: str) -> CapacityPlan:
         """For the named KV formats, or else for all."""
@@ -184,6 +189,8 @@ class Planner:
         tiers = self._count_contexts(division, budget, groups, context)
         if context > longest:  # it cannot run, so it never reaches the lower tiers
             tiers = {tier: replace(room, contexts=0) for tier, room in tiers.items()}
+        sequences = -(-self._resolved.limits.sequences // config.data_parallel_size)
+        plan = replace(plan, sent_bytes=self._mesh.count(budget.workspace, sequences))
         return replace(plan, bytes_per_context=bounded_bytes(groups, context), max_model_len=longest, tiers=tiers)
 
     def _budget(self, format_name: str) -> MemoryPlan:

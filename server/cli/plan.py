@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import re
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +18,10 @@ from spillgate.engine.checkpoints.generation import load_generation_defaults
 from spillgate.engine.config import setting
 from spillgate.engine.devices import machine
 from spillgate.engine.errors import StartupError, format_bytes
-from spillgate.engine.startup.capacity import CapacityPlan, FormatPlan, Planner, meta_device, plan_encoder
+from spillgate.engine.parallel_layout import ParallelLayout
+from spillgate.engine.startup.capacity import CapacityPlan, FormatPlan, meta_device, plan_encoder
 from spillgate.engine.startup.expert_sizing import ExpertPlan
+from spillgate.engine.startup.layouts import plan_ranks
 from spillgate.server.cli import flags
 from spillgate.server.cli.machines import MachinesConfig
 from spillgate.server.cli.vllm_flags import VLLM_FLAGS
@@ -28,7 +31,7 @@ from spillgate.server.cli.vllm_flags import VLLM_FLAGS
 class PlanConfig(MachinesConfig):
     """Work out from config.json how much KV a machine would hold. It takes `spillgate serve`'s flags and files.
 
-    Name several models, before the flags, to see which of them would start.
+    Name several models, before the flags, to see which of them would start. Give --gpus to compare layouts.
     """
 
     device_memory: int | None = setting(
@@ -36,6 +39,7 @@ class PlanConfig(MachinesConfig):
     )
     host_memory: int | None = setting(None, "the memory available beside a GPU (default: this machine's)", unit="bytes")
     context: int | None = setting(None, "the length of the contexts to count (default: the longest)", unit="tokens")
+    gpus: int | None = setting(None, "list the layouts of so many GPUs that fit, keeping the sizes that flags give")
     json: bool = setting(False, "print JSON instead of a table")
 
     def __post_init__(self) -> None:
@@ -44,6 +48,7 @@ class PlanConfig(MachinesConfig):
         super().__post_init__()
         for name in "device_memory", "host_memory", "context":
             self._require(name, getattr(self, name) is None or 0 < getattr(self, name) < 2**60, "positive")
+        self._require("gpus", self.gpus is None or 0 < self.gpus <= 1024, "from 1 to 1024")
         for flag, nbytes in ("--device-memory", self.device_memory), ("--host-memory", self.host_memory):
             if nbytes and nbytes < 2**20:
                 raise StartupError(f"{flag} {nbytes} is in bytes; give a unit, as in 24GiB")
@@ -55,6 +60,8 @@ def main(argv: list[str]) -> int:
     if len(models) > 1:
         return _survey([parse([model, *argv[len(models) :]]) for model in models])
     config = parse(argv)
+    if config.gpus:
+        return _compare_layouts(config, config.gpus)
     plan = _plan(config)
     if config.json:
         print(json.dumps(dataclasses.asdict(plan), indent=2))
@@ -64,12 +71,14 @@ def main(argv: list[str]) -> int:
 
 
 def _plan(config: PlanConfig, *formats: str) -> CapacityPlan:
-    device = meta_device(config.device, config.device_memory, config.layout.size)
+    device = partial(meta_device, config.device, config.device_memory, config.layout.size // config.machine[0])
     if (recipe := config.read_recipe()) and not recipe.is_causal:
-        return plan_encoder(config, recipe, device)
-    planner = Planner(config, device, config.host_memory or machine.available_memory())
+        return plan_encoder(config, recipe, device())
+    plan = plan_ranks(
+        config.for_engine(0), device, config.host_memory or machine.available_memory(), config.context, *formats
+    )
     _check_text_settings(config)
-    return planner.plan(config.context, *formats)
+    return plan
 
 
 def _check_text_settings(config: PlanConfig) -> None:
@@ -83,32 +92,76 @@ def _check_text_settings(config: PlanConfig) -> None:
 @dataclass(frozen=True)
 class _Outcome:
     model: str
+    layout: str
     refusal: str | None
     plan: CapacityPlan | None = None  # a model that only lacks room has both
 
 
-def _try(config: PlanConfig) -> _Outcome:
+def _try(config: PlanConfig, layout: ParallelLayout) -> _Outcome:
+    """With the one KV format that the flags name."""
     try:
-        plan = _plan(config, config.kv_cache_dtype)
+        plan = _plan(dataclasses.replace(config, **layout.settings()), config.kv_cache_dtype)
     except StartupError as error:
-        return _Outcome(config.model, str(error))
-    return _Outcome(config.model, plan.formats[0].refusal, plan)
+        return _Outcome(config.model, str(layout), str(error))
+    return _Outcome(config.model, str(layout), plan.formats[0].refusal, plan)
 
 
-def _survey(configs: list[PlanConfig]) -> int:
-    """Whether each of several models would start, with the one KV format that the flags name."""
+def _try_all(cases: list[tuple[PlanConfig, ParallelLayout]]) -> list[_Outcome]:
     errors = Console(stderr=True)
     logging.disable(logging.INFO)
     try:
-        each = track(configs, "Planning", console=errors, transient=True, disable=not errors.is_terminal)
-        outcomes = [_try(config) for config in each]
+        each = track(cases, "Planning", console=errors, transient=True, disable=not errors.is_terminal)
+        outcomes = [_try(*case) for case in each]
     finally:
         logging.disable(logging.NOTSET)
-    if configs[0].json:
+    if cases[0][0].json:
         print(json.dumps([dataclasses.asdict(outcome) for outcome in outcomes], indent=2))
-    else:
+    return outcomes
+
+
+def _survey(configs: list[PlanConfig]) -> int:
+    """Whether each of several models would start."""
+    if configs[0].gpus:
+        raise StartupError("--gpus compares the layouts of one model; name only one")
+    outcomes = _try_all([(config, config.layout) for config in configs])
+    if not configs[0].json:
         _print_survey(outcomes)
     return int(any(outcome.refusal for outcome in outcomes))
+
+
+def _compare_layouts(config: PlanConfig, gpus: int) -> int:
+    if (recipe := config.read_recipe()) and not recipe.is_causal:
+        raise StartupError(f"{config.model} is an encoder, which is never cut: use -dp {gpus}")
+    if not (layouts := list(config.layout.completions(gpus))):
+        raise StartupError(f"no layout with {config.layout} has the {gpus} ranks that --gpus asks for")
+    outcomes = _try_all([(config, layout) for layout in layouts])
+    if not config.json:
+        _print_layouts(list(zip(layouts, outcomes, strict=True)), gpus)
+    return int(all(outcome.refusal for outcome in outcomes))
+
+
+def _print_layouts(tried: list[tuple[ParallelLayout, _Outcome]], gpus: int) -> None:
+    """Those that hold the most come first."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    plans = [(layout, each.plan) for layout, each in tried if each.plan and not each.refusal]
+    table = Table("Layout", box=None, pad_edge=False)
+    for heading in "Weights", "KV tokens", "Contexts", "Longest context", "Sent a step":
+        table.add_column(heading, justify="right")
+    for layout, plan in sorted(plans, key=lambda each: -each[0].data * each[1].formats[0].tiers["device"].tokens):
+        (kv,) = plan.formats
+        counts = layout.data * kv.tiers["device"].tokens, layout.data * kv.tiers["device"].contexts, kv.max_model_len
+        table.add_row(str(layout), format_bytes(plan.weights), *(f"{n:,}" for n in counts), format_bytes(kv.sent_bytes))
+    if plans:
+        console.print(f"{gpus} x {plan.device} with {format_bytes(plan.device_memory)}")
+        console.print(f"KV is that of all engines, in contexts of {plan.context:,} tokens.")
+        console.print(f"Bytes are the busiest rank's, in a step that decodes {plan.max_num_seqs:,} tokens in all.\n")
+        console.print(table)
+    refusals: dict[str, list[str]] = {}
+    for layout, each in tried:
+        if each.refusal:
+            refusals.setdefault(re.sub(r"[\d.,]+", "", each.refusal), [each.refusal]).append(str(layout))
+    for refusal, first, *others in refusals.values():
+        console.print(f"\n{first}{f', and {len(others)} more like it' * bool(others)}: {refusal}")
 
 
 def _print_survey(outcomes: list[_Outcome]) -> None:
@@ -147,17 +200,32 @@ def _describe_experts(plan: ExpertPlan) -> str:
     return "\n".join(lines)
 
 
+def _describe_memory(stages: list[dict[str, int]], layout: ParallelLayout) -> str:
+    parts = dict.fromkeys(part for memory in stages for part in memory)
+    lines = [" ".join(f"{format_bytes(each.get(part, 0)):>11}" for each in stages) + f"  {part}" for part in parts]
+    count = layout.engine_size // len(stages)
+    names = (
+        f"ranks {first}-{first + count - 1}" if count > 1 else f"rank {first}"
+        for first in range(0, layout.engine_size, count)
+    )
+    return "\n".join([" ".join(f"{name:>11}" for name in names)] * (len(stages) > 1) + lines)
+
+
 def _print(config: PlanConfig, plan: CapacityPlan) -> None:
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold")
     facts.add_column(overflow="fold")
     facts.add_row("Model", f"{config.model} ({plan.architecture}, {plan.dtype})")
     facts.add_row("Device", f"{plan.device} with {format_bytes(plan.device_memory)}")
-    if (ranks := config.layout.size) > 1:
-        facts.add_row("Ranks", f"{ranks}; memory and bytes a token are given for one")
+    fullest = max(plan.formats, key=lambda each: len(each.memory))
+    if (layout := config.layout).size > 1:
+        facts.add_row("Ranks", f"{layout.size} ({layout}); bytes are one rank's, and contexts one engine's")
+    if fullest.sent_bytes:
+        facts.add_row(
+            "Sent", f"{format_bytes(fullest.sent_bytes)} at most, when {plan.max_num_seqs:,} tokens are decoded"
+        )
     facts.add_row("Step", f"up to {plan.max_num_seqs:,} choices and {plan.max_num_batched_tokens:,} tokens")
-    memory = max((each.memory for each in plan.formats), key=len) or {"weights": plan.weights}
-    facts.add_row("Memory", "\n".join(f"{format_bytes(nbytes):>11}  {part}" for part, nbytes in memory.items()))
+    facts.add_row("Memory", _describe_memory(fullest.stages or [fullest.memory or {"weights": plan.weights}], layout))
     if experts := next((each.experts for each in plan.formats if each.experts), None):
         facts.add_row("Experts", _describe_experts(experts))
 

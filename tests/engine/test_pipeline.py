@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from lockstep import in_lockstep
 from ranks import PRESSED, assert_alike, compare, workload
 from spillgate.engine import EngineConfig, SamplingParams, StartupError
 from spillgate.engine.batch import ScheduledSeq
@@ -43,6 +44,19 @@ def test_stages_give_one_ranks_logits_to_the_bit(start, tmp_path, caplog, family
 def test_steps_overlap_in_stages_of_two_ranks(start, llama):
     settings = {"speculative_config": {"method": "none"}}
     compare(start, llama[0], TWO | {"tensor_parallel_size": 2}, **settings)
+
+
+def test_stages_divide_contexts_prompts_and_experts_too(start, tmp_path):
+    save_tiny_model(tmp_path, "deepseek_v3")
+    divided = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "enable_expert_parallel": True}
+    with start(tmp_path, **PRESSED) as engine:
+        right = workload(engine)
+    for layout in divided, {"prefill_context_parallel_size": 2}:
+        with start(tmp_path, **PRESSED | TWO | layout | {"max_num_batched_tokens": 64}) as engine:
+            assert_alike(workload(engine), right)
+    with in_lockstep(tmp_path, **TWO) as engines:
+        for results in [*engines.run(workload, workload), engines.run(None, workload)[1]]:
+            assert_alike(results, right)
 
 
 @pytest.mark.parametrize("method", ["draft_model", "eagle3", "mtp", "dspark"])
