@@ -1,6 +1,6 @@
-"""Real servers of one and two ranks, put through what docs/scaling.md promises.
+"""Real servers of one and two ranks, put through what docs/parallelism.md promises.
 
-    make bench NAME=tensor_parallel ARGS='PROOF [MODEL] [FLAGS]'
+    make bench NAME=tensor_parallel ARGS='PROOF [MODEL] [--cut pp] [FLAGS]'
 
 Each proof raises if a promise is broken, and else gives its figures. MODEL may be a family of tiny.py.
 """
@@ -13,9 +13,11 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
+from huggingface_hub import snapshot_download
 
 from ranks import torchrun
 from serving import SPILLGATE, Server, has_exited, launch, parse_events, save_byte_level_tokenizer, serve, wait_until
@@ -36,14 +38,14 @@ SAMPLINGS = [
 
 
 @contextmanager
-def server_of(ranks, machines, model, *flags):
+def server_of(ranks, machines, model, *flags, cut):
     """With several machines, torchrun starts a rank on each. They are all this one."""
     if machines == 1:
-        with serve(model, "-tp", ranks, *flags) as server:
+        with serve(model, f"-{cut}", ranks, *flags) as server:
             server.roots = [psutil.Process(server.process.pid)]
             yield server
         return
-    command = ["--no-python", SPILLGATE, "serve", model, "--port", 0, "-tp", ranks, *flags]
+    command = ["--no-python", SPILLGATE, "serve", model, "--port", 0, f"-{cut}", ranks, *flags]
     with tempfile.NamedTemporaryFile("w") as log, torchrun(machines, 1, command, log) as agents:
         server = Server(agents[0], Path(log.name))
         server.roots = agents
@@ -56,11 +58,15 @@ def processes_of(server):
     return [each for root in server.roots for each in (root, *root.children(recursive=True))]
 
 
+def started_by(engine):
+    return [each for each in engine.children() if "spillgate.engine.worker" in each.cmdline()]
+
+
 def ranks_of(server):
     """In order: all that run a model."""
     first, *others = server.roots
     engine = next(each for each in first.children(recursive=True) if "spillgate.server.ipc.worker" in each.cmdline())
-    return [engine, *engine.children(), *(agent.children()[0] for agent in others)]
+    return [engine, *started_by(engine), *(agent.children()[0] for agent in others)]
 
 
 def replies(server):
@@ -83,11 +89,11 @@ def host_pools(server):
     return round(sum({about.st_ino: about.st_blocks for about in pools}.values()) * 512 / MIB, 2)
 
 
-def tokens(model, *flags):
+def tokens(model, *flags, cut):
     """Two ranks give the tokens of one, with graphs, spill and drafts, on one machine and on two."""
     figures, right = {}, None
     for ranks, machines in (1, 1), (2, 1), (2, 2):
-        with server_of(ranks, machines, model, *PRESSED, *flags) as server:
+        with server_of(ranks, machines, model, *PRESSED, *flags, cut=cut) as server:
             ours, scores = replies(server)
             right = right or (ours, scores)
             assert ours == right[0]
@@ -107,7 +113,7 @@ def tokens(model, *flags):
     return figures
 
 
-def memory(model, *flags):
+def memory(model, *flags, cut):
     """What each rank holds once it has answered a full batch, and once it sleeps."""
 
     def resident(rank, name):
@@ -116,7 +122,7 @@ def memory(model, *flags):
 
     figures = {}
     for count in 1, 2:
-        with server_of(count, 1, model, "--num-gpu-blocks-override", 16, *flags) as server:
+        with server_of(count, 1, model, "--num-gpu-blocks-override", 16, *flags, cut=cut) as server:
             server.ask(prompt="Hello")
             ranks, parts = ranks_of(server), ("weights", "arena")
             sizes = {part: round(server.metric("spillgate:memory_bytes", part=part) / MIB, 1) for part in parts}
@@ -127,11 +133,11 @@ def memory(model, *flags):
     return figures
 
 
-def speed(model, *flags):
+def speed(model, *flags, cut):
     """Tokens a second, for one stream and for 16."""
     figures = {}
     for count in 1, 2:
-        with server_of(count, 1, model, "--speculative-config", '{"method": "none"}', *flags) as server:
+        with server_of(count, 1, model, "--speculative-config", '{"method": "none"}', *flags, cut=cut) as server:
             for streams in 1, 1, 16:  # the first warms it up
                 began = time.perf_counter()
                 server.ask(prompt="Hello", n=streams, max_tokens=128, ignore_eos=True)
@@ -139,21 +145,19 @@ def speed(model, *flags):
     return figures
 
 
-def loss(model, *flags, how, when, victim, machines):
+def loss(model, *flags, cut, how, when, victim, machines):
     """The seconds from the signal until the server and all its ranks have gone, and its first error."""
     with tempfile.TemporaryDirectory() as folder:
         if when in ("importing", "loading"):
-            opening = launch(model, "-tp", 2, *flags, env={"TMPDIR": folder})
+            opening = launch(model, f"-{cut}", 2, *flags, env={"TMPDIR": folder})
         else:
-            opening = server_of(2, machines, model, *flags)
+            opening = server_of(2, machines, model, *flags, cut=cut)
         with opening as server:
             if when in ("importing", "loading"):
                 server.roots = [psutil.Process(server.process.pid)]
-                wait_until(server.engine_process().children)
+                wait_until(lambda: started_by(server.engine_process()))
                 wait_until(lambda: when == "importing" or "runs on" in server.log)
             ranks, processes = ranks_of(server), processes_of(server)
-            # Nothing here can end a stopped rank on another machine.
-            must_end = [server.roots[0], ranks[0]] if how == signal.SIGSTOP and machines > 1 else processes
             try:
                 if when == "stepping":
                     with server.open_stream(prompt="Hello", max_tokens=4000, ignore_eos=True) as reply:
@@ -166,7 +170,7 @@ def loss(model, *flags, how, when, victim, machines):
                     began = time.monotonic()
                 if when == "leaving":
                     server.process.terminate()
-                wait_until(lambda: all(map(has_exited, must_end)), 180)
+                wait_until(lambda: all(map(has_exited, processes)), 180)
                 seconds = round(time.monotonic() - began, 1)
             finally:
                 for each in processes:
@@ -178,31 +182,44 @@ def loss(model, *flags, how, when, victim, machines):
             return [seconds, *(line for line in server.log.splitlines() if "error" in line.lower())][:2]
 
 
-def losses(model, *flags):
-    """A rank is killed, or stopped, at each time of a server's life."""
-    cases = [(when, 1, 1) for when in ("importing", "loading", "idle", "stepping", "leaving")]
-    cases += [("stepping", 1, 2)]
-    engine = ("stepping", 0, 1)  # stopped, it is a stalled engine, which only /health tells of
+def losses(model, *flags, cut):
+    """Either rank is killed or frozen in mid-step, on one machine and on two."""
+    return _each_loss(model, flags, cut, [("stepping", victim, machines) for victim in (0, 1) for machines in (1, 2)])
+
+
+def other_losses(model, *flags, cut):
+    """And rank 1 at the other times of a server's life."""
+    return _each_loss(model, flags, cut, [(when, 1, 1) for when in ("importing", "loading", "idle", "leaving")])
+
+
+def _each_loss(model, flags, cut, cases):
     figures = {}
-    with ThreadPoolExecutor(3) as pool:  # most of the time goes in waiting for a stopped rank
-        for how in signal.SIGSTOP, signal.SIGKILL:
-            for when, victim, machines in cases + [engine] * (how == signal.SIGKILL):
-                name = f"{how.name} to rank {victim} while {when}" + " under torchrun" * (machines > 1)
-                figures[name] = pool.submit(loss, model, *flags, how=how, when=when, victim=victim, machines=machines)
+    with ThreadPoolExecutor(len(cases) + 1) as pool:  # most of the time goes in waiting for a frozen rank
+        for how, (when, victim, machines) in product([signal.SIGSTOP, signal.SIGKILL], cases):
+            name = f"{how.name} to rank {victim} while {when}" + " under torchrun" * (machines > 1)
+            case = {"cut": cut, "how": how, "when": when, "victim": victim, "machines": machines}
+            figures[name] = pool.submit(loss, model, *flags, **case)
     return {name: each.result() for name, each in figures.items()}
 
 
+def model_named(name, folder):
+    """A folder that has it."""
+    if "/" in name:
+        return name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+    from tiny import save_tiny_model
+
+    save_tiny_model(folder, name, vocab_size=384, max_position_embeddings=8192)
+    save_byte_level_tokenizer(Path(folder))
+    return folder
+
+
 if __name__ == "__main__":
-    proofs = {proof.__name__: proof for proof in (tokens, memory, speed, losses)}
+    proofs = {proof.__name__: proof for proof in (tokens, memory, speed, losses, other_losses)}
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("proof", choices=proofs)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--cut", choices=["tp", "pp"], default="tp")
     arguments, rest = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        if "/" not in arguments.model:
-            from tiny import save_tiny_model
-
-            save_tiny_model(folder, arguments.model, vocab_size=384, max_position_embeddings=8192)
-            save_byte_level_tokenizer(Path(folder))
-            arguments.model = folder
-        print(json.dumps(proofs[arguments.proof](arguments.model, *rest), indent=2))
+        figures = proofs[arguments.proof](model_named(arguments.model, folder), *rest, cut=arguments.cut)
+        print(json.dumps(figures, indent=2))
