@@ -111,7 +111,7 @@ class FormatPlan:
     tiers: dict[str, Room] = field(default_factory=dict)
     experts: ExpertPlan | None = None  # if they are offloaded
     stages: list[dict[str, int]] = field(default_factory=list)  # a pipeline's `memory` for each, from rank 0's on
-    sent_bytes: int = 0  # by the busiest rank, in a step in which all engines together decode `max_num_seqs` tokens
+    sent_bytes: int | None = None  # by the busiest rank, when all engines together decode `max_num_seqs` tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,8 +189,9 @@ class Planner:
         tiers = self._count_contexts(division, budget, groups, context)
         if context > longest:  # it cannot run, so it never reaches the lower tiers
             tiers = {tier: replace(room, contexts=0) for tier, room in tiers.items()}
-        sequences = -(-self._resolved.limits.sequences // config.data_parallel_size)
-        plan = replace(plan, sent_bytes=self._mesh.count(budget.workspace, sequences))
+        if self._spec.native:  # transformers' modules do not run without memory
+            sequences = -(-self._resolved.limits.sequences // config.data_parallel_size)
+            plan = replace(plan, sent_bytes=self._mesh.count(budget.workspace, sequences))
         return replace(plan, bytes_per_context=bounded_bytes(groups, context), max_model_len=longest, tiers=tiers)
 
     def _budget(self, format_name: str) -> MemoryPlan:

@@ -21,7 +21,7 @@ def plan_ranks(
         tightest = min(stages, key=lambda each: (not each.refusal, each.memory.get("kv_cache", 0)))
         pool = {name: size for name, size in tightest.memory.items() if name == "kv_cache"}
         memories = [{name: size for name, size in each.memory.items() if name != "kv_cache"} | pool for each in stages]
-        return replace(tightest, stages=memories, sent_bytes=max(each.sent_bytes for each in stages))
+        return replace(tightest, stages=memories, sent_bytes=max(each.sent_bytes or 0 for each in stages))
 
     joined_formats = list(map(joined, *(plan.formats for plan in plans)))
     return replace(plans[0], weights=max(plan.weights for plan in plans), formats=joined_formats)

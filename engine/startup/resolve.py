@@ -113,6 +113,8 @@ def _staged(spec: ModelSpec, config: EngineConfig, drafter: DrafterRecipe | None
     stage_layers(spec)  # it refuses a model that cannot be cut
     if config.hisparse_config is not None:  # its loads count on all earlier steps having been launched
         raise StartupError("--hisparse-config cannot be combined with --pipeline-parallel-size; leave one out")
+    if config.layout.in_lockstep and drafter and drafter.spec.experts:  # only the last stages would meet for its passes
+        raise StartupError("--pipeline-parallel-size cannot have both -dp and -ep with a drafter that has experts")
     return replace(spec, lends_embedding=drafter is not None and drafter.method != "draft_model")
 
 

@@ -150,7 +150,8 @@ def _print_layouts(tried: list[tuple[ParallelLayout, _Outcome]], gpus: int) -> N
     for layout, plan in sorted(plans, key=lambda each: -each[0].data * each[1].formats[0].tiers["device"].tokens):
         (kv,) = plan.formats
         counts = layout.data * kv.tiers["device"].tokens, layout.data * kv.tiers["device"].contexts, kv.max_model_len
-        table.add_row(str(layout), format_bytes(plan.weights), *(f"{n:,}" for n in counts), format_bytes(kv.sent_bytes))
+        sent = "" if kv.sent_bytes is None else format_bytes(kv.sent_bytes)
+        table.add_row(str(layout), format_bytes(plan.weights), *(f"{count:,}" for count in counts), sent)
     if plans:
         console.print(f"{gpus} x {plan.device} with {format_bytes(plan.device_memory)}")
         console.print(f"KV is that of all engines, in contexts of {plan.context:,} tokens.")

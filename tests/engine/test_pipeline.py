@@ -2,11 +2,13 @@
 
 import threading
 from array import array
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from lockstep import in_lockstep
+from lockstep import in_lockstep, save_with_mtp
 from ranks import PRESSED, assert_alike, compare, workload
 from spillgate.engine import EngineConfig, SamplingParams, StartupError
 from spillgate.engine.batch import ScheduledSeq
@@ -14,8 +16,10 @@ from spillgate.engine.models.pipeline import stage_layers
 from spillgate.engine.models.sharding import Mesh
 from spillgate.engine.models.spec import load_spec
 from spillgate.engine.parallel import group, microbatches
+from spillgate.engine.parallel.collectives import GlooGroup
 from spillgate.engine.parallel_layout import ParallelLayout
 from spillgate.engine.startup.capacity import meta_device
+from spillgate.engine.startup.layouts import plan_ranks
 from spillgate.engine.startup.resolve import ResolvedConfig
 from tiny import random_prompt, save_tiny_model
 
@@ -72,6 +76,29 @@ def test_quantized_kv_and_sleep(start):
     assert_alike(workload(engine), workload(start(**settings)), tolerance=0)
 
 
+def test_a_plan_has_each_stages_memory_and_the_bytes_that_a_step_sends(start, tmp_path, monkeypatch):
+    save_tiny_model(tmp_path, "deepseek_v3")
+    settings = PRESSED | TWO | {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, "enforce_eager": True}
+    settings |= {"speculative_config": {"method": "none"}}
+    config, device = EngineConfig(model=str(tmp_path), **settings), partial(meta_device, "cpu", 2**32, 4)
+    (plan,), engine = plan_ranks(config, device, 0, None, "auto").formats, start(tmp_path, **settings)
+    assert plan.stages[0] == engine.info.memory and plan.stages[0]["weights"] != plan.stages[1]["weights"]
+
+    sent, trade, send_to = Counter(), GlooGroup.trade, GlooGroup.send_to
+
+    def counting(method, size):
+        def counted(group, *arguments):
+            sent[group.links.rank] += size(group, *arguments)
+            method(group, *arguments)
+
+        return counted
+
+    monkeypatch.setattr(GlooGroup, "trade", counting(trade, lambda group, _, parts: parts[1 - group.rank].nbytes))
+    monkeypatch.setattr(GlooGroup, "send_to", counting(send_to, lambda _, x, *rest: x.nbytes))
+    engine.generate([[token] for token in range(config.max_num_seqs)], SamplingParams(max_tokens=1))
+    assert max(sent.values()) == plan.sent_bytes
+
+
 def test_microbatches_cover_every_row_once_and_sample_last():
     pages = [array("i", range(8))]
     step = [ScheduledSeq(0, 9, 1, pages, 1), ScheduledSeq(1, 4, 47, pages, 1, scored=range(10, 50))]
@@ -96,13 +123,18 @@ def test_layers_are_shared_out_evenly_but_stay_with_the_kv_that_they_read(llama)
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
+        ("mtp", {"data_parallel_size": 2, "enable_expert_parallel": True}, "with a drafter that has experts"),
         ("gemma4_small", {}, "has an embedding for each layer"),
         ("llama", {"model_impl": "transformers"}, "would run on transformers' modules"),
         ("glm_moe_dsa", {"hisparse_config": {}}, "--hisparse-config cannot be combined"),
     ],
 )
 def test_what_cannot_be_staged_is_refused(tmp_path, family, settings, message):
-    save_tiny_model(tmp_path, family)
+    if family == "mtp":
+        save_with_mtp(tmp_path)
+        settings = settings | {"speculative_config": {"method": "mtp"}}
+    else:
+        save_tiny_model(tmp_path, family)
     config = EngineConfig(model=str(tmp_path), **TWO, **settings)
     with pytest.raises(StartupError, match=message):
         ResolvedConfig(config, meta_device("cpu", 2**32), Mesh(config.layout).tensor)

@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -80,6 +81,24 @@ def test_a_pod_has_real_flags_real_probes_and_time_to_drain(server, monkeypatch,
     assert pod["terminationGracePeriodSeconds"] > sleep + config.shutdown_timeout + SHUTDOWN_SECONDS
     for probe in "startupProbe", "livenessProbe", "readinessProbe":
         assert server.http.get(container[probe]["httpGet"]["path"]).status_code == 200
+
+
+def test_two_nodes_have_real_flags_find_each_other_and_probe_only_the_first(server):
+    spec = spec_of("StatefulSet", "two-nodes")
+    (container,), names = spec["template"]["spec"]["containers"], spec_of("Service", spec["serviceName"])
+    for number in range(spec["replicas"]):
+        words = [word.replace("$(NODE_RANK)", str(number)) for word in container["args"]]
+        assert (config := flags.parse(ServeConfig, words, command="serve")).machine == (2, number)
+    assert config.layout.size == 2 * container["resources"]["limits"]["nvidia.com/gpu"]
+    assert config.master_addr == f"two-nodes-0.{spec['serviceName']}" and names["publishNotReadyAddresses"]
+
+    def probe(name, number, path=None):
+        _, _, code, own_path = container[name]["exec"]["command"]
+        command = [sys.executable, "-S", "-c", code.replace("8000", str(server.http.base_url.port)), path or own_path]
+        return subprocess.run(command, env={"NODE_RANK": str(number)}).returncode
+
+    assert [probe(name, 0) for name in ("startupProbe", "livenessProbe", "readinessProbe")] == [0] * 3
+    assert [probe("livenessProbe", number, "/nothing") for number in range(2)] == [1, 0]
 
 
 def test_the_routers_pod_has_real_flags():
