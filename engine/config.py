@@ -344,7 +344,8 @@ class EngineConfig:
         settings = {each.name: getattr(self, each.name) for each in fields(EngineConfig) if each.metadata}
         settings |= {name: settings[name] is not None and "set" for name in (*_LOCAL, *_LOCAL_JSON)}
         del settings["hf_token"]  # only a machine that lacks the files needs it
-        return {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
+        plain = json.loads(json.dumps(settings, default=str))  # as they arrive from another process
+        return {f"--{name.replace('_', '-')}": value for name, value in plain.items()}
 
     def _require(self, name: str, holds: bool, what: str) -> None:
         if not holds:

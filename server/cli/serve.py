@@ -77,6 +77,7 @@ def _serve_headless(config: ServerConfig) -> int:
 
     for each in signal.SIGINT, signal.SIGTERM:
         signal.signal(each, signal.SIG_IGN)
+    guard(config)
     with EngineProcesses(config) as processes:
         processes.configure(config)
         return serve_headless(processes)

@@ -1,8 +1,9 @@
 """Real servers of several engines, and of whole experts on each rank, put through what docs/parallelism.md promises.
 
-    make bench NAME=data_parallel ARGS='PROOF [FLAGS]'
+    make bench NAME=data_parallel ARGS='PROOF [...]'
 
-Each proof raises if a promise is broken, and else gives its figures. FLAGS go to `spillgate bench`, for `speed`.
+Each proof raises if a promise is broken, and else gives its figures. `speed` takes flags of `spillgate bench`, and
+`tokens` layouts, each in quotes.
 """
 
 import argparse
@@ -35,6 +36,7 @@ from tiny import save_tiny_model
 
 MIB = 2**20
 NO_DRAFTS = "--speculative-config", '{"method": "none"}'
+LAYOUTS = "-dp 2", "-tp 4 -ep", "-dp 4 -ep", "-dp 2 -tp 2 -ep", "-dp 2 -ep torchrun"
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 LOAD = "--concurrency 32 --conversations 48 --prompt-tokens 96 --follow-up-tokens 16 --output-tokens 16 --seed 0"
 # DeepSeek-V2-Lite's attention and count of experts, in narrower and fewer layers.
@@ -87,11 +89,11 @@ def by_engine(server, name, **labels):
     return [server.metric(name, engine=str(number), **labels) for number in range(count)]
 
 
-def tokens():
+def tokens(*layouts):
     """Each layout gives the tokens of one rank: with spill and drafts, and for one token while other engines idle."""
     figures, right = {}, None
     with mixture() as model:
-        for layout in "-tp 1", "-dp 2", "-tp 4 -ep", "-dp 4 -ep", "-dp 2 -tp 2 -ep", "-dp 2 -ep torchrun":
+        for layout in "-tp 1", *(layouts or LAYOUTS):
             with server_of(model, layout, *PRESSED) as server:
                 ours, scores = replies(server)
                 ours.append(server.choice(prompt=[5], ignore_eos=True, return_token_ids=True)["token_ids"])
@@ -145,7 +147,7 @@ def speed(*load):
             assert not result.returncode, result.stderr
             hits, queries = (sum(by_engine(server, f"vllm:prefix_cache_{each}_total")) for each in ("hits", "queries"))
             figures[count] = {
-                "seconds": round(sum(part["seconds"] for part in json.loads(result.stdout)["results"]), 1),
+                "seconds": round(sum(part["seconds"] for part in json.loads(result.stdout)), 1),
                 "hit_rate": round(hits / queries, 4),
                 "step_tokens_by_engine": by_engine(server, "spillgate:step_tokens_total"),
             }
@@ -156,11 +158,11 @@ def speed(*load):
 
 def loss(model, how, layout, victim):
     """Each engine has a stream when the signal comes. Gives the seconds until the server has healed, or has gone."""
-    flags = "--num-gpu-blocks-override", 600, "--enforce-eager", *NO_DRAFTS
+    flags = "--num-gpu-blocks-override", 600, "--stall-timeout", 60, *NO_DRAFTS
     with server_of(model, layout, *flags) as server, ExitStack() as streams:
         ranks, processes = ranks_of(server), processes_of(server)
         try:
-            ask = partial(server.open_stream, max_tokens=8000, ignore_eos=True)
+            ask = partial(server.open_stream, max_tokens=1000, ignore_eos=True)
             pieces = [streams.enter_context(ask(prompt=[token] * 40)).iter_text() for token in (5, 6)]
             firsts = list(map(next, pieces))
             ranks[victim].send_signal(how)

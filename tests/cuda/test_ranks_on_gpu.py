@@ -8,7 +8,7 @@ from tiny import save_tiny_model
 
 pytestmark = pytest.mark.gpu
 
-CASES = ["eager", "dense", "experts", "sparse_latent", "eagle3"]
+CASES = ["eager", "dense", "experts", "whole_experts", "sparse_latent", "eagle3"]
 
 
 @pytest.fixture(scope="module")
@@ -19,6 +19,7 @@ def on_two(tmp_path_factory, drafters):
     save_tiny_model(folder / "sparse_latent", "glm_moe_dsa")
     cases = {name: {"model": folder / name} for name in CASES}
     cases["eager"] = {"model": folder / "dense", "enforce_eager": True}
+    cases["whole_experts"] = {"model": folder / "experts", "enable_expert_parallel": True}
     cases["sparse_latent"] |= {"hisparse_config": {"device_buffer_size": 32}}
     cases["eagle3"] = drafters.settings("eagle3")
     cases = {name: PRESSED | case for name, case in cases.items()}

@@ -4,13 +4,13 @@ from functools import partial
 
 import pytest
 
+from layouts import as_mxfp4, write
 from lockstep import in_lockstep, save_with_mtp
 from ranks import PRESSED, assert_alike, compare, workload
-from spillgate.engine import Engine, SamplingParams
+from spillgate.engine import Engine, EngineConfig, SamplingParams
 from spillgate.engine.errors import StartupError
 from spillgate.engine.models.layers import divided
-from spillgate.engine.parallel.collectives import GlooGroup
-from tiny import save_tiny_model
+from spillgate.engine.startup.capacity import Planner, meta_device
 
 pytestmark = pytest.mark.usefixtures("unchecked", "followers", "always_load")
 
@@ -25,7 +25,7 @@ def one_token(engine):
 @pytest.fixture(scope="module")
 def latent(tmp_path_factory):
     """Eight experts and a shared one. A token picks within one half, so the other's ranks get no row of it."""
-    save_with_mtp(folder := tmp_path_factory.mktemp("latent"))
+    save_with_mtp(folder := tmp_path_factory.mktemp("latent"), moe_intermediate_size=32)
     return folder
 
 
@@ -43,8 +43,7 @@ def test_engines_give_one_ranks_logits_to_the_bit_whoever_is_idle_or_asleep(star
         assert engines.run(None, None, one_token)[2] == tokens
 
 
-def test_engines_of_several_ranks_sum_as_gpus_do(start, latent, monkeypatch):
-    monkeypatch.setattr(GlooGroup, "sends_padding", True)
+def test_engines_of_several_ranks_sum_as_gpus_do(start, latent, gloo_as_nccl):
     alone = start(latent, **PRESSED)
     with in_lockstep(latent, tensor_parallel_size=2, enforce_eager=True) as engines:
         ours, tokens = engines.run(short, one_token)
@@ -52,8 +51,9 @@ def test_engines_of_several_ranks_sum_as_gpus_do(start, latent, monkeypatch):
     assert tokens == one_token(alone)
 
 
-def test_a_drafters_experts_keep_step_too(start, latent):
+def test_a_drafters_experts_keep_step_too_and_may_be_quantized(start, latent):
     settings = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "num_gpu_blocks_override": 64}
+    settings["quantization"] = "int4"
     expected = short(start(latent, **PRESSED | settings))
     with in_lockstep(latent, **settings) as engines:
         ours, _ = engines.run(short, one_token)
@@ -62,10 +62,20 @@ def test_a_drafters_experts_keep_step_too(start, latent):
     assert ours["stats"]["speculation"]["accepted_tokens"]
 
 
-def test_tensor_parallel_ranks_count_biases_once(start, tmp_path):
-    save_tiny_model(tmp_path, "gpt_oss")
+def test_tensor_parallel_ranks_hold_published_codes_and_count_biases_once(start, tmp_path):
+    config, tensors, _ = as_mxfp4(tmp_path / "floats")
     layout = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
-    compare(start, tmp_path, layout, num_gpu_blocks_override=64)
+    compare(start, write(tmp_path / "mxfp4", config, tensors), layout, tolerance=0.05, num_gpu_blocks_override=64)
+
+
+def test_a_rank_holds_a_quarter_of_the_experts(latent):
+    def weights(**layout):
+        config = EngineConfig(model=str(latent), dtype="float32", speculative_config={"method": "none"}, **layout)
+        return Planner(config, meta_device("cpu", 2**34), 0).plan(None, "auto").weights
+
+    experts = 8 * 3 * 64 * 32 * 4
+    saved = weights() - weights(data_parallel_size=4, enable_expert_parallel=True)
+    assert saved == pytest.approx(experts * 3 / 4, abs=1024)  # a few constants come with the exchange
 
 
 def test_what_cannot_work_is_refused(start, llama):

@@ -4,7 +4,7 @@ import json
 import os
 import select
 import tempfile
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from queue import SimpleQueue
@@ -31,23 +31,26 @@ def save_with_mtp(folder, **shape):
 
 class Driver:
     def __init__(self):
-        self._jobs, (self._heard, self._sound) = SimpleQueue(), os.pipe()
+        self.jobs, self.results = SimpleQueue(), SimpleQueue()
+        self._heard, self._sound = os.pipe()
 
     def submit(self, job):
         """`job` is given the engine. None closes it."""
-        self._jobs.put((job, future := Future()))
+        self.jobs.put(job)
         os.write(self._sound, b"!")
-        return future
 
-    def run(self, config, started):
+    def result(self):
+        if isinstance(result := self.results.get(timeout=60), BaseException):
+            raise result
+        return result
+
+    def run(self, config):
         try:
             with Engine(config) as engine:
-                started.set_result(engine.info)
+                self.results.put(engine.info)
                 self._serve(engine)
         except BaseException as error:
-            if started.done():
-                raise
-            started.set_exception(error)
+            self.results.put(error)
 
     def _serve(self, engine):
         poller = select.poll()
@@ -56,26 +59,24 @@ class Driver:
         while True:
             if self._heard in dict(poller.poll(0 if engine.busy else None)):
                 os.read(self._heard, 1)
-                job, future = self._jobs.get()
-                if job is None:
+                if not (job := self.jobs.get()):
                     return
-                try:
-                    future.set_result(job(engine))
-                except BaseException as error:
-                    future.set_exception(error)
-                    raise
+                self.results.put(job(engine))
             elif engine.busy:
                 assert not engine.step()
 
 
 class Engines:
-    def __init__(self, drivers, infos):
-        self._drivers, self.infos = drivers, infos
+    def __init__(self, drivers):
+        self._drivers, self.infos = drivers, [each.result() for each in drivers]
 
     def run(self, *jobs):
         """A job for each of the first engines, all at once. The rest, and those given None, only keep step."""
-        futures = [job and driver.submit(job) for job, driver in zip(jobs, self._drivers, strict=False)]
-        return [future and future.result(60) for future in futures]
+        given = list(zip(jobs, self._drivers, strict=False))
+        for job, driver in given:
+            if job:
+                driver.submit(job)
+        return [job and driver.result() for job, driver in given]
 
 
 @contextmanager
@@ -84,13 +85,12 @@ def in_lockstep(model, engines=2, **settings):
     layout = {"data_parallel_size": engines, "enable_expert_parallel": True, "device": "cpu"}
     config, drivers = EngineConfig(model=str(model), **PRESSED | layout | settings), [Driver() for _ in range(engines)]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(engines, "engine") as threads:
-        starts = [Future() for _ in drivers]
-        configs = [replace(config.for_engine(number), meeting_folder=folder) for number in range(engines)]
-        lives = [threads.submit(each.run, *given) for each, *given in zip(drivers, configs, starts, strict=True)]
+        for number, driver in enumerate(drivers):
+            threads.submit(driver.run, replace(config.for_engine(number), meeting_folder=folder))
         try:
-            yield Engines(drivers, [each.result() for each in starts])
+            yield Engines(drivers)
         finally:
             for driver in drivers:
                 driver.submit(None)
-        for life in lives:
-            life.result()
+    for driver in drivers:
+        assert driver.results.empty(), driver.result()
