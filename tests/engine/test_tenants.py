@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import embedders
+from lora import projections, write_adapter
 from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError
 from spillgate.engine.devices.base import Device
 from spillgate.engine.tenants import open_engines
@@ -98,6 +99,18 @@ def test_an_evicted_model_comes_back_with_its_conversation(share, folders, tmp_p
     assert not chat.stats().residency.is_whole
     assert ask(chat, PROMPT) == (tokens, {"host": 64})
     assert run(embedder, pooling)["", 0][0].pooled == vector
+
+
+def test_an_adapter_takes_its_room_from_the_budget_and_leaves_with_its_model(share, folders, tmp_path):
+    (tuned, other), _ = share(folders[:1] * 2, enable_lora=True)
+    adapter = write_adapter(tmp_path / "adapter", projections(folders[0]), rank=8)
+    tokens, _ = ask(tuned, PROMPT, adapter=adapter)
+    pages = tuned.stats().adapters.resident_bytes
+    squeeze([tuned, other], pages)
+    assert ask(other, PROMPT)[0] != tokens
+    assert not tuned.stats().adapters.resident
+    assert ask(tuned, PROMPT, adapter=adapter) == (tokens, {"host": 64})
+    assert tuned.stats().adapters.loads == {"file": 1, "host": 1}
 
 
 def test_only_as_much_leaves_as_a_busy_models_kv_needs(share, folders):

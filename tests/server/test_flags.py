@@ -311,7 +311,7 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
 @pytest.mark.parametrize(
     ("config", "page"),
     [
-        (ServerConfig, "configuration.md"),
+        (ServeConfig, "configuration.md"),
         (BenchConfig, "performance.md"),
         (SweepConfig, "performance.md"),
         (QuantizeConfig, "models.md"),
