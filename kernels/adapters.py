@@ -95,7 +95,7 @@ class Layout:
         self._placed: dict[tuple[int, bool], tuple[int, NDArray[Any]]] = {}
         at = [pair.entry for pair in pairs]
         places = [(self._place(a, False), self._place(b, True), -(-len(a) // RANKS)) for _, a, b, _ in pairs]
-        self._directory[at, :3] = places
+        self._directory[at, :3] = np.reshape(places, (-1, 3))
         self._directory.view(np.float32)[at, 3] = [pair.scale for pair in pairs]
 
     def count_pages(self, page_bytes: int) -> int:

@@ -20,8 +20,8 @@ from spillgate.engine.kv.tiers import Restore
 
 _PATIENCE = 2.0  # seconds for which others may overtake a sequence that only --max-loras holds back
 
-# Given a folder and its digest, begins to write pages by their places in the adapter. The result is why that failed.
-Fill = Callable[[str, bytes, dict[int, int]], Future[str | None]]
+# Given a folder and its digest, begins to write pages by their places in the adapter. Text says why that failed.
+Fill = Callable[[str, bytes, dict[int, int]], Future[int | str]]
 
 
 class Settings(NamedTuple):
@@ -106,6 +106,7 @@ class AdaptedCache(KVCacheManager):
 
     def poll(self) -> None:
         """Read from their files what the lower tiers have failed to supply."""
+        self.tiers.poll()
         for adapter, load in list(self.loading.items()):
             if restore := load.restore:
                 restore.advance()
@@ -164,12 +165,12 @@ class AdaptedCache(KVCacheManager):
             filling = self.settings.fill(adapter.adapter.path, adapter.digest, rest)
             self.tiers.copies.when_done(filling, partial(self._end_load, adapter, "file"))
         else:
-            self._end_load(adapter, next((tier for tier in sources if tier != "host"), "host"), None)
+            self._end_load(adapter, next((tier for tier in sources if tier != "host"), "host"), len(sources))
 
-    def _end_load(self, adapter: AdapterPages, tier: str, fault: str | None) -> None:
+    def _end_load(self, adapter: AdapterPages, tier: str, result: int | str) -> None:
         load, totals = self.loading.pop(adapter), self.totals
-        if fault:
-            self.failed.append((adapter, fault))
+        if isinstance(result, str):
+            self.failed.append((adapter, result))
         else:
             for place in load.places:
                 self._group.pool.cache_page(adapter.pages[place], adapter.keys[place])

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import starmap
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from spillgate.engine.checkpoints.checkpoint import Checkpoint
-from spillgate.engine.checkpoints.naming import Place, Rename, Renamed
+from spillgate.engine.checkpoints.naming import EXPERT, Place, Rename, Renamed
 from spillgate.engine.checkpoints.peft import Description, Files, Module, Stored
 from spillgate.engine.errors import AdapterError
 from spillgate.engine.models.families.common import stacked
@@ -23,7 +24,24 @@ from spillgate.kernels.adapters import Layout, Pair, converted
 _LAYOUT_VERSION = 1  # of an adapter's pages, which lower tiers keep
 _TOWER = re.compile(r"(model\.)?(visual|vision_\w+|multi_modal_projector|embed_vision|audio_tower|embed_audio)\.")
 _SAVED_TABLE = re.compile(r".*\b(embed_tokens|lm_head)(\.base_layer)?\.weight")
+_LAYER = re.compile(r"(?<=\blayers\.)\d+")
 _COMPARED_ROWS = 1024
+# PEFT names modules as transformers has them in memory, which is not always as a checkpoint does.
+_IN_MEMORY = {
+    "router.layer": "router",
+    "^model": "model.language_model",
+    "^backbone": "model",
+    # DeepSeek-V4's:
+    "indexer.compressor": "indexer",
+    "attn.indexer": "attn.compressor.indexer",
+    "weights_proj": "scorer.weights_proj",
+    "attn": "self_attn",
+    "wq_a": "q_a_proj",
+    "wq_b": "q_b_proj",
+    "wkv": "kv_proj",
+    "wgate": "gate_proj",
+    "wo_b": "o_b_proj",
+}
 
 Array = NDArray[Any]
 
@@ -49,15 +67,19 @@ class AdapterFitter:
     ) -> None:
         self._model, self._page_bytes, self._max_rank = model, page_bytes, max_rank
         self._takes_images, self._open_base = takes_images, open_base
-        # PEFT names modules as transformers has them in memory, which is not always as a checkpoint does.
         spec, stacks = model.spec, []
         if spec.experts and spec.squared_relu:
             stacks = [Rename(f"mlp.experts.*.{part}", f"mlp.experts.{part}") for part in ("up_proj", "down_proj")]
         elif spec.experts and not any("gate_up_proj" in each.theirs and "*" in each.ours for each in spec.renames):
             stacks = stacked("mlp.experts.gate_up_proj", "mlp.experts.down_proj", whole_size(spec.experts.size))
-        moved = [Rename("^model", "model.language_model"), Rename("^backbone", "model")]
-        self._renames = [*stacks, *spec.renames, Rename("router.layer", "router"), *moved]
-        self.stamp = hashlib.sha256(repr((_LAYOUT_VERSION, page_bytes, model.dtype, model.sites)).encode()).digest()
+        self._renames = [*stacks, *spec.renames, *starmap(Rename, _IN_MEMORY.items())]
+        layout = _LAYOUT_VERSION, page_bytes, model.dtype, model.sites, spec.mesh.engine.size
+        self.stamp = hashlib.sha256(repr(layout).encode()).digest()
+        layers = {int(number) for site in model.sites for name in site.parts for number in _LAYER.findall(name)}
+        experts = next((site.experts for site in model.sites if site.experts), None)
+        # The numbers of those that other ranks hold.
+        self._elsewhere = {_LAYER: set(range(spec.layers)) - layers}
+        self._elsewhere[EXPERT] = set(range(spec.experts.count)) - set(experts) if spec.experts and experts else set()
         self.plan = lru_cache(16)(self._plan)
 
     def pack(self, files: Files) -> torch.Tensor:
@@ -79,6 +101,12 @@ class AdapterFitter:
         modules, others = description.contents()
         if not self._takes_images:  # then its vision tower never runs
             modules = {name: module for name, module in modules.items() if not _TOWER.match(name)}
+        if not modules:
+            raise AdapterError("it adapts no module of this model")
+        for pattern, numbers in self._elsewhere.items():
+            modules = {
+                name: each for name, each in modules.items() if numbers.isdisjoint(map(int, pattern.findall(name)))
+            }
         names = Renamed(cast(Checkpoint, {f"{name}.weight" for name in modules}))
         names.renames, matches, unused = self._renames, list[_Match](), set(modules)
         for site in sorted(self._model.sites, key=lambda site: bool(site.experts)):
@@ -93,11 +121,11 @@ class AdapterFitter:
             name, architecture = min(unused), self._model.spec.architecture
             if _TOWER.match(name):
                 raise AdapterError(f"it adapts {name}, of the vision tower; for text alone, use --language-model-only")
-            if ".experts." in name and self._model.spec.mesh.expert.size > 1:
-                raise AdapterError("it adapts routed experts, which cannot be combined with --enable-expert-parallel")
+            if ".experts." in name and self._model.spec.mesh.exchange.size > 1:
+                raise AdapterError(
+                    "it adapts routed experts, which --enable-expert-parallel sends the rows of other ranks"
+                )
             raise AdapterError(f"it adapts {name}, and this {architecture} has no such module that can be adapted")
-        if not matches:
-            raise AdapterError("it adapts no module of this model")
         plan = Plan(description, matches, dict(map(self._table, others.items())), 0)
         return plan._replace(pages=self._lay_out(plan, None).count_pages(self._page_bytes))
 

@@ -40,6 +40,12 @@ class ParallelGroup(RankInfo):
         names = self.compare_notes(_machine())
         self.machines = [[rank for rank in range(self.size) if names[rank] == name] for name in dict.fromkeys(names)]
 
+    def twin(self, name: str) -> "ParallelGroup":
+        """The same ranks, for the messages of another thread."""
+        twin = ParallelGroup(self.links, self.members)
+        twin._messages = self.links.gloo(name, self.members) if self._others else None
+        return twin
+
     def least(self, ours: int) -> int:
         return min(self.compare_notes(ours))
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from hashlib import sha256
 from itertools import islice
 
 from spillgate.engine.api import Adapter, AdapterStats
@@ -21,8 +20,8 @@ _LOOK_AHEAD = 8  # waiting sequences
 _REMEMBERED = 4096  # adapters that no request has. One that is forgotten is only hashed again
 _LISTED = 256  # names in a report
 
-# Begins to read an adapter. The result is its digest, the name of its pages and their count; or why it is refused.
-Identify = Callable[[Adapter], Future[tuple[bytes, bytes, int] | str]]
+Found = tuple[bytes, list[bytes]] | str  # an adapter's digest and the keys of its pages, or why it is refused
+Identify = Callable[[str], Future[Found]]  # begins to read a folder
 
 
 class AdapterQueue:
@@ -61,7 +60,7 @@ class AdapterQueue:
         if not adapter.digest and adapter not in self._unknown:
             self._unknown.add(adapter)
             copies = self._cache.tiers.copies
-            copies.when_done(self._identify(adapter.adapter), partial(self._identified, adapter, copies.clock()))
+            copies.when_done(self._identify(adapter.adapter.path), partial(self._identified, adapter, copies.clock()))
 
     def finish(self, request_id: str) -> None:
         if adapter := self._requests.pop(request_id, None):
@@ -73,7 +72,6 @@ class AdapterQueue:
 
     def take_ready(self) -> list[str]:
         """The requests whose wait is over. A reply ends where the pool has no more room for it beside its adapter."""
-        self._cache.tiers.poll()
         self._cache.poll()
         ready = []
         for request_id, choices in list(self.waiting.items()):
@@ -110,10 +108,10 @@ class AdapterQueue:
         return [(name, cause) for name, cause in failures.items() if name in self._requests]
 
     def settle(self) -> None:
-        """Wait for the loads that were begun for requests which have gone."""
+        """Wait for the loads that have begun, as they hold pages."""
         while self._cache.loading:
             self._cache.tiers.copies.wait(0.01)
-            self.take_ready()
+            self._cache.poll()
 
     def stats(self) -> AdapterStats:
         totals, (resident, resident_bytes) = self._cache.totals, self._cache.count_resident()
@@ -128,13 +126,12 @@ class AdapterQueue:
             load_seconds=dict(totals.load_seconds),
         )
 
-    def _identified(self, adapter: AdapterPages, began: float, found: tuple[bytes, bytes, int] | str) -> None:
+    def _identified(self, adapter: AdapterPages, began: float, found: Found) -> None:
         self._unknown.remove(adapter)
         if isinstance(found, str):
             self._cache.failed.append((adapter, found))
         else:
-            adapter.digest, name, count = found
-            adapter.keys = [sha256(name + place.to_bytes(4)).digest() for place in range(count)]
+            adapter.digest, adapter.keys = found
             adapter.seconds_to_identify = self._cache.tiers.copies.clock() - began
 
     def _fail(self, adapter: AdapterPages, cause: str, requests: list[str]) -> None:

@@ -29,15 +29,11 @@ def wants_adapters(config: EngineConfig) -> bool:
 class AdapterSetup:
     def __init__(self, config: EngineConfig, spec: ModelSpec) -> None:
         """Before any weights are fetched."""
-        self._config, self._ranks = config, spec.mesh.engine
+        self._config = config
         if not spec.native:
             raise StartupError(f"LoRA needs Spillgate's own modules, and this {spec.architecture} is on transformers'")
-        unfit = {
-            "--hisparse-config": config.hisparse_config is not None,
-            "--pipeline-parallel-size": config.pipeline_parallel_size > 1,
-        }
-        if flag := next((flag for flag, is_set in unfit.items() if is_set), None):
-            raise StartupError(f"LoRA cannot be combined with {flag}")
+        if config.hisparse_config is not None:
+            raise StartupError("LoRA cannot be combined with --hisparse-config")
         source = config.named_source
 
         def fetch(name: str, path: str, revision: str | None = None) -> Adapter:
@@ -60,7 +56,7 @@ class AdapterSetup:
 
     def build_cache(self, loader: AdapterLoader, group: int, pieces: list[Pieces], *arguments: Any) -> AdaptedCache:
         """`arguments` are a KVCacheManager's."""
-        spills = bool(self._ranks.least(pieces[group].parts == len(self._ranks.neighbours)))
+        spills = pieces[group].parts == self._config.layout.engine_size
         return AdaptedCache(Settings(group, loader.fill, self._config.max_loras, MAX_ADAPTER_PAGES, spills), *arguments)
 
     def _check_each(self, check: Callable[[Path], Any]) -> None:

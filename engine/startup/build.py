@@ -189,7 +189,7 @@ class _Startup:
         if lora := resolved.adapters:
             pool = on_device[budget.main][1]
             fitter = lora.fit(self.target.model, resolved.folder, pool.shape[1], bool(resolved.tower))
-            loader = self.rank_setup.build_adapter_loader(runner, fitter, pool)
+            loader = self.rank_setup.build_adapter_loader(fitter, pool)
             scheduler = Scheduler(lora.build_cache(loader, budget.main, budget.pieces, *cache), limits, pacer)
             adapters = AdapterQueue(scheduler, loader.identify, lora.default)
             info = replace(info, takes_adapters=True, adapters=lora.named)

@@ -76,7 +76,7 @@ class SingleRank:
     def keep_step(self) -> None:
         """Run this rank's experts for the other engines."""
 
-    def build_adapter_loader(self, runner: Runner, fitter: AdapterFitter, pool: Tensor) -> AdapterLoader:
+    def build_adapter_loader(self, fitter: AdapterFitter, pool: Tensor) -> AdapterLoader:
         return self.resources.enter_context(closing(AdapterLoader(self.device, fitter, pool)))
 
     def begin(self, runner: Runner, sleepables: list[Sleepable]) -> list[Sleepable]:
@@ -127,8 +127,8 @@ class MultiRank(SingleRank):
         self._runners.add(runner := kind(self.ranks, pieces.parts, self.device, kernels, stages, drafting, arena))
         return runner
 
-    def build_adapter_loader(self, runner: Runner, fitter: AdapterFitter, pool: Tensor) -> AdapterLoader:
-        self._adapters = RankAdapterLoader(self.ranks, lambda: runner.steps_in_flight, self.device, fitter, pool)
+    def build_adapter_loader(self, fitter: AdapterFitter, pool: Tensor) -> AdapterLoader:
+        self._adapters = RankAdapterLoader(self.ranks, lambda: self._runner.orders_in_flight, self.device, fitter, pool)
         return self.resources.enter_context(closing(self._adapters))
 
     def begin(self, runner: Runner, sleepables: list[Sleepable]) -> list[Sleepable]:
@@ -157,7 +157,9 @@ class MultiRank(SingleRank):
                 self._copier.move(*move)
             case ["spread", *spread]:
                 self._copier.spread(*spread)
-            case ["adapter", in_flight, path, digest, pages]:
+            case ["identify", path]:
+                self._adapters.identify(path)
+            case ["fill", in_flight, path, digest, pages]:
                 self._runner.settle(in_flight)
                 self._adapters.fill(path, bytes.fromhex(digest), dict(pages))
             case ["leave"]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from spillgate.kernels import adapters as layout
 from spillgate.kernels.adapters import Adapters
+from spillgate.kernels.cuda.attention import dot
 from spillgate.kernels.cuda.fields import TOKENS
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.types import Rows
@@ -38,7 +39,7 @@ class TritonAdapters(Kernels):
         scratch: Tensor,
     ) -> None:
         rows, heads, inputs = x.shape
-        shares = max(1, min(_MOST_SHARES, _PROGRAMS // (rows * heads)))
+        shares = max(1, min(_MOST_SHARES, _PROGRAMS // (rows * heads), triton.cdiv(max(inputs, *widths), BLOCK.value)))
         experts = 0 if adapters.starts is None else len(adapters.starts) - 1
         for shrinks, expands in [(True, True)] if shares == 1 else [(True, False), (False, True)]:
             adapt[rows, heads * len(widths), shares](
@@ -97,12 +98,8 @@ def adapt(
 ):  # fmt: skip
     """`lows` is [shares, rows, heads * parts, MAX_RANK]."""
     first, head, part, share = tl.program_id(0), tl.program_id(1) // PARTS, tl.program_id(1) % PARTS, tl.program_id(2)
-    shares, begin, end, expert = (
-        tl.num_programs(2),
-        first // ROWS * ROWS,
-        tl.minimum(tl.load(live), tl.num_programs(0)),
-        0,
-    )
+    shares, expert = tl.num_programs(2), 0
+    begin, end = first // ROWS * ROWS, tl.minimum(tl.load(live), tl.num_programs(0))
     rows = begin + tl.arange(0, ROWS)
     if starts is not None:
         numbers = tl.arange(0, EXPERT_BLOCK)
@@ -112,18 +109,18 @@ def adapt(
             end = tl.where(tl.load(wave + expert) < 0, 0, end)
     theirs = _list_of(lists, tokens, rows, (rows >= begin) & (rows < end))
     listed = tl.max(tl.where(rows == first, theirs, -1))
-    mine = theirs == listed
-    if (listed >= 0) & (tl.min(tl.where(mine, rows, first)) == first):
+    alike = theirs == listed
+    if (listed >= 0) & (tl.min(tl.where(alike, rows, first)) == first):
         pages += listed
         a, b, groups, scale = _entry(tiles, words, pages, entry + (expert + head) * PARTS + part, STRIDE, IN_PAGE)
         edge, outputs = 0, 0
         for each in tl.static_range(PARTS):
             edge = tl.where(part == each, EDGES[each], edge)
             outputs = tl.where(part == each, EDGES[each + 1] - EDGES[each], outputs)
-        wide, mine = rows.to(tl.int64)[:, None], mine[:, None]
-        x += wide * x_stride + head * x_head_stride
-        out += wide * out_stride + head * out_head_stride + edge
-        lows += (wide * tl.num_programs(1) + tl.program_id(1)) * MAX_RANK
+        wide, mine = rows.to(tl.int64)[:, None], alike[:, None]
+        x_rows = x + wide * x_stride + head * x_head_stride
+        out_rows = out + wide * out_stride + head * out_head_stride + edge
+        low_rows = lows + (wide * tl.num_programs(1) + tl.program_id(1)) * MAX_RANK
         between = tl.num_programs(0) * tl.num_programs(1) * MAX_RANK
         for chunk in range(0, groups * RANKS, CHUNK):
             ranks, low = chunk + tl.arange(0, CHUNK), tl.zeros([ROWS, CHUNK], tl.float32)
@@ -131,26 +128,26 @@ def adapt(
             if SHRINKS:
                 for at in range(share * BLOCK, INPUTS, shares * BLOCK):
                     columns = at + tl.arange(0, BLOCK)[None, :]
-                    given = tl.load(x + columns, mine & (columns < INPUTS), 0.0)
+                    given = tl.load(x_rows + columns, mine & (columns < INPUTS), 0.0)
                     own = a + ranks[:, None] // RANKS * tl.cdiv(INPUTS, COLUMNS) + columns // COLUMNS
                     inside = held & (columns < INPUTS)
                     weights = _weights(tiles, pages, own, ranks[:, None], columns, inside, STRIDE, IN_PAGE)
-                    low = tl.dot(given, tl.trans(weights.to(given.dtype)), low, input_precision="ieee")
+                    low = dot(given, tl.trans(weights.to(given.dtype)), low)
             else:
-                for each in range(shares):
-                    low += tl.load(lows + each * between + ranks[None, :], mine, 0.0)
+                for other in range(shares):
+                    low += tl.load(low_rows + other * between + ranks[None, :], mine, 0.0)
             if EXPANDS:
                 for at in range(share * BLOCK, outputs, shares * BLOCK):
                     columns = at + tl.arange(0, BLOCK)[None, :]
                     own = b + columns // COLUMNS * groups + ranks[:, None] // RANKS
                     inside = held & (columns < outputs)
                     weights = _weights(tiles, pages, own, ranks[:, None], columns, inside, STRIDE, IN_PAGE)
-                    kind, kept = out.dtype.element_ty, mine & (columns < outputs)
-                    added = tl.dot(low.to(kind), weights.to(kind), input_precision="ieee") * scale
-                    tl.store(out + columns, tl.load(out + columns, kept, 0.0).to(tl.float32) + added, kept)
+                    kept = mine & (columns < outputs)
+                    added = dot(low.to(out.dtype.element_ty), weights.to(out.dtype.element_ty), None) * scale
+                    tl.store(out_rows + columns, tl.load(out_rows + columns, kept, 0.0).to(tl.float32) + added, kept)
                 tl.debug_barrier()  # the next chunk reads what this one wrote
             else:
-                tl.store(lows + share * between + ranks[None, :], low, mine)
+                tl.store(low_rows + share * between + ranks[None, :], low, mine)
 
 
 @triton.jit(do_not_specialize=["entry", "slot_stride"])
@@ -174,5 +171,5 @@ def adapt_embedding(
             owns = b + columns[None, :] // COLUMNS * groups + group
             weights = _weights(tiles, pages, owns, ranks, columns[None, :], inside[None, :], STRIDE, IN_PAGE)
             total += tl.sum(low * weights.to(tl.float32), 0)
-        out += row * out_stride + columns
-        tl.store(out, tl.load(out, inside, 0.0).to(tl.float32) + total * scale, inside)
+        to = out + row * out_stride + columns
+        tl.store(to, tl.load(to, inside, 0.0).to(tl.float32) + total * scale, inside)

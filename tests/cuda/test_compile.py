@@ -84,6 +84,12 @@ def test_an_encoders_attention_fits_in_one_variant(dry_gpu, target):
     assert kernel["tensor_cores"]
 
 
+def test_adapters_fit(dry_gpu):
+    kernels = dry_gpu("adapters", "bfloat16", 86)
+    assert [kernel["tensor_cores"] for kernel in kernels] == [True] * 6 + [False]
+    assert_within_limits(kernels)
+
+
 def assert_within_limits(kernels):
     for kernel in kernels:
         assert kernel["shared"] <= 1024 * SHARED_MEMORY_KIB[kernel["sm"]], kernel

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 pytest.importorskip("peft")
 
-from lora import save_adapter, worst_errors
+from deepseek_v4 import save_v4, save_v41
+from lora import save_adapter, worst_errors, write_adapter
 from spillgate.engine import Request, SamplingParams
 from spillgate.engine.api import Adapter
 from spillgate.engine.errors import RequestError, StartupError
@@ -73,11 +75,43 @@ def test_other_kinds_of_layer_equal_peft(start, tmp_path, family, options):
     assert max(worst_errors(start(tmp_path, enable_lora=True), PROMPT, [case, (None, base)])) < 2e-4
 
 
-def test_ranks_each_take_their_share(start, llama, tuned, tmp_path):
-    engine = start(enable_lora=True, tensor_parallel_size=2, kv_offloading_size=0.01, max_loras=1)
-    for _ in range(2):
-        assert max(worst_errors(engine, PROMPT, [*tuned.values(), (None, llama[1])])) < 1e-4
-    assert engine.stats().adapters.loads["host"]
+def test_compressed_attention_equals_peft(start, tmp_path):
+    base = save_v4(tmp_path).model
+    linear = [name for name, module in base.named_modules() if type(module) is torch.nn.Linear]
+    case = save_adapter(tmp_path / "adapter", base, target_modules=linear)
+    assert max(worst_errors(start(tmp_path, enable_lora=True), PROMPT, [case, (None, base)])) < 5e-4
+
+
+def test_the_rows_of_a_tail_keep_their_adapters(start, tmp_path):
+    save_v41(tmp_path)
+    with safe_open(tmp_path / "model.safetensors", "pt") as file:
+        modules = {name[:-7]: file.get_slice(name).get_shape() for name in file.keys() if name.endswith("wo_b.weight")}  # noqa: SIM118
+    adapters = [None, *(write_adapter(tmp_path / str(at), modules, 2, at, std=0.3) for at in range(2))]
+    requests = [
+        Request(id=str(at), prompt=PROMPT * 2, sampling=GREEDY, adapter=each) for at, each in enumerate(adapters)
+    ]
+    engines = (start(tmp_path, enable_lora=True, kv_sharing_fast_prefill=skips) for skips in (True, False))
+    tails, whole = ({key: tokens_in(outputs) for key, outputs in run(each, *requests).items()} for each in engines)
+    assert tails == whole and len(set(map(tuple, whole.values()))) == 3
+
+
+@pytest.mark.parametrize("axis", ["tensor", "pipeline"])
+def test_ranks_each_take_their_share(start, followers, llama, tuned, tmp_path, axis):
+    cases = [*tuned.values(), save_adapter(tmp_path, llama[1], r=40, layers_to_transform=0, target_modules=["up_proj"])]
+    with start(enable_lora=True, kv_offloading_size=0.01, max_loras=2, **{f"{axis}_parallel_size": 2}) as engine:
+        for _ in range(2):
+            assert max(worst_errors(engine, PROMPT, [*cases, (None, llama[1])])) < 1e-4
+        assert engine.stats().adapters.loads["host"]
+        wrong = write_adapter(tmp_path / "wrong", {"model.layers.0.mlp.w_pack": (2, 2)}, 2)
+        assert "w_pack" in failure(engine, wrong)
+
+
+def test_divided_experts_and_contexts(start, followers, tmp_path):
+    base = save_tiny_model(tmp_path, "deepseek_v3")
+    case = save_adapter(tmp_path / "adapter", base, **STACKS)
+    layout = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "decode_context_parallel_size": 2}
+    with start(tmp_path, enable_lora=True, **layout) as engine:
+        assert max(worst_errors(engine, PROMPT, [case, (None, base)])) < 2e-4
 
 
 def test_ranks_each_adapt_their_own_rows(start, llama, tuned, followers):

@@ -1,11 +1,13 @@
 """Features compose: seeded draws of them all give, to the bit, what a plain engine gives each request alone."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 from counting import Counting
 from heads import VOCAB
+from lora import projections, write_adapter
 from spillgate.engine import Request, SamplingParams
 from spillgate.engine.models.spec import load_spec
 from tiny import FAMILIES, run, save_tiny_model, tokens_in
@@ -97,12 +99,22 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
     elif spec.recurrence:  # one state has the room of many pages of tokens
         settings["num_gpu_blocks_override"] = rng.choice([6, 12, 40])
     requests = [draw_request(rng, str(name)) for name in range(8)]
+    adapters = []
+    if seed % 5 in (0, 3) and "hisparse_config" not in settings:
+        modules = projections(settings["model"], layer="[01]")
+        adapters = [write_adapter(tmp_path / f"rank {rank}", modules, rank, rank) for rank in (2, 9)]
+        requests = [(replace(each, adapter=rng.choice([None, *adapters])), grammar) for each, grammar in requests]
+        numerics |= {"enable_lora": True, "block_size": 16}
+        settings["max_loras"] = rng.choice([None, 1])
 
-    plain, right = start(settings["model"], max_num_batched_tokens=64, **numerics), {}
+    plain, right = start(settings["model"], max_num_batched_tokens=64, num_gpu_blocks_override=512, **numerics), {}
     for each in requests:
         plain.reset_prefix_cache()
         right |= replies(plain, [each])
-    engine = start(**settings, **numerics)
+    if adapters:  # room for the larger, beside the longest request or a few of them
+        pages = max(len(plain._adapters.find(each).keys) for each in adapters)
+        settings["num_gpu_blocks_override"] = pages + rng.choice([6, 10])
+    engine = start(**settings | numerics)
     assert replies(engine, requests) == right
     assert replies(engine, requests[::-1]) == right
     assert engine.stats().kv_usage == 0

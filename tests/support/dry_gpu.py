@@ -28,6 +28,7 @@ from triton.runtime.jit import JITFunction
 
 from spillgate.engine.devices.arena import endless_arena
 from spillgate.engine.models.cache_layout import PageLayout
+from spillgate.kernels.adapters import Adapters
 from spillgate.kernels.blocks import GGUF_FORMATS, MXFP8, NVFP4
 from spillgate.kernels.checks import SPARSE_CHECKS, STRIPED_CHECKS, VARIANT_CHECKS, Rig, sparse, striped
 from spillgate.kernels.checks import variants as variant_checks
@@ -204,6 +205,24 @@ def compile_family(model, capability):
     return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
 
 
+def compile_adapters(dtype, capability):
+    """Qwen3-4B's widest product and its experts' kind, in a short step and in a long one."""
+    variants, arena, dtype = {}, endless_arena(), getattr(torch, dtype)
+    pretend(int(capability), variants.__setitem__)
+    kernels, ints = (
+        triton_backend.TritonKernels(8, Card(PROCESSORS, int(capability))),
+        partial(arena.take, dtype=torch.int32),
+    )
+    plain = Adapters.over(arena.take(99, 2359296, dtype=torch.uint8), dtype, ints(99), ints(2048), 512)
+    for adapters in plain, replace(plain, tokens=ints(2048), starts=ints(129), wave=ints(128)):
+        for rows in 16, 2048:
+            out, x = (arena.take(rows, 1, size, dtype=dtype) for size in (2 * 9728, 2560))
+            scratch = arena.take(kernels.adapter_scratch(rows, 2, 512), dtype=torch.uint8)
+            kernels.adapt(out, x, adapters, 7, [9728, 9728], ints(1), scratch)
+    kernels.adapt_embedding(x[:, 0], plain, 0, ints(256, 35000), Rows(ints(1), ints(2048), ints(2048)))
+    return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
+
+
 def list_variants(folder, speculative_config="null", settings="{}"):
     from spillgate.engine import Engine, EngineConfig, Request, SamplingParams
     from spillgate.engine import engine as core
@@ -242,6 +261,7 @@ def compile_encoder(heads, head_size, dtype, capability):
 
 
 COMMANDS = {
+    "adapters": compile_adapters,
     "encoder": compile_encoder,
     "compile": compile_for,
     "format": compile_format,

@@ -42,10 +42,11 @@ def write_adapter(folder, modules, rank, seed=0, std=0.08, dtype=torch.float32):
     return Adapter(folder.name, str(folder))
 
 
-def projections(model_folder):
-    """The `modules` that a checkpoint has, but for its experts."""
+def projections(model_folder, layer=r"\d+"):
+    """The `modules` that a checkpoint has, but for its experts and its vision tower."""
+    pattern = rf"^(?!.*vis).*layers\.{layer}\.\w+\.\w+_proj\w*\.weight$"
     with safe_open(Path(model_folder, "model.safetensors"), "pt") as file:
-        names = [name for name in file.keys() if re.search(r"layers\.\d+\.\w+\.\w+_proj\.weight$", name)]  # noqa: SIM118
+        names = [name for name in file.keys() if re.search(pattern, name)]  # noqa: SIM118
         return {name.removesuffix(".weight"): file.get_slice(name).get_shape() for name in names}
 
 

@@ -50,8 +50,8 @@ class RoutedExperts:
             all_parts = {module: outputs for each in parts for module in each}
             bias = weights.bias(all_parts, inputs).view(len(parts), -1) if experts.linear_bias else None
             any_expert = {f"{name}.experts.*.{each}": outputs for each in modules}
-            has_all = len(self.held) == experts.count  # else ranks would lay an adapter out in unlike ways
-            site = weights.sites.new(any_expert, inputs, experts=self.held) if has_all else None
+            is_exchanged = spec.mesh.exchange.size > 1  # then they get rows whose adapters other ranks have
+            site = None if is_exchanged else weights.sites.new(any_expert, inputs, experts=self.held)
             return Projection(matrices, bias, site)
 
         self.gate_up = stack(up_projections(spec), self.size, width)

@@ -109,10 +109,9 @@ long expert_of(const Adapters& all, long row) {
   return std::upper_bound(ends, ends + all.starts->shape[0] - 1, row) - ends;
 }
 
-bool has_any(const Adapters& all, long rows) {
-  for (long row = 0; row < rows; ++row)
-    if (list_of(all, row) >= 0) return true;
-  return false;
+// A late thread may ask when `tokens` has been written over, so they are not followed.
+bool may_have_any(const Adapters& all, long rows) {
+  return all.tokens || std::any_of(all.lists.data, all.lists.data + rows, [](int32_t listed) { return listed >= 0; });
 }
 
 }  // namespace
@@ -124,7 +123,7 @@ Op adapt(Heads out, Heads x, Adapters all, long first_entry, Widths widths, IntL
   REQUIRE(std::accumulate(widths.begin(), widths.end(), 0L) == out.shape[2]);
   const auto count = [=] {
     const long rows = live_rows(live, x.shape[0]);
-    return has_any(all, rows) ? rows * heads * parts : 0;
+    return may_have_any(all, rows) ? rows * heads * parts : 0;
   };
   return for_type(all.tiles.type, [&]<class W>(W) -> Op {
     return {
