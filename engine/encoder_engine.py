@@ -11,7 +11,6 @@ import torch
 
 from spillgate.engine.api import Constraint, EngineStats, Output, Prefill, RemoteHold, Request
 from spillgate.engine.config import EngineConfig
-from spillgate.engine.devices import open_device
 from spillgate.engine.devices.arena import Arena
 from spillgate.engine.devices.base import Device
 from spillgate.engine.errors import RequestError
@@ -19,6 +18,7 @@ from spillgate.engine.pooling.head import NOT_FINITE
 from spillgate.engine.pooling.recipe import Recipe
 from spillgate.engine.sleep import Sleep
 from spillgate.engine.startup.encoder import start_encoder
+from spillgate.engine.startup.launch import open_own_device
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 class EncoderEngine:
     def __init__(self, config: EngineConfig, recipe: Recipe, device: Device | None = None) -> None:
         with ExitStack() as resources:
-            self._device = device = device or resources.enter_context(closing(open_device(config.device)))
+            self._device = device = device or resources.enter_context(closing(open_own_device(config)))
             self.info, self._forward, self._arena, self.sleepables = start_encoder(config, recipe, device)
             self._resources = resources.pop_all()
         device.settle()

@@ -40,7 +40,10 @@ logger = logging.getLogger(__name__)
 def describe_target(folder: Path, config: EngineConfig, shard: RankInfo = WHOLE) -> ModelSpec:
     spec = configure_engram(_describe_whole(folder, config), config)
     if config.layout.experts > 1 and isinstance(spec, HFSpec):
-        raise StartupError(f"{spec.architecture} cannot have --enable-expert-parallel on transformers' modules")
+        fault = f"{spec.architecture} cannot have --enable-expert-parallel on transformers' modules"
+        if config.layout.in_lockstep:
+            raise StartupError(f"{fault}; use -tp, or -dp alone")
+        logger.warning("%s, so each rank holds a slice of every expert", fault)
     if config.layout.in_lockstep and not spec.experts:
         raise StartupError(f"--enable-expert-parallel needs experts, and {spec.architecture} has none; leave it out")
     return spec.cut(shard) if isinstance(spec, HFSpec) else sharded(spec, shard)

@@ -81,5 +81,7 @@ def test_a_rank_holds_a_quarter_of_the_experts(latent):
 def test_what_cannot_work_is_refused(start, llama):
     with pytest.raises(StartupError, match="needs experts, and LlamaForCausalLM has none"), in_lockstep(llama[0]):
         pass
+    with pytest.raises(StartupError, match="transformers' modules"), in_lockstep(llama[0], model_impl="transformers"):
+        pass
     with pytest.raises(StartupError, match="an Engine is one of several"):
         start(data_parallel_size=2)
