@@ -22,12 +22,14 @@ class Admission(Enum):
 
 class KVCacheManager:
     def __init__(self, page_size: int, groups: list[AnyGroup], tiers: Tiers, slabs: Slabs | None = None) -> None:
-        """The groups' pools are those of `slabs` if any group is bounded."""
+        """If any group is bounded, their pools are those of `slabs`, but for one whose pages move to the host."""
         self.page_size, self.tiers, self.groups, self._slabs = page_size, tiers, groups, slabs
         bounded = {index: group for index, group in enumerate(groups) if isinstance(group, BoundedGroup)}
         self.snapshots = Snapshots(bounded, tiers)
         self.is_bounded = bool(bounded)
         self._growing = {index: group for index, group in enumerate(groups) if index not in bounded}
+        self._in_slabs = [index for index, group in enumerate(groups) if slabs and group.pool in slabs.pools]
+        self._apart = [index for index in range(len(groups)) if index not in self._in_slabs]
         self._target_groups = [index for index, group in self._growing.items() if not group.is_draft_model]
         self._promised: dict[bytes, SeqPages] = {}  # keys that an admitted sequence has yet to compute or load
         self._saving = False
@@ -59,9 +61,12 @@ class KVCacheManager:
             for index, group in enumerate(self.groups)
         ]
         found = list(zip(self.groups, hits, strict=True))
-        if (slabs := self._slabs) and not slabs.grant([g.demand(seq, pages, needed, headroom) for g, pages in found]):
-            scattered = wanted and slabs.available == slabs.count  # only its own hits are in its way
-            return self.admit(seq, 0, headroom) if scattered else Admission.NO_ROOM
+        if slabs := self._slabs:  # a snapshot may have cut the hit short
+            if not all(self.groups[index].has_room(hits[index], needed, headroom) for index in self._apart):
+                return Admission.NO_ROOM
+            if not slabs.grant([self.groups[at].demand(seq, hits[at], needed, headroom) for at in self._in_slabs]):
+                scattered = wanted and slabs.available == slabs.count  # only its own hits are in its way
+                return self.admit(seq, 0, headroom) if scattered else Admission.NO_ROOM
         seq.tables = [group.take(seq, pages, needed, headroom) for group, pages in found]
         seq.pages_wanted, seq.num_cached, seq.lost = len(wanted), seq.pages_on_device, False
         seq.token_room = len(seq.tokens)  # it asks for no more until `finish_load`
@@ -77,9 +82,9 @@ class KVCacheManager:
             group.pages_beside(wanted, self._pages_for(len(seq.tokens)), [other.tables[index] for other in others])
             for index, group in enumerate(self.groups)
         ]
-        if self._slabs:
-            return self._slabs.would_hold(pages)
-        return all(count <= group.pool.size for count, group in zip(pages, self.groups, strict=True))
+        if self._slabs and not self._slabs.would_hold([pages[index] for index in self._in_slabs]):
+            return False
+        return all(pages[index] <= self.groups[index].pool.size for index in self._apart)
 
     def finish_load(self, seq: SeqPages) -> dict[str, int] | None:
         """How many leading tokens each tier supplied. None while pages are on their way, or if it is `lost`."""
@@ -117,14 +122,13 @@ class KVCacheManager:
     def grow(self, seq: SeqPages, tokens: int, headroom: int = 0) -> bool:
         """Make room for `tokens` tokens in all, if `headroom` pages stay free. A long prompt may get it bit by bit."""
         if tokens > seq.token_room:
-            held = list(zip(self.groups, seq.tables, strict=True))
-            if self._slabs:
-                fits = self._slabs.grant([Demand([], group.growth(each, tokens, headroom)) for group, each in held])
-            else:
-                fits = all(group.can_grow(table, tokens, headroom) for group, table in held)
-            if not fits:
+            groups, tables = self.groups, seq.tables
+            if not all(groups[index].can_grow(tables[index], tokens, headroom) for index in self._apart):
                 return False
-            for group, table in held:
+            demands = [Demand([], groups[index].growth(tables[index], tokens, headroom)) for index in self._in_slabs]
+            if self._slabs and not self._slabs.grant(demands):
+                return False
+            for group, table in zip(groups, tables, strict=True):
                 group.grow(table, tokens)
             self._note_room(seq)
         return True

@@ -53,6 +53,11 @@ class PageLayout:
             return self.format.page_bytes((self.layers, self.heads, self.rows), self.head_size)
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def row_bytes(self) -> int:
+        """Of one token in one layer."""
+        return self.nbytes // (self.layers * self.rows)
+
     def describe(self) -> dict[str, object]:
         """For the names of stored pages: if the bytes come to mean something else, this must change."""
         facts: dict[str, object] = {"dtype": str(self.dtype).removeprefix("torch."), "shape": self.shape}

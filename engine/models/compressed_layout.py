@@ -34,6 +34,10 @@ class RowsLayout(PageLayout):
     def nbytes(self) -> int:
         return sum(cell.nbytes for cell in self.cells)
 
+    @property
+    def row_bytes(self) -> int:
+        return self.nbytes // sum(cell.places for cell in self.cells)
+
     def describe(self) -> dict[str, object]:
         cells = [(cell.size, cell.ratio, cell.encoding.name) for cell in self.cells]
         return super().describe() | {"layout": "rows", "cells": cells}

@@ -33,6 +33,7 @@ class AttentionInputs:
         self._indexes: list[PagedIndex] = []
         self._hot: list[HotBuffers] = []
         self._states: list[PagedState] = []
+        self._skipped = 0
         for group, (layout, pool) in pools.items():
             if isinstance(layout, StateLayout):
                 self._states = layout.state_views(pool, inputs["sources"], inputs["targets"])
@@ -75,7 +76,7 @@ class AttentionInputs:
             hot=self._hot,
             is_long=inputs["is_long"],
             shifts=inputs.shifts,
-            tail=tails.view(inputs.__getitem__, rows) if inputs.skips else None,
+            tail=tails.view(inputs.__getitem__, rows, self._skipped) if inputs.skips else None,
             adapters=self.adapters,
         )
 
@@ -111,10 +112,15 @@ class AttentionInputs:
         rows = bucket or agreed or min(most, batch.tokens + -batch.tokens % kernels.row_multiple)
         plans, replay = self._plans(batch, rows, launch), graphs.prepare(kernels, stage, rows, launch)
 
+        # cuBLAS computes padding too, so a tail's buffers are cut to size where no recording or peer has fixed it.
+        skipped = 0 if bucket or agreed else batch.skipped - batch.skipped % kernels.row_multiple
+
         def run() -> None:
             for plan in plans:
                 kernels.prepare_attention(plan)
+            self._skipped = skipped
             replay()
+            self._skipped = 0
 
         return run, bucket
 

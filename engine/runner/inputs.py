@@ -55,6 +55,7 @@ class HostBatch:
     lengths: NDArray[np.int32]
     page_starts: list[NDArray[np.int32]]  # for each cache group
     first_row: int = 0  # of a pipeline's microbatch, in its step
+    skipped: int = 0  # rows that do not go through the last layers
 
 
 class StepRows(NamedTuple):
@@ -214,7 +215,9 @@ class InputLayout:
             each = array("i", each)
             words[self.fields[name]][: len(each)] = each
         used = self.fields["pages"].start + len(pages)
-        return HostBatch(used, row, len(sample_rows), np.array(row_starts, np.int32), np.asarray(lengths), page_starts)
+        tables = np.array(row_starts, np.int32), np.asarray(lengths), page_starts
+        skipped = sum(seq.skipped for seq in scheduled) if self.capacity.skips else 0
+        return HostBatch(used, row, len(sample_rows), *tables, skipped=skipped)
 
 
 def _list_adapters(scheduled: ScheduledBatch, pages: "array[int]") -> "array[int]":

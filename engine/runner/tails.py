@@ -36,7 +36,7 @@ def encode(
     return {f"tail_{name}": each for name, each in values.items()}
 
 
-def view(field: Callable[[str], Tensor], rows: int) -> TailRows:
-    slots, positions, sequences, adapters, taken, places = (field(f"tail_{name}")[:rows] for name in _BY_ROW)
+def view(field: Callable[[str], Tensor], rows: int, skipped: int) -> TailRows:
+    slots, positions, sequences, adapters, taken = (field(f"tail_{name}")[: rows - skipped] for name in _BY_ROW[:-1])
     batch = Batch(Rows(field("tail_live"), slots, positions), sequences, field("tail_row_starts"))
-    return TailRows(batch, taken, places, field("tail_seen_from"), adapters)
+    return TailRows(batch, taken, field("tail_places")[:rows], field("tail_seen_from"), adapters)

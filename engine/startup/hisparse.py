@@ -1,6 +1,7 @@
 """From --hisparse-config to the sizes of hot buffers and pools, and to the group that pages out."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from spillgate.engine.api import HiSparseStats
@@ -9,8 +10,7 @@ from spillgate.engine.errors import StartupError, format_bytes
 from spillgate.engine.json_flags import read_json_flag
 from spillgate.engine.kv.groups.hisparse import HiSparseGroup, host_pages_for
 from spillgate.engine.kv.store import TierLink
-from spillgate.engine.models.cache_layout import PageLayout, group_of
-from spillgate.engine.models.parts import Role
+from spillgate.engine.models.cache_layout import PageLayout
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.stages import HiSparseCounters
 from spillgate.engine.startup.sizing import MOST_PAGES
@@ -27,12 +27,15 @@ class HiSparse:
     def __init__(self, config: EngineConfig, spec: ModelSpec, longest_draft: int, step_tokens: int) -> None:
         """Refuses what it can before any weights are downloaded."""
         rows = read_json_flag("--hisparse-config", _Flag, config.hisparse_config or {}).device_buffer_size
-        if not spec.sparsity:
-            remedy = "" if spec.latent else "; add --sparse-attention-tokens"
+        if not (selected := spec.selected):
+            remedy = "" if spec.latent or spec.compression else "; add --sparse-attention-tokens"
             raise StartupError(f"--hisparse-config needs sparse attention, and {spec.architecture}'s is dense{remedy}")
-        selected = spec.sparsity.selected
+        ratio, turns = 1, 1
+        if compression := spec.compression:  # a page has fewer entries than tokens, and indexers share a source's
+            ratio = max(compression.ratios[layer] for layer in compression.indexers)
+            turns = max(Counter(map(compression.source_of, compression.indexers)).values())
         least = (1 + longest_draft) * selected
-        rows = least + selected if rows is None else rows
+        rows = turns * least + selected if rows is None else rows
         if rows < least:
             drafts = f" for each of {1 + longest_draft} rows, drafts included" if longest_draft else ""
             raise StartupError(
@@ -40,7 +43,7 @@ class HiSparse:
                 f"as one step selects {selected} tokens{drafts}"
             )
         self.hot_rows, self._config, self._selections = rows, config, spec.selections
-        self.hot_pages = -(-rows // config.block_size)  # all that a step selects may be in one rank's stripe
+        self.hot_pages = -(-rows * ratio // config.block_size)  # all that a step selects may be in one rank's stripe
         self._lookahead = 2 * self._pages(step_tokens) + 1
         self._window = max(_TAIL_PAGES, min(self._pages(step_tokens), self.hot_pages // 4))
 
@@ -54,12 +57,10 @@ class HiSparse:
                 f"{format_bytes(needed)}; set --kv-offloading-size to at least {gib}, or lower --max-model-len"
             )
 
-    def split(self, pages: int, groups: list[PageLayout], context: int, host_bytes: int) -> list[int]:
-        """Share the memory of so many pages of every group, so that sequences of `context` tokens fill all at once."""
-        paged = groups[group_of(groups, Role.ATTENTION)].nbytes
-        kept = sum(group.nbytes for group in groups) - paged
+    def split(self, pages: int, paged: int, kept: int, context: int, on_host: int) -> tuple[int, int]:
+        """Share out `pages`, each `paged` bytes of rows and `kept` of the rest, so that contexts fill both at once."""
         budget, least, full = pages * (paged + kept), self.hot_pages + self._window + 1, self._pages(context)
-        ratio, on_host = max(1, full / (self.hot_pages + _TAIL_PAGES)), host_bytes // (paged + kept)
+        ratio = max(1, full / (self.hot_pages + _TAIL_PAGES))
         # Each page of the index needs a page of rows, on the device or on the host.
         if self._config.num_gpu_blocks_override:
             kept_pages = min(max(full, int(pages * ratio)), pages + on_host, MOST_PAGES)
@@ -73,7 +74,7 @@ class HiSparse:
                 f"the KV pool is too small for a hot buffer of {self.hot_rows} rows: it needs {least} pages of rows; "
                 f"give it --kv-cache-memory-bytes {enough} or more, which also holds one context's index"
             )
-        return [pages if group.role is Role.ATTENTION else kept_pages for group in groups]
+        return pages, kept_pages
 
     def pages_to_decode(self, context: int) -> int:
         """How many pages of rows a sequence of `context` tokens keeps on the device when room is short."""
@@ -81,7 +82,7 @@ class HiSparse:
 
     def build(self, link: TierLink, layout: PageLayout, hisparse_counters: HiSparseCounters) -> HiSparseGroup:
         self._group = HiSparseGroup(link, layout.page_size, self.hot_pages, self._window, self._lookahead)
-        self._tally, self._row_bytes = hisparse_counters, layout.nbytes // (layout.layers * layout.rows)
+        self._tally, self._row_bytes = hisparse_counters, layout.row_bytes
         return self._group
 
     def stats(self) -> HiSparseStats:

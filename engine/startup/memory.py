@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -72,6 +73,22 @@ class SlabDivision(Division):
         return sum((n + 2 * each - 2) // each for n, each in zip(pages, self._per_slab, strict=True) if n)
 
 
+class RowsApart(Division):
+    """HiSparse's rows, the first group, have a pool whose room they can count on. The others share slabs."""
+
+    def __init__(self, page_bytes: list[int], rows: int, shared_bytes: int) -> None:
+        first, *others = self.page_bytes = page_bytes
+        self._rows, self._rest = Division([first], [rows]), SlabDivision(others, max(1, shared_bytes // sum(others)))
+        self.pools, self.slabs = [*self._rows.pools, *self._rest.pools], self._rest.slabs
+        self.nbytes = self._rows.nbytes + self._rest.nbytes
+
+    def holds(self, pages: list[int]) -> bool:
+        return self._rows.holds(pages[:1]) and self._rest.holds(pages[1:])
+
+    def views(self, memory: Tensor) -> list[Tensor]:
+        return self._rows.views(memory[self._rest.nbytes :]) + self._rest.views(memory[: self._rest.nbytes])
+
+
 class MemoryPlan:
     """The memory that a model needs besides its weights, with one KV format."""
 
@@ -101,11 +118,12 @@ class MemoryPlan:
         least = resolved.mesh.engine.least  # all ranks must come to the same sizes
         self.pieces = [pieces_of(layout, resolved.mesh, config.has_tiers_below_host) for layout in self.layouts]
         self.host_page_bytes = [each.parts * size for each, size in zip(self.pieces, self.page_bytes, strict=True)]
-        page_bytes = sum(self.host_page_bytes)
+        self._tail_depth = self._find_tail_depth()
+        self._kept = self._kept_beside_rows() if hisparse and self._bounded else 0
+        page_bytes = self._sum(self.host_page_bytes)
         self._host_bytes = least(sizing.host_bytes(config, resolved.device.tuning, host_memory, page_bytes))
         self._host_pages = self._host_bytes // page_bytes
         bound = least(sizing.buffered_context(config, resolved.device, resolved.context, self.growing_bytes))
-        self._tail_depth = self._find_tail_depth()
         capacity = Capacity(
             *(limits.tokens, limits.sequences, limits.samples, bound, config.page_size, len(self.layouts)),
             recomputes=config.swa_bounded_replay,
@@ -130,19 +148,24 @@ class MemoryPlan:
         self.memory |= {"activations": self.loose_bytes} if self.loose_bytes else {}
 
     def divide_host(self) -> Division | None:
+        if self._kept:
+            return RowsApart(self.host_page_bytes, self._host_pages, self._host_pages * self._kept)
         return self._divide(self.host_page_bytes, self._host_pages) if self._host_pages else None
 
     def count_pages(self, allowed: int, available: int, set_aside: int) -> int:
         """The device's KV memory, as so many pages of every group."""
-        config, device = self._resolved.config, self._resolved.device
-        pages = sizing.share_out(config, device, sum(self.page_bytes), self._host_bytes, allowed, available, set_aside)
+        config, device, page_bytes = self._resolved.config, self._resolved.device, self._sum(self.page_bytes)
+        pages = sizing.share_out(config, device, page_bytes, self._host_bytes, allowed, available, set_aside)
         return self._resolved.mesh.engine.least(pages)
 
     def divide_device(self, pages: int) -> Division:
         resolved = self._resolved
         if hisparse := resolved.hisparse:
-            on_host = self._host_pages * sum(self.page_bytes)
-            return Division(self.page_bytes, hisparse.split(pages, self.layouts, resolved.context, on_host))
+            paged, *others = self.page_bytes
+            rows, kept = hisparse.split(pages, paged, self._kept or sum(others), resolved.context, self._host_pages)
+            if self._kept:
+                return RowsApart(self.page_bytes, rows, kept * self._kept)
+            return Division(self.page_bytes, [rows, *[kept] * len(others)])
         return self._divide(self.page_bytes, pages, at_least=bool(resolved.config.num_gpu_blocks_override))
 
     def groups(self, division: Division) -> list[AnyGroup]:
@@ -156,17 +179,32 @@ class MemoryPlan:
 
     def longest_context(self, division: Division, groups: list[AnyGroup]) -> int:
         """That the device's pools hold."""
-        if self._resolved.hisparse:
-            index = groups[group_of(self.layouts, Role.INDEX)]
-            return index.pool.size * index.page_size
         wanted = groups[self.main].pages_for(self._resolved.context)
-        pages = most(wanted, lambda n: division.holds([group.pages_to_prefill(n) for group in groups]))
+        pages = most(wanted, partial(self._holds_prompt, division, groups))
         if not pages:
             raise StartupError(
                 f"a KV pool of {format_bytes(division.nbytes)} has no room for one sequence; enlarge it with "
                 "--gpu-memory-utilization or --kv-cache-memory-bytes"
             )
         return pages * groups[self.main].page_size
+
+    def _holds_prompt(self, division: Division, groups: list[AnyGroup], pages: int) -> bool:
+        counts = [group.pages_to_prefill(pages) for group in groups]
+        return division.holds([0, *counts[1:]] if self._resolved.hisparse else counts)
+
+    def _kept_beside_rows(self) -> int:
+        """The bytes of slabs that the longest prompt needs for each of its pages, its windows and states included."""
+        pages = -(-self._resolved.context // self.layouts[0].page_size)
+
+        def falls_short(kept: int) -> bool:
+            division = RowsApart(self.page_bytes, 0, kept * pages)
+            return not self._holds_prompt(division, self.groups(division), pages)
+
+        return most(2**40, falls_short) + 1
+
+    def _sum(self, page_bytes: list[int]) -> int:
+        """What memory is counted out in: a page of every group, or one of HiSparse's rows and what stays beside it."""
+        return page_bytes[0] + self._kept if self._kept else sum(page_bytes)
 
     def _divide(self, page_bytes: list[int], pages: int, at_least: bool = False) -> Division:
         if self._bounded:
@@ -180,7 +218,8 @@ class MemoryPlan:
         if isinstance(layout, StateLayout):
             return StateGroup(*sizes)
         two_steps = 2 * -(-self._resolved.limits.tokens // layout.page_size) + 1
-        affordable = int(_AHEAD_SHARE * division.nbytes) // sum(each.nbytes for each in self._own if each.window)
+        shared = division.slabs.count * division.slabs.size if division.slabs else 0
+        affordable = int(_AHEAD_SHARE * shared) // sum(each.nbytes for each in self._own if each.window)
         block = tower.processor.rules.longest_block if (tower := self._resolved.tower) else 0  # is never cut
         ahead = max(2 - block // -layout.page_size, min(two_steps, affordable))
         if self._resolved.config.swa_bounded_replay:  # all windows are rebuilt from the same token on

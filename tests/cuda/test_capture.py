@@ -12,6 +12,7 @@ pytest.importorskip("triton")
 from triton.runtime.interpreter import InterpretedFunction
 
 import paper_flashinfer
+from deepseek_v4 import save_v41
 from spillgate.engine import Engine, EngineConfig, SamplingParams, StartupError
 from spillgate.engine.devices.arena import Arena, ArenaError
 from spillgate.engine.runner.inputs import Inputs
@@ -39,7 +40,7 @@ def start(qwen, monkeypatch):
         device = StrictDevice(monkeypatch, separate_memory=not checks if separate_memory is None else separate_memory)
         device.tuning = replace(device.tuning, reserve=int(warm_up))
         prepare(device)
-        monkeypatch.setattr("spillgate.engine.engine.open_device", lambda _: device)
+        monkeypatch.setattr("spillgate.engine.startup.launch.open_device", lambda _: device)
         monkeypatch.setattr("spillgate.engine.startup.backends.CHECKS", checks)
         monkeypatch.setattr(TritonKernels, "specializes", False)  # its checks take memory that this device cannot see
         limits = {"max_num_seqs": 2, "max_num_batched_tokens": 6, "num_gpu_blocks_override": 16, "block_size": 4}
@@ -136,6 +137,18 @@ def test_a_context_larger_than_the_pool_keeps_the_rules_too(start, tmp_path, fam
     engine, device = start(tmp_path, **settings, num_gpu_blocks_override=6, prepare=_record_only_decodes)
     assert engine.generate([prompt], sampling) == right
     assert device.replays and engine.stats().eager_steps and engine.stats().hisparse.cache_misses
+
+
+def test_compressed_attention_and_a_prompts_tail_keep_the_rules_too(start, tmp_path, monkeypatch):
+    monkeypatch.setattr("spillgate.engine.startup.backends._checked", lambda kernels, *_: kernels)
+    layers = {"num_hidden_layers": 2, "compress_ratios": [2, 2], "kv_source_layer_ids": [0], "sliding_window": 2}
+    layers |= {"index_source_layer_ids": [0], "candidate_source_layer_id": -1, "index_topk": 2}
+    oracle, prompt = save_v41(tmp_path, **layers, n_routed_experts=2, hc_sinkhorn_iters=2), random_prompt(0, 7)
+    limits = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "max_model_len": 12, "block_size": 2}
+    engine, device = start(tmp_path, **limits, prepare=_record_only_decodes)
+    (tokens,) = engine.generate([prompt], replace(GREEDY, max_tokens=2))
+    assert tokens == oracle(prompt + tokens[:1])[-2:].argmax(1).tolist()
+    assert device.replays and engine.stats().eager_steps
 
 
 def _record_only_decodes(device):

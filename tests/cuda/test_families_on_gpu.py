@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import published
+from deepseek_v4 import save_v4, save_v41
 from layouts import WIDE, as_mxfp4, mtp_inputs, qwen_with_mtp, step_with_mtp, write
 from on_gpu import TOLERANCES, started
 from pressure import FAMILIES_WITH_GROUPS, PRESSED, assert_right_under_pressure
@@ -30,6 +31,17 @@ def test_sixteen_bits_with_quantized_weights_and_kv(tmp_path, family):
     model = save_tiny_model(tmp_path, family, **WIDE)
     with started(tmp_path, "triton", "bfloat16", quantization="int8", kv_cache_dtype="fp8") as engine:
         assert prompt_errors(engine, model, PROMPT).median() < 3 * rounding_error(model, PROMPT, bits=8)
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+@pytest.mark.parametrize("save", [save_v4, save_v41])
+def test_compressed_attention_equals_its_oracle(tmp_path, save, eager):
+    oracle = save(tmp_path)
+    with started(tmp_path, "triton", "float32", enforce_eager=eager) as engine:
+        (tokens,), scores = engine.generate([PROMPT], GREEDY), prompt_scores(engine, PROMPT)
+    expected = oracle(PROMPT + tokens[:-1])
+    assert (scores - expected[range(199), PROMPT[1:]]).abs().median() < TOLERANCES["float32"]
+    assert tokens == expected[199:].argmax(1).tolist()
 
 
 def test_mxfp4_experts(tmp_path):

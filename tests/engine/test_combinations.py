@@ -2,10 +2,13 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from counting import Counting
+from deepseek_v4 import save_v4, save_v41
+from deepseek_v4_parts import save_whole_v4, save_whole_v41
 from heads import VOCAB
 from lora import projections, write_adapter
 from spillgate.engine import Request, SamplingParams
@@ -16,9 +19,17 @@ METHODS = ["none", "ngram", "draft_model", "eagle3", "eagle3-speculators", "mtp"
 # With four layers, they take the heads that were trained for another target.
 LAYERS = {"gemma3": "sliding", "gpt_oss": "sliding", "granite_hybrid": "linear", "qwen3_5": "linear"}
 CHECKPOINTED = [("gemma3", "eagle3"), ("gpt_oss", "draft_model"), ("granite_hybrid", "dflash"), ("qwen3_5", "ngram")]
+# The first two draft with layers of their own, and the second has Engram.
+COMPRESSED = {
+    ("v4", "mtp"): partial(save_whole_v4, method="mtp"),
+    ("v41", "dspark"): save_whole_v41,
+    ("v4", "eagle3"): partial(save_v4, vocab_size=VOCAB),
+    ("v41", "ngram"): partial(save_v41, vocab_size=VOCAB),
+}
+CHECKPOINTED += COMPRESSED
 
 
-def draw_request(rng, name):
+def draw_request(rng, name, vocab_size=VOCAB):
     stem = random.Random(rng.randrange(2)).choices(range(VOCAB), k=rng.randint(0, 30))
     optional = {
         "temperature": rng.choice([0, 0.3]),
@@ -42,7 +53,7 @@ def draw_request(rng, name):
     )
     prompt = stem + rng.choices(range(VOCAB), k=rng.randint(1, 6))
     request = Request(id=name, prompt=prompt, sampling=sampling, n=rng.choice([1, 1, 2]), priority=rng.randrange(2))
-    return request, Counting(0, vocab_size=VOCAB, choices=12) if rng.random() < 0.3 else None
+    return request, Counting(0, vocab_size=vocab_size, choices=12) if rng.random() < 0.3 else None
 
 
 def replies(engine, requests):
@@ -66,9 +77,15 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
     family, shape = None, {"vocab_size": VOCAB, "head_dim": 16}
     if seed >= 3 * len(METHODS):
         family, method = CHECKPOINTED[seed % len(CHECKPOINTED)]
+    if family in LAYERS:
         shape |= {"layer_types": [f"{LAYERS[family]}_attention", "full_attention"] * 2, "sliding_window": 7}
     settings = drafters.settings(method, length=rng.choice([None, 1, 3]))
-    if family or method in ("none", "ngram"):  # the others were made for one target
+    if save := COMPRESSED.get((family, method)):
+        settings["model"] = tmp_path / "model"
+        save(settings["model"])
+        if method in ("mtp", "dspark"):
+            settings["speculative_config"] = {"method": method, "num_speculative_tokens": 2}
+    elif family or method in ("none", "ngram"):  # the others were made for one target
         settings["model"] = tmp_path / "model"
         family = family or rng.choice(list(FAMILIES))
         shape |= {"v_head_dim": 16} if family == "mimo_v2" else {}  # its values may not be longer than its keys
@@ -78,6 +95,8 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
     numerics["watermark_config"] = {"key": seed, "context_width": 2} if seed >= len(METHODS) else None
     numerics["quantization"] = [None, "int8", "int4"][seed % 3]
     block_size = rng.choice([2, 4, 16])
+    if save:  # its keys are its values, and a page has whole groups of four
+        numerics["kv_cache_dtype"], block_size = rng.choice(["fp8", "nvfp4"]), max(4, block_size)
     settings |= {
         "block_size": block_size,
         "num_gpu_blocks_override": rng.choice([80, 112, 512]) // block_size,
@@ -96,11 +115,15 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, tmp_path, seed
             )
             settings |= {"hisparse_config": {"device_buffer_size": hot_rows}, "kv_offloading_size": 0.01}
             settings["num_gpu_blocks_override"] = -(-hot_rows // block_size) * 5 // 4 + rng.choice([3, 8])
+    elif spec.compression and method in ("dspark", "eagle3"):
+        settings |= {"hisparse_config": {"device_buffer_size": 8}, "kv_offloading_size": 0.01, "max_model_len": 72}
+        settings |= {"block_size": 4, "num_gpu_blocks_override": 12, "enable_prefix_caching": True}
+        settings["speculative_config"]["num_speculative_tokens"] = 1
     elif spec.recurrence:  # one state has the room of many pages of tokens
         settings["num_gpu_blocks_override"] = rng.choice([6, 12, 40])
-    requests = [draw_request(rng, str(name)) for name in range(8)]
+    requests = [draw_request(rng, str(name), spec.vocab_size) for name in range(8)]
     adapters = []
-    if seed % 5 in (0, 3) and "hisparse_config" not in settings:
+    if seed % 5 in (0, 3) and "hisparse_config" not in settings and not save:  # its pages are too small for them
         modules = projections(settings["model"], layer="[01]")
         adapters = [write_adapter(tmp_path / f"rank {rank}", modules, rank, rank) for rank in (2, 9)]
         requests = [(replace(each, adapter=rng.choice([None, *adapters])), grammar) for each, grammar in requests]

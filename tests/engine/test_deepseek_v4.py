@@ -8,9 +8,14 @@ import torch
 import transformers
 
 from deepseek_v4 import FLASH, PlainV41, publish, save_v4, save_v41, scheme, write_v41_config
+from lockstep import in_lockstep
+from lora import save_adapter, worst_errors, write_adapter
+from ranks import PRESSED, assert_alike, workload
 from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError
 from spillgate.engine.models.forms import FormChooser
 from spillgate.engine.runner.runner import Runner
+from spillgate.engine.scheduler.scheduler import Scheduler
+from spillgate.engine.scheduler.sequence import Sequence
 from spillgate.engine.speculation.proposer import NgramProposer, Offer
 from spillgate.engine.startup.capacity import Planner, meta_device
 from tiny import logprobs_of, prompt_scores, random_prompt, run, tokens_in
@@ -60,15 +65,32 @@ def test_hits_chunks_preemption_and_drafts_anywhere_in_a_group(
     start, request, steps, monkeypatch, name, ratio, page_size
 ):
     folder, oracle = request.getfixturevalue(name)
-    rng, known = random.Random(0), []
+    rng, known, preempted, grow, chunk = random.Random(0), [], set(), Scheduler._grow, Sequence.chunk
+
+    def rejected():
+        parts = (part for step in steps for part in step)
+        return {(seq.start + len(result.tokens)) % ratio for seq, result in parts if len(result.tokens) < seq.samples}
 
     def offer(proposer, sequence, most):
-        """What the sequence said before, with one token changed."""
+        """What the sequence said before, with one token changed: if it can, at a new place."""
         tokens = list(sequence.tokens)
         rest = next((text[len(tokens) :][:most] for text in known if text[: len(tokens)] == tokens), [])
-        wrong = rng.randrange(3)
+        fresh = [at for at in range(3) if (len(tokens) + at) % ratio not in rejected()]
+        wrong = fresh[0] if fresh else rng.randrange(3)
         return Offer([1] * len(rest), [token ^ (at == wrong) for at, token in enumerate(rest)])
 
+    def preempt_or_grow(scheduler, needs):
+        """When a full pool preempts depends on the copies' timing, so this does it once at each place too."""
+        for seq in scheduler.running:
+            if seq.is_decoding and len(seq.tokens) % ratio not in preempted:
+                if not scheduler._in_flight:
+                    preempted.add(len(seq.tokens) % ratio)
+                    scheduler.requeue(seq)
+                return False
+        return grow(scheduler, needs)
+
+    monkeypatch.setattr(Sequence, "chunk", lambda seq, budget, room: chunk(seq, min(budget, rng.randint(1, 9)), room))
+    monkeypatch.setattr(Scheduler, "_grow", preempt_or_grow)
     monkeypatch.setattr(NgramProposer, "offer", offer)
     settings = {"block_size": page_size, "max_num_batched_tokens": 23, "kv_offloading_size": 0.01}
     settings["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 3}
@@ -84,35 +106,85 @@ def test_hits_chunks_preemption_and_drafts_anywhere_in_a_group(
 
     parts = [part for step in steps for part in step]
     chunk_ends = {seq.start + seq.length for seq, _ in parts if not seq.samples}
-    rejected = {seq.start + len(result.tokens) for seq, result in parts if len(result.tokens) < seq.samples}
     hits = {seq.start for seq, _ in parts if seq.new and seq.start}
     resumed = {len(seq.new.tokens) for seq, _ in parts if seq.new and len(seq.new.tokens) > seq.new.prompt_length}
-    for places, stride in (chunk_ends, 1), (rejected, 1), (resumed, 1), (hits, page_size):
-        assert {each % ratio for each in places} == set(range(0, ratio, stride))
+    found = [sorted({each % ratio for each in places}) for places in (chunk_ends, rejected(), resumed, hits)]
+    assert found == [list(range(0, ratio, stride)) for stride in (1, 1, 1, page_size)]
     assert max(map(len, steps)) > 2
 
 
 def test_v41_rounds_its_rows_as_it_was_trained_to(start, v41):
-    (folder, exact), prompt = v41, random_prompt(0, 40)
-    ours = prompt_scores(start(folder, kv_cache_dtype="nvfp4"), prompt)
-    rounding = PlainV41(exact.config, exact.tensors, rounds=True)
-    near, far = ((ours - oracle(prompt)[range(39), prompt[1:]]).abs().median() for oracle in (rounding, exact))
+    """The median of several prompts: a value at the edge of a rounding may fall either way, and moves all after it."""
+    (folder, exact), prompts = v41, [random_prompt(seed, 20) for seed in range(5)]
+    engine, rounding = start(folder, kv_cache_dtype="nvfp4"), PlainV41(exact.config, exact.tensors, rounds=True)
+    ours = torch.cat([prompt_scores(engine, prompt) for prompt in prompts])
+    near, far = (
+        (ours - torch.cat([oracle(prompt)[range(19), prompt[1:]] for prompt in prompts])).abs().median()
+        for oracle in (rounding, exact)
+    )
     assert near < 1e-4 and far > 1e-2
 
 
 def test_a_prompts_tail_gives_the_bits_that_all_its_rows_do(start, v41, steps):
     document = random_prompt(0, 101)
     prompts, found = [document + random_prompt(seed, 60) for seed in (1, 2, 3)], []
-    for skips in False, True:
-        engine = start(v41[0], dtype="bfloat16", block_size=4, kv_sharing_fast_prefill=skips)
+    for settings in {"kv_sharing_fast_prefill": False}, {"enforce_eager": True}, {}:
+        engine = start(v41[0], dtype="bfloat16", block_size=4, **settings)
         assert engine.info.kv_cache_dtype == "nvfp4"
         steps.clear()
         found.append([replies(engine, [prompt]) for prompt in prompts])  # the second leaves a snapshot at the branch
-    assert found[0] == found[1]
+    assert found[0] == found[1] == found[2]
     parts = [seq for step in steps for seq, _ in step]
     assert [seq.start for seq in parts if seq.new] == [0, 0, 100]
     # The window is 6, and three layers may be skipped. Earlier chunks of 32 send one row each.
     assert [seq.length - seq.skipped for seq in parts[:6]] == [1, 1, 1, 1, 2 * 5 + 8, 1]
+
+
+@pytest.mark.parametrize(("name", "format", "pages"), [("v4", "mxfp8", 20), ("v41", "nvfp4", 14)])
+def test_entries_on_the_host_and_pages_from_a_disk_change_no_bit(start, request, tmp_path, name, format, pages):
+    folder, prompts = request.getfixturevalue(name)[0], [random_prompt(seed, 120 + seed) for seed in range(3)]
+    settings = {"kv_cache_dtype": format, "block_size": 4, "max_model_len": 160}
+    expected = replies(start(folder, **settings), prompts)
+    settings |= {"kv_offloading_size": 0.01, "kv_disk_dir": str(tmp_path), "kv_disk_size": 0.01}
+    settings |= {"hisparse_config": {}, "num_gpu_blocks_override": pages}
+    for tier in "device", "disk":
+        with start(folder, **settings) as engine:
+            assert replies(engine, prompts) == expected
+            stats = engine.stats()
+        assert stats.hisparse.cache_hits and stats.hisparse.cache_misses
+        assert stats.tiers[tier].hit_tokens == 120 * 3 * (tier == "disk") - 4 * (tier == "disk")
+
+
+@pytest.mark.parametrize("name", ["v4", "v41"])
+def test_ranks_divide_the_heads_and_engines_the_experts(start, request, followers, name):
+    folder, short = request.getfixturevalue(name)[0], partial(workload, tokens=4)
+    expected = short(start(folder, **PRESSED))
+    with start(folder, **PRESSED, tensor_parallel_size=2) as engine:
+        assert_alike(short(engine), expected)
+    with in_lockstep(folder) as engines:
+        ours, _ = engines.run(short, lambda engine: replies(engine, [random_prompt(0, 90)]))
+    assert_alike(ours, expected, tolerance=0)
+
+
+def test_an_adapter_that_peft_saved_equals_pefts_model(start, v4, tmp_path):
+    modules = r".*(self_attn\.(q_._proj|kv_proj|o_b_proj|compressor\..*_proj)|shared_experts\..*_proj)"
+    adapter, tuned = save_adapter(tmp_path, v4[1].model, target_modules=modules)
+    engine = start(v4[0], enable_lora=True, max_lora_rank=8)
+    assert max(worst_errors(engine, random_prompt(0, 40), [(adapter, tuned), (None, v4[1].model)])) < 1e-4
+
+
+def test_tails_of_prompts_in_one_step_keep_their_own_adapters(start, v41, tmp_path):
+    modules = {f"layers.{layer}.attn.wkv": (32, 64) for layer in (1, 5)}
+    adapters, found = [None, write_adapter(tmp_path, modules, rank=4), None], []
+    requests = [
+        Request(id=str(at), prompt=random_prompt(0, 50), sampling=GREEDY, adapter=each, cache_salt=str(at))
+        for at, each in enumerate(adapters)
+    ]
+    for skips in False, True:
+        engine = start(v41[0], enable_lora=True, max_num_batched_tokens=160, kv_sharing_fast_prefill=skips)
+        outputs = run(engine, *requests)
+        found.append([[output.logprobs for output in outputs[each.id, 0]] for each in requests])
+    assert found[0] == found[1] and found[0][0] == found[0][2] != found[0][1]
 
 
 WIDE = {"hidden_size": 128, "q_lora_rank": 128, "head_dim": 128, "o_lora_rank": 128, "moe_intermediate_size": 128}

@@ -36,14 +36,19 @@ def hostile_run(seed, tiers=False):
     return torment(sim, rng, context=pages * page_size, actions=250 if tiers else 150)
 
 
-def paging_run(seed):
+def paging_run(seed, bounded=False):
     rng = random.Random(seed)
     page_size, sequences, hot, window = rng.choice([1, 2, 4]), rng.randint(1, 6), rng.randint(1, 4), rng.randint(2, 3)
     pages, tokens, longest = hot + window + rng.choice([1, 2, 8, 20]), rng.randint(sequences, 20), rng.randint(8, 30)
     disk, faults = rng.random() < 0.5, {"failures": rng.choice([0, 0.2]), "hangs": rng.choice([0, 0.1])}
     below = LowerTiers(host_pages_for(longest, disk) * rng.choice([1, 1, 2, 5]), disk, seed, **faults)
     paging = {"hot_pages": hot, "window": window, "lookahead": rng.randint(2, 10)}
-    sim = Simulation(pages, page_size, rng.randint(2, 3), sequences, tokens, None, below, paging)
+    groups = rng.randint(2, 3)
+    if bounded:
+        stack = Layers(TailOnlyGroup, rng.randint(1, 7), rng.randint(1, 5), rng.randint(2, 8), rng.randint(1, 4))
+        groups = [Layers(Group), stack, Layers(Group), Layers(StateGroup)]
+    sim = Simulation(pages, page_size, groups, sequences, tokens, None, below, paging)
+    sim.drafting = rng if bounded and seed % 2 else None
     torment(sim, rng, context=longest * page_size, actions=150)
     return sim
 
@@ -121,6 +126,14 @@ def test_schedules_are_sound_with_contexts_larger_than_the_pool():
     assert sum(run.scheduler.preemptions for run in runs) > 20
     for tier in "host", "disk":
         assert sum(stats[tier].hit_tokens for run in runs if tier in (stats := run.cache.stats())) > 500
+
+
+def test_schedules_are_sound_with_rows_on_the_host_beside_windows_and_states():
+    runs = [paging_run(seed, bounded=True) for seed in range(10)]
+    works = [work for run in runs for plan in run.plans for work in plan]
+    assert sum(min(work.pages[0]) < 0 for work in works) > len(works) / 3
+    assert sum(run.scheduler.preemptions for run in runs) > 2
+    assert sum(run.cache.stats()["host"].hit_tokens for run in runs) > 100
 
 
 def test_schedules_are_sound_where_prompts_skip_the_last_layers():

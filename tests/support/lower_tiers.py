@@ -21,13 +21,13 @@ class LowerTiers:
         self.pending, self.hung, self.host_pools, self.host_memory = [], [], [], []
         self.before_loading = lambda: None
 
-    def build(self, pools, memories, share, page_bytes=None):
-        """With `page_bytes`, the groups share slabs."""
+    def build(self, pools, memories, share, page_bytes=None, paging=False):
+        """With `page_bytes`, the groups share slabs, but for one that is `paging`."""
         host_stats, disk_stats, links = TierStats(), TierStats(), []
         if not self.host_pages:
             return Tiers([], self.copies)
         if page_bytes:
-            division, self.host_memory = slabs_and_memory(page_bytes, self.host_pages)
+            division, self.host_memory = slabs_and_memory(page_bytes, self.host_pages, paging and self.host_pages)
             self.host_pools = division.pools
         else:
             self.host_pools, self.host_memory = [PagePool(self.host_pages) for _ in pools], [{} for _ in pools]

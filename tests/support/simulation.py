@@ -84,9 +84,10 @@ class Simulation:
             self.memory = [{} for _ in range(groups)]  # page -> offset -> state
         else:
             self.layers, page_bytes = groups, [each.page_bytes for each in groups]
-            self.division, self.memory = slabs_and_memory(page_bytes, pages)
+            sizes = (max(below.host_pages, 10), pages) if paging else (pages,)
+            self.division, self.memory = slabs_and_memory(page_bytes, *sizes)
             self.pools, slabs = self.division.pools, self.division.slabs
-        tiers = self.below.build(self.pools, self.memory, DISK_SHARE if paging else 0.5, page_bytes)
+        tiers = self.below.build(self.pools, self.memory, DISK_SHARE if paging else 0.5, page_bytes, bool(paging))
         groups = [each.build(pool, page_size) for each, pool in zip(self.layers, self.pools, strict=True)]
         if paging:
             groups[0] = HiSparseGroup(tiers.links[0], page_size, **paging)

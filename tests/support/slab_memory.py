@@ -2,7 +2,7 @@
 
 from collections import UserDict
 
-from spillgate.engine.startup.memory import SlabDivision
+from spillgate.engine.startup.memory import RowsApart, SlabDivision
 
 
 class SlabMemory(UserDict):
@@ -21,7 +21,13 @@ class SlabMemory(UserDict):
         self.data[page] = content
 
 
-def slabs_and_memory(page_bytes, pages):
+def slabs_and_memory(page_bytes, pages, rows=None):
+    """With `rows`, the first group has so many pages apart."""
+    if rows:
+        shared, views = slabs_and_memory(page_bytes[1:], pages)
+        division = RowsApart(page_bytes, rows, shared.nbytes)
+        division.pools[1:], division.slabs = shared.pools, shared.slabs
+        return division, [{}, *views]
     division, views = SlabDivision(page_bytes, pages, at_least=True), []
     views += [SlabMemory(each, division.nbytes, views) for each in page_bytes]
     return division, views

@@ -43,7 +43,8 @@ def deepseek_v41(config: Any) -> Fields:
         if ratios.get(max((source for source in sources if source <= layer), default=-1)) != ratio:
             raise ValueError(f"layer {layer} must follow one of kv_source_layer_ids that has its ratio of {ratio}")
     candidates = None
-    if (first := getattr(config, "candidate_source_layer_id", None)) is not None and first >= 0:
+    first = getattr(config, "candidate_source_layer_id", None)
+    if first is not None and first >= 0 and getattr(config, "candidate_topk_blocks", 0):
         candidates = CandidateBlocks(first, config.candidate_topk_blocks, config.candidate_block_size)
         if first not in indexers or first < sources[-1]:
             raise ValueError("candidate_source_layer_id must be an indexer over the last of kv_source_layer_ids")
