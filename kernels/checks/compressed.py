@@ -111,9 +111,6 @@ def check_attend_compressed(rig: Rig) -> list[Tensor]:
     bounded = replace(window, kv=replace(window.kv, seen_from=rig.ints([start // 2 for start, _ in runs])))
     cases: list[tuple[Attending, PagedRows, PagedRows | None, Selection | None]]
     cases = [(replace(how, up_to=ends), bounded, None, None)]
-    cases += [
-        (how, window, _cache(rig, shape.size, ratio, shape.encodings[1], 1), None) for ratio in shape.dense_ratios
-    ]
     for ratio in shape.ratios:
         picks = _picks(rig, ratio)
         hot = cells.hot_buffers(rig, 2 * picks.selection.size)
@@ -121,6 +118,8 @@ def check_attend_compressed(rig: Rig) -> list[Tensor]:
         selection = replace(picks.selection, window=rig.scratch(2 * entries.kv.cell_bytes).view(2, -1))
         cells.resolve(rig, selection, entries.kv, hot, picks.batch(batch))
         cases.append((how, window, entries, selection))
+    for ratio in shape.dense_ratios:
+        cases.append((how, window, _cache(rig, shape.size, ratio, shape.encodings[1], 1), None))
     for case in cases:
         out = rig.buffer(shape.heads, shape.size)
         rig.kernels.attend_compressed(out, None, queries[:, 1:], *case, batch, scratch)

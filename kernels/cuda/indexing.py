@@ -78,7 +78,8 @@ def _add_tokens(
     pool, tokens, entry, channels, SIZE: tl.constexpr, RATIO: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr
 ):
     """Those of the entry's that are from position `begin` to `last`. `projected` is where position 0 would be."""
-    (peak, total, weighted), (projected, stride, bias, begin, last) = pool, tokens
+    peak, total, weighted = pool
+    projected, stride, bias, begin, last = tokens
     for start in range(tl.maximum(begin, (entry + 1 - SLOTS) * RATIO), last + 1, ROWS):
         at = start + tl.arange(0, ROWS)[:, None]
         columns = (at // RATIO - entry + SLOTS - 1) * SIZE + channels[None, :]

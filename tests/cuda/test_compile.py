@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from deepseek_v4 import save_v4, save_v41
 from tiny import save_tiny_model
 
 pytest.importorskip("triton")
@@ -26,6 +27,7 @@ PRODUCT_TARGETS = [("bfloat16", 90), ("float16", 120)]
 KERNELS = {"embed", "gather", "add_rms_norm", "gated_silu", "rope_and_cache", "_attend", "_merge"}
 KERNELS |= {"apply_token_mask", "_survey", "_pick", "_summarize", "_report"}
 ROTATING = {"rope_and_cache", "store_latent", "attend_gathered", "store_index", "score_index"}
+ROTATING |= {"store_rows", "score_entries", "attend_compressed", "join_parts"}
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +76,15 @@ def test_attention_over_a_stripe_fits(dry_gpu):
 def test_windows_and_recurrence_fit(dry_gpu, target):
     kernels = dry_gpu("family", *target)
     assert any(kernel["kernel"] == FAMILY_TARGETS[target] and kernel["tensor_cores"] for kernel in kernels)
+    assert_within_limits(kernels)
+
+
+@pytest.mark.parametrize("sm", [90, 100])
+@pytest.mark.parametrize("model", ["DeepSeek-V4-Flash", "DeepSeek-V4.1-Flash"])
+def test_compressed_attention_and_streams_fit(dry_gpu, model, sm):
+    kernels = dry_gpu("compressed", model, sm)
+    products = {"attend_compressed", "score_entries", "project_streams", "_multiply_heads"}
+    assert {kernel["kernel"] for kernel in kernels if kernel["tensor_cores"]} == products
     assert_within_limits(kernels)
 
 
@@ -135,4 +146,12 @@ def test_sparse_attention_needs_no_late_variant(dry_gpu, tmp_path, family):
     settings["sparse_attention_tokens"] = 8 if family == "llama" else None
     variants = dry_gpu("variants", tmp_path, "null", json.dumps(settings))
     assert {name.split()[0] for name in variants["rehearsed"]} >= {"fetch", "use_hot_buffers", "attend_gathered"}
+    assert variants["late"] == []
+
+
+@pytest.mark.parametrize("save", [save_v4, save_v41])
+def test_compressed_attention_needs_no_late_variant(dry_gpu, tmp_path, save):
+    save(tmp_path)
+    variants = dry_gpu("variants", tmp_path)
+    assert {name.split()[0] for name in variants["rehearsed"]} >= {"attend_compressed", "score_entries", "make_mixes"}
     assert variants["late"] == []

@@ -7,6 +7,7 @@ A script, as Triton cannot both interpret and compile in one process. Nothing is
     dry_gpu.py products DTYPE SM           the same, for experts and quantized weights
     dry_gpu.py sparse MODEL FORMAT SM      the same, for the kernels of latent and sparse attention
     dry_gpu.py family MODEL SM             the same, for what only that family needs
+    dry_gpu.py compressed MODEL SM         the same, for DeepSeek-V4's kernels
     dry_gpu.py variants FOLDER             the variants that rehearsal needs, and those that only serving does
 """
 
@@ -30,7 +31,7 @@ from spillgate.engine.devices.arena import endless_arena
 from spillgate.engine.models.cache_layout import PageLayout
 from spillgate.kernels.adapters import Adapters
 from spillgate.kernels.blocks import GGUF_FORMATS, MXFP8, NVFP4
-from spillgate.kernels.checks import SPARSE_CHECKS, STRIPED_CHECKS, VARIANT_CHECKS, Rig, sparse, striped
+from spillgate.kernels.checks import SPARSE_CHECKS, STRIPED_CHECKS, VARIANT_CHECKS, Rig, compressed, sparse, striped
 from spillgate.kernels.checks import variants as variant_checks
 from spillgate.kernels.checks.encoder import run_encoder_kernels
 from spillgate.kernels.checks.families import FAMILIES, SPARSE_FAMILIES
@@ -55,16 +56,18 @@ FP8 = QuantFormat(8, 128, is_float=True, block_rows=128)
 
 
 def pretend(capability, on_variant):
-    """From now on, a launch hands its variant to `on_variant(kernel, compile)` and returns."""
+    """From now on, a launch hands its variant, if it is new, to `on_variant(kernel, compile)`, and returns."""
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
+    idle = SimpleNamespace(launch_metadata=lambda *_: None, run=lambda *_: None, function=None, packed_metadata=None)
 
     def intercept(kernel, key, signature, device, constants, options, attributes, warmup):
         source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
         on_variant(f"{kernel.__name__} {key}", lambda: triton.compile(source, target, options.__dict__))
+        kernel.device_caches[device][0][key] = idle
 
     JITFunction._do_compile = intercept
 
@@ -223,20 +226,38 @@ def compile_adapters(dtype, capability):
     return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
 
 
+def compile_compressed(model, capability):
+    """Of a kernel's variants only the last, to which the checks give the most work, unless they differ in kind."""
+    shapes, variants = replace(FAMILIES[model], runs=((150, 2),), padding=1), {}
+    shapes = replace(shapes, compressed=replace(shapes.compressed, ratios=shapes.compressed.ratios[:1]))
+    compressed._FEW_PICKS, compressed._FEW_BLOCKS = shapes.compressed.picks, shapes.compressed.candidates
+
+    def keep(name, build):
+        kernel = name.split()[0]
+        if kernel not in ("select", "locate", "use_hot_buffers", "fetch", "_multiply"):  # other models' too
+            variants[name if kernel in ("store_rows", "finish_entries", "keep_pools") else kernel] = build
+
+    pretend(int(capability), keep)
+    kernels = triton_backend.TritonKernels(1, Card(PROCESSORS, int(capability)))
+    for name in compressed.needed(shapes):
+        VARIANT_CHECKS[name](Rig(kernels, shapes, shapes.dtype, torch.device("cpu"), None))
+    return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
+
+
 def list_variants(folder, speculative_config="null", settings="{}"):
     from spillgate.engine import Engine, EngineConfig, Request, SamplingParams
-    from spillgate.engine import engine as core
     from spillgate.engine.devices.cpu import CpuDevice
-    from spillgate.engine.startup import backends, loading
+    from spillgate.engine.startup import backends, launch, loading
 
     seen = set()
     pretend(90, lambda name, _: seen.add(name))
     device = CpuDevice()
     device.tuning = replace(device.tuning, reserve=1)
-    core.open_device = lambda _: device
+    launch.open_device = lambda _: device
     triton_backend.describe_card = lambda _: Card(PROCESSORS, 90, has_libraries=False)
+    torch.mm = torch.addmm = torch.bmm = lambda *_, **__: None
     backends.CHECKS, backends.compare = {}, lambda *_: 0
-    loading.check_published = lambda *_: None
+    loading.check_published = lambda *_, **__: None
     sparse.needed = variant_checks.needed = lambda _: []
     limits = {"max_num_seqs": 5, "max_num_batched_tokens": 150, "num_gpu_blocks_override": 200}
     limits["speculative_config"] = json.loads(speculative_config) or {"method": "none"}
@@ -269,6 +290,7 @@ COMMANDS = {
     "sparse": compile_sparse,
     "stripes": compile_stripes,
     "family": compile_family,
+    "compressed": compile_compressed,
     "variants": list_variants,
 }
 
