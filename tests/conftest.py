@@ -33,4 +33,24 @@ def pytest_runtest_setup(item):
 def drafters(tmp_path_factory):
     from heads import Drafters  # loads transformers, which not every test needs
 
-    return Drafters(tmp_path_factory.mktemp("drafters"))
+    shared = tmp_path_factory.getbasetemp().parent if "PYTEST_XDIST_WORKER" in os.environ else None
+    return Drafters(tmp_path_factory.mktemp("drafters"), shared)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_start_up_check_once():
+    """Their inputs are seeded, so the same C++ kernels need not pass them again at the same shapes."""
+    from spillgate.engine.startup import backends
+
+    check, passed = backends._checked, set()
+
+    def checked(kernels, device, shapes):
+        code = *filter(callable, vars(type(kernels)).values()), backends.run_check  # which a test may have replaced
+        case = kernels.name, repr(shapes), *backends.CHECKS, *code
+        if case not in passed:
+            check(kernels, device, shapes)
+            if kernels.name.startswith("cpu") and not kernels.fast_paths.failed:
+                passed.add(case)
+        return kernels
+
+    backends._checked = checked

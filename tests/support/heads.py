@@ -7,6 +7,7 @@ import json
 from copy import deepcopy
 
 import torch
+from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
@@ -269,8 +270,9 @@ METHODS = "ngram", "draft_model", *HEADS_BY_NAME
 class Drafters:
     """A tiny target, and a drafter of each kind that is right about it more often than not."""
 
-    def __init__(self, folder):
-        self.folder, self.heads = folder, {}
+    def __init__(self, folder, shared=None):
+        """Processes that have the same `shared` folder train each head only once between them."""
+        self.folder, self.shared, self.heads = folder, shared or folder, {}
         self.target = save_tiny_model(folder / "target", vocab_size=VOCAB, num_hidden_layers=LAYERS, head_dim=16)
         with torch.no_grad():
             # Weak layers make the next token follow mostly, but not only, from the last: a head can learn that.
@@ -289,8 +291,14 @@ class Drafters:
     def head(self, name):
         if name not in self.heads:
             torch.manual_seed(0)
-            self.heads[name] = HEADS_BY_NAME[name](self.target).train(self.texts)
-            self.heads[name].save(self.folder / name)
+            head, trained = HEADS_BY_NAME[name](self.target), self.shared / f"{name}.pt"
+            with FileLock(f"{trained}.lock"):
+                if not trained.exists():
+                    torch.save(head.train(self.texts).tensors, trained)
+            for key, tensor in torch.load(trained).items():
+                head.weight(key.removesuffix(".weight"), *tensor.shape).data = tensor
+            head.save(self.folder / name)
+            self.heads[name] = head
         return self.heads[name]
 
     def settings(self, name, length=3):

@@ -37,8 +37,10 @@ def next_token(state, seed):
 
 def right_answer(sequence, seed):
     request, tokens = sequence.request, list(sequence.request.prompt)
+    state = states(tokens, salt_of(seed))[-1]
     for _ in range(request.sampling.max_tokens):
-        tokens.append(next_token(states(tokens, salt_of(seed))[-1], seed))
+        tokens.append(next_token(state, seed))
+        (state,) = states(tokens[-1:], state)
         if tokens[-1] == EOS and not request.sampling.ignore_eos:
             break
     return tokens[len(request.prompt) :]
