@@ -3,7 +3,9 @@ ARGS ?=
 PYTHON ?= python3
 
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+PIP_INSTALL := $(BIN)/pip install --constraint constraints.txt
+# Apart, so that `make --jobs 2 install` compiles the C++ while pip fetches and unpacks the rest.
+INSTALLED := .venv/.dependencies .venv/.package
 FLASHINFER := .venv/.flashinfer
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/*)
 
@@ -12,10 +14,11 @@ NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/*)
 serve: $(INSTALLED)
 	$(BIN)/spillgate serve "$(MODEL)" $(ARGS)
 
-# Most tests keep one core busy and some wait, so three files run at a time.
-# Their idle OpenMP threads must sleep, and not spin.
+# Most tests keep one core busy and some wait, so three files run at a time, in an order that begins with the longest.
+# Their idle OpenMP threads must sleep, and not spin, and the processes that they start must find bytecode.
 test: $(INSTALLED) $(FLASHINFER)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Runs from the checkout on whichever Python has a CUDA torch, so nothing is built or downloaded.
 bench-gpu: build/typing/spillgate
@@ -44,9 +47,18 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-$(INSTALLED): pyproject.toml constraints.txt $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt scikit-build-core nanobind cmake ninja
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install --constraint constraints.txt --no-build-isolation --editable '.[dev]'
+.venv/.builders: constraints.txt | $(BIN)/pip
+	$(PIP_INSTALL) scikit-build-core nanobind cmake ninja
+	touch $@
+
+.venv/.dependencies: pyproject.toml .venv/.builders
+	$(BIN)/python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
+		print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")' <$< >.venv/requirements.txt
+	$(PIP_INSTALL) --requirement .venv/requirements.txt
+	touch $@
+
+.venv/.package: pyproject.toml .venv/.builders $(NATIVE)
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP_INSTALL) --no-deps --no-build-isolation --editable .
 	touch $@
 
 $(FLASHINFER): requirements-flashinfer.txt | $(INSTALLED)
