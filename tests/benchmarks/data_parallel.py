@@ -2,8 +2,8 @@
 
     make bench NAME=data_parallel ARGS='PROOF [...]'
 
-Each proof raises if a promise is broken, and else gives its figures. `speed` takes flags of `spillgate bench`, and
-`tokens` layouts, each in quotes.
+Each proof raises if a promise is broken, and else gives its figures. `speed` takes flags of `spillgate bench`.
+`tokens`, `kill` and `freeze` take layouts, each in quotes, if not all are wanted.
 """
 
 import argparse
@@ -25,7 +25,6 @@ from serving import (
     SPILLGATE,
     Server,
     has_exited,
-    parse_events,
     run_spillgate,
     save_byte_level_tokenizer,
     serve,
@@ -37,6 +36,8 @@ from tiny import save_tiny_model
 MIB = 2**20
 NO_DRAFTS = "--speculative-config", '{"method": "none"}'
 LAYOUTS = "-dp 2", "-tp 4 -ep", "-dp 4 -ep", "-dp 2 -tp 2 -ep", "-dp 2 -ep torchrun"
+VICTIMS = {"-dp 2": 1, "-dp 2 -tp 2": 1, "-dp 2 torchrun": 1}
+VICTIMS |= {"-dp 2 -ep": 0, "-dp 2 -tp 2 -ep": 3, "-dp 2 -ep torchrun": 1}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 LOAD = "--concurrency 32 --conversations 48 --prompt-tokens 96 --follow-up-tokens 16 --output-tokens 16 --seed 0"
 # DeepSeek-V2-Lite's attention and count of experts, in narrower and fewer layers.
@@ -68,7 +69,7 @@ def server_of(model, layout, *flags):
     command = ["--no-python", SPILLGATE, "serve", model, *ports, *layout.split(), *flags]
     with tempfile.NamedTemporaryFile("w") as log, torchrun(2, 1, command, log) as agents:
         server = Server(agents[0], Path(log.name))
-        server.roots = agents
+        server.roots = [psutil.Process(agent.pid) for agent in agents]
         server.wait_until_ready()
         with server.http:
             yield server
@@ -156,6 +157,12 @@ def speed(*load):
     return figures | {f"{name}_ratio": round(ratio, 3) for name, ratio in ratios.items()}
 
 
+def fails(pieces):
+    *_, last, done, _ = "".join(pieces).split("\n\n")
+    assert done == "data: [DONE]"
+    return last.startswith('data: {"error"')
+
+
 def loss(model, how, layout, victim):
     """Each engine has a stream when the signal comes. Gives the seconds until the server has healed, or has gone."""
     flags = "--num-gpu-blocks-override", 600, "--stall-timeout", 60, *NO_DRAFTS
@@ -164,12 +171,13 @@ def loss(model, how, layout, victim):
         try:
             ask = partial(server.open_stream, max_tokens=1000, ignore_eos=True)
             pieces = [streams.enter_context(ask(prompt=[token] * 40)).iter_text() for token in (5, 6)]
-            firsts = list(map(next, pieces))
+            for each in pieces:
+                next(each)
             ranks[victim].send_signal(how)
             began, doomed = time.monotonic(), 2 * victim // len(ranks)
-            assert "error" in parse_events(firsts[doomed] + "".join(pieces[doomed]))[-1]
+            assert fails(pieces[doomed])
             figures = {"error_after": round(time.monotonic() - began, 1)}
-            assert ("error" in parse_events(firsts[1 - doomed] + "".join(pieces[1 - doomed]))[-1]) == ("-ep" in layout)
+            assert fails(pieces[1 - doomed]) == ("-ep" in layout)
             if "-ep" not in layout:
                 wait_until(lambda: by_engine(server, "spillgate:engine_restarts_total")[doomed])
                 figures["replaced_after"] = round(time.monotonic() - began, 1)
@@ -188,11 +196,10 @@ def loss(model, how, layout, victim):
         return figures | {"log": next(line for line in server.log.splitlines() if "ERROR" in line)}
 
 
-def losses(how):
+def losses(how, *layouts):
     """Most of the time goes in waiting for a frozen rank, so the cases run side by side."""
-    cases = [("-dp 2", 1), ("-dp 2 torchrun", 1), ("-dp 2 -tp 2", 1), ("-dp 2 -ep", 0), ("-dp 2 -tp 2 -ep", 3)]
-    cases += [("-dp 2 -ep torchrun", 1)]
-    with mixture() as model, ThreadPoolExecutor(len(cases) if how == signal.SIGSTOP else 2) as pool:
+    cases = [(layout, VICTIMS[layout]) for layout in layouts or VICTIMS]
+    with mixture() as model, ThreadPoolExecutor(3) as pool:
         figures = {f"rank {rank} of {layout}": pool.submit(loss, model, how, layout, rank) for layout, rank in cases}
     return {name: each.result() for name, each in figures.items()}
 
