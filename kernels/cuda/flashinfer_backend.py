@@ -112,6 +112,8 @@ class FlashInferKernels(TritonKernels):
 def load(device: torch.device, shapes: Shapes) -> Kernels:
     if shapes.latent and not flashinfer_mla.covers(shapes):
         raise UnavailableError("latent attention of this kind runs on Triton's kernels")
+    if shapes.compressed:
+        raise UnavailableError("compressed attention runs on Triton's kernels")
     if shapes.dtype not in (torch.bfloat16, torch.float16):
         raise UnavailableError("FlashInfer takes only bfloat16 and float16")
     if any(kind.sinks for kind in shapes.attentions):
