@@ -21,6 +21,9 @@ function(add_kernels isa)
   target_compile_definitions(_${isa} PRIVATE ISA=${isa} MODULE=_${isa})
   # Only the multiply-adds that we write are fused, so a sum does not depend on which tile computed it.
   target_compile_options(_${isa} PRIVATE -O3 -Wall -ffp-contract=off -fno-math-errno ${ARGN})
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)  # ccache would refuse to cache anything
+    target_precompile_headers(_${isa} PRIVATE ${src}/ops.h)
+  endif()
   target_link_libraries(_${isa} PRIVATE OpenMP::OpenMP_CXX)
   install(TARGETS _${isa} LIBRARY DESTINATION spillgate/kernels/cpu)
 endfunction()
