@@ -72,20 +72,6 @@ class WithMtpLayers:
             text = torch.cat([text, (logits[:, -1:] + bias).argmax(-1)], 1)
         return text[0, len(tokens) :].tolist()
 
-    def train(self, texts, steps):
-        features, length = self.features(texts), texts.shape[1] - DEPTH - 1
-        optimizer = torch.optim.Adam(self.layers.parameters(), lr=6e-3)
-        for _ in range(steps):
-            batch, loss = torch.randint(len(texts), (16,)), 0
-            states, text = features[batch, :length], texts[batch]
-            for depth in range(DEPTH):
-                left, logits = self.run(depth, states, text[:, depth + 1 :][:, :length])
-                loss += nn.functional.cross_entropy(logits.transpose(1, 2), text[:, depth + 2 :][:, :length])
-                states = left if self.family == "step" else states
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-
     def save(self):
         self.target.save_pretrained(self.folder)
         config, tensors, is_step = config_in(self.folder), tensors_in(self.folder), self.family == "step"
