@@ -71,7 +71,7 @@ class MultiLayerMtp(Drafter):
     def cache_group(self, like: PageLayout) -> PageLayout:
         rows = super().cache_group(like)
         shared = {each.name: getattr(rows, each.name) for each in fields(PageLayout)}
-        if type(rows) is PageLayout:  # which cannot share a page
+        if type(rows) is PageLayout:  # it cannot share a page, and FlashInfer would read it without `seen_from`
             rows = CellLayout(**shared, value_size=rows.head_size)
         carried = IndexLayout(rows.layers, 1, rows.page_size, self.state_size, rows.dtype)
         return CarryingLayout(**shared, kv=rows, carried=carried)
