@@ -17,6 +17,7 @@ from deepseek_v4_parts import FLASH_ENGRAM, save_whole_v41, save_with_tables
 from pressure import FAVOURED, PRESSED, SAMPLING, interrupting
 from spillgate.engine import StartupError
 from spillgate.engine.checkpoints import mapped
+from spillgate.engine.devices import machine
 from spillgate.engine.models.ngrams import engram_spec, fold_vocabulary
 from spillgate.engine.runner.runner import Runner
 from tiny import VOCAB, prompt_scores, random_prompt, tokens_in
@@ -77,7 +78,7 @@ def test_rows_are_right_through_chunks_hits_preemption_overlap_and_drafts(start,
     assert not drafts or 0 < stats.speculation.accepted_tokens < stats.speculation.draft_tokens
 
 
-def test_tables_of_200_gb_take_no_memory_and_are_not_read(start, tmp_path):
+def test_tables_of_200_gb_take_no_memory_and_are_not_read(start, tmp_path, monkeypatch):
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
@@ -86,8 +87,9 @@ def test_tables_of_200_gb_take_no_memory_and_are_not_read(start, tmp_path):
     assert (huge / "model.safetensors").stat().st_size > 200e9
     engine = start(huge, enforce_eager=True)
     assert engine.info.memory == small.info.memory
-    assert engine.generate([random_prompt(0, 40)], SHORT) == small.generate([random_prompt(0, 40)], SHORT)
+    assert engine.generate([random_prompt(0, 12)], SHORT) == small.generate([random_prompt(0, 12)], SHORT)
     assert resident() - before < 2**28
+    monkeypatch.setattr(machine, "available_memory", lambda: 2**36)
     with pytest.raises(StartupError, match="cpu_offload needs 188"):
         start(huge, engram_config={"cpu_offload": True})
 

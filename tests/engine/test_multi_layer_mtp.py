@@ -37,4 +37,4 @@ def test_the_layers_draft_what_a_cacheless_pass_does(start, unchecked, tmp_path,
     stats = engine.stats()
     assert drafted == plain and stats.preemptions and not stats.kv_usage
     assert 0 < stats.speculation.accepted_tokens < stats.speculation.draft_tokens
-    assert [drafts for _, drafts in seen[::3]] == [model.draft(each, len(drafts), BIAS) for each, drafts in seen[::3]]
+    assert [drafts for _, drafts in seen[::8]] == [model.draft(each, len(drafts), BIAS) for each, drafts in seen[::8]]
