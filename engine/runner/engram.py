@@ -100,7 +100,7 @@ class EngramLookups:
             size = -(-len(rows) // _READERS)
             return [self._readers.submit(read, slice(at, at + size)) for at in range(0, len(rows), size)]
         for at, table in self._tables.items():
-            for file in table.files:
+            for file in () if self._spec.resident else table.files:
                 file.ask_for(found[at])
         read(slice(None))
         return []
