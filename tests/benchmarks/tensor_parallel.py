@@ -48,7 +48,7 @@ def server_of(ranks, machines, model, *flags, cut):
     command = ["--no-python", SPILLGATE, "serve", model, "--port", 0, f"-{cut}", ranks, *flags]
     with tempfile.NamedTemporaryFile("w") as log, torchrun(machines, 1, command, log) as agents:
         server = Server(agents[0], Path(log.name))
-        server.roots = agents
+        server.roots = [psutil.Process(agent.pid) for agent in agents]
         server.wait_until_ready()
         with server.http:
             yield server
@@ -151,7 +151,7 @@ def loss(model, *flags, cut, how, when, victim, machines):
         if when in ("importing", "loading"):
             opening = launch(model, f"-{cut}", 2, *flags, env={"TMPDIR": folder})
         else:
-            opening = server_of(2, machines, model, *flags, cut=cut)
+            opening = server_of(2, machines, model, "--sse-keep-alive-interval", 0, *flags, cut=cut)
         with opening as server:
             if when in ("importing", "loading"):
                 server.roots = [psutil.Process(server.process.pid)]

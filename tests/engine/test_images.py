@@ -119,9 +119,10 @@ def test_gemmas_published_names_load_without_a_word(start, seeing, tmp_path, cap
     assert "Loading weights" not in capfd.readouterr().err
 
 
-def test_ranks_are_sent_the_towers_output(start, seeing):
+@pytest.mark.parametrize("axis", ["tensor", "pipeline"])
+def test_ranks_are_sent_the_towers_output(start, seeing, followers, axis):
     model = seeing("qwen3_vl")
-    assert_right(start(model.folder, tensor_parallel_size=2), model, ["one ", CAT, " and ", WIDE])
+    assert_right(start(model.folder, **{f"{axis}_parallel_size": 2}), model, ["one ", CAT, " and ", WIDE])
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])

@@ -10,7 +10,7 @@ import pytest
 
 from lockstep import in_lockstep, save_with_mtp
 from ranks import PRESSED, assert_alike, compare, workload
-from spillgate.engine import EngineConfig, SamplingParams, StartupError
+from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError
 from spillgate.engine.batch import ScheduledSeq
 from spillgate.engine.models.pipeline import stage_layers
 from spillgate.engine.models.sharding import Mesh
@@ -67,6 +67,22 @@ def test_stages_divide_contexts_prompts_and_experts_too(start, tmp_path):
 def test_the_last_stage_drafts_as_well_as_one_rank(start, drafters, method):
     two, one = compare(start, layout=TWO, tolerance=0, **drafters.settings(method), num_gpu_blocks_override=64)
     assert two["speculation"]["accepted_tokens"] == one["speculation"]["accepted_tokens"] > 0
+
+
+def test_requests_come_and_go_while_microbatches_are_in_flight(start, followers):
+    prompts, sampling = [random_prompt(seed, 5 + 9 * seed) for seed in range(6)], replace(GREEDY, max_tokens=12)
+    right, engine, tokens = start().generate(prompts, sampling), start(**TWO, num_gpu_blocks_override=8), {}
+    for step in range(60):
+        if step % 4 == 0:
+            engine.add(Request(id=str(step // 4), prompt=prompts[step // 4 % 6], sampling=sampling))
+        if step % 12 == 7:
+            engine.abort(str(step // 4))
+        for output in engine.step():
+            tokens.setdefault(int(output.request_id), []).extend(output.token_ids)
+    assert all(ours == right[number % 6][: len(ours)] for number, ours in tokens.items())
+    assert sum(len(ours) == 12 for ours in tokens.values()) > 3 and engine.busy
+    engine.close()
+    assert followers[0].exception(60) is None
 
 
 def test_quantized_kv_and_sleep(start):
