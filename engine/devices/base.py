@@ -48,6 +48,7 @@ class Device(ABC):
     tuning: Tuning
     granule = 2 << 20  # a sibling's memory is given back and taken in multiples of it
     make_room: Callable[[int], None] | None = None  # has other models give way to so many bytes of weights
+    budget: int | None = None  # the bytes that a sibling has once all others have given way
 
     def sibling(self) -> "Device":
         """The same device, for one of several engines. It need not be closed."""

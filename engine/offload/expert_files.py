@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from spillgate.engine.errors import StartupError, format_bytes
-from spillgate.engine.offload.format import HEADER_BYTES, VERSION, page_header, page_name
+from spillgate.engine.offload.format import HEADER_BYTES, VERSION, make_private_folder, page_header, page_name
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class ExpertFiles:
         try:
             parent.mkdir(parents=True, exist_ok=True)
             for folder in self.folder.parent, self.folder:
-                folder.mkdir(mode=0o700, exist_ok=True)
+                make_private_folder(folder, "--expert-disk-dir")
             self._lock = os.open(self.folder / "lock", os.O_CREAT | os.O_RDWR, 0o600)
             fcntl.flock(self._lock, fcntl.LOCK_SH)
             os.utime(self._lock)

@@ -88,9 +88,11 @@ class Reader:
         except OSError as error:
             logger.warning("It could not be written back: %s", error)
 
-    def clear(self) -> None:
+    def abandon(self) -> list[int]:
+        """The rows that were never checked, once no read is left."""
         self._queue.ended(len(self._queue.in_flight))
-        self.unready.clear()
+        rows, self.unready = list(self.unready), {}
+        return rows
 
     def close(self) -> None:
         self._queue.close()
@@ -127,8 +129,9 @@ class HostTier:
                 raise
         self._slots.memory[slot].copy_(self._memory[row])
 
-    def clear(self) -> None:
-        self.unready.clear()
+    def abandon(self) -> list[int]:
+        slots, self.unready = list(self.unready), {}
+        return slots
 
     def _read(self, experts: list[int]) -> None:
         if not (missing := [expert for expert in experts if expert not in self.rows]):
@@ -152,7 +155,8 @@ class FromDisk:
         self._mirrors = [(each.cpu(), each) for each in (table, slots.loads)] if isinstance(below, HostTier) else []
         table, loads = (mirror for mirror, _ in self._mirrors) if self._mirrors else (table, slots.loads)
         self._table, self._loads = table.numpy().data, loads.view(-1).numpy().data
-        self._late: list[tuple[int, int]] = []
+        self._late: list[tuple[int, int]] = []  # of the wave's experts, with their slots
+        self._guesses: list[tuple[int, int]] = []
         self._asked_at = 0.0
 
     def fill(self, kernels: Kernels, wave: Wave, users: Users) -> Iterator[None]:
@@ -164,19 +168,23 @@ class FromDisk:
     def _begin(self, wave: Wave, experts: int, users: Users) -> None:
         for mirror, books in self._mirrors:
             mirror.copy_(books)
-        table, below, self._late = self._table, self._below, []
-        if count := self._loads[1]:
-            self._asked_at, loads = time.perf_counter(), self._loads[2 : 2 + 2 * count].tolist()
-            below.start(list(zip(loads[::2], loads[1::2], strict=True)))
-        if unready := [(at, slot) for at, slot in enumerate(table[:experts]) if slot in below.unready]:
-            in_flight = below.in_flight()
-            for at, slot in unready:
-                if slot in in_flight:
-                    self._late.append((at, slot))
-                    table[at] = UNUSED
-                else:
-                    self._finish(wave, at, slot, users)
-            self._publish()
+        table, below, needed = self._table, self._below, self._loads[0]
+        numbers, self._asked_at = self._loads[2 : 2 + 2 * self._loads[1]].tolist(), time.perf_counter()
+        loads = list(zip(numbers[::2], numbers[1::2], strict=True))
+        self._start_guesses()  # if a step failed half way
+        below.start(loads[:needed])
+        unready = [(at, slot) for at, slot in enumerate(table[:experts]) if slot in below.unready]
+        in_flight = below.in_flight() if unready else ()
+        self._late = [(at, slot) for at, slot in unready if slot in in_flight]
+        self._guesses = loads[needed:]
+        if not self._late:  # or they would take the disk from the reads that this layer waits for
+            self._start_guesses()
+        for at, slot in unready:
+            if slot in in_flight:
+                table[at] = UNUSED
+            else:
+                self._finish(wave, at, slot, users)
+        self._publish()
 
     def _end(self, wave: Wave, users: Users) -> None:
         table, began = self._table, time.perf_counter()
@@ -187,10 +195,14 @@ class FromDisk:
             table[at] = slot
             self._finish(wave, at, slot, users)
         self._publish()
-        if self._late:
-            self._stats.wait_seconds += time.perf_counter() - began
-        if needed := self._loads[0]:
-            self._stats.load_seconds += needed * (time.perf_counter() - self._asked_at)
+        self._stats.wait_seconds += bool(self._late) * (time.perf_counter() - began)
+        self._stats.load_seconds += self._loads[0] * (time.perf_counter() - self._asked_at)
+        self._start_guesses()
+
+    def _start_guesses(self) -> None:
+        if self._guesses:
+            self._below.start(self._guesses)
+            self._guesses = []
 
     def _finish(self, wave: Wave, at: int, slot: int, users: Users) -> None:
         try:

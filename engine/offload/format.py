@@ -102,6 +102,14 @@ def size_on_disk(page_bytes: int) -> int:
     return _whole_blocks(_HEADER.size + page_bytes)
 
 
+def make_private_folder(folder: Path, flag: str) -> None:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        raise StartupError(f"{flag}: {folder} is a link, or belongs to another user")
+    folder.chmod(0o700)
+
+
 class PageFiles:
     """A file for each page. They hold users' prompts in effect, so only their owner may enter the folder."""
 
@@ -109,11 +117,7 @@ class PageFiles:
         self.folder = parent / f"spillgate-kv-v{VERSION}"
         try:
             parent.mkdir(parents=True, exist_ok=True)
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            found = self.folder.lstat()
-            if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
-                raise StartupError(f"--kv-disk-dir: {self.folder} is a link, or belongs to another user")
-            self.folder.chmod(0o700)
+            make_private_folder(self.folder, "--kv-disk-dir")
             self._lock = os.open(self.folder / "lock", os.O_CREAT | os.O_RDWR, 0o600)
         except OSError as error:
             raise StartupError(f"--kv-disk-dir: cannot use {self.folder}: {error.strerror}") from error

@@ -138,7 +138,8 @@ class _Startup:
         groups = budget.groups(division)
         context = sizing.fit_context(config, resolved.context, budget.longest_context(division, groups))
         self.memory["kv_cache"] = division.nbytes
-        keep_tables(self.target.model, self.host_memory - (host.nbytes if host else 0) - memory.is_cpu * len(memory))
+        on_cpu = memory.is_cpu * (len(memory) + self.memory.get("experts", 0))
+        keep_tables(self.target.model, self.host_memory - (host.nbytes if host else 0) - on_cpu)
         runner = self._build_runner(division.views(memory))
         self._record(runner)
         runner.find_faults = self.find_faults

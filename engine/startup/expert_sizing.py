@@ -49,6 +49,7 @@ class ExpertSizing:
         share = config.gpu_memory_utilization if self._has_host else 1.0
         self._room = min(device.allowed_memory(share), device.available_memory()) if self.is_possible else 0
         self._room -= device.tuning.reserve if self._has_host else int((config.kv_offloading_size or 0) * GIB)
+        self._room = self._room if device.budget is None else device.budget
 
     def is_needed(self, weights: int) -> bool:
         """For a model whose weights take so many bytes, which must leave some for steps and KV."""

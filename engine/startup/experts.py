@@ -50,6 +50,7 @@ class OffloadedExperts:
         self._host: Tensor | None = None
         self._files: ExpertFiles | None = None
         self._below: Reader | HostTier | None = None
+        self.held = self.when_awake = 0  # bytes of slots
 
     @property
     def is_on_disk(self) -> bool:
@@ -77,12 +78,13 @@ class OffloadedExperts:
         """Any earlier ones go, so no recording may use them yet. Returns the bytes that they take."""
         cache, device = self.cache, self._device
         self._sourcing.close()
-        if hasattr(cache, "slots"):
+        if self.held:
             device.vacate(cache.slots.memory.view(-1))
         require_room(device, nbytes := count * cache.slot_bytes)
         self._books = device.allocate(cache.outline(count))
         cache.lay_out(Arena(self._books), device.allocate(nbytes).zero_())  # a CPU counts only what was written
         cache.slots.usable.fill_(count)
+        self.held = self.when_awake = nbytes
         self._seen = [device.allocate_staging(each.nbytes).view(each.dtype).zero_() for each in self._watched]
         self._stats, self._totals = ExpertStats(experts=cache.experts, slot_bytes=cache.slot_bytes), np.zeros(4, int)
         cache.source = self._open_source()
@@ -109,21 +111,31 @@ class OffloadedExperts:
         hits, guessed, misses, guesses = self._totals.tolist()
         on_host = len(self._below.rows) if isinstance(self._below, HostTier) else self.cache.experts * (not self._files)
         return replace(
-            self._stats, slots=len(owners), on_device=int(np.count_nonzero(owners)), on_host=on_host,
-            hits=hits, guessed=guessed, misses=misses, loads=misses + guesses,
+            self._stats, on_device=int(np.count_nonzero(owners)), on_host=on_host,
+            slots=self.held // self.cache.slot_bytes, hits=hits, guessed=guessed, misses=misses, loads=misses + guesses,
         )  # fmt: skip
 
+    def resize(self, nbytes: int) -> None:
+        """Keep memory behind only so many bytes of slots. No step may be in flight while they shrink."""
+        slots, count = self.cache.slots, nbytes // self.cache.slot_bytes
+        if nbytes > self.held:
+            self._device.reoccupy(slots.memory.view(-1)[self.held : nbytes])
+        elif nbytes < self.held:
+            slots.owners[self._below.abandon() if self._below else []] = 0
+            slots.owners[count:] = 0
+            slots.guessed.zero_()
+            slots.places.mul_(slots.owners[slots.places - 1] > 0)
+            self._seen[1].copy_(slots.owners)
+            self._device.vacate(slots.memory.view(-1)[nbytes : self.held])
+        self.held = nbytes
+        slots.usable.fill_(count)
+
     def release(self) -> None:
-        if self._below:
-            self._below.clear()
-        slots = self.cache.slots
-        for books in slots.places, slots.owners, slots.guessed, self._seen[1]:
-            books.zero_()
-        self._device.vacate(slots.memory.view(-1))
+        self.resize(0)
 
     def restore(self) -> None:
-        require_room(self._device, self.cache.slots.memory.nbytes)
-        self._device.reoccupy(self.cache.slots.memory.view(-1))
+        require_room(self._device, self.when_awake - self.held)
+        self.resize(self.when_awake)
 
     def close(self) -> None:
         self._sourcing.close()

@@ -18,11 +18,12 @@ from spillgate.engine.encoder_engine import EncoderEngine
 from spillgate.engine.engine import Engine
 from spillgate.engine.errors import StartupError, format_bytes
 from spillgate.engine.startup import sizing
+from spillgate.engine.startup.experts import OffloadedExperts
 from spillgate.engine.startup.loading import SameWeights
 from spillgate.engine.startup.memory import Division, MemoryPlan, SlabDivision, most
 from spillgate.engine.startup.ranks import SingleRank
 from spillgate.engine.tenants.budget import Budget
-from spillgate.engine.tenants.parts import KVMemory, ParkedWeights, Whole
+from spillgate.engine.tenants.parts import KVMemory, ParkedWeights, SpareSlots, Whole
 from spillgate.engine.tenants.tenant import Tenant
 
 AnyEngine = Engine | EncoderEngine | Tenant
@@ -78,6 +79,7 @@ class _House:
         encoders = [recipe if recipe and not recipe.is_causal else None for recipe in recipes]
         decoders = [config for config, recipe in zip(self._configs, encoders, strict=True) if not recipe]
         host_tier, tenants = self._host_bytes() // max(1, len(decoders)), []
+        self._unclaimed = self._budget.capacity - self._on_cpu * host_tier * len(decoders)
         for config, recipe in zip(self._configs, encoders, strict=True):
             with _naming(config):
                 if recipe:
@@ -107,7 +109,7 @@ class _House:
     def _house(self, start: Callable[[_Seat], Engine | EncoderEngine], config: EngineConfig) -> Tenant:
         budget, device = self._budget, self._device.sibling()
         seat = _Seat(config, device, self._resources.enter_context(ExitStack()))
-        seat.room = budget.capacity
+        seat.room, device.budget = budget.capacity, self._unclaimed
         # On a GPU, start-up needs room for its trial steps too.
         device.make_room = lambda weights: self._make_room(weights + (not self._on_cpu) * (budget.capacity // 8))
         engine = start(seat)
@@ -116,6 +118,7 @@ class _House:
 
         memory, host = engine.info.memory, engine.stats().tiers.get("host")
         budget.set_aside += (kept := sum(memory.get(name, 0) for name in _KEPT))
+        self._unclaimed -= kept
         budget.set_aside += host.capacity_bytes if host and self._on_cpu else 0
         parked, rest = [], list[Sleepable]()
         for each in engine.sleepables:
@@ -125,7 +128,10 @@ class _House:
             elif not (seat.kv and isinstance(each, OwnMemory) and each.memory is seat.kv.memory):
                 rest.append(each)
         scratch = sum(memory.values()) - memory.get("kv_cache", 0) - kept - sum(each.nbytes for each in parked)
+        slots = next((SpareSlots(each, device.granule) for each in rest if isinstance(each, OffloadedExperts)), None)
+        scratch -= slots.most if slots else 0
         tenant = Tenant(engine, [Whole(rest, scratch), *parked], seat.kv, budget, self._mover)
+        tenant.slots = slots
         self._make_room(tenant.held)
         budget.holders.append(tenant)
         return tenant
@@ -137,7 +143,7 @@ class _House:
     def _fit(self, config: EngineConfig, tenant: Tenant) -> None:
         """Each must be able to run its longest request, once the others have given all that they can."""
         budget, kv, info = self._budget, tenant.kv, tenant.info
-        own = sum(part.nbytes for part in tenant.parts)
+        own = sum(part.nbytes for part in tenant.parts) + (tenant.slots.most if tenant.slots else 0)
         room, pages = budget.capacity - budget.set_aside - own, 1
         if kv:
             kv.limit(room)

@@ -25,7 +25,7 @@ class Holder(Protocol):
 
     @property
     def surplus(self) -> int:
-        """Those of its KV that its requests do not need."""
+        """Those of its KV and its experts' slots that its requests do not need."""
 
     @property
     def is_active(self) -> bool: ...
@@ -34,7 +34,7 @@ class Holder(Protocol):
     def is_moving(self) -> bool: ...
 
     def give(self, nbytes: int) -> None:
-        """At least so many, or all that it can. An active one gives only KV."""
+        """At least so many, or all that it can. An active one gives only its surplus."""
 
 
 class Budget:

@@ -14,6 +14,7 @@ from zlib_ng import zlib_ng
 
 from spillgate.engine.devices.base import Device, Sleepable
 from spillgate.engine.kv.groups.full import AnyGroup
+from spillgate.engine.startup.experts import OffloadedExperts
 from spillgate.engine.startup.loading import SameWeights
 from spillgate.engine.startup.memory import SlabDivision
 
@@ -128,6 +129,23 @@ class ParkedWeights(Whole):
         for error in [job.exception() for job in jobs]:  # none may still be running when one's error is raised
             if error:
                 raise error
+
+
+class SpareSlots:
+    """A mixture's slots for experts, beyond those that a step needs. It only runs the slower without them."""
+
+    def __init__(self, experts: OffloadedExperts, granule: int) -> None:
+        self._experts, self._granule, cache = experts, granule, experts.cache
+        experts.when_awake = min(experts.held, round_up(cache.least_slots * cache.slot_bytes, granule))
+        self.held = self.most = experts.held - experts.when_awake
+
+    def within(self, nbytes: int) -> int:
+        return self.most if nbytes >= self.most else max(0, nbytes) // self._granule * self._granule
+
+    def resize(self, nbytes: int) -> None:
+        if (nbytes := self.within(nbytes)) != self.held:
+            self._experts.resize(self._experts.when_awake + nbytes)
+            self.held = nbytes
 
 
 class KVMemory:

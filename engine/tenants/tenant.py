@@ -13,11 +13,12 @@ from spillgate.engine.engine import Engine
 from spillgate.engine.errors import RequestError
 from spillgate.engine.startup.offload import FLUSH_SECONDS
 from spillgate.engine.tenants.budget import Budget
-from spillgate.engine.tenants.parts import KVMemory, Whole
+from spillgate.engine.tenants.parts import KVMemory, SpareSlots, Whole
 
 logger = logging.getLogger(__name__)
 
 _IDLE_WAIT = 0.002  # seconds, while nobody has a step to take
+_REGROW_SECONDS = 5  # after it gave up slots, or it would take back at once what the other has yet to use
 
 
 class Tenant:
@@ -28,6 +29,8 @@ class Tenant:
         self.engine, self.info, self.lost, self.parts, self.kv = engine, engine.info, engine.lost, parts, kv
         self.release_hold, self.reset_prefix_cache = engine.release_hold, engine.reset_prefix_cache
         self.last_used, self.stalled_since = budget.clock(), math.inf
+        self.slots: SpareSlots | None = None
+        self._gave_slots_at = -math.inf
         self.moving: Future[None] | None = None
         self._budget, self._mover, self._stats = budget, mover, ResidencyStats(budget_bytes=budget.capacity)
         self._queue: dict[str, tuple[Request, Constraint | None]] = {}  # that the engine has not been given yet
@@ -43,7 +46,7 @@ class Tenant:
 
     @property
     def held(self) -> int:
-        return sum(part.held for part in self.parts) + (self.kv.held if self.kv else 0)
+        return sum(part.held for part in self.parts) + sum(each.held for each in (self.kv, self.slots) if each)
 
     @property
     def lacking(self) -> int:
@@ -51,7 +54,7 @@ class Tenant:
 
     @property
     def surplus(self) -> int:
-        return max(0, self._spare_kv)
+        return max(0, self._spare_kv) + (self.slots.held if self.slots else 0)
 
     @property
     def is_active(self) -> bool:
@@ -89,9 +92,13 @@ class Tenant:
         return outputs
 
     def give(self, nbytes: int) -> None:
-        """KV goes at once. The other parts go when they `settle`."""
+        """KV and spare slots go at once. The other parts go when they `settle`."""
         keep, was_whole = self.held - nbytes, self._is_whole
+        spare_kv = max(0, self._spare_kv) * self.is_active
         self._outputs += self.engine.pause()
+        if self.slots and nbytes > spare_kv:
+            self.slots.resize(self.slots.held - (nbytes - spare_kv))
+            self._gave_slots_at = self._budget.clock() if self.is_active else -math.inf
         if self.is_active or self._kv_has_room_below:  # else weights are the quicker to bring back
             self._give_kv(keep)
         if not self.is_active:
@@ -167,6 +174,8 @@ class Tenant:
             self._offer_kv()
             for request_id in list(self._queue):
                 self.engine.add(*self._queue.pop(request_id))
+        if self.slots and (short := min(self.slots.held, self.lacking - budget.at_hand(self))) > 0:
+            self.give(short)
         is_running = self.is_active and (not self.kv or bool(cast(Engine, self.engine).scheduler.running))
         has_room = (may_begin or self.is_active) and budget.provide(self)
         if has_room and self._absent:
@@ -177,8 +186,15 @@ class Tenant:
         if self.kv and has_room:  # while it still counts as having waited, so that those behind it give way
             self._back(self.kv.slabs_in(self.kv.held - self._spare_kv))
         self.stalled_since = math.inf
+        if self.slots and now > self._gave_slots_at + _REGROW_SECONDS:
+            self._grow(self.slots)
         self._offer_kv()
         return True
+
+    def _grow(self, slots: SpareSlots) -> None:
+        if (more := slots.within(slots.held + self._budget.at_hand(self)) - slots.held) > 0:
+            self._reclaim(more)
+            slots.resize(slots.held + more)
 
     def _offer_kv(self) -> None:
         """Tell the pool how far it may grow in this step."""
@@ -190,9 +206,12 @@ class Tenant:
         """Put memory behind so many."""
         assert self.kv
         if (more := self.kv.bytes_for(slabs) - self.kv.held) > 0:
-            for giver in self._budget.reclaim(more, self):
-                cast(Tenant, giver).settle()
+            self._reclaim(more)
             self.kv.resize(self.kv.held + more)
+
+    def _reclaim(self, nbytes: int) -> None:
+        for giver in self._budget.reclaim(nbytes, self):
+            cast(Tenant, giver).settle()
 
     def _load(self) -> None:
         movers = [*cast(list[Tenant], self._budget.reclaim(self.lacking, self)), self]

@@ -121,6 +121,8 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, followers, tmp
         settings["speculative_config"]["num_speculative_tokens"] = 1
     elif spec.recurrence:  # one state has the room of many pages of tokens
         settings["num_gpu_blocks_override"] = rng.choice([6, 12, 40])
+    if spec.experts and seed % 4:  # the fewest slots
+        settings |= {"cpu_offload_gb": 1, "expert_disk_dir": str(tmp_path)}
     requests = [draw_request(rng, str(name), spec.vocab_size) for name in range(8)]
     adapters = []
     if seed % 5 in (0, 3) and "hisparse_config" not in settings and not save:  # its pages are too small for them

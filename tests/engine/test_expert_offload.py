@@ -1,18 +1,23 @@
 """Experts in a cache over the disk give the resident model's bits, whatever is in the cache and whatever befalls it."""
 
-import logging
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from ranks import PRESSED, workload
-from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError
+from deepseek_v4 import publish, save_v4
+from lockstep import in_lockstep
+from ranks import PRESSED, assert_alike, workload
+from spillgate.engine import Engine, EngineConfig, Request, SamplingParams, StartupError
 from spillgate.engine.devices import machine
+from spillgate.engine.devices.base import Device
 from spillgate.engine.offload import direct_io
 from spillgate.engine.startup.capacity import MetaCpu, MetaGpu, Planner
-from tiny import ask, prompt_scores, random_prompt, run, save_tiny_model
+from spillgate.engine.startup.expert_sizing import ExpertSizing
+from spillgate.engine.tenants import open_engines
+from tiny import GREEDY, ask, prompt_scores, random_prompt, run, save_tiny_model
 
 pytestmark = pytest.mark.usefixtures("unchecked")
 
@@ -26,6 +31,12 @@ def mixture(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixture")
     save_tiny_model(folder, "qwen3_moe", moe_intermediate_size=64)
     return folder
+
+
+@pytest.fixture(scope="module")
+def expected(mixture):
+    with Engine(EngineConfig(model=str(mixture), device="cpu", **PRESSED)) as resident:
+        return results(resident)
 
 
 @pytest.fixture
@@ -47,8 +58,7 @@ def flip_a_bit(path):
 
 
 def results(engine):
-    done = workload(engine, tokens=6)
-    return done["exact"], done["scores"]
+    return workload(engine, tokens=6) | {"stats": None}
 
 
 @pytest.mark.parametrize(
@@ -67,6 +77,51 @@ def test_the_bits_are_the_resident_models_with_drafts_and_spill(start, offloaded
     assert stats.misses and stats.guessed and stats.reads == stats.loads and not stats.damaged
     assert engine.info.memory["weights"] < resident.info.memory["weights"] / 2
     assert resident.stats().experts.experts == 0
+
+
+@pytest.mark.parametrize("on_host", [40, 9, 1])
+def test_a_gpus_tiers_on_a_cpu(offloaded, expected, tmp_path, monkeypatch, on_host):
+    monkeypatch.setattr(ExpertSizing, "count_on_host", lambda *_: on_host)
+    engine = offloaded(**PRESSED)
+    assert results(engine) == expected
+    engine.sleep()
+    assert results(engine) == expected
+    stats = engine.stats()
+    assert stats.experts.on_host == on_host and stats.experts.guessed
+    assert bool(files_in(tmp_path)) == bool(stats.experts.reads) == bool(stats.eager_steps) == (on_host < 40)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"tensor_parallel_size": 2, "enable_expert_parallel": True},
+        {"prefill_context_parallel_size": 2, "enable_expert_parallel": True},
+        {"pipeline_parallel_size": 2},
+    ],
+    ids=lambda layout: next(iter(layout)),
+)
+def test_each_rank_caches_its_own_experts(offloaded, expected, tmp_path, followers, layout):
+    assert_alike(results(engine := offloaded(**PRESSED | layout)), expected)
+    assert engine.stats().experts.experts == 20 and len(files_in(tmp_path)) == 40
+
+
+def test_engines_in_lockstep_and_a_lost_expert_of_theirs(mixture, expected, tmp_path):
+    model = shutil.copytree(mixture, tmp_path / "model")
+    settings = {"cpu_offload_gb": EVERYTHING, "expert_disk_dir": str(tmp_path / "disk")}
+    with pytest.raises(Exception, match="cannot be made again"), in_lockstep(model, **settings) as engines:
+        assert engines.run(results, None)[0] == expected
+        for path in model / "model.safetensors", *tmp_path.glob("disk/*/*/model.layers.*.experts.?"):
+            path.unlink()
+        engines.run(results, None)
+
+
+def test_deepseek_v4s_fp4_experts_and_its_routing_by_token(start, offloaded, tmp_path):
+    wide = dict.fromkeys(["hidden_size", "q_lora_rank", "head_dim", "o_lora_rank", "moe_intermediate_size"], 128)
+    save_v4(tmp_path, **wide, num_hidden_layers=3)
+    publish(tmp_path, tmp_path, 128)
+    engine = offloaded(tmp_path)
+    assert prompt_scores(engine, PROMPT).equal(prompt_scores(start(tmp_path), PROMPT))
+    assert "mxfp4" in engine.info.quantization and engine.stats().experts.guessed
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h", "llama4"])
@@ -111,9 +166,7 @@ def test_a_second_start_reuses_the_files_and_other_weights_do_not(offloaded, mix
     first.write_bytes(b"cut short")
     assert ask(offloaded(), PROMPT) == expected
     assert [path.stat().st_ino for path in others] == inodes and len(others) == 39
-    assert not [
-        record for record in caplog.records if record.levelno >= logging.WARNING and "tensors" in record.message
-    ]
+    assert "has no place" not in caplog.text
     offloaded(quantization="int8")
     assert len(files_in(tmp_path)) == 80
 
@@ -167,10 +220,52 @@ def test_a_lost_expert_fails_only_its_requests_and_caches_nothing(offloaded, mix
 
 def test_sleep_empties_the_slots(offloaded):
     engine = offloaded(enable_prefix_caching=False)
-    expected = ask(engine, PROMPT)
+    expected, memory = ask(engine, PROMPT), engine._experts.cache.slots.memory
+    assert engine.info.memory["experts"] > memory.nbytes and memory.any()
     engine.sleep()
-    assert engine.stats().experts.on_device == 0
+    assert engine.stats().experts.on_device == engine.stats().experts.slots == 0 and not memory.any()
     assert ask(engine, PROMPT) == expected
+
+
+def test_slots_share_a_budget_with_another_model(start, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(Device, "granule", 4096)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    save_tiny_model(tmp_path, "qwen3_moe", num_experts=8, num_hidden_layers=6, moe_intermediate_size=256)
+    settings = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 128}
+    settings |= {"device": "cpu", "dtype": "float32", "speculative_config": {"method": "none"}, "kv_offloading_size": 0}
+    resident, other = start(tmp_path, **settings), start(**settings)
+    request = Request(id="", prompt=PROMPT, sampling=replace(GREEDY, max_tokens=30, logprobs=0))
+
+    def scores(outputs):
+        return [score.logprob for output in outputs for score in output.logprobs]
+
+    right = [scores(run(each, request)["", 0]) for each in (resident, other)]
+    configs = [EngineConfig(model=str(each), **settings) for each in (tmp_path, llama[0])]
+    with open_engines(configs, resident.info.memory["weights"] // 2) as (mixture, dense):
+        budget, clock, most = mixture._budget, [0.0], mixture.stats().experts.slots
+        budget.clock = lambda: clock[0]
+        assert 8 < most < 24
+        dense.sleep()
+        mixture.add(request)
+        ours = [output for _ in range(8) for output in mixture.step()]
+        assert mixture.stats().experts.slots == most
+        budget.capacity -= budget.free
+
+        dense.add(request)  # it takes slots from the mixture, whose stream goes on
+        theirs, fewest = [], most
+        while dense.busy or mixture.busy:
+            theirs += dense.step()
+            fewest = min(fewest, mixture.stats().experts.slots)
+            ours += mixture.step()
+            assert budget.free >= 0 and (theirs or mixture.busy)
+        assert [scores(ours), scores(theirs)] == right and 8 <= fewest < most
+
+        clock[0] += 10
+        assert scores(run(mixture, request)["", 0]) == right[0]
+        assert mixture.stats().experts.slots > fewest and not dense.stats().residency.is_whole
+        mixture.sleep()
+        assert not mixture.held and not mixture.stats().experts.slots
+        assert scores(run(mixture, request)["", 0]) == right[0]
 
 
 def test_a_dense_model_is_refused(start):
