@@ -75,6 +75,18 @@ def test_experts_keep_the_rules_too(start, tmp_path):
     assert start(tmp_path)[0].generate(PROMPTS, GREEDY) == expected((tmp_path, model))
 
 
+def test_so_does_a_cache_of_experts_over_pinned_memory(start, tmp_path, monkeypatch):
+    def with_host(device):
+        device.tuning = replace(device.tuning, host_tier_share=0.3)
+
+    monkeypatch.setattr("spillgate.engine.startup.backends.SLOT_CHECKS", {})
+    model = save_tiny_model(tmp_path, "granitemoe", num_local_experts=3, num_experts_per_tok=1)
+    engine, _ = start(tmp_path, prepare=with_host, cpu_offload_gb=1, kv_offloading_size=0, max_num_batched_tokens=2)
+    assert engine.generate(PROMPTS[1:], GREEDY) == [greedy_tokens(model, PROMPTS[1], GREEDY.max_tokens)]
+    stats = engine.stats()
+    assert stats.experts.slots == 2 < stats.experts.loads and stats.experts.on_host == 6 and not stats.eager_steps
+
+
 def test_transformers_modules_are_captured_too(start, tmp_path):
     model = save_tiny_model(tmp_path, "mixtral", num_hidden_layers=1, num_local_experts=3)
     settings = {"separate_memory": False, "model_impl": "transformers", "max_model_len": 12}

@@ -132,6 +132,12 @@ def test_experts_and_quantized_products_fit(dry_gpu, target):
     assert_within_limits(kernels)
 
 
+def test_a_cache_of_experts_fits(dry_gpu):
+    kernels = dry_gpu("slots", 5000, 90)
+    assert {kernel["kernel"] for kernel in kernels} >= {"_resolve_experts", "_fetch_experts", "_multiply"}
+    assert_within_limits(kernels)
+
+
 @pytest.mark.parametrize(("family", "bits"), [("llama", "int4"), ("qwen3_moe", "int8")])
 def test_quantized_products_need_no_late_variant(dry_gpu, tmp_path, family, bits):
     save_tiny_model(tmp_path, family, hidden_size=1024, num_hidden_layers=1)

@@ -9,6 +9,7 @@ from layouts import WIDE, as_mxfp4, mtp_inputs, qwen_with_mtp, step_with_mtp, wr
 from on_gpu import TOLERANCES, started
 from pressure import FAMILIES_WITH_GROUPS, PRESSED, assert_right_under_pressure
 from spillgate.engine import SamplingParams
+from spillgate.engine.startup.expert_sizing import ExpertSizing
 from tiny import prompt_errors, prompt_scores, random_prompt, rounding_error, save_tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -42,6 +43,18 @@ def test_compressed_attention_equals_its_oracle(tmp_path, save, eager):
     expected = oracle(PROMPT + tokens[:-1])
     assert (scores - expected[range(199), PROMPT[1:]]).abs().median() < TOLERANCES["float32"]
     assert tokens == expected[199:].argmax(1).tolist()
+
+
+@pytest.mark.parametrize("on_host", [40, 9], ids=["pinned", "disk"])
+def test_offloaded_experts_give_the_resident_bits(tmp_path, monkeypatch, on_host):
+    monkeypatch.setattr(ExpertSizing, "count_on_host", lambda *_: on_host)
+    save_tiny_model(tmp_path, "qwen3_moe", **WIDE)
+    results = []
+    for settings in {}, {"cpu_offload_gb": 1, "expert_disk_dir": str(tmp_path)}:
+        with started(tmp_path, "triton", "float32", enforce_eager=on_host < 40, **settings) as engine:
+            results.append((prompt_scores(engine, PROMPT).tolist(), engine.generate([PROMPT], GREEDY)))
+            assert bool(engine.stats().experts.guessed) == bool(settings)
+    assert results[0] == results[1]
 
 
 def test_mxfp4_experts(tmp_path):

@@ -5,6 +5,7 @@ A script, as Triton cannot both interpret and compile in one process. Nothing is
     dry_gpu.py compile MODEL DTYPE SM...   each kernel's registers, stack and shared memory
     dry_gpu.py format MODEL FORMAT SM      the same, for the kernels that touch a quantized cache
     dry_gpu.py products DTYPE SM           the same, for experts and quantized weights
+    dry_gpu.py slots COUNT SM              the same, for a cache of experts
     dry_gpu.py sparse MODEL FORMAT SM      the same, for the kernels of latent and sparse attention
     dry_gpu.py family MODEL SM             the same, for what only that family needs
     dry_gpu.py compressed MODEL SM         the same, for DeepSeek-V4's kernels
@@ -38,6 +39,7 @@ from spillgate.kernels.checks.families import FAMILIES, SPARSE_FAMILIES
 from spillgate.kernels.cuda import triton_backend
 from spillgate.kernels.cuda.attention import Card
 from spillgate.kernels.cuda.encoder import TritonEncoderKernels
+from spillgate.kernels.expert_slots import ExpertSlots, Wave
 from spillgate.kernels.formats import FORMATS
 from spillgate.kernels.quantized import QuantFormat
 from spillgate.kernels.types import Batch, Matrix, Norm, Rotary, Router, Routes, Rows
@@ -179,6 +181,22 @@ def compile_products(dtype, capability):
     return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
 
 
+def compile_slots(count, capability):
+    """For DeepSeek-V3's experts in int4, so many of which are cached."""
+    variants, arena = {}, endless_arena()
+    pretend(int(capability), variants.__setitem__)
+    kernels = triton_backend.TritonKernels(1, Card(PROCESSORS, int(capability)))
+    stack = kernels.take_stack(arena.take, int(count), 4096, 7168, QuantFormat(4, 128))
+    memory, host = (arena.take(rows, 23 << 20, dtype=torch.uint8) for rows in (int(count), 58 * 256))
+    slots, routes = ExpertSlots.take(arena.take, memory, len(host), 256), Routes.take(arena.take, 1, 8, 256)
+    table, (x, out) = slots.places[:256], (arena.take(8, width, dtype=torch.bfloat16) for width in (7168, 4096))
+    kernels.resolve_experts(slots, Wave(table, routes.starts, 256, True, 184, routes.starts))
+    kernels.fetch_experts(slots, host, True)
+    scratch = arena.take(kernels.product_scratch(*x.shape, stack, x.dtype), dtype=torch.uint8)
+    kernels.slotted_linear(out, x, stack, routes.starts, None, table, scratch)
+    return [{"sm": int(capability)} | resources(build()) for build in variants.values()]
+
+
 def compile_sparse(model, format, capability):
     """The checks launch every kernel that a model needs. Their results are garbage here, and are not looked at."""
     shapes, variants = replace(SPARSE_MODELS[model], kv_format=FORMATS[format], runs=((300, 2),), padding=1), {}
@@ -287,6 +305,7 @@ COMMANDS = {
     "compile": compile_for,
     "format": compile_format,
     "products": compile_products,
+    "slots": compile_slots,
     "sparse": compile_sparse,
     "stripes": compile_stripes,
     "family": compile_family,
