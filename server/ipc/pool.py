@@ -82,7 +82,7 @@ class EnginePool:
         stay_together, given = grammar or requests[0].hold or requests[0].pull, dict[Member, list[Request]]()
         for request in requests:
             marks = routing.marks_of(request, self._info.block_size)
-            load, warm = routing.choose(list(members), marks)
+            load, warm = routing.choose(list(members), marks, request.sampling.max_tokens)
             members = {load: members[load]} if stay_together else members
             self._placed[request.id] = _Placed(members[load], load, request, warm)
             given.setdefault(members[load], []).append(request)

@@ -19,7 +19,7 @@ import msgspec
 from spillgate.engine.api import Request
 
 # Costs are in prompt tokens that a request waits for.
-_CHOICE_COST = 128  # of each choice that shares the engine
+_USUAL_REPLY = 128  # each choice that shares the engine adds a token to every step of the reply
 _COLD_COST = 4  # of a token that is warm elsewhere, since computing it again delays everybody else as well
 _OVERLOAD = 1.5  # an engine with a queue is passed over once it has so many times the choices of another
 _MARKS_A_DOUBLING = 64  # of a prompt's length, so a long one is cheap to place and is still known within 2%
@@ -102,7 +102,7 @@ class Load:
     turn: int = 0  # when it was last chosen
 
 
-def choose(loads: Sequence[Load], marks: list[Mark]) -> tuple[Load, int]:
+def choose(loads: Sequence[Load], marks: list[Mark], max_tokens: int = _USUAL_REPLY) -> tuple[Load, int]:
     """An engine, and how many of the prompt's tokens it should have."""
     least = min(load.choices for load in loads)
     warmth = {
@@ -116,7 +116,7 @@ def choose(loads: Sequence[Load], marks: list[Mark]) -> tuple[Load, int]:
 
     def cost(load: Load) -> tuple[float, int]:
         cold = (most - warmth[load][0]) * _COLD_COST / uses**2
-        return int(cold) + load.backlog + _CHOICE_COST * load.choices, load.turn
+        return int(cold) + load.backlog + min(max_tokens, _USUAL_REPLY) * load.choices, load.turn
 
     chosen = min(warmth, key=cost)
     warm, entry = warmth[chosen]

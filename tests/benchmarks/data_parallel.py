@@ -199,7 +199,7 @@ def loss(model, how, layout, victim):
 def losses(how, *layouts):
     """Most of the time goes in waiting for a frozen rank, so the cases run side by side."""
     cases = [(layout, VICTIMS[layout]) for layout in layouts or VICTIMS]
-    with mixture() as model, ThreadPoolExecutor(3) as pool:
+    with mixture() as model, ThreadPoolExecutor(len(cases)) as pool:
         figures = {f"rank {rank} of {layout}": pool.submit(loss, model, how, layout, rank) for layout, rank in cases}
     return {name: each.result() for name, each in figures.items()}
 

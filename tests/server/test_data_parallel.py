@@ -39,6 +39,14 @@ def test_a_conversation_stays_on_a_busier_engine_until_that_is_overloaded():
     assert turns == [home] * 7 + [1 - home]
 
 
+def test_a_short_prefix_is_left_behind_only_for_a_long_reply():
+    for max_tokens, expected in (8, 0), (1000, 1):
+        loads = engines()
+        send(loads, marks((1, 40)))
+        loads[0].choices = 4
+        assert routing.choose(loads, marks((1, 48)), max_tokens)[0] is loads[expected]
+
+
 def test_a_system_prompt_does_not_draw_everybody_to_one_engine():
     loads = engines(4)
     homes = [send(loads, marks((1, 1000), (user, 40))) for user in range(2, 22)]
