@@ -138,19 +138,29 @@ def memory():
     return figures | {"kv_ratio": round(ratio, 2), "share_of_experts": round(1 - (whole - weights) / experts, 4)}
 
 
+def cpu_seconds(processes):
+    """The whole machine's, then each one's."""
+    return [times.user + times.system for times in (psutil.cpu_times(), *(each.cpu_times() for each in processes))]
+
+
 def speed(*load):
     """One engine of one thread and two, under the same conversations."""
     figures, model = {}, "HuggingFaceTB/SmolLM2-135M-Instruct"
     for count in 1, 2:
         with serve(model, "-dp", count, *NO_DRAFTS, "--kv-cache-memory-bytes", 512 * MIB, env=ONE_THREAD) as server:
             server.ask(prompt=["Warm"] * count)
+            frontend = psutil.Process(server.process.pid)
+            before = cpu_seconds(processes := [frontend, *frontend.children()])
             result = run_spillgate("bench", "multi-turn", "--url", server.url, "--json", *LOAD.split(), *load)
             assert not result.returncode, result.stderr
+            spent = [round(now - then, 1) for then, now in zip(before, cpu_seconds(processes), strict=True)]
             hits, queries = (sum(by_engine(server, f"vllm:prefix_cache_{each}_total")) for each in ("hits", "queries"))
             figures[count] = {
                 "seconds": round(sum(part["seconds"] for part in json.loads(result.stdout)), 1),
                 "hit_rate": round(hits / queries, 4),
                 "step_tokens_by_engine": by_engine(server, "spillgate:step_tokens_total"),
+                "steps_by_engine": by_engine(server, "spillgate:replayed_steps_total"),
+                "cpu_seconds": {"machine": spent[0], "frontend": spent[1], "engines": spent[2:]},
             }
     one, two = figures.values()
     ratios = {"speed": one["seconds"] / two["seconds"], "hit_rate": two["hit_rate"] / one["hit_rate"]}
