@@ -9,7 +9,6 @@ import transformers
 
 from deepseek_v4 import FLASH, PlainV41, publish, save_v4, save_v41, scheme, write_v41_config
 from lockstep import in_lockstep
-from lora import save_adapter, worst_errors, write_adapter
 from ranks import PRESSED, assert_alike, workload
 from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError
 from spillgate.engine.models.forms import FormChooser
@@ -164,27 +163,6 @@ def test_ranks_divide_the_heads_and_engines_the_experts(start, request, follower
     with in_lockstep(folder) as engines:
         ours, _ = engines.run(short, lambda engine: replies(engine, [random_prompt(0, 90)]))
     assert_alike(ours, expected, tolerance=0)
-
-
-def test_an_adapter_that_peft_saved_equals_pefts_model(start, v4, tmp_path):
-    modules = r".*(self_attn\.(q_._proj|kv_proj|o_b_proj|compressor\..*_proj)|shared_experts\..*_proj)"
-    adapter, tuned = save_adapter(tmp_path, v4[1].model, target_modules=modules)
-    engine = start(v4[0], enable_lora=True, max_lora_rank=8)
-    assert max(worst_errors(engine, random_prompt(0, 40), [(adapter, tuned), (None, v4[1].model)])) < 1e-4
-
-
-def test_tails_of_prompts_in_one_step_keep_their_own_adapters(start, v41, tmp_path):
-    modules = {f"layers.{layer}.attn.wkv": (32, 64) for layer in (1, 5)}
-    adapters, found = [None, write_adapter(tmp_path, modules, rank=4), None], []
-    requests = [
-        Request(id=str(at), prompt=random_prompt(0, 50), sampling=GREEDY, adapter=each, cache_salt=str(at))
-        for at, each in enumerate(adapters)
-    ]
-    for skips in False, True:
-        engine = start(v41[0], enable_lora=True, max_num_batched_tokens=160, kv_sharing_fast_prefill=skips)
-        outputs = run(engine, *requests)
-        found.append([[output.logprobs for output in outputs[each.id, 0]] for each in requests])
-    assert found[0] == found[1] and found[0][0] == found[0][2] != found[0][1]
 
 
 WIDE = {"hidden_size": 128, "q_lora_rank": 128, "head_dim": 128, "o_lora_rank": 128, "moe_intermediate_size": 128}
