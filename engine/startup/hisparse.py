@@ -1,5 +1,6 @@
 """From --hisparse-config to the sizes of hot buffers and pools, and to the group that pages out."""
 
+import logging
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from spillgate.engine.models.cache_layout import PageLayout
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.runner.stages import HiSparseCounters
 from spillgate.engine.startup.sizing import MOST_PAGES
+
+logger = logging.getLogger(__name__)
 
 _TAIL_PAGES = 2  # that a decoding sequence has besides its hot buffer: one being filled, and one being copied
 
@@ -48,6 +51,10 @@ class HiSparse:
         self._window = max(_TAIL_PAGES, min(self._pages(step_tokens), self.hot_pages // 4))
 
     def check_host(self, context: int, page_bytes: int, host_bytes: int) -> None:
+        if host_bytes == MOST_PAGES * page_bytes:
+            logger.warning(
+                "The host pool has only %s, as its pages are small; raise --block-size", format_bytes(host_bytes)
+            )
         if host_bytes < (
             needed := host_pages_for(self._pages(context), self._config.has_tiers_below_host) * page_bytes
         ):

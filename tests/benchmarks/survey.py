@@ -68,6 +68,7 @@ CONVOLVED = {"layer_types": ["conv", "full_attention", "conv"]}
 SPECIAL = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_theta": 1e4, "mrope_section": [4, 2, 2]}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v4": {"num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 32, "index_topk": 4},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "emu3": {"vocabulary_map": {"<|visual token 000000|>": 4, "<|extra_200|>": 5, "<image>": 6}},

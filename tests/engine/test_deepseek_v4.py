@@ -154,11 +154,11 @@ def test_entries_on_the_host_and_pages_from_a_disk_change_no_bit(start, request,
         assert stats.tiers[tier].hit_tokens == 120 * 3 * (tier == "disk") - 4 * (tier == "disk")
 
 
-@pytest.mark.parametrize("name", ["v4", "v41"])
-def test_ranks_divide_the_heads_and_engines_the_experts(start, request, followers, name):
+@pytest.mark.parametrize(("name", "ranks"), [("v4", 3), ("v41", 2)])  # of two groups of heads
+def test_ranks_divide_the_heads_and_engines_the_experts(start, request, followers, name, ranks):
     folder, short = request.getfixturevalue(name)[0], partial(workload, tokens=4)
     expected = short(start(folder, **PRESSED))
-    with start(folder, **PRESSED, tensor_parallel_size=2) as engine:
+    with start(folder, **PRESSED, tensor_parallel_size=ranks) as engine:
         assert_alike(short(engine), expected)
     with in_lockstep(folder) as engines:
         ours, _ = engines.run(short, lambda engine: replies(engine, [random_prompt(0, 90)]))
@@ -201,6 +201,8 @@ def test_v41_flash_keeps_890_bytes_a_token(tmp_path):
         ({"swa_bounded_replay": True}, "has compressed attention"),
         ({"sparse_attention_tokens": 8}, "selects its own tokens"),
         ({"hf_overrides": {"text_config": {"kv_source_layer_ids": [1]}}}, "layer 4 must follow one of kv_source"),
+        ({"hf_overrides": {"text_config": {"index_topk": 0}}}, "index_topk must be positive"),
+        ({"hf_overrides": {"text_config": {"hc_mult": 9}}, "model_impl": "native"}, "hc_mult above 8"),
         ({"hf_overrides": {"text_config": {"scoring_func": "sigmoid"}}, "model_impl": "native"}, "scoring_func"),
     ],
 )

@@ -8,6 +8,7 @@ from spillgate.engine.models.compression import CandidateBlocks, CompressionSpec
 from spillgate.engine.models.families.common import SLIDING, Fields, require_assumed, rope
 from spillgate.engine.models.ngrams import engram_spec
 from spillgate.engine.models.parts import ExpertsSpec, NotNativeError, require_one_of
+from spillgate.kernels.streams import MOST_STREAMS
 from spillgate.kernels.types import Activation
 
 # To the published names. The first two are not needed for what transformers saves.
@@ -65,15 +66,25 @@ def v41_as_v4(raw: dict[str, Any]) -> dict[str, Any]:
     return {"num_hash_layers": 0} | kept | unlayered | {"ratios": fields["compress_ratios"]}
 
 
+def _check_sizes(config: Any, rotated: int) -> None:
+    """Kernels take these on trust."""
+    for name in "sliding_window", "o_groups", "index_topk", "index_n_heads", "hc_mult", "hc_sinkhorn_iters":
+        if getattr(config, name) < 1:
+            raise ValueError(f"{name} must be positive")
+    if config.num_attention_heads % config.o_groups or rotated > min(config.head_dim, config.index_head_dim):
+        raise ValueError("o_groups must divide num_attention_heads, and qk_rope_head_dim fit in every head")
+    if config.hc_mult > MOST_STREAMS:
+        raise NotNativeError(f"an hc_mult above {MOST_STREAMS} is not supported")
+
+
 def _describe(config: Any, own: Fields, lagged: bool) -> Fields:
     assumed = {"scoring_func": "sqrtsoftplus", "num_key_value_heads": 1, "attention_bias": False, "mlp_bias": False}
-    require_assumed(config, assumed | {"gate_temp": 1.0})
+    require_assumed(config, assumed | {"gate_temp": 1.0, "n_shared_experts": 1})
     require_one_of("activation", config.hidden_act, "silu", "swish")
     if any(ratio.bit_count() != 1 for ratio in own["ratios"].values()):
         raise NotNativeError("compression ratios that are no powers of two are not supported")
-    if config.num_attention_heads % config.o_groups or config.sliding_window < 1:
-        raise ValueError("o_groups must divide num_attention_heads, and sliding_window be positive")
     main, compress = rope(config, "main"), rope(config, "compress")
+    _check_sizes(config, 2 * len(main["rope_frequencies"]))
     require_one_of("RoPE's attention factor", max(main["rope_scale"], compress["rope_scale"]), 1.0)
     compression = CompressionSpec(
         window=config.sliding_window,
@@ -94,7 +105,7 @@ def _describe(config: Any, own: Fields, lagged: bool) -> Fields:
         count=config.n_routed_experts,
         picks=config.num_experts_per_tok,
         size=config.moe_intermediate_size,
-        shared_size=config.moe_intermediate_size * config.n_shared_experts,
+        shared_size=config.moe_intermediate_size,
         activations=activations,
         root_softplus=True,
         biased=True,
