@@ -19,7 +19,7 @@ import psutil
 import transformers
 
 import ranks
-from serving import has_exited, parse_events, save_byte_level_tokenizer, serve, wait_until
+from serving import has_exited, save_byte_level_tokenizer, serve, wait_until
 from spillgate.engine import Engine, EngineConfig, SamplingParams
 from spillgate.engine.models import sequence_parallel
 from spillgate.engine.runner import zigzag
@@ -143,7 +143,7 @@ def loss(folder, how, victim):
                 reply = server.post(
                     prompt=[5] * length, max_tokens=1 if length > 1 else 8000, ignore_eos=True, stream=True
                 )
-                if reply.status_code != 200 or "error" in parse_events(reply.text)[-1]:
+                if reply.status_code != 200 or '"error"' in reply.text:
                     return
 
         try:

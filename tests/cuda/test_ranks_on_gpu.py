@@ -8,7 +8,11 @@ from tiny import save_tiny_model
 
 pytestmark = pytest.mark.gpu
 
-CASES = ["eager", "dense", "experts", "whole_experts", "sparse_latent", "eagle3"]
+CASES = ["eager", "dense", "experts", "whole_experts", "sparse_latent", "eagle3", "stripes", "zigzag"]
+LAYOUTS = {
+    "stripes": {"decode_context_parallel_size": 2, "block_size": 4},
+    "zigzag": {"tensor_parallel_size": 1, "prefill_context_parallel_size": 2},
+}
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +25,7 @@ def on_two(tmp_path_factory, drafters):
     cases["eager"] = {"model": folder / "dense", "enforce_eager": True}
     cases["whole_experts"] = {"model": folder / "experts", "enable_expert_parallel": True}
     cases["sparse_latent"] |= {"hisparse_config": {"device_buffer_size": 32}}
+    cases["stripes"], cases["zigzag"] = {"model": folder / "sparse_latent"}, {"model": folder / "dense"}
     cases["eagle3"] = drafters.settings("eagle3")
     cases = {name: PRESSED | case for name, case in cases.items()}
 
@@ -29,7 +34,8 @@ def on_two(tmp_path_factory, drafters):
         settings = dict(case)
         with started(settings.pop("model"), "triton", **settings) as engine:
             alone[name] = workload(engine)
-    cases = {name: case | {"device": "cuda", "attention_backend": "triton"} for name, case in cases.items()}
+    on_gpu = {"device": "cuda", "attention_backend": "triton"}
+    cases = {name: case | on_gpu | LAYOUTS.get(name, {}) for name, case in cases.items()}
     apart = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
     return alone, *on_two_machines(folder, cases, 270, lambda machine: apart | {"NCCL_HOSTID": f"machine{machine}"})
 

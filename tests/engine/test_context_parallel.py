@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 
+from lockstep import in_lockstep
 from ranks import PRESSED, assert_alike, compare, workload
 from spillgate.engine import EngineConfig, SamplingParams, StartupError
 from spillgate.engine.models import sequence_parallel
@@ -68,7 +69,7 @@ def test_stripes_of_quantized_keys_share_their_centers(start, tiny):
 
 def test_four_stripes_hold_four_times_the_tokens_and_some_may_be_empty(start, tiny):
     prompts, settings = (
-        [[5], [6, 7], random_prompt(0, 600)[:9]],
+        [[5], [6, 7], random_prompt(0, 9)],
         {"kv_cache_memory_bytes": 1 << 20, "enforce_eager": True},
     )
     four, one = (start(tiny("deepseek_v3"), **settings, **layout) for layout in (FOUR_STRIPES | {"block_size": 16}, {}))
@@ -134,6 +135,13 @@ def test_drafters_draft_as_well(start, drafters, method, layout):
 @pytest.mark.usefixtures("small_steps_too", "gloo_as_nccl")
 def test_all_three_by_the_gpus_collectives(start, tiny):
     compare(start, tiny("glm_moe_dsa"), STRIPED | ZIGZAG)
+
+
+@pytest.mark.usefixtures("small_steps_too")
+def test_engines_that_share_experts_may_stripe_while_one_is_idle(start, tiny):
+    with in_lockstep(tiny("deepseek_v3"), **STRIPED, enforce_eager=True) as engines:
+        tokens, _ = engines.run(lambda engine: engine.generate([random_prompt(0, 21)], GREEDY), None)
+    assert tokens == start(tiny("deepseek_v3")).generate([random_prompt(0, 21)], GREEDY)
 
 
 def test_stored_pages_suit_only_layouts_that_have_the_same_bytes(start, tiny, tmp_path):

@@ -167,11 +167,15 @@ def on_two_machines(folder, cases, seconds, env=lambda machine: {}):
 
 def main(folder, seconds):
     from spillgate.engine import Engine
+    from spillgate.engine.models.sequence_parallel import LEAST_SPARED
+    from spillgate.engine.runner.zigzag import LEAST_ROWS
     from spillgate.engine.startup.follower import follow
 
+    LEAST_ROWS["cuda"] = LEAST_ROWS["cpu"]  # so that the workload's larger steps are divided
+    LEAST_SPARED.update(cpu=4096, cuda=4096)
     faulthandler.dump_traceback_later(seconds - 10, exit=True)  # shows where a rank is stuck
     for name, settings in json.loads((folder / "cases.json").read_text()).items():
-        config = EngineConfig(tensor_parallel_size=2, **settings)
+        config = EngineConfig(**{"tensor_parallel_size": 2} | settings)
         print(f"Rank {config.torchrun_rank} begins {name}", flush=True)
         if config.torchrun_rank:
             follow(config)
