@@ -19,12 +19,13 @@ import psutil
 import transformers
 
 import ranks
-from serving import has_exited, save_byte_level_tokenizer, serve, wait_until
+from serving import has_exited, save_byte_level_tokenizer, wait_until
 from spillgate.engine import Engine, EngineConfig, SamplingParams
 from spillgate.engine.models import sequence_parallel
 from spillgate.engine.runner import zigzag
 from spillgate.engine.startup import backends
 from spillgate.engine.startup.capacity import Planner, meta_device
+from tensor_parallel import processes_of, ranks_of, server_of
 from tiny import save_tiny_model
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
@@ -117,25 +118,28 @@ def room(folder):
 
 
 def speed(folder, *layouts):
-    """Seconds for a prompt of 1,024 tokens in one step, the best of three. WHOLE_NORMS=1 leaves norms undivided."""
+    """Seconds for a prompt in one step, the best of three. WHOLE_NORMS=1 leaves norms undivided."""
+
+    def seconds(engine, prompt):
+        began = time.perf_counter()
+        engine.generate([prompt], SamplingParams(max_tokens=1))
+        return round(time.perf_counter() - began, 3)
+
     figures, model = {}, "HuggingFaceTB/SmolLM2-135M-Instruct"
+    settings = {"max_num_batched_tokens": 512, "num_gpu_blocks_override": 512, "enable_prefix_caching": False}
     for flags in layouts or ("", "-pcp 2", "-tp 2"):
-        with start(model, flags, dtype="auto", max_num_batched_tokens=1024, num_gpu_blocks_override=256) as engine:
-            times = []
-            for turn in range(3):
-                began = time.perf_counter()
-                engine.generate([range(turn, turn + 1024)], SamplingParams(max_tokens=1))
-                times.append(time.perf_counter() - began)
-            figures[flags or "one rank"] = round(min(times), 3)
+        with start(model, flags, dtype="auto", **settings) as engine:
+            times = {length: min(seconds(engine, [5] * length) for _ in range(3)) for length in (32, 512)}
+        figures[flags or "one rank"] = times
     return figures
 
 
 def loss(folder, how, victim):
     """The seconds until every client has its error and every process has gone, and the server's first error."""
-    flags = ["-tp", "2", "-dcp", "2", "-pcp", "2", "--max-num-batched-tokens", "4096", "--no-enable-prefix-caching"]
-    with serve(folder, *flags, "--num-gpu-blocks-override", 2048) as server, ThreadPoolExecutor(4) as clients:
-        engine = server.engine_process()
-        processes = [psutil.Process(server.process.pid), engine, *engine.children()]
+    flags = ["-dcp", 2, "-pcp", 2, "--max-num-batched-tokens", 4096, "--no-enable-prefix-caching"]
+    flags += ["--num-gpu-blocks-override", 2048]
+    with server_of(2, 1, folder, *flags, cut="tp") as server, ThreadPoolExecutor(3) as clients:
+        processes = processes_of(server)
 
         def ask(length):
             """Long prompts keep divided steps running, beside a stream."""
@@ -149,7 +153,7 @@ def loss(folder, how, victim):
         try:
             asking = [clients.submit(ask, length) for length in (1, 8000, 8000)]
             wait_until(lambda: server.metric("spillgate:eager_steps_total") > 2)
-            processes[1 + victim].send_signal(how)
+            ranks_of(server)[victim].send_signal(how)
             began = time.monotonic()
             for each in asking:
                 each.result(110)

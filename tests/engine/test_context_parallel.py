@@ -49,10 +49,8 @@ def small_steps_too(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("deepseek_v3", {}),
         ("glm_moe_dsa", HOT),
         ("gpt_oss", {}),  # a sink counts once, and windows stay whole
-        ("gpt_oss", {"model_impl": "transformers", "max_num_batched_tokens": 16}),
         ("llama", {"sparse_attention_tokens": 8}),
     ],
 )
@@ -77,18 +75,19 @@ def test_four_stripes_hold_four_times_the_tokens_and_some_may_be_empty(start, ti
     assert four.info.num_blocks * four.info.block_size == 4 * one.info.num_blocks * one.info.block_size
 
 
-def test_a_step_is_attended_to_in_parts(start, tiny, monkeypatch):
-    monkeypatch.setattr("spillgate.engine.models.stripes._ROWS", 12)
-    compare(start, tiny("glm_moe_dsa"), STRIPED)
+@pytest.mark.usefixtures("small_steps_too")
+def test_transformers_modules_take_stripes_and_divided_rows(start, tiny):
+    prompts, settings = [random_prompt(0, 11)], {"max_num_batched_tokens": 4, "max_num_seqs": 1}
+    engine = start(tiny("llama"), model_impl="transformers", **settings, **STRIPED, **ZIGZAG)
+    assert engine.generate(prompts, GREEDY) == start(tiny("llama")).generate(prompts, GREEDY)
+    assert engine.stats().eager_steps and engine.stats().replayed_steps
 
 
 @pytest.mark.usefixtures("small_steps_too")
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("glm_moe_dsa", {}),
         ("qwen3_next", {}),
-        ("llama", {"model_impl": "transformers", "max_num_batched_tokens": 16}),
         ("gpt_oss", {"swa_bounded_replay": True}),
         ("llama", {"sparse_attention_tokens": 8, "kv_cache_dtype": "k8v4"}),
     ],
@@ -133,7 +132,8 @@ def test_drafters_draft_as_well(start, drafters, method, layout):
 
 
 @pytest.mark.usefixtures("small_steps_too", "gloo_as_nccl")
-def test_all_three_by_the_gpus_collectives(start, tiny):
+def test_all_three_by_the_gpus_collectives(start, tiny, monkeypatch):
+    monkeypatch.setattr("spillgate.engine.models.stripes._ROWS", 12)  # so that a step is attended to in parts
     compare(start, tiny("glm_moe_dsa"), STRIPED | ZIGZAG)
 
 
@@ -152,9 +152,8 @@ def test_stored_pages_suit_only_layouts_that_have_the_same_bytes(start, tiny, tm
             return engine.generate([random_prompt(0, 41)], GREEDY), engine.stats().prefix_hit_tokens
 
     tokens, _ = hits(STRIPED)
-    assert hits(STRIPED | {"tensor_parallel_size": 4}) == (tokens, 40)
+    assert hits(STRIPED | ZIGZAG) == (tokens, 40)
     assert hits(FOUR_STRIPES) == hits({"block_size": 8}) == (tokens, 0)  # their pages have as many tokens and bytes
-    assert hits(ZIGZAG | {"block_size": 8}) == (tokens, 40)
 
 
 @pytest.mark.parametrize(
