@@ -88,6 +88,8 @@ def engram_spec(config: Any) -> EngramSpec | None:
         raise ValueError("engram_layer_ids must be different layers of the model")
     if min(spec.longest - 1, spec.heads, spec.head_size, spec.folded_size) < 1:
         raise ValueError("Engram's sizes must be positive, and its n-grams have at least two tokens")
+    if spec.pad_token not in range(config.vocab_size):
+        raise ValueError(f"engram_pad_token_id, {spec.pad_token}, is not in the vocabulary")
     needed = spec.primes.sum((1, 2)).tolist()
     if len(spec.table_rows) != len(layers) or any(map(int.__lt__, spec.table_rows, needed)):
         raise ValueError(f"engram_num_embeddings is {list(spec.table_rows)}, but the hashes need {needed} rows")

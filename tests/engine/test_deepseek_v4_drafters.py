@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deepseek_v4 import FLASH, scheme, write_v41_config
-from deepseek_v4_parts import DSPARK, save_whole_v4, save_whole_v41
+from deepseek_v4_parts import DSPARK, V41_DSPARK, save_whole_v4, save_whole_v41
 from pressure import FAVOURED, PRESSED, SAMPLING, interrupting
 from spillgate.engine import EngineConfig, StartupError
 from spillgate.engine.scheduler.sequence import Sequence
@@ -61,6 +61,8 @@ def test_dspark_adds_nothing_to_v41s_890_bytes_a_token(tmp_path):
     [
         (DSPARK, {"method": "mtp"}, "holds a drafter for dspark"),
         ({"num_nextn_predict_layers": 3}, {"method": "mtp"}, "holds no drafter"),
+        (V41_DSPARK | {"dspark_num_experts_per_tok": 5}, {"method": "dspark"}, "no more picks than experts"),
+        (V41_DSPARK | {"dspark_block_size": "4"}, {"method": "dspark"}, "positive integers"),
         (DSPARK | {"dspark_target_layer_ids": [8]}, {"method": "dspark"}, "the model has 7 layers"),
         (DSPARK | {"dspark_target_layer_ids": [6]}, {"method": "dspark", "num_speculative_tokens": 5}, "holds 4"),
     ],

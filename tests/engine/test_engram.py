@@ -37,7 +37,7 @@ def copy(v41, tmp_path):
 
 
 def test_the_hashes_have_v41_flashs_constants():
-    spec = engram_spec(SimpleNamespace(**FLASH_ENGRAM, num_hidden_layers=40))
+    spec = engram_spec(SimpleNamespace(**FLASH_ENGRAM, num_hidden_layers=40, vocab_size=129280))
     assert (spec.primes.min(), spec.primes.max()) == (16000057, 16000889)
     assert spec.primes.sum((1, 2)).tolist() == FLASH_ENGRAM["engram_num_embeddings"]
     assert spec.multipliers[0].tolist() == [76632096046245, 4839876093313, 35959672319349, 73987337458391]
@@ -136,6 +136,7 @@ def test_stored_pages_are_named_by_the_folding(start, copy, tmp_path):
         ({"engram_compressed_vocab_size": 99}, {}, "folds to 106 tokens"),
         ({"engram_num_embeddings": [9, 9]}, {}, r"the hashes need \[384, 552\] rows"),
         ({"engram_layer_ids": [1, 7]}, {}, "layers of the model"),
+        ({"engram_pad_token_id": -1}, {}, "is not in the vocabulary"),
         ({"engram_head_dim": 32}, {}, r"config.json calls for \[384, 32\]"),
         ({}, {"engram_config": {"cpu_offload": False}}, "never on the device"),
     ],

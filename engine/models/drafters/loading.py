@@ -118,13 +118,13 @@ def _within_deepseek_v4(folder: Path, raw: dict[str, Any], method: str | None, t
     options = {"mask_token_id": raw.get("dspark_noise_token_id"), "markov_rank": raw.get("dspark_markov_rank")}
     _require_mask_token(options, target)
     layers, clamp = raw.get("n_mtp_layers") or (lagged and count) or 3, spec.activations.get(0)
+    routed = raw.get("dspark_n_routed_experts") or spec.experts.count
+    picks = raw.get("dspark_num_experts_per_tok") or spec.experts.picks
+    sizes = block, layers, options["markov_rank"], routed, picks
+    if not all(type(size) is int and size > 0 for size in sizes) or picks > routed:
+        raise StartupError("config.json's dspark_ sizes must be positive integers, with no more picks than experts")
     activations = dict.fromkeys(range(target.layers + layers), clamp) if clamp else {}
-    experts = replace(
-        spec.experts,
-        count=raw.get("dspark_n_routed_experts") or spec.experts.count,
-        picks=raw.get("dspark_num_experts_per_tok") or spec.experts.picks,
-        activations=activations,
-    )
+    experts = replace(spec.experts, count=routed, picks=picks, activations=activations)
     compression = replace(spec.compression, window=spec.compression.window + block)
     spec = own(layers=layers, compression=compression, experts=experts, activations=activations)
     build = partial(StreamsDSpark, spec, aux_layers=aux_layers, options=options | {"sample_from_anchor": True})
