@@ -106,9 +106,8 @@ def longest_context(config: EngineConfig, wanted: int, pool_tokens: int) -> int:
 
 def fit_context(config: EngineConfig, wanted: int, pool_tokens: int) -> int:
     if (longest := longest_context(config, wanted, pool_tokens)) < wanted:
-        logger.warning(
-            "The context is lowered from %d to %d tokens, which is all that the KV pool holds", wanted, longest
-        )
+        message = "The context of %s is lowered from %d to %d tokens, which is all that the KV pool holds"
+        logger.warning(message, config.model, wanted, longest)
     return longest
 
 

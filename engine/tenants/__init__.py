@@ -1,11 +1,13 @@
 """Several models on one device, within one budget of bytes."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import cast
 
@@ -25,6 +27,8 @@ from spillgate.engine.startup.ranks import SingleRank
 from spillgate.engine.tenants.budget import Budget
 from spillgate.engine.tenants.parts import KVMemory, ParkedWeights, SpareSlots, Whole
 from spillgate.engine.tenants.tenant import Tenant
+
+logger = logging.getLogger(__name__)
 
 AnyEngine = Engine | EncoderEngine | Tenant
 
@@ -86,13 +90,15 @@ class _House:
                     own = replace(config, kv_disk_dir=None, kv_disk_size=None, kv_store_url=None)
                     tenants.append(self._house(lambda seat: EncoderEngine(seat.config, recipe, seat.device), own))  # noqa: B023
                 else:
-                    own = _with_tiers(config, host_tier, len(decoders), is_first=config is decoders[0])
+                    own = _with_tiers(config, host_tier, decoders)
                     tenants.append(self._house(lambda seat: Engine(seat.config, seat), own))
         self._resources.callback(self._mover.shutdown)  # before the engines close
         for config, tenant in zip(self._configs, tenants, strict=True):
             with _naming(config):
                 self._fit(config, tenant)
         self._device.settle()
+        budget = format_bytes(self._budget.capacity)
+        logger.info("The models share %s. The size given for a KV pool is the most that it can grow to.", budget)
         return tenants
 
     def _host_bytes(self) -> int:
@@ -100,11 +106,7 @@ class _House:
         config = self._configs[0]
         if self._on_cpu and config.kv_offloading_size is None:
             return int(self._budget.capacity * _HOST_TIER_SHARE)
-        return (
-            sizing.host_bytes(config, self._device.tuning, machine.available_memory(), page_bytes=1)
-            if config.kv_offloading_size != 0
-            else 0
-        )
+        return sizing.host_bytes(config, self._device.tuning, machine.available_memory(), page_bytes=1)
 
     def _house(self, start: Callable[[_Seat], Engine | EncoderEngine], config: EngineConfig) -> Tenant:
         budget, device = self._budget, self._device.sibling()
@@ -132,6 +134,7 @@ class _House:
         scratch -= slots.most if slots else 0
         tenant = Tenant(engine, [Whole(rest, scratch), *parked], seat.kv, budget, self._mover)
         tenant.slots = slots
+        self._resources.callback(tenant.leave)
         self._make_room(tenant.held)
         budget.holders.append(tenant)
         return tenant
@@ -147,10 +150,8 @@ class _House:
         room, pages = budget.capacity - budget.set_aside - own, 1
         if kv:
             kv.limit(room)
-            groups, wanted = (
-                cast(Engine, tenant.engine).scheduler.cache.groups,
-                -(-info.max_model_len // info.block_size),
-            )
+            groups = cast(Engine, tenant.engine).scheduler.cache.groups
+            wanted = -(-info.max_model_len // info.block_size)
             pages = most(wanted, lambda count: kv.slabs_to_admit(groups, count * info.block_size) <= kv.slabs.most)
         if room < 0 or not pages:
             raise StartupError(
@@ -167,12 +168,13 @@ class _House:
             )
 
 
-def _with_tiers(config: EngineConfig, host_bytes: int, models: int, *, is_first: bool) -> EngineConfig:
+def _with_tiers(config: EngineConfig, host_bytes: int, models: list[EngineConfig]) -> EngineConfig:
     """Its even share of the tiers below. The first keeps the folder in which it would be alone."""
     if config.kv_disk_dir and config.kv_disk_size:
-        name = hashlib.sha256(repr((config.model, config.quantization, config.dtype)).encode()).hexdigest()[:16]
-        folder = config.kv_disk_dir if is_first else str(Path(config.kv_disk_dir, f"model-{name}"))
-        config = replace(config, kv_disk_dir=folder, kv_disk_size=config.kv_disk_size / models)
+        before = [each.model for each in takewhile(lambda each: each is not config, models)]
+        name = f"model-{hashlib.sha256(os.fsencode(config.model)).hexdigest()[:16]}-{before.count(config.model)}"
+        folder = str(Path(config.kv_disk_dir, name)) if before else config.kv_disk_dir
+        config = replace(config, kv_disk_dir=folder, kv_disk_size=config.kv_disk_size / len(models))
     return replace(config, kv_offloading_size=host_bytes / sizing.GIB * config.enable_prefix_caching)
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from concurrent.futures import Executor, Future, wait
+from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
@@ -125,6 +126,13 @@ class Tenant:
     def wake_up(self) -> None:
         """Its memory comes with its next request."""
         self._is_sleeping = False
+
+    def leave(self) -> None:
+        """Undo the cycles, as the collector is frozen and would never free its engine."""
+        with suppress(ValueError):
+            self._budget.holders.remove(self)
+        if self.kv:
+            self.kv.slabs.on_touch = lambda count: None
 
     def stats(self) -> EngineStats:
         stats, kv_bytes = self.engine.stats(), self.kv.held if self.kv else 0

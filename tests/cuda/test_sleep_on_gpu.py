@@ -7,7 +7,8 @@ import torch
 
 from spillgate.engine import Engine, EngineConfig, WakeError
 from spillgate.engine.kv import tiers
-from tiny import ask, random_prompt, run
+from spillgate.engine.tenants import open_engines
+from tiny import ask, random_prompt, run, save_tiny_model
 
 pytestmark = pytest.mark.gpu
 
@@ -50,3 +51,17 @@ def test_memory_is_given_back_and_the_graphs_outlive_that(engine, drafters):
     run(engine)
     assert engine.is_sleeping
     assert ask(engine, prompts[0]) == (replies[0], {"host": 64})
+
+
+def test_models_that_share_a_budget_give_way_by_the_granule(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiers, "_NEGLIGIBLE", 60)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    save_tiny_model(tmp_path / "model")
+    settings = {"device": "cuda", "dtype": "float32", "max_num_seqs": 8, "kv_offloading_size": 0.01}
+    with open_engines([EngineConfig(model=str(tmp_path / "model"), **settings) for _ in range(2)], POOL) as tenants:
+        tokens, _ = ask(tenants[0], PROMPTS[0])
+        before = free_memory()
+        tenants[0].sleep()
+        assert free_memory() > before
+        assert ask(tenants[1], PROMPTS[0])[0] == tokens
+        assert ask(tenants[0], PROMPTS[0]) == (tokens, {"host": 64})

@@ -174,6 +174,12 @@ def test_weights_come_from_the_checkpoint_if_their_copy_is_damaged_and_else_fail
     assert ask(first, PROMPT)[0] == tokens
 
 
+def test_copies_of_one_model_have_disk_tiers_of_their_own(share, folders, tmp_path):
+    tenants, _ = share(folders[:1] * 3, kv_disk_dir=str(tmp_path / "disk"), kv_disk_size=0.03)
+    assert [each.stats().tiers["disk"].up for each in tenants] == [True] * 3
+    assert len(list((tmp_path / "disk").glob("model-*"))) == 2
+
+
 def test_a_model_that_can_never_fit_is_named(folders):
     with pytest.raises(StartupError, match=rf"{folders[0]}: .*--memory-budget"), ExitStack() as stack:
         stack.enter_context(open_engines([EngineConfig(model=str(folders[0]), kv_offloading_size=0, **SMALL)], 200_000))

@@ -71,3 +71,4 @@ def test_each_has_its_own_template_defaults_and_labels(tmp_path):
         assert server.http.get("/health_generate").status_code == 200
         server.process.terminate()
         assert server.process.wait(60) == 0
+        assert "leaked" not in server.log
