@@ -59,4 +59,6 @@ def hand_over_to_torchrun(config: MachinesConfig) -> None:
     meeting = {"master-addr": config.master_addr or config.data_parallel_address, "master-port": config.master_port}
     flags = [f"--{name}={value}" for name, value in (options | meeting).items()]
     torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", *flags, "--no-python", "--"]
-    os.execv(sys.executable, [*torchrun, sys.executable, *sys.orig_argv[1:]])
+    # It would give each rank one thread, where they can share out the cores by themselves.
+    threads = [] if "OMP_NUM_THREADS" in os.environ else ["env", "-u", "OMP_NUM_THREADS"]
+    os.execv(sys.executable, [*torchrun, *threads, sys.executable, *sys.orig_argv[1:]])

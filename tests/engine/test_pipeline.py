@@ -59,8 +59,8 @@ def test_stages_divide_contexts_prompts_and_experts_too(start, tmp_path):
         with start(tmp_path, **PRESSED | TWO | layout | {"max_num_batched_tokens": 64}) as engine:
             assert_alike(workload(engine), right)
     with in_lockstep(tmp_path, **TWO) as engines:
-        for results in [*engines.run(workload, workload), engines.run(None, workload)[1]]:
-            assert_alike(results, right)
+        _, results = engines.run(lambda engine: engine.generate([[5]], GREEDY), workload)  # the first is soon idle
+    assert_alike(results, right)
 
 
 @pytest.mark.parametrize("method", ["draft_model", "eagle3", "mtp", "dspark"])

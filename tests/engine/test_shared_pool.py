@@ -24,6 +24,7 @@ from spillgate.engine.kv.tiers import Tiers
 from spillgate.engine.offload import store as shared
 from spillgate.engine.offload import store_clients
 from spillgate.engine.offload.format import Digests
+from spillgate.engine.parallel import group
 from tiny import GREEDY, ask, greedy_tokens, random_prompt, run
 
 pytestmark = [
@@ -65,6 +66,14 @@ def test_a_replica_hits_what_another_computed(replica, llama, store):
         first.reset_prefix_cache()
         run(first)
         assert ask(second, PROMPTS[2])[1] == {}
+
+
+def test_replicas_whose_heads_are_cut_between_machines(replica, llama, followers, monkeypatch):
+    monkeypatch.setattr(group, "_machine", lambda: threading.current_thread().name)
+    with valkey() as (url, _):
+        for hits in {}, {"store": 64}:
+            with replica(url, tensor_parallel_size=2) as engine:
+                assert ask(engine, PROMPTS[0]) == (greedy_tokens(llama[1], PROMPTS[0], 6), hits)
 
 
 @pytest.mark.parametrize("fault", ["flipped", "truncated", "foreign", "evicted"])

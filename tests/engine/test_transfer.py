@@ -21,6 +21,7 @@ from spillgate.engine.api import RemoteHold, TransferStats
 from spillgate.engine.offload import store
 from spillgate.engine.offload.peer import wire
 from spillgate.engine.offload.peer.config import SECRET_VARIABLE, parse_transfer_config
+from spillgate.engine.parallel import group
 from tiny import FAMILIES, GREEDY, ask, greedy_tokens, random_prompt, run, save_tiny_model, tokens_in
 
 pytestmark = pytest.mark.usefixtures("always_load", "unchecked")
@@ -100,6 +101,12 @@ def pair(start, llama, monkeypatch):
         yield lambda ours=None, theirs=None, **both: Pair(
             [side(first, second, **both | (ours or {})), side(second, first, **both | (theirs or {}))]
         )
+
+
+def test_a_prompt_moves_between_pipelines_of_two_machines(pair, right, followers, monkeypatch):
+    monkeypatch.setattr(group, "_machine", lambda: threading.current_thread().name)
+    sides = pair(pipeline_parallel_size=2)
+    assert tokens_in(sides.decode(sides.prefill())) == right and sides.pulled() == 128
 
 
 def after(count, act):
