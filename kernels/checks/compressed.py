@@ -92,6 +92,7 @@ def check_pick_entries(rig: Rig) -> list[Tensor]:
     for ratio, among in _scans(rig):
         scores = rig.floats(rig.size - _FIRST, rig.context // ratio + 1, dtype=torch.float32)
         scores[::2].round_()  # full of ties
+        scores[1::4].clamp_(max=0.5)  # and some that are most of the best
         picks, kept = _picks(rig, ratio), None if among else _candidates(rig, ratio)
         blocks = -(-scores.shape[1] // kept.size) if kept else 0
         scratch = rig.scratch(rig.kernels.picking_scratch(len(scores), blocks))

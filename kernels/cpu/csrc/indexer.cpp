@@ -7,7 +7,8 @@ namespace ISA {
 namespace {
 
 constexpr long kShortestPart = 1024;  // of a row's keys, as each task prepares the queries anew
-constexpr long kAhead = 64;           // keys are located and fetched so long before they are used
+constexpr long kAhead = 128;          // keys are located and fetched so long before they are used
+constexpr int kNeighbours = std::min(8, kLanes);
 
 // The entries that a row chooses among.
 struct Choices {
@@ -177,28 +178,49 @@ struct Scan {
     for (long h = 0; h < heads; ++h)
       std::copy_n(queries[row] + h * queries.stride[1], size, query), turn(query), score.set_query(h, query);
 
+    const bool in_runs = index.kv.keys.shape[2] >= kNeighbours && (!choices.blocks || among->size >= kNeighbours);
+    in_runs ? sweep<kNeighbours>(score, row, choices, begin, end) : sweep<1>(score, row, choices, begin, end);
+  }
+
+  // So many keys are always next to each other. Those past the last key are in its page, so they can be read.
+  template <int Run>
+  void sweep(const auto score, long row, const Choices choices, size_t begin, size_t end) const {
     const EntryRows keys(index, *batch.sequences[row]);
     const long code_bytes = index.kv.keys.stride[2] * size_of(coding.type);
     const long scale_bytes = index.kv.key_scales ? index.kv.key_scales->stride[2] : 0;
-    // So many neighbours are always next to each other. Those past the last key are in its page, so they can be read.
-    const long run = std::min<long>({kLanes, index.kv.keys.shape[2], choices.blocks ? among->size : kLanes});
-    Row ring[2 * kAhead];
-    const auto locate = [&](long start) INLINED {
-      for (long at = start; start < end && at < start + kLanes; at += run) {
-        const Row key = keys.entry(choices[std::min(at, (end - 1) & -run)]);
-        Row* to = ring + at % (2 * kAhead);
-        for (long i = 0; i < run; ++i) to[i] = {key.codes + i * code_bytes, key.scales + i * scale_bytes};
-        for (long line = 0; line < run * code_bytes; line += kCacheLine) __builtin_prefetch(key.codes + line);
-        __builtin_prefetch(key.scales), __builtin_prefetch(key.scales + run * scale_bytes - 1);
-      }
+    const float* gains = weights[row];
+    float* out = scores[row - first];
+    Row ring[kAhead / Run];
+    const auto locate = [&](size_t at) INLINED {
+      const Row key = ring[at % kAhead / Run] = keys.entry(choices[std::min(at, (end - 1) & -Run)]);
+      for (long line = 0; line < Run * code_bytes; line += kCacheLine) __builtin_prefetch(key.codes + line);
+      __builtin_prefetch(key.scales), __builtin_prefetch(key.scales + Run * scale_bytes - 1);
     };
-    for (long start = begin; start < begin + kAhead; start += kLanes) locate(start);
-    for (long start = begin; start < end; start += kLanes) {
-      locate(start + kAhead);
-      store(scores[row - first] + start, score(ring + start % (2 * kAhead), weights[row]), end - start);
+    for (size_t at = begin; at < begin + kAhead; at += Run) locate(at);
+    for (size_t start = begin; start < end; start += kLanes) {
+      Row rows[kLanes];
+      UNROLLED for (int i = 0; i < kLanes; ++i) {
+        const Row key = ring[(start + i / Run * Run) % kAhead / Run];
+        rows[i] = {key.codes + i % Run * code_bytes, key.scales + i % Run * scale_bytes};
+      }
+      for (int i = 0; i < kLanes; i += Run) locate(start + kAhead + i);
+      store(out + start, score(rows, gains), end - start);
     }
   }
 };
+
+constexpr int even_lane(int i) { return 2 * i; }
+constexpr int odd_lane(int i) { return 2 * i + 1; }
+
+// Leaves the greater of each of so many pairs of neighbours.
+void halve(int32_t* ranks, long pairs) {
+  for (long i = 0; i < pairs; i += kLanes) {
+    const Vec low = read<Vec>(ranks + 2 * i), high = read<Vec>(ranks + 2 * i + kLanes);
+    const Ints even = (Ints)shuffle<even_lane>(low, high), odd = (Ints)shuffle<odd_lane>(low, high);
+    const Ints greater = even > odd ? even : odd;
+    std::memcpy(ranks + i, &greater, sizeof greater);
+  }
+}
 
 void check(const std::optional<Candidates>& candidates, const Batch& batch) {
   REQUIRE(!candidates || std::has_single_bit<uint64_t>(candidates->size));
@@ -233,18 +255,15 @@ Op pick_entries(Picks picks, std::optional<Candidates> kept, Floats scores, long
             const long row = first + task / jobs;
             const Choices choices(batch, row, ratio, among);
             const long count = choices.count;
-            int32_t* ranks = reinterpret_cast<int32_t*>(scratch(2 * count + kLanes));
+            int32_t* ranks = reinterpret_cast<int32_t*>(scratch(2 * (count + kLanes)));
             for (long i = 0; i < count; i += kLanes) {
               const Ints ranked = ranks_of(load(scores[row - first] + i, count - i) + 0.f);  // no -0
               std::memcpy(ranks + i, &ranked, sizeof ranked);
             }
             if (task % jobs) {
-              const long size = kept->size, blocks = ceil_div(count, size);
-              for (long block = 0; block < blocks; ++block)
-                ranks[block] = block + 1 == blocks
-                                   ? INT32_MAX
-                                   : std::reduce(ranks + block * size, ranks + (block + 1) * size, INT32_MIN,
-                                                 [](int32_t a, int32_t b) { return std::max(a, b); });
+              long blocks = count;
+              for (long size = kept->size; size > 1; size /= 2) halve(ranks, blocks = ceil_div(blocks, 2));
+              if (blocks) ranks[blocks - 1] = INT32_MAX;
               return keep_best(kept->blocks[row], kept->blocks.shape[1], ranks, blocks);
             }
             keep_best(positions[row], positions.shape[1], ranks, count);

@@ -41,9 +41,10 @@ inline long keep_contenders(int32_t* places, int32_t* ranks, long length, long w
   for (long start = groups; start < length; start += groups)
     for (long i = 0, end = std::min(groups, length - start); i < end; ++i)
       places[i] = std::max(places[i], ranks[start + i]);
-  const int32_t least = find_cut(places, groups, wanted).rank;
+  const int32_t cut = find_cut(places, groups, wanted).rank, above = cut + (cut < INT32_MAX);
   long kept = 0;
   for (long start = 0; start < length; start += kLanes) {
+    const int32_t least = kept < wanted ? cut : above;  // a later tie cannot win, and after a ReLU most may be ties
     if (!max_of(read<Ints>(ranks + start) >= least ? splat(1) : Vec{})) continue;
     for (long at = start, end = std::min(start + kLanes, length); at < end; ++at)
       places[kept] = at, ranks[kept] = ranks[at], kept += ranks[at] >= least;
