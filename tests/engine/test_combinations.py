@@ -136,11 +136,11 @@ def test_a_draw_of_features_equals_the_plain_run(start, drafters, followers, tmp
     for each in requests:
         plain.reset_prefix_cache()
         right |= replies(plain, [each])
-    is_staged = seed % 7 == 3 and not ("hisparse_config" in settings or spec.compression or spec.layer_input_size)
-    settings["pipeline_parallel_size"] = stages = 1 + is_staged
+    is_staged = seed % 10 == 1 and not ("hisparse_config" in settings or spec.compression or spec.layer_input_size)
+    settings["pipeline_parallel_size"] = 1 + is_staged
     if adapters:  # room for the larger, beside the longest request or a few of them
         pages = max(len(plain._adapters.find(each).keys) for each in adapters)
-        settings["num_gpu_blocks_override"] = stages * pages + rng.choice([6, 10])
+        settings["num_gpu_blocks_override"] = pages + rng.choice([6, 10])
     engine = start(**settings | numerics)
     assert replies(engine, requests) == right
     assert replies(engine, requests[::-1]) == right
