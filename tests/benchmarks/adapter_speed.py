@@ -7,6 +7,7 @@ import shutil
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,7 +50,7 @@ def write_all(root, modules, used, dtype):
     """Those that no request will draw are links to one file, to spare the disk."""
     made = {at: write_adapter(root / str(at), modules, RANK, at, 0.005, dtype) for at in sorted(used)}
     for at in set(range(ON_DISK)) - used:
-        shutil.copytree(made[0].path, root / str(at), copy_function=os.link)
+        shutil.copytree(made[min(used)].path, root / str(at), copy_function=os.link)
     os.sync()
     return [Adapter(str(at), str(root / str(at))) for at in range(ON_DISK)]
 
@@ -63,18 +64,19 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--prompt", type=int, default=32)
     parser.add_argument("--reply", type=int, default=48)
-    parser.add_argument("--requests", type=int, default=64, help="of the Zipf traffic")
+    parser.add_argument("--requests", type=int, default=48, help="of the Zipf traffic")
     parser.add_argument("--stored-as", default="bfloat16", choices=["bfloat16", "float32"])
     args = parser.parse_args()
     random.seed(0)
-    drawn = random.choices(range(ON_DISK), [1 / (at + 1) for at in range(ON_DISK)], k=args.requests)
-    cold = [at for at in range(ON_DISK) if at not in drawn][-10:]
+    draw = partial(random.choices, range(ON_DISK), [1 / (at + 1) for at in range(ON_DISK)])
+    recent, drawn = list(dict.fromkeys(draw(k=ON_DISK)))[:ROOM], draw(k=args.requests)  # the latest of the past first
+    cold = [at for at in range(ON_DISK) if at not in recent + drawn][-10:]
     settings = {"model": args.model, "max_model_len": 512, "kv_cache_memory_bytes": 1 << 30}
     settings["speculative_config"] = {"method": "none"}
     modules = projections(hub.fetch_weights(EngineConfig(**settings).source)[0].parent)
 
     with tempfile.TemporaryDirectory(dir=Path.home()) as root:  # /tmp may be memory
-        adapters = write_all(Path(root), modules, {*range(ROOM), *drawn, *cold}, getattr(torch, args.stored_as))
+        adapters = write_all(Path(root), modules, {*recent, *drawn, *cold}, getattr(torch, args.stored_as))
         named = tuple(f"{each.name}={each.path}" for each in adapters)
         with (
             Engine(EngineConfig(**settings)) as plain,
@@ -82,11 +84,11 @@ def main():
         ):
             sizes = args.prompt, args.reply
             throughput(plain, [None] * STREAMS, args.prompt, 2)
-            throughput(tuned, adapters[:ROOM][::-1], 2, 1)  # as a server that has run for a while has them
+            throughput(tuned, [adapters[at] for at in recent[::-1]], 2, 1)
             base, own = [], []
             for _ in range(2):
                 base.append(throughput(plain, [None] * STREAMS, *sizes))
-                own.append(throughput(tuned, adapters[:STREAMS], *sizes))
+                own.append(throughput(tuned, [adapters[at] for at in recent[:STREAMS]], *sizes))
             print(f"Base: {max(base):.1f} tokens/s")
             print(f"{STREAMS} streams on {STREAMS} adapters: {max(own):.1f} tokens/s, {max(own) / max(base):.0%}")
 

@@ -10,8 +10,8 @@ namespace ISA {
 namespace {
 
 constexpr int kRanks = 8, kColumns = 32, kTile = kRanks * kColumns, kVectors = kColumns / kLanes;
-constexpr int kRows = kAccumulators / kRanks;  // that share a tile in registers
-constexpr long kTaskRows = 12;                 // and in the cache
+constexpr int kRows = std::min(3, kAccumulators / kVectors);  // that share a tile in registers
+constexpr long kTaskRows = 12;                                // and in the cache
 constexpr long kLeadBytes = 4096;
 
 struct Entry {
@@ -55,24 +55,26 @@ Entry entry_of(const Adapters& all, long listed, long entry) {
 
 // low = scale * x @ A.T, with `entry.groups * kRanks` for each row.
 template <int Rows, class W>
-void shrink(float* low, const float* x, long stride, long inputs, const Entry& entry, Tiles<W> tiles) {
-  for (long group = 0; group < entry.groups; ++group) {
-    Vec sums[Rows][kRanks] = {};
+void shrink(float* low, const float* x, long stride, long inputs, const Entry& entry, Tiles<W> next) {
+  constexpr int kPass = Rows * kRanks <= kAccumulators ? kRanks : kRanks / 2;  // ranks whose sums fit in registers
+  const long ranks = entry.groups * kRanks;
+  for (long rank = 0; rank < ranks; rank += kPass) {
+    Vec sums[Rows][kPass] = {};
+    Tiles<W> tiles = next;
     for (long first = 0; first < inputs; first += kColumns) {
-      const W* tile = tiles.next();
+      const W* tile = tiles.next() + rank % kRanks * kColumns;
       for (long at = 0; at < kColumns && first + at < inputs; at += kLanes) {
         Vec given[Rows];
         UNROLLED for (int r = 0; r < Rows; ++r) given[r] = load_words(x + r * stride + first + at, inputs - first - at);
-        UNROLLED for (int k = 0; k < kRanks; ++k) {
+        UNROLLED for (int k = 0; k < kPass; ++k) {
           const Vec weights = load(tile + k * kColumns + at);
           UNROLLED for (int r = 0; r < Rows; ++r) accumulate(sums[r][k], given[r], weights);
         }
       }
     }
+    if ((rank + kPass) % kRanks == 0) next = tiles;
     UNROLLED for (int r = 0; r < Rows; ++r) {
-      UNROLLED for (int k = 0; k < kRanks; ++k) {
-        low[(r * entry.groups + group) * kRanks + k] = sum_of(sums[r][k]) * entry.scale;
-      }
+      UNROLLED for (int k = 0; k < kPass; ++k) low[r * ranks + rank + k] = sum_of(sums[r][k]) * entry.scale;
     }
   }
 }
