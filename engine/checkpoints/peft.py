@@ -7,7 +7,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ CONFIG, WEIGHTS = ADAPTER_FILES
 
 _TYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}  # numpy has no bfloat16
 _LONGEST_JSON = 100 << 20  # safetensors' own limit
+_PIECE = 1 << 20
 _FACTOR = re.compile(r"(.+?)((?:\.base_layer)*)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 _LACKED = "modules_to_save", "trainable_token_indices", "lora_bias", "alora_invocation_tokens", "layer_replication"
 # Any other switch or block that is set is a variant of LoRA, also one that is newer than this code.
@@ -115,11 +116,7 @@ class Description:
 class Files(NamedTuple):
     description: Description
     data: NDArray[np.uint8]  # all of the weights' file
-
-    def digest(self) -> bytes:
-        hasher = hashlib.sha256(hashlib.sha256(self.description.settings.encode()).digest())
-        hasher.update(self.data.data)
-        return hasher.digest()
+    digest: bytes
 
 
 def describe(folder: Path) -> Description:
@@ -133,11 +130,15 @@ def read(folder: Path) -> Files:
     settings = _read_settings(folder)
     with _opened(folder / WEIGHTS) as file:
         description = _describe(settings, file)
-        data = np.empty(description.size, np.uint8)
+        data, hasher = np.empty(description.size, np.uint8), hashlib.sha256(hashlib.sha256(settings.encode()).digest())
+        with suppress(AttributeError):  # only Linux has it
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
         file.seek(0)
-        if file.readinto(data) < len(data):  # type: ignore[attr-defined]
-            raise AdapterError(f"{WEIGHTS} is truncated or damaged")
-    return Files(description, data)
+        for piece in np.split(data, range(_PIECE, len(data), _PIECE)):  # the OS reads ahead while one is hashed
+            if file.readinto(piece) < len(piece):  # type: ignore[attr-defined]
+                raise AdapterError(f"{WEIGHTS} is truncated or damaged")
+            hasher.update(piece.data)
+    return Files(description, data, hasher.digest())
 
 
 def _describe(settings: str, file: BinaryIO) -> Description:

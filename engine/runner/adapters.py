@@ -29,7 +29,7 @@ class AdapterLoader:
         self._device, self._fitter, self._pool, self._is_closing = device, fitter, pool, False
         # Two, so that the next adapter to run never queues behind a crowd of new ones.
         self._reader, self._filler = (ThreadPoolExecutor(1, "spillgate-adapter") for _ in range(2))
-        self._just_read: deque[tuple[bytes, peft.Files]] = deque(maxlen=2)  # which a fill is likely to ask for
+        self._just_read: deque[peft.Files] = deque(maxlen=2)  # which a fill is likely to ask for
 
     def identify(self, path: str) -> Future[Identity | str]:
         digest = b""
@@ -39,9 +39,9 @@ class AdapterLoader:
             files = peft.read(Path(path))
             pages = self._fitter.plan(files.description).pages
             self._fitter.check_tables(files)
-            digest = files.digest()
+            digest = files.digest
             if files.data.nbytes <= _KEPT_BYTES:
-                self._just_read.append((digest, files))
+                self._just_read.append(files)
             return pages
 
         def identify() -> Identity | str:
@@ -55,10 +55,8 @@ class AdapterLoader:
         """Write these pages, by their places in the adapter."""
 
         def fill() -> int:
-            if not (files := self._take_just_read(digest)):
-                files = peft.read(Path(path))
-                if files.digest() != digest:
-                    raise AdapterError("its files are damaged, or changed since they were first read; load it again")
+            if (files := self._take_just_read(digest) or peft.read(Path(path))).digest != digest:
+                raise AdapterError("its files are damaged, or have changed since they were first read; load it again")
             packed = self._fitter.pack(files)
             ours = [place for place in pages if place < len(packed)]  # another rank's share may be larger
             self._device.copy_aside([(self._pool[pages[at], : packed.shape[1]], packed[at]) for at in ours])
@@ -83,7 +81,6 @@ class AdapterLoader:
 
     def _take_just_read(self, digest: bytes) -> peft.Files | None:
         while self._just_read:  # only this thread takes any
-            theirs, files = self._just_read.popleft()
-            if theirs == digest:
+            if (files := self._just_read.popleft()).digest == digest:
                 return files
         return None

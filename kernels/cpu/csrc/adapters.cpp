@@ -38,6 +38,13 @@ class Tiles {
     return std::exchange(at_, at_ + kTile);
   }
 
+  void look_ahead(long tiles) {
+    for (long left = tiles * kTile, run; left; left -= run, at_ += run) {
+      if (at_ == end_) turn();
+      lookahead.add(at_, at_ + (run = std::min(left, end_ - at_)));
+    }
+  }
+
  private:
   void turn() { at_ = pool_ + *page_++ * stride_, end_ = at_ + size_; }
 
@@ -116,6 +123,20 @@ bool may_have_any(const Adapters& all, long rows) {
   return all.tokens || std::any_of(all.lists.data, all.lists.data + rows, [](int32_t listed) { return listed >= 0; });
 }
 
+// Rows of unlike adapters read much and compute little, and the product before them does the opposite.
+template <class W>
+void look_ahead(const Adapters& all, long rows, long first_entry, long inputs, const Widths& widths) {
+  const long threads = omp_get_num_threads(), me = omp_get_thread_num();
+  for (long row = rows * me / threads, before = -1; row < rows * (me + 1) / threads; before = list_of(all, row++)) {
+    const long listed = list_of(all, row);
+    for (size_t part = 0; listed >= 0 && listed != before && part < widths.size(); ++part) {
+      const Entry entry = entry_of<W>(all, listed, first_entry + part);
+      Tiles<W>(all, listed, entry.a).look_ahead(entry.groups * ceil_div(inputs, kColumns));
+      Tiles<W>(all, listed, entry.b).look_ahead(entry.groups * ceil_div(widths[part], kColumns));
+    }
+  }
+}
+
 }  // namespace
 
 // A task for each part of each row. Of neighbours that have the same entry, the first works for all.
@@ -128,7 +149,7 @@ Op adapt(Heads out, Heads x, Adapters all, long first_entry, Widths widths, IntL
     return may_have_any(all, rows) ? rows * heads * parts : 0;
   };
   return for_type(all.tiles.type, [&]<class W>(W) -> Op {
-    return {
+    Op op{
         count, [=](long task) {
           const long first = task / (heads * parts), head = task / parts % heads, part = task % parts;
           const long listed = list_of(all, first), expert = expert_of(all, first);
@@ -152,6 +173,9 @@ Op adapt(Heads out, Heads x, Adapters all, long first_entry, Widths widths, IntL
           for (; row + kRows <= end; row += kRows) run.template operator()<kRows>(row);
           for (; row < end; ++row) run.template operator()<1>(row);
         }};
+    if (heads == 1 && !all.tokens)
+      op.look_ahead = [=] { look_ahead<W>(all, live_rows(live, x.shape[0]), first_entry, x.shape[2], widths); };
+    return op;
   });
 }
 

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "lookahead.h"
 #include "team.h"
 
 namespace ISA {
@@ -20,6 +21,7 @@ struct Op {
   std::function<long()> count;
   std::function<void(long)> task;
   Sharing sharing = kAnyTask;
+  std::function<void()> look_ahead = {};  // each thread calls it as it begins the op before this one
 };
 
 class Program {
@@ -69,6 +71,8 @@ class Program {
     // The first thread's count stands: a late one may have read what later ops have since overwritten.
     long count = op.count(), first = progress.count;
     if (first >= 0 || !progress.count.compare_exchange_strong(first, count)) count = first;
+    lookahead.clear();
+    if (index + 1 < ops_.size() && ops_[index + 1].look_ahead) ops_[index + 1].look_ahead();
     const long threads = omp_get_num_threads(), me = omp_get_thread_num();
     const long owners = op.sharing == Op::kOwnShare ? 1 : threads;
     for (long turn = 0; count && !progress.finished.load(std::memory_order_acquire); ++turn) {

@@ -5,6 +5,7 @@
 // why a row's result does not depend on its batch.
 #pragma once
 
+#include "lookahead.h"
 #include "simd.h"
 
 namespace ISA {
@@ -118,6 +119,7 @@ void multiply(const Product<W>& whole, long rows, long panels) {
     p.ahead_step = ceil_div(whole.ahead ? whole.ahead_step : kRowBytes, tiles);
     for (long t = 0, left = rows; t < tiles; ++t) {
       const long height = ceil_div(left, tiles - t);  // even heights, as a last tile of one row would crawl
+      if constexpr (Stream) lookahead.fetch(p.depth * height * width);
       run_tile<Stream>(p, height, width);
       p.out += height * p.out_stride, p.start += height * p.start_stride, p.x += height * p.x_stride;
       p.ahead += p.ahead_step * p.depth, left -= height;
