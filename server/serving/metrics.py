@@ -281,15 +281,14 @@ class _EngineCollector(Collector):
         loads, seconds = ({"file": 0.0, **each} for each in (stats.loads, stats.load_seconds))
         yield self._split("spillgate:adapter_loads_total", "Adapters brought to the device.", "tier", loads)
         yield self._split("spillgate:adapter_load_seconds_total", "Time taken by those loads.", "tier", seconds)
-        if self._info.takes_adapters:
-            labels = self._labels | {
-                "max_lora": str(self._config.max_loras or self._info.max_num_seqs),
-                "running_lora_adapters": ",".join(stats.running),
-                "waiting_lora_adapters": ",".join(stats.waiting),
-            }
-            family = _family("vllm:lora_requests_info", "The adapters of running and waiting requests.", list(labels))
-            family.add_metric(list(labels.values()), time.time())  # routers take the series with the latest time
-            yield family
+        labels = self._labels | {
+            "max_lora": str(self._config.max_loras or self._info.max_num_seqs if self._info.takes_adapters else 0),
+            "running_lora_adapters": ",".join(stats.running),
+            "waiting_lora_adapters": ",".join(stats.waiting),
+        }
+        family = _family("vllm:lora_requests_info", "The adapters of running and waiting requests.", list(labels))
+        family.add_metric(list(labels.values()), time.time())  # routers take the series with the latest time
+        yield family
 
     def _split(self, name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
         family = _family(name, text, [*self._labels, label])

@@ -86,15 +86,16 @@ def main():
             throughput(plain, [None] * STREAMS, args.prompt, 2)
             throughput(tuned, [adapters[at] for at in recent[::-1]], 2, 1)
             base, own = [], []
-            for _ in range(2):
+            for _ in range(3):  # by turns, as a machine's speed drifts
                 base.append(throughput(plain, [None] * STREAMS, *sizes))
                 own.append(throughput(tuned, [adapters[at] for at in recent[:STREAMS]], *sizes))
-            print(f"Base: {max(base):.1f} tokens/s")
-            print(f"{STREAMS} streams on {STREAMS} adapters: {max(own):.1f} tokens/s, {max(own) / max(base):.0%}")
+            shares = ", ".join(f"{ours / theirs:.0%}" for ours, theirs in zip(own, base, strict=True))
+            print(f"Base: {statistics.mean(base):.1f} tokens/s")
+            print(f"{STREAMS} streams on {STREAMS} adapters: {statistics.mean(own):.1f} tokens/s ({shares})")
 
             drop_from_cache(files_of(adapters))
             before, zipf = tuned.stats().adapters, throughput(tuned, [adapters[at] for at in drawn], *sizes)
-            after, same = tuned.stats().adapters, throughput(plain, [None] * len(drawn), *sizes)
+            after, same = tuned.stats().adapters, (base[-1] + throughput(plain, [None] * STREAMS, *sizes)) / 2
             print(
                 f"Zipf over {ON_DISK}, room for {ROOM}: {zipf:.1f} tokens/s, {zipf / same:.0%} of {same:.1f}; "
                 f"{after.hits - before.hits} hits and {after.loads['file'] - before.loads['file']} loads"

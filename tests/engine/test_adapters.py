@@ -75,6 +75,22 @@ def test_other_kinds_of_layer_equal_peft(start, tmp_path, family, options):
     assert max(worst_errors(start(tmp_path, enable_lora=True), PROMPT, [case, (None, base)])) < 2e-4
 
 
+def test_offloaded_experts_are_adapted_in_their_own_waves(start, tmp_path):
+    base = save_tiny_model(tmp_path, "qwen3_moe")
+    case = save_adapter(tmp_path / "adapter", base, **STACKS)
+    engine = start(tmp_path, enable_lora=True, cpu_offload_gb=1.0, expert_disk_dir=str(tmp_path / "experts"))
+    assert max(worst_errors(engine, PROMPT, [case, (None, base)])) < 2e-4
+
+
+def test_an_embedder_equals_peft(start, llama, tuned, tmp_path):
+    adapter, model = save_adapter(tmp_path, llama[1].model)
+    engine = start(enable_lora=True, runner="pooling", pooler_config={"pooling_type": "LAST"})
+    request = Request(id="", prompt=PROMPT, sampling=SamplingParams(max_tokens=0), adapter=adapter)
+    (output,), right = run(engine, request)["", 0], model(torch.tensor([PROMPT])).last_hidden_state[0, -1]
+    assert torch.allclose(torch.frombuffer(bytearray(output.pooled), dtype=torch.float32), right, atol=1e-4)
+    assert "lm_head" in run(engine, replace(request, adapter=tuned["tables"][0]))["", 0][0].error
+
+
 def test_compressed_attention_equals_peft(start, tmp_path):
     base = save_v4(tmp_path).model
     linear = [name for name, module in base.named_modules() if type(module) is torch.nn.Linear]
@@ -252,6 +268,18 @@ def test_a_folder_with_an_adapter_is_the_fine_tune(start, llama, tuned, tmp_path
     copy_of(adapter, shutil.copytree(llama[0], tmp_path / "beside"))
     for folder in alone, tmp_path / "beside":
         assert ask(start(folder), PROMPT)[0] == greedy_tokens(model, PROMPT, 6)
+
+
+def test_a_pause_loses_no_request_that_waits_for_its_adapter(start, tuned):
+    engine = start(enable_lora=True)
+    for name, (adapter, _) in tuned.items():
+        engine.add(Request(id=name, prompt=PROMPT, sampling=GREEDY, adapter=adapter))
+    tokens = {name: [] for name in tuned}
+    for _ in range(2000):
+        for output in engine.step() + engine.pause() if engine.busy else ():
+            tokens[output.request_id] += output.token_ids
+        assert not engine.stats().kv_usage
+    assert tokens == {name: greedy_tokens(model, PROMPT, 6) for name, (_, model) in tuned.items()}
 
 
 def test_an_engine_without_adapters_takes_none(start, tuned):

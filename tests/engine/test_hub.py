@@ -69,6 +69,19 @@ def test_the_index_names_the_shards_and_they_come_side_by_side(mirror, publish, 
     assert not together.broken and "pytorch_model.bin" not in {name for _, name in mirror.asked}
 
 
+def test_an_adapter_on_the_hub_stands_for_its_base_but_keeps_its_tokenizer(mirror, new_process, tmp_path):
+    (folder := tmp_path / "adapter").mkdir()
+    (folder / "adapter_config.json").write_text(f'{{"base_model_name_or_path": "{tmp_path}"}}')
+    (folder / "adapter_model.safetensors").write_text("weights")
+    mirror.publish(folder)
+    config = new_process()
+    assert config.source.name == config.tokenizer_source.name == str(tmp_path)
+    assert (hub.fetch_adapter(NAME, config.source) / "adapter_model.safetensors").read_text() == "weights"
+    (folder / "tokenizer.json").write_text("{}")
+    mirror.publish(folder)
+    assert new_process().tokenizer_source.name == NAME
+
+
 def test_an_index_that_was_left_over_is_passed_by(publish, new_process):
     publish("a", weights=["model.safetensors"])
     assert [path.read_text() for path in hub.fetch_weights(new_process().source)] == ["a model.safetensors"]
