@@ -66,7 +66,8 @@ def main():
             found = []
             for skips in False, True:
                 with open_engine(folder, arguments.prompt, kv_sharing_fast_prefill=skips) as engine:
-                    found.append(prefill(engine, random_prompt(0, arguments.prompt), clock))
+                    runs = [prefill(engine, random_prompt(seed, arguments.prompt), clock) for seed in range(2)]
+                found.append((min(seconds for seconds, _ in runs), [scores for _, scores in runs]))
             (whole, expected), (tail, scores) = found
             print(f"A prompt of {arguments.prompt}: {whole:.1f} s with every row, and {tail:.1f} s with the tail")
             verdict = "are equal to the bit" if scores == expected else "DIFFER"
