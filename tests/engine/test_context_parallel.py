@@ -5,13 +5,14 @@ import functools
 import numpy as np
 import pytest
 
+import embedders
 from lockstep import in_lockstep
 from ranks import PRESSED, assert_alike, compare, workload
-from spillgate.engine import EngineConfig, SamplingParams, StartupError
+from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError
 from spillgate.engine.models import sequence_parallel
 from spillgate.engine.runner import zigzag
 from spillgate.engine.startup.capacity import Planner, meta_device
-from tiny import random_prompt, save_tiny_model
+from tiny import random_prompt, run, save_tiny_model
 
 pytestmark = pytest.mark.usefixtures("followers", "unchecked", "always_load")
 
@@ -107,13 +108,13 @@ def test_ranks_get_equal_rows_and_equal_attention(ranks):
 
 
 def test_divided_norms_change_no_bit(start, tiny, monkeypatch):
-    def run():
+    def results():
         with start(tiny("gemma3"), tensor_parallel_size=3, **PRESSED) as engine:
             return workload(engine, tokens=4), engine.info.memory["arena"]
 
-    plain, arena = run()
+    plain, arena = results()
     monkeypatch.setitem(sequence_parallel.LEAST_SPARED, "cpu", 0)
-    divided, larger = run()
+    divided, larger = results()
     assert_alike(divided, plain, tolerance=0)
     assert larger > arena
 
@@ -142,6 +143,14 @@ def test_engines_that_share_experts_may_stripe_while_one_is_idle(start, tiny):
     with in_lockstep(tiny("deepseek_v3"), **STRIPED, enforce_eager=True) as engines:
         tokens, _ = engines.run(lambda engine: engine.generate([random_prompt(0, 21)], GREEDY), None)
     assert tokens == start(tiny("deepseek_v3")).generate([random_prompt(0, 21)], GREEDY)
+
+
+def test_a_decoder_embeds_divided_rows(start, tmp_path):
+    embedders.save("qwen3", tmp_path)
+    request = Request(id="", prompt=list(range(3, 33)), sampling=SamplingParams(max_tokens=0))
+    two, one = (start(tmp_path, **layout) for layout in (ZIGZAG, {}))
+    assert run(two, request)["", 0][-1].pooled == run(one, request)["", 0][-1].pooled != b""
+    assert two.stats().eager_steps
 
 
 def test_stored_pages_suit_only_layouts_that_have_the_same_bytes(start, tiny, tmp_path):
