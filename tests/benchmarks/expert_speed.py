@@ -1,18 +1,20 @@
 """A mixture with some of its experts on disk, against the resident model: `make bench NAME=expert_speed`.
 
-With `--llama-server PATH --gguf FILE`, llama.cpp then answers the same prompts: first with all the memory that it
-wants, and then in a cgroup that takes as many bytes from it as we keep on disk. That needs leave to make a cgroup.
+With `--llama-server PATH --gguf FILE`, llama.cpp then answers the same prompts, with all the memory that it wants. With
+`--limit-with 'systemd-run --user --scope -p MemoryMax={}'`, it does so again, less the bytes that we keep on disk.
 """
 
 import argparse
 import os
+import re
+import shlex
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -50,48 +52,29 @@ def measure(config, prompts, tokens):
         return scores, seconds, figures, engine.info.experts
 
 
-@contextmanager
-def cgroup():
-    """A child of our own, for memory. Gives its folder, and the names of its limit and of its peak."""
-    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    controller, path = max((each[1:] for each in lines if each[1] in ("", "memory")), key=lambda each: each[0])
-    folder = Path(f"/sys/fs/cgroup/{controller}{path}") / f"expert-speed-{os.getpid()}"
-    folder.mkdir()
-    try:
-        yield (
-            folder,
-            *(("memory.limit_in_bytes", "memory.max_usage_in_bytes") if controller else ("memory.max", "memory.peak")),
-        )
-    finally:
-        folder.rmdir()
-
-
-def race(server, gguf, prompts, tokens, limit=None):
+def race(server, gguf, prompts, tokens, prefix=""):
     """llama.cpp's tokens a second, and its peak memory. Repacked weights could not be paged, so they are off."""
-    with gguf.open("rb") as file:  # or its pages would be another cgroup's
+    with gguf.open("rb") as file:  # or a limit would not count its pages
         os.fsync(file)
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url, quiet = f"http://127.0.0.1:{port}", dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
     flags = f"-t {torch.get_num_threads()} -np 1 -c 1024 --no-repack --cache-ram 0 --host 127.0.0.1 --port {port}"
-    with cgroup() as (folder, limit_name, peak_name):
-        if limit:
-            (folder / limit_name).write_text(str(limit))
-        enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', folder / "cgroup.procs"]
-        with subprocess.Popen([*enter, server, "-m", gguf, *flags.split()], **quiet) as process:
-            try:
-                while not is_ready(url):
-                    if process.poll() is not None:
-                        sys.exit("llama-server ended before it was ready")
-                    time.sleep(0.2)
-                body = {"n_predict": tokens, "temperature": 0.8, "seed": 0, "ignore_eos": True}
-                asked = (body | {"prompt": prompt} for prompt in prompts)
-                replies = [httpx.post(f"{url}/completion", json=each, timeout=600, trust_env=False) for each in asked]
-            finally:
-                process.terminate()
-        seconds = sum(reply.json()["timings"]["predicted_ms"] for reply in replies) / 1000
-        return tokens * len(prompts) / seconds, int((folder / peak_name).read_text())
+    with subprocess.Popen([*shlex.split(prefix), server, "-m", gguf, *flags.split()], **quiet) as process:
+        try:
+            while not is_ready(url):
+                if process.poll() is not None:
+                    sys.exit(f"{prefix} {server} ended before it was ready")
+                time.sleep(0.2)
+            body = {"n_predict": tokens, "temperature": 0.8, "seed": 0, "ignore_eos": True}
+            asked = (body | {"prompt": prompt} for prompt in prompts)
+            replies = [httpx.post(f"{url}/completion", json=each, timeout=600, trust_env=False) for each in asked]
+            peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
+        finally:
+            process.terminate()
+    seconds = sum(reply.json()["timings"]["predicted_ms"] for reply in replies) / 1000
+    return tokens * len(prompts) / seconds, int(peak[1]) << 10
 
 
 def main():
@@ -103,6 +86,7 @@ def main():
     parser.add_argument("--expert-disk-dir", help="default: a temporary one")
     parser.add_argument("--llama-server")
     parser.add_argument("--gguf", type=Path)
+    parser.add_argument("--limit-with", help="a command that runs another within {} bytes")
     arguments = parser.parse_args()
     tokenizer, tokens = AutoTokenizer.from_pretrained(arguments.model), arguments.tokens
     chats = ([{"role": "user", "content": question}] for question in QUESTIONS)
@@ -130,10 +114,11 @@ def main():
             )
             print(f"  {'the same bits' if scores == expected else 'OTHER BITS'} in {len(scores)} logprobs")
     if arguments.llama_server:
-        rate, peak = race(arguments.llama_server, arguments.gguf, prompts, tokens)
+        llama = partial(race, arguments.llama_server, arguments.gguf, prompts, tokens // 8)
+        rate, peak = llama()
         print(f"llama.cpp in {peak / 2**20:.0f} MiB: {rate:.1f} tokens a second")
-        for limit in (peak - int(share * expert_bytes) for share in arguments.on_disk):
-            limited, _ = race(arguments.llama_server, arguments.gguf, prompts, tokens // 8, limit)
+        for limit in (peak - int(share * expert_bytes) for share in arguments.on_disk if arguments.limit_with):
+            limited, _ = llama(arguments.limit_with.format(limit))
             print(f"llama.cpp in {limit / 2**20:.0f} MiB: {limited:.1f} tokens a second, {limited / rate:.0%} of that")
 
 
