@@ -202,6 +202,8 @@ class Planner:
         if (available := device.available_memory()) < 0:
             raise StartupError(f"the weights alone need {format_bytes(sum(self._memory.values()))}")
         host_memory = available if device.torch_device.type == "cpu" else self._host_memory
+        if cache := self._experts:
+            host_memory -= self._resolved.expert_sizing.count_on_host(cache, host_memory) * cache.slot_bytes
         layouts = self._model.cache_groups(page_size, format)
         return MemoryPlan(self._resolved, self._model, self._kernels, self._drafting, layouts, format, host_memory)
 

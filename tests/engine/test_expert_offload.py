@@ -153,7 +153,12 @@ def test_a_model_that_does_not_fit_needs_no_flag_and_plan_agrees(start, offloade
 @pytest.mark.parametrize(("host", "tier"), [(2**30, "host"), (2**20, "disk")])
 def test_plan_names_the_tier_below_a_gpu(mixture, host, tier):
     config = EngineConfig(model=str(mixture), cpu_offload_gb=20 * 28672 / 2**30, attention_backend="reference")
-    experts = Planner(config, MetaGpu(2**32, 128, 89), host).plan(None, "auto").formats[0].experts
+    plan, resident = (
+        Planner(each, MetaGpu(2**32, 128, 89), host).plan(None, "auto").formats[0]
+        for each in (config, replace(config, cpu_offload_gb=None))
+    )
+    experts = plan.experts
+    assert plan.tiers["host"].tokens < resident.tiers["host"].tokens and not resident.experts
     assert (experts.on_device, experts.total, experts.below) == (20, 40, tier)
     assert (experts.on_host == 40) == (tier == "host")
     assert experts.hit_rates[0] == 0.5 < experts.hit_rates[1] and experts.speeds[0] < experts.speeds[1]
