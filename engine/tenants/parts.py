@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from torch import Tensor
-from zlib_ng import zlib_ng
 
 from spillgate.engine.devices.base import Device, Sleepable
 from spillgate.engine.kv.groups.full import AnyGroup
+from spillgate.engine.offload.format import crc32
 from spillgate.engine.startup.experts import OffloadedExperts
 from spillgate.engine.startup.loading import SameWeights
 from spillgate.engine.startup.memory import SlabDivision
@@ -91,7 +91,7 @@ class ParkedWeights(Whole):
                 data = granule.cpu().numpy().data
                 if os.pwrite(descriptor, data, at) < len(data):
                     raise OSError("the disk is full")
-                self._checksums[at] = zlib_ng.crc32(data)
+                self._checksums[at] = crc32(data)
 
         self._for_granules(write, start, stop)
         self._device.vacate(self._weights.memory[start:stop])
@@ -104,7 +104,7 @@ class ParkedWeights(Whole):
         def read(at: int, granule: Tensor) -> None:
             landing = granule if granule.is_cpu else device.allocate_staging(len(granule))
             os.preadv(descriptor, [data := landing.numpy().data], at)
-            if zlib_ng.crc32(data) != self._checksums[at]:
+            if crc32(data) != self._checksums[at]:
                 raise OSError("their copy is damaged")
             if landing is not granule:
                 device.copy_aside([(granule, landing)])

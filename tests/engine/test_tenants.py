@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-import embedders
 from lora import projections, write_adapter
 from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError
 from spillgate.engine.devices.base import Device
@@ -90,7 +89,7 @@ def test_any_traffic_gets_each_models_own_tokens_within_the_budget(share, folder
 
 
 def test_an_evicted_model_comes_back_with_its_conversation(share, folders, tmp_path):
-    embedders.save("bert", tmp_path / "embedder")
+    pytest.importorskip("embedders").save("bert", tmp_path / "embedder")
     (chat, other, embedder), _ = share([*folders[:2], tmp_path / "embedder"], max_model_len=None)
     squeeze([chat, other, embedder])
     pooling = Request(id="", prompt=[5, 6, 7], sampling=SamplingParams(max_tokens=0))
