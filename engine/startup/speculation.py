@@ -16,6 +16,7 @@ from spillgate.engine.models.drafters.base import Drafter
 from spillgate.engine.models.drafters.dflash import BlockDrafter
 from spillgate.engine.models.drafters.loading import DrafterRecipe, read_drafter
 from spillgate.engine.models.drafters.multi_layer import MultiLayerMtp
+from spillgate.engine.models.families import STORED_BY_ONE_MTP_LAYER
 from spillgate.engine.models.model import Model
 from spillgate.engine.models.spec import ModelSpec
 from spillgate.engine.models.weights import Weights
@@ -61,7 +62,12 @@ class SpeculationSetup:
             inherited = config.quantization if config.quantization in WEIGHT_BITS else None
             self.config = replace(self.config, quantization=settings.quantization or inherited)
             self._quantized = expects_quantized(self.folder, self.config)
-            self.recipe = recipe = read_drafter(self.folder, settings.method, target, settings.num_speculative_tokens)
+            layers = settings.mtp_layers or settings.num_speculative_tokens
+            was_stored_by_one = settings.method == "mtp" and target.architecture.startswith(STORED_BY_ONE_MTP_LAYER)
+            if config.kv_disk_dir and was_stored_by_one and not settings.mtp_layers:
+                logger.info('Only the first MTP layer drafts, so that stored pages stay hits; "mtp_layers" takes more')
+                layers = 1
+            self.recipe = recipe = read_drafter(self.folder, settings.method, target, layers)
             self.longest = settings.num_speculative_tokens or recipe.usual_length
             if self.longest > (recipe.longest or self.longest):
                 raise StartupError(

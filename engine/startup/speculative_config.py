@@ -29,6 +29,7 @@ class SpeculativeConfig:
     revision: str | None = None
     quantization: str | None = None  # None follows --quantization
     num_speculative_tokens: _Length | None = None
+    mtp_layers: _Length | None = None
     enable_adaptive_verification: bool = False
     prompt_lookup_min: _Length | None = None
     prompt_lookup_max: _Length | None = None

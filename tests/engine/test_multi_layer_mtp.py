@@ -7,8 +7,9 @@ import torch
 
 from mtp_layers import WithMtpLayers
 from pressure import FAVOURED, PRESSED, SAMPLING, interrupting
+from spillgate.engine.kv import tiers
 from spillgate.engine.scheduler.sequence import Sequence
-from tiny import VOCAB, random_prompt, tokens_in
+from tiny import VOCAB, ask, random_prompt, tokens_in
 
 BIAS = torch.tensor([FAVOURED.get(token, 0.0) for token in range(VOCAB)])
 
@@ -38,3 +39,13 @@ def test_the_layers_draft_what_a_cacheless_pass_does(start, unchecked, tmp_path,
     assert drafted == plain and stats.preemptions and not stats.kv_usage
     assert 0 < stats.speculation.accepted_tokens < stats.speculation.draft_tokens
     assert [drafts for _, drafts in seen[::8]] == [model.draft(each, len(drafts), BIAS) for each, drafts in seen[::8]]
+
+
+def test_pages_that_steps_first_layer_stored_stay_hits(start, unchecked, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiers, "_NEGLIGIBLE", 60)
+    folder, prompt = WithMtpLayers(tmp_path / "model", "step").save(), random_prompt(0, 65)
+    disk, hits = {"kv_disk_dir": str(tmp_path / "disk"), "kv_disk_size": 0.01}, []
+    for layers in {"mtp_layers": 1}, {}, {"mtp_layers": 3}:
+        with start(folder, speculative_config={"method": "mtp"} | layers, **disk) as engine:
+            hits.append(ask(engine, prompt)[1])
+    assert hits == [{}, {"disk": 64}, {}]

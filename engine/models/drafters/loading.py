@@ -39,8 +39,8 @@ class DrafterRecipe:
     longest: int | None = None  # that it was trained for, if it cannot go further
 
 
-def read_drafter(folder: Path, method: str | None, target: ModelSpec, length: int | None = None) -> DrafterRecipe:
-    """`length` is that of the longest draft, if it is given."""
+def read_drafter(folder: Path, method: str | None, target: ModelSpec, most: int | None = None) -> DrafterRecipe:
+    """`most` bounds the MTP layers that are used."""
     raw = read_json(folder / "config.json")
     # The speculators format nests the layers' config; the others nest their own options.
     layers = raw.get("transformer_layer_config") or raw
@@ -59,10 +59,10 @@ def read_drafter(folder: Path, method: str | None, target: ModelSpec, length: in
             raise StartupError(f"the method mtp does not support {spec.architecture}'s MTP layers")
         if spec.mtp.counted_by and not (raw.get("text_config") or raw).get(spec.mtp.counted_by):
             raise StartupError(f"the method mtp needs a checkpoint with MTP layers ({spec.mtp.counted_by})")
-        layers = min(spec.mtp.layers, length or spec.mtp.layers)
+        layers = min(spec.mtp.layers, most or spec.mtp.layers)
         spec = replace(spec, layers=layers, first_layer=target.layers, recurrence=None)
         if len(spec.attention_groups) > 1:
-            raise StartupError("MTP layers of which only some have windows need num_speculative_tokens 1")
+            raise StartupError("MTP layers of which only some have windows need mtp_layers 1")
         return DrafterRecipe("mtp", spec, partial(MultiLayerMtp if layers > 1 else Mtp, spec), max(3, layers))
     if method not in (None, found) and {method, found} != {"dflash", "dspark"}:
         raise StartupError(f"the method is {method}, but {folder} holds a drafter for {found}")

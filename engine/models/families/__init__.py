@@ -70,3 +70,4 @@ RESTATED = {"deepseek_v41": v41_as_v4}  # those whose fields that type needs put
 ONCE_ON_FALLBACK = "Gemma4", "Glm4MoeFor", "GraniteFor", "Idefics3", "SmolVLM", "MiniMaxM2For", "Qwen3VL"
 # Those whose pages were laid out otherwise there. With a disk tier they stay there, so that its pages stay hits.
 STORED_BY_FALLBACK = "Glm4MoeLite", "KimiK25", "MiMoV2Flash"
+STORED_BY_ONE_MTP_LAYER = "Step3p"  # likewise: a hit needs the pages of the layers that draft
