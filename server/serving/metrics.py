@@ -59,7 +59,7 @@ ENGINE_METRICS = [
     ("spillgate:model_loaded_bytes_total", "residency.loaded_bytes", "The size of those loads."),
     ("spillgate:model_load_seconds_total", "residency.load_seconds", "Their time."),
 ]
-# Only for a model whose experts are offloaded. The fields of ExpertStats give the names.
+# The fields of ExpertStats give the names.
 EXPERT_METRICS = [
     ("slots", "Experts that the device has room for now."),
     ("slot_bytes", "The size of one."),
@@ -72,6 +72,9 @@ EXPERT_METRICS = [
     ("load_seconds_total", "Time from a miss until its expert was read and checked."),
     ("wait_seconds_total", "Time that steps waited for the disk."),
     ("damaged_total", "Files of experts that were found damaged or missing."),
+]
+ENGINE_METRICS += [
+    (f"spillgate:expert_{name}", f"experts.{name.removesuffix('_total')}", text) for name, text in EXPERT_METRICS
 ]
 # The same for TierStats, whose fields give the names.
 TIER_METRICS = [
@@ -251,13 +254,8 @@ class _EngineCollector(Collector):
             {str(place): count for place, count in enumerate(stats.speculation.accepted_per_position or [0])},
         )
         yield from self._describe_adapters(stats.adapters)
-        if (experts := stats.experts).experts:
-            tiers_of_experts = {"device": experts.on_device, "host": experts.on_host, "all": experts.experts}
-            yield self._split("spillgate:experts", "Routed experts in each tier.", "tier", tiers_of_experts)
-            for name, text in EXPERT_METRICS:
-                family = _family(f"spillgate:expert_{name}", text, list(self._labels))
-                family.add_metric(list(self._labels.values()), getattr(experts, name.removesuffix("_total")))
-                yield family
+        experts = {"device": stats.experts.on_device, "host": stats.experts.on_host, "all": stats.experts.experts}
+        yield self._split("spillgate:experts", "Offloaded experts in each tier.", "tier", experts)
         states = {"awake": not stats.is_sleeping, "weights_offloaded": False, "discard_all": stats.is_sleeping}
         yield self._split("vllm:engine_sleep_state", "1 for the state that the engine is in.", "sleep_state", states)
         yield self._split("spillgate:memory_bytes", "Memory set aside at start-up.", "part", self._info.memory)
