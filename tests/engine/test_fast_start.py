@@ -218,7 +218,7 @@ def test_each_rank_maps_its_own_shard(held, tmp_path, caplog, capfd):
     caplog.set_level(logging.INFO)
     settings = held | {"tensor_parallel_size": 2, "weight_cache_socket_dir": str(tmp_path), "quantization": None}
     settings["dtype"] = "float32"
-    with daemon(settings):
+    with daemon(settings | {"data_parallel_size": 2}):  # engines that share nothing have the shards of one
         mapped = replies(settings, load_format="ipc_cache")
         assert caplog.text.count("Mapped the preloaded weights") == 2
         assert "from disk" not in caplog.text + capfd.readouterr().err  # the other rank's log
