@@ -232,10 +232,10 @@ def test_an_absent_gpu_needs_a_size(command):
 def test_every_flag_of_its_own_is_documented():
     planning = pytest.importorskip("spillgate.server.cli.plan")
     from spillgate.server.cli.flags import settings_of
-    from spillgate.server.config import ServerConfig
+    from spillgate.server.cli.machines import MachinesConfig
 
     page = (Path(__file__).parents[2] / "docs/kv-cache.md").read_text()
-    own = settings_of(planning.PlanConfig).keys() - settings_of(ServerConfig).keys()
+    own = settings_of(planning.PlanConfig).keys() - settings_of(MachinesConfig).keys()
     assert [name for name in own if f"`--{name.replace('_', '-')}`" not in page] == []
 
 
