@@ -145,7 +145,7 @@ class Server:
 def parse_events(text):
     *events, done, rest = text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [json.loads(event.removeprefix("data: ")) for event in events]
+    return [json.loads(event.removeprefix("data: ")) for event in events if not event.startswith(":")]
 
 
 @contextlib.contextmanager
