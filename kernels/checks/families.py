@@ -48,7 +48,9 @@ FAMILIES = {
     "MiMo-V2-Flash": _shapes(
         4096, AttentionKind(heads=64, kv_heads=8, head_size=192, value_size=128, rotated=64, window=129, sinks=True)
     ),
-    "Phi-4-mini": _shapes(3072, AttentionKind(heads=24, kv_heads=8, head_size=128, rotated=96, long=True)),
+    "Phi-4-mini": replace(
+        _shapes(3072, AttentionKind(heads=24, kv_heads=8, head_size=128, rotated=96, long=True)), adapters=True
+    ),
     "Nemotron-3-Nano": replace(
         _shapes(2688, AttentionKind(heads=32, kv_heads=2, head_size=128, rotated=0)), qk_norm=False, squared_relu=True
     ),

@@ -31,7 +31,8 @@ def read_keywords(given: dict[str, Any]) -> ServerConfig:
     """By way of a command line, so that each value, and each of vLLM's settings, gets the answer that it gets there."""
     known, words = flags.settings_of(ServerConfig).keys(), []
     for name, value in given.items():
-        if name not in known | VLLM_FLAGS.keys():
+        is_unset = value is None and hasattr(ServerConfig, name)  # `asdict` also gives the fields that have no flag
+        if not (is_unset or name in known | VLLM_FLAGS.keys()):
             raise StartupError(f"LLM has no setting {name}{suggestion(name, known)}")
         if isinstance(value, bool):
             words.append(f"--{'' if value else 'no-'}{name}")

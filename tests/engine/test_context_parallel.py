@@ -5,7 +5,6 @@ import functools
 import numpy as np
 import pytest
 
-import embedders
 from lockstep import in_lockstep
 from ranks import PRESSED, assert_alike, compare, workload
 from spillgate.engine import EngineConfig, Request, SamplingParams, StartupError
@@ -146,7 +145,7 @@ def test_engines_that_share_experts_may_stripe_while_one_is_idle(start, tiny):
 
 
 def test_a_decoder_embeds_divided_rows(start, tmp_path):
-    embedders.save("qwen3", tmp_path)
+    pytest.importorskip("embedders").save("qwen3", tmp_path)
     request = Request(id="", prompt=list(range(3, 33)), sampling=SamplingParams(max_tokens=0))
     two, one = (start(tmp_path, **layout) for layout in (ZIGZAG, {}))
     assert run(two, request)["", 0][-1].pooled == run(one, request)["", 0][-1].pooled != b""

@@ -43,7 +43,7 @@ def save_config(folder, model_type, **fields):
     transformers.AutoConfig.for_model(model_type, **sizes | fields).save_pretrained(folder)
 
 
-def test_chunks_hits_preemption_spill_and_drafts_give_transformers_tokens(start, gemma):
+def test_chunks_hits_preemption_spill_and_drafts_give_transformers_tokens(start, gemma, always_load):
     folder, model = gemma
     drafts = {"method": "ngram", "num_speculative_tokens": 3}
     cache = {"block_size": 4, "num_gpu_blocks_override": 30, "kv_offloading_size": 0.01}

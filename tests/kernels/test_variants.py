@@ -53,6 +53,7 @@ RAGGED = replace(
     runs=((63, 2), (0, 19), (128, 1)),
 )
 SHAPES = {"usual": USUAL, "ragged": RAGGED}
+COMPRESSED = variants.needed(FAMILIES["DeepSeek-V4.1-Flash"])  # they have shapes and a file of their own
 
 
 def holds(backend, name, shapes):
@@ -61,7 +62,7 @@ def holds(backend, name, shapes):
 
 
 @pytest.mark.parametrize("shapes", SHAPES)
-@pytest.mark.parametrize("name", VARIANT_CHECKS)
+@pytest.mark.parametrize("name", [name for name in VARIANT_CHECKS if name not in COMPRESSED])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_each_kernel(backend, name, shapes):
     holds(backend, name, SHAPES[shapes])
