@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
 PYTHON ?= python3
+MARKS = not slow
 
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/pip install --constraint constraints.txt
@@ -9,7 +10,7 @@ INSTALLED := .venv/.dependencies .venv/.package
 FLASHINFER := .venv/.flashinfer
 NATIVE := CMakeLists.txt $(wildcard kernels/cpu/csrc/*)
 
-.PHONY: serve test bench bench-gpu lint format install clean
+.PHONY: serve test test-all bench bench-gpu lint format install clean
 
 serve: $(INSTALLED)
 	$(BIN)/spillgate serve "$(MODEL)" $(ARGS)
@@ -18,7 +19,10 @@ serve: $(INSTALLED)
 # Their idle OpenMP threads must sleep, and not spin, and the processes that they start must find bytecode.
 test: $(INSTALLED) $(FLASHINFER)
 	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
-		$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+		$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "$(MARKS)" $(ARGS)
+
+test-all: MARKS =
+test-all: test
 
 # Runs from the checkout on whichever Python has a CUDA torch, so nothing is built or downloaded.
 bench-gpu: build/typing/spillgate

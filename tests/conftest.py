@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -24,9 +25,22 @@ if not torch.cuda.is_available():
         quicken()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    parts = [line for line in lines if line and not line.startswith("#")]
+    for item in items:
+        if any(part in item.nodeid for part in parts):
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    # gloo's threads poll until their closed engines have been collected.
+    if len(list(Path("/proc/self/task").glob("*"))) > 100:
+        gc.unfreeze()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
