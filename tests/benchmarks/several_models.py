@@ -153,7 +153,9 @@ def soak(folder, seconds, clients=12):
         loads, sizes = [pool.submit(put_load, server, folder, deadline, seed) for seed in range(clients)], []
         while not all(each.done() for each in loads):
             frontend, engine = (each.memory_info().rss / MIB for each in processes)
-            sizes.append((frontend, engine, engine - total(server, "spillgate:model_resident_bytes") / MIB))
+            held = total(server, "spillgate:model_resident_bytes") / MIB
+            spilled = total(server, "spillgate:kv_tier_used_bytes", tier="host") / MIB
+            sizes.append((frontend, engine, engine - held - spilled, spilled))
             time.sleep(1)
         with suppress(AssertionError):
             wait_until(lambda: not any(total(server, name) for name in GAUGES), 30)
@@ -167,7 +169,8 @@ def soak(folder, seconds, clients=12):
             "tracebacks": server.log.count("Traceback"),
             "frontend_mib_by_fifth": [round(max(size[0] for size in each)) for each in fifths],
             "engine_peak_mib_by_fifth": [round(max(size[1] for size in each)) for each in fifths],
-            "beside_the_models_mib_by_fifth": [round(statistics.median(size[2] for size in each)) for each in fifths],
+            "host_tiers_mib_by_fifth": [round(statistics.median(size[3] for size in each)) for each in fifths],
+            "all_else_mib_by_fifth": [round(statistics.median(size[2] for size in each)) for each in fifths],
         }
 
 
