@@ -8,13 +8,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from spillgate.engine.api import ExpertStats
+from spillgate.engine.checkpoints.hub import expand_home
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import host_memory
 from spillgate.engine.devices.arena import Arena
@@ -157,7 +157,7 @@ class OffloadedExperts:
 
     def _write_files(self, resources: ExitStack) -> None:
         layers, sources = self.cache.layers, self._origin.sources
-        parent = Path(self._config.expert_disk_dir or cache_folder())
+        parent = expand_home(self._config.expert_disk_dir) if self._config.expert_disk_dir else cache_folder()
         # Each layer's first expert, packed anew, stands for every setting and line of code that shapes the others.
         samples = [sha256(self._pack(layer.first).cpu().numpy().data).hexdigest() for layer in layers]
         digests = sources.digests(Digests(parent)) if sources else os.urandom(16).hex()

@@ -276,3 +276,10 @@ def test_slots_share_a_budget_with_another_model(start, llama, tmp_path, monkeyp
 def test_a_dense_model_is_refused(start):
     with pytest.raises(StartupError, match="moves only experts, and LlamaForCausalLM has none"):
         start(cpu_offload_gb=1)
+
+
+def test_the_experts_folder_may_begin_with_a_tilde(start, mixture, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    start(mixture, cpu_offload_gb=EVERYTHING, expert_disk_dir="~/disk")
+    assert list(tmp_path.glob("home/disk/*/*/model.layers.*")) and not (tmp_path / "~").exists()
