@@ -22,7 +22,7 @@ class Arena:
 
     def fits(self, *sizes: int) -> bool:
         """Whether buffers of these sizes, in bytes, can all be taken."""
-        return self._used + sum(map(_aligned, sizes)) <= len(self._memory)
+        return self._used + sum(map(round_up, sizes)) <= len(self._memory)
 
     def take(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Uninitialized memory, valid until the enclosing frame ends."""
@@ -30,7 +30,7 @@ class Arena:
         if not self.fits(size):
             raise ArenaError(f"{size} bytes were asked of an arena that has {len(self._memory) - self._used} left")
         start = self._used
-        self._used += _aligned(size)
+        self._used += round_up(size)
         self.peak = max(self.peak, self._used)
         return self._memory[start : start + size].view(dtype).view(shape)
 
@@ -55,5 +55,5 @@ def measure(use: Callable[[Arena], object]) -> int:
     return arena.peak
 
 
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def round_up(size: int, unit: int = ALIGNMENT) -> int:
+    return -(-size // unit) * unit

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from spillgate.engine.devices.arena import Arena
+from spillgate.engine.devices.arena import Arena, round_up
 from spillgate.engine.models.sharding import Mesh, RankInfo, ShardedDim
 from spillgate.kernels.interface import Kernels
 from spillgate.kernels.types import Batch, PagedIndex, PagedKV, Rotary, Rows, Selection, Softmax, Stripe
@@ -130,13 +130,13 @@ class StripedKernels:
     ) -> None:
         """A sink joins only in the merge, so that it counts once."""
         take, ranks, (_, heads, size) = self._arena.take, self._group.size, out.shape
-        width = _aligned(heads * size * out.itemsize) // 4  # of a row's results, in float32s; its sums follow
+        width = round_up(heads * size * out.itemsize, 16) // 4  # of a row's results, in float32s; its sums follow
         for rows, part in self._parts(batch):
             count, live = len(part.sequences), part.rows.live
             given = self._gather([each[rows] for each in queries], live)
             sums = take(count, ranks * heads, dtype=torch.float32)
             results = attend(given, selection and _rows_of(selection, rows), part, sums)
-            sent, received = take(2, ranks, count, width + _aligned(4 * heads) // 4, dtype=torch.float32)
+            sent, received = take(2, ranks, count, width + round_up(4 * heads, 16) // 4, dtype=torch.float32)
             outgoing, incoming = (
                 (each.view(out.dtype)[..., : heads * size].unflatten(2, (heads, size)), each[..., width:][..., :heads])
                 for each in (sent, received)
@@ -164,10 +164,6 @@ class StripedKernels:
                     tokens = Rows(live, batch.rows.slots[rows], batch.rows.positions[rows])
                     self._kernels.call(_count_from, part := Batch(tokens, batch.sequences[rows], starts), batch, first)
                 yield rows, part
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // 16) * 16
 
 
 def _rows_of(selection: Selection, rows: slice) -> Selection:

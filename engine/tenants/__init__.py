@@ -13,12 +13,14 @@ from typing import cast
 
 from torch import Tensor
 
+from spillgate.engine.checkpoints.hub import expand_home
 from spillgate.engine.config import EngineConfig
 from spillgate.engine.devices import machine, open_device
 from spillgate.engine.devices.base import OwnMemory, Sleepable
 from spillgate.engine.encoder_engine import EncoderEngine
 from spillgate.engine.engine import Engine
 from spillgate.engine.errors import StartupError, format_bytes
+from spillgate.engine.offload.format import cache_folder
 from spillgate.engine.startup import sizing
 from spillgate.engine.startup.experts import OffloadedExperts
 from spillgate.engine.startup.loading import SameWeights
@@ -180,7 +182,7 @@ def _with_tiers(config: EngineConfig, host_bytes: int, models: list[EngineConfig
 
 def _parking_folder(config: EngineConfig) -> Path:
     """Not the temporary folder, which may be memory."""
-    return Path(config.kv_disk_dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "spillgate")).expanduser()
+    return expand_home(config.kv_disk_dir) if config.kv_disk_dir else cache_folder()
 
 
 @contextmanager

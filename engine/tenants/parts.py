@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from torch import Tensor
 
+from spillgate.engine.devices.arena import round_up
 from spillgate.engine.devices.base import Device, Sleepable
 from spillgate.engine.kv.groups.full import AnyGroup
 from spillgate.engine.offload.format import crc32
@@ -19,10 +20,6 @@ from spillgate.engine.startup.loading import SameWeights
 from spillgate.engine.startup.memory import SlabDivision
 
 logger = logging.getLogger(__name__)
-
-
-def round_up(nbytes: int, unit: int) -> int:
-    return -(-nbytes // unit) * unit
 
 
 class Whole:
